@@ -1,0 +1,85 @@
+"""Flags, from the arguments that an engine gives to argparse's `add_argument`."""
+
+import ast
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from sparkserve.core.table import Flag
+from sparkserve.engines.source import Term
+from sparkserve.engines.values import follow, items, strings
+
+Options = Mapping[str, Term]
+
+_BARE_ACTIONS = {"append_const", "count", "help", "store_const", "store_false", "store_true", "version"}
+
+
+def spellings(terms: Iterable[Term]) -> list[str]:
+    nodes = (item.node for term in terms for item in items(term))
+    return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+
+
+def spelling(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def keywords(term: Term) -> dict[str, Term]:
+    """The named arguments of a call, or the entries of a dict."""
+    match term.node:
+        case ast.Call(keywords=named):
+            return {keyword.arg: term.at(keyword.value) for keyword in named if keyword.arg}
+        case ast.Dict(keys=keys, values=values):
+            entries = zip(keys, values, strict=True)
+            return {str(key.value): term.at(value) for key, value in entries if isinstance(key, ast.Constant)}
+    return {}
+
+
+def declare(
+    names: list[str], options: Options, implied: Flag | None = None, *, prefer: Collection[str] = ()
+) -> dict[str, Flag]:
+    """The flags that one declaration makes. `implied` is what holds where the options say nothing."""
+    long = [name for name in names if name.startswith("--")]
+    if not long:
+        return {}
+    key = next((name for name in long if name in prefer), long[0])
+    flag = replace(implied or Flag(), aliases=tuple(name for name in names if name != key))
+    if "choices" in options:
+        flag = replace(flag, choices=strings([options["choices"]]))
+    action = follow(options["action"])[0] if "action" in options else None
+    if action and action.name == "BooleanOptionalAction":
+        return with_negation({key: replace(flag, takes="nothing")})
+    if action and _BARE_ACTIONS.intersection(strings([action])):
+        return {key: replace(flag, takes="nothing")}
+    nargs = options.get("nargs") or (action and _own_nargs(action))
+    return {key: _with_nargs(flag, nargs) if nargs else flag}
+
+
+def with_negation(flags: Mapping[str, Flag]) -> dict[str, Flag]:
+    both = {}
+    for key, flag in flags.items():
+        first, *others = ("--no-" + name[2:] for name in (key, *flag.aliases) if name.startswith("--"))
+        both |= {key: flag, first: Flag("nothing", tuple(others))}
+    return both
+
+
+def _own_nargs(action: Term) -> Term | None:
+    """A custom action may settle nargs itself, as its constructor's default or in the call to its base."""
+    for constructor in action.member("__init__"):
+        if isinstance(constructor.node, ast.FunctionDef):
+            signature = constructor.node.args
+            for parameter, default in zip(reversed(signature.args), reversed(signature.defaults), strict=False):
+                if parameter.arg == "nargs":
+                    return constructor.at(default)
+            for call, scope in constructor.calls("__init__"):
+                return keywords(scope.at(call)).get("nargs")
+    return None
+
+
+def _with_nargs(flag: Flag, nargs: Term) -> Flag:
+    match follow(nargs)[0].node:
+        case ast.Constant(value=0):
+            return replace(flag, takes="nothing")
+        case ast.Constant(value=None | 1):
+            return replace(flag, takes="one")
+        case ast.Constant(value="?") | ast.Attribute(attr="OPTIONAL"):
+            return replace(flag, takes="optional")
+    return replace(flag, takes="many")

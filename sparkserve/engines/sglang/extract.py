@@ -1,0 +1,101 @@
+"""Reads an SGLang release's table from its source."""
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from sparkserve.core.table import Flag, Table
+from sparkserve.engines.arguments import Options, declare, keywords, spelling, spellings
+from sparkserve.engines.source import Package, Term, name_of, parse, read, statements
+from sparkserve.engines.values import alternatives, follow, head, items, members, parameters, strings
+
+# Releases disagree on which spelling comes first, and a flag needs one name in all of them.
+_KEYS = ("--tp-size", "--pp-size", "--dp-size", "--ep-size", "--model-path", "--fp4-gemm-backend")
+
+
+def extract(package: Path, release: str) -> Table:
+    source = Package(package, "sglang")
+    flags: dict[str, Flag] = {}
+    for names, options, implied in _declarations(source):
+        if "error_message" not in options:  # which marks a flag that is kept only to be refused
+            flags |= declare(names, options, implied, prefer=_KEYS)
+    if not flags:
+        raise ValueError(f"found no SGLang flags in {package}")
+    return Table(
+        engine="sglang",
+        release=release,
+        flags=dict(sorted(flags.items())),
+        variables=members(source.module("srt/environ.py").member("Envs")),
+        architectures=tuple(sorted(set(_architectures(source)))),
+        model_types=tuple(sorted(set(_model_types(source)))),
+        speculative_methods=flags.get("--speculative-algorithm", Flag()).choices or _algorithms(source),
+    )
+
+
+def _declarations(source: Package) -> Iterator[tuple[list[str], Options, Flag]]:
+    """Early releases call argparse for every flag. Later ones annotate a field for most."""
+    server = source.module("srt/server_args.py")
+    for module in (server, *source.search("class ", "srt/arg_groups/fields/*.py")):
+        classes = (module.at(node) for node in statements(module.node) if isinstance(node, ast.ClassDef))
+        for field, hint in (entry for group in classes for entry in group.fields().items()):
+            if (options := _field_options(hint)) is not None:
+                yield _from_field(field, parameters(hint)[0], options)
+    for call, function in server.calls("add_argument"):
+        yield spellings(map(function.at, call.args)), keywords(function.at(call)), Flag()
+
+
+def _field_options(hint: Term) -> Options | None:
+    """A field is a flag if its annotation carries an `Arg(...)` or a help text."""
+    for note in parameters(hint)[1:] if head(hint) == "Annotated" else ():
+        if note.name == "Arg":
+            options = keywords(note)
+            return None if "no_cli" in options and strings([options["no_cli"]]) == ("True",) else options
+        if not isinstance(note.node, ast.Call):
+            return {}
+    return None
+
+
+def _from_field(field: str, hint: Term, options: Options) -> tuple[list[str], Options, Flag]:
+    names = spellings([options["cli_name"]]) if "cli_name" in options else [spelling(field)]
+    names += spellings([options["aliases"]]) if "aliases" in options else []
+    if "action" in options:  # the type then plays no part
+        extra = keywords(options["action_kwargs"]) if "action_kwargs" in options else {}
+        return names, {"action": options["action"], **extra}, Flag()
+    match [head(option).lower() for option in alternatives(hint) if head(option) != "None"]:
+        case ["bool"]:
+            return names, {}, Flag("nothing")
+        case ["literal"]:
+            return names, options, Flag(choices=strings(alternatives(hint)))
+        case ["list"] if "type_parser" not in options:
+            return names, options, Flag("many")
+    return names, options, Flag()
+
+
+def _algorithms(source: Package) -> tuple[str, ...]:
+    names = set(members(source.module("srt/speculative/spec_info.py").member("SpeculativeAlgorithm"))) - {"NONE"}
+    return tuple(sorted(names | {"NEXTN"})) if names else ()  # NEXTN is another name for EAGLE
+
+
+def _architectures(source: Package) -> Iterator[str]:
+    for path in source.root.glob("srt/models/*.py"):
+        text = read(path)
+        if path.name == "registry.py" or "EntryClass" not in text:
+            continue
+        # Parsing every model takes seconds, and most files end by naming classes that they define.
+        tail = parse(text[text.find("\nEntryClass") :])
+        nodes = (node for statement in tail.body for node in ast.walk(statement))
+        names = {node.id for node in nodes if isinstance(node, ast.Name)} - {"EntryClass"}
+        if names and names <= set(re.findall(r"\nclass (\w+)", text)):
+            yield from names
+        else:
+            yield from (item.name for entry in source.module(path).member("EntryClass") for item in items(entry))
+
+
+def _model_types(source: Package) -> Iterator[str]:
+    places = ("srt/configs/*.py", "srt/hf_transformers/*.py", "srt/utils/hf_transformers*.py", "srt/utils/hf_*/*.py")
+    for module in source.search(".register(", *places):
+        for call, scope in module.calls("register"):
+            match call:
+                case ast.Call(ast.Attribute(owner), [key, *_]) if name_of(owner) in ("AutoConfig", "CONFIG_MAPPING"):
+                    yield from spellings(follow(scope.at(key)))

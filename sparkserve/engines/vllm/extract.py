@@ -1,0 +1,147 @@
+"""Reads a vLLM release's table from its source."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from sparkserve.core.table import Flag, Table
+from sparkserve.engines.arguments import Options, declare, keywords, spelling, spellings, with_negation
+from sparkserve.engines.source import Package, Term, name_of, statements
+from sparkserve.engines.values import alternatives, follow, head, members, parameters, strings
+
+
+def extract(package: Path, release: str) -> Table:
+    source = Package(package, "vllm")
+    flags = _flags(source)
+    if not flags:
+        raise ValueError(f"found no vLLM flags in {package}")
+    for name, choices in _checked_later(source).items():
+        if name in flags and not flags[name].choices:
+            flags[name] = replace(flags[name], choices=choices)
+    speculative = _fields(source.module("config/speculative.py").member("SpeculativeConfig"))
+    return Table(
+        engine="vllm",
+        release=release,
+        flags=dict(sorted(flags.items())),
+        variables=strings(source.module("envs.py").member("environment_variables")),
+        architectures=strings(source.module("model_executor/models/registry.py").member("_VLLM_MODELS")),
+        model_types=strings(source.module("transformers_utils/config.py").member("_CONFIG_REGISTRY")),
+        speculative_methods=_literals(speculative.get("method")),
+        speculative_keys=tuple(sorted(speculative)),
+    )
+
+
+def _flags(source: Package) -> dict[str, Flag]:
+    flags: dict[str, Flag] = {}
+    servers = source.search("def make_arg_parser", "entrypoints/**/cli_args.py")
+    for server in servers:
+        for field, hint in _fields(server.member("FrontendArgs")).items():
+            flags |= _from_field([spelling(field)], {}, field, hint, _edits(server))
+    for module in (*servers, source.module("entrypoints/cli/serve.py"), source.module("engine/arg_utils.py")):
+        edits = _edits(module)
+        for call, function in module.calls("add_argument"):
+            names, options = spellings(map(function.at, call.args)), keywords(function.at(call))
+            spread = (function.at(keyword.value) for keyword in call.keywords if not keyword.arg)
+            origin = next(filter(None, map(_origin, spread)), None)
+            flags |= _from_field(names, options, *origin, edits) if origin else declare(names, options)
+    return flags
+
+
+def _origin(options: Term) -> tuple[str, Term] | None:
+    """The config field and its annotation, behind `**get_kwargs(SomeConfig)["field"]` however it is spelled."""
+    options = follow(options)[0]
+    match options.node:
+        case ast.Dict(keys=[None, *_], values=[spread, *_]):
+            return _origin(options.at(spread))
+        case ast.Subscript(value=table, slice=ast.Constant(value=str(field))):
+            maker = follow(options.at(table))[0]
+            if isinstance(maker.node, ast.Call) and maker.node.args:
+                hint = _fields(follow(maker.at(maker.node.args[0]))).get(field)
+                return (field, hint) if hint else None
+    return None
+
+
+def _from_field(
+    names: list[str], options: Options, field: str, hint: Term, edits: dict[tuple[str, str], Term]
+) -> dict[str, Flag]:
+    """vLLM derives most flags from a field's type, then corrects a few of them in place."""
+    types = {head(option): option for option in alternatives(hint)}
+    if types.keys() == {"bool", "str", "None"}:
+        return declare(names, options, Flag("optional"))
+    if "bool" in types:
+        return with_negation(declare(names, options, Flag("nothing")))
+    flag = Flag(choices=() if "str" in types else _literals(hint))
+    collection = types.get("tuple") or types.get("list") or types.get("set")
+    if collection and "Literal" not in types:
+        element = next(iter(parameters(collection)), None)
+        closed = element and all(head(option) == "Literal" for option in alternatives(element))
+        flag = Flag("many", choices=_literals(element) if closed else ())
+    if flag.choices and "None" in types:
+        flag = replace(flag, choices=(*flag.choices, "None"))
+    if (edit := edits.get((field, "nargs"))) and isinstance(edit.node, ast.Delete):
+        flag = replace(flag, takes="one")
+    if edit := edits.get((field, "choices")):
+        flag = replace(flag, choices=_edited(flag.choices, edit))
+    return declare(names, options, flag)
+
+
+def _edits(module: Term) -> dict[tuple[str, str], Term]:
+    """The statements that change `kwargs["field"]["option"]`, by field and option."""
+    edits = {}
+    for statement in _everywhere(module):
+        match statement.node:
+            case ast.Delete([target]) | ast.Assign([target]) | ast.AugAssign(target):
+                pass
+            case ast.Expr(ast.Call(ast.Attribute(target))):
+                pass
+            case _:
+                continue
+        match target:
+            case ast.Subscript(ast.Subscript(slice=ast.Constant(str(field))), ast.Constant(str(option))):
+                edits[field, option] = statement
+    return edits
+
+
+def _everywhere(term: Term) -> Iterator[Term]:
+    for node in statements(term.node):
+        yield term.at(node)
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            yield from _everywhere(term.at(node).inside())
+
+
+def _edited(choices: tuple[str, ...], edit: Term) -> tuple[str, ...]:
+    match edit.node:
+        case ast.Expr(ast.Call(args=[value]) as call) if name_of(call) == "remove":
+            removed = strings([edit.at(value)])
+            return tuple(choice for choice in choices if choice not in removed)
+    return ()  # computed at run time
+
+
+def _checked_later(source: Package) -> dict[str, tuple[str, ...]]:
+    """Flags that the parser takes as free text, but whose values the engine looks up as it starts."""
+    kernel = _fields(source.module("config/kernel.py").member("KernelConfig"))
+    cache = _fields(source.module("config/cache.py").member("CacheConfig"))
+    attention = members(source.module("v1/attention/backends/registry.py").member("AttentionBackendEnum"))
+    tools = strings(source.module("tool_parsers/__init__.py").member("_TOOL_PARSERS_TO_REGISTER"))
+    reasoning = strings(source.module("reasoning/__init__.py").member("_REASONING_PARSERS_TO_REGISTER"))
+    if attention and source.search('"auto"', "config/attention.py"):
+        attention += ("auto",)
+    if reasoning and source.module("engine/arg_utils.py").member("parse_reasoning_parser"):
+        reasoning += ("none",)
+    return {
+        "--attention-backend": attention,
+        "--kv-cache-dtype": _literals(cache.get("cache_dtype")),
+        "--linear-backend": _literals(kernel.get("linear_backend")),
+        "--moe-backend": _literals(kernel.get("moe_backend")),
+        "--reasoning-parser": reasoning,
+        "--tool-call-parser": tools,
+    }
+
+
+def _fields(classes: list[Term]) -> dict[str, Term]:
+    return {name: hint for term in classes for name, hint in term.fields().items() if not name.startswith("_")}
+
+
+def _literals(hint: Term | None) -> tuple[str, ...]:
+    return strings(option for option in alternatives(hint) if head(option) == "Literal") if hint else ()
