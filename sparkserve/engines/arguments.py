@@ -33,6 +33,10 @@ def keywords(term: Term) -> dict[str, Term]:
     return {}
 
 
+def is_set(options: Options, name: str, value: bool) -> bool:
+    return name in options and strings([options[name]]) == (str(value),)
+
+
 def declare(
     names: list[str], options: Options, implied: Flag | None = None, *, prefer: Collection[str] = ()
 ) -> dict[str, Flag]:
@@ -54,7 +58,7 @@ def declare(
 
 
 def with_negation(flags: Mapping[str, Flag]) -> dict[str, Flag]:
-    both = {}
+    both: dict[str, Flag] = {}
     for key, flag in flags.items():
         first, *others = ("--no-" + name[2:] for name in (key, *flag.aliases) if name.startswith("--"))
         both |= {key: flag, first: Flag("nothing", tuple(others))}

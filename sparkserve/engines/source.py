@@ -147,13 +147,13 @@ class Term:
 
     def _bound(self, scope: Scope, name: str) -> list[Term]:
         found = []
-        for node in scope.bindings.get(name, []):
+        for node in scope.bindings.get(name) or scope.bindings.get("*", []):
             if node not in self.trail:
                 term = Term(node, scope, self.trail | {node})
-                found += term._imported(node) if isinstance(node, ast.ImportFrom) else [term]
+                found += term._imported(node, name) if isinstance(node, ast.ImportFrom) else [term]
         return found
 
-    def _imported(self, node: ast.ImportFrom) -> list[Term]:
+    def _imported(self, node: ast.ImportFrom, wanted: str) -> list[Term]:
         package, name = self.scope.package, node.names[0].name
         parts = node.module.split(".") if node.module else []
         if node.level:
@@ -163,7 +163,7 @@ class Term:
         else:
             return []
         module = package.module(place / "__init__.py" if place.is_dir() else place.with_suffix(".py"))
-        return self._bound(module.scope, name)
+        return self._bound(module.scope, wanted if name == "*" else name)
 
 
 def _bound_by(statement: ast.AST) -> Iterator[tuple[str, ast.AST]]:

@@ -33,11 +33,16 @@ def sglang_parser():
 
 
 def describe(parser):
-    return [
-        {"names": action.option_strings, "nargs": action.nargs, "choices": [str(c) for c in action.choices or ()]}
-        for action in parser._actions
-        if action.option_strings and action.dest != "help"
-    ]
+    """Includes the spellings that help hides, and gives a switch's on and off forms as two options."""
+    options = {}
+    for name, action in parser._option_string_actions.items():
+        stored = argparse.Namespace()
+        if isinstance(action, argparse.BooleanOptionalAction):
+            action(parser, stored, [], name)
+        if action.dest != "help":
+            option = {"names": [], "nargs": action.nargs, "choices": [str(choice) for choice in action.choices or ()]}
+            options.setdefault((id(action), repr(stored)), option)["names"].append(name)
+    return list(options.values())
 
 
 def error_of(check, words):

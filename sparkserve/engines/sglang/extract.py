@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sparkserve.core.table import Flag, Table
-from sparkserve.engines.arguments import Options, declare, keywords, spelling, spellings
+from sparkserve.engines.arguments import Options, declare, is_set, keywords, spelling, spellings
 from sparkserve.engines.source import Package, Term, name_of, parse, read, statements
 from sparkserve.engines.values import alternatives, follow, head, items, members, parameters, strings
 
@@ -50,7 +50,7 @@ def _field_options(hint: Term) -> Options | None:
     for note in parameters(hint)[1:] if head(hint) == "Annotated" else ():
         if note.name == "Arg":
             options = keywords(note)
-            return None if "no_cli" in options and strings([options["no_cli"]]) == ("True",) else options
+            return None if is_set(options, "no_cli", True) else options
         if not isinstance(note.node, ast.Call):
             return {}
     return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sparkserve.core.table import Flag, Table
-from sparkserve.engines.arguments import Options, declare, keywords, spelling, spellings, with_negation
+from sparkserve.engines.arguments import Options, declare, is_set, keywords, spelling, spellings, with_negation
 from sparkserve.engines.source import Package, Term, name_of, statements
 from sparkserve.engines.values import alternatives, follow, head, members, parameters, strings
 
@@ -16,6 +16,8 @@ def extract(package: Path, release: str) -> Table:
     flags = _flags(source)
     if not flags:
         raise ValueError(f"found no vLLM flags in {package}")
+    if source.search('"--disable-"', "utils/argparse_utils.py"):
+        flags = {name: _with_opposite(name, flag) for name, flag in flags.items()}
     for name, choices in _checked_later(source).items():
         if name in flags and not flags[name].choices:
             flags[name] = replace(flags[name], choices=choices)
@@ -41,23 +43,34 @@ def _flags(source: Package) -> dict[str, Flag]:
     for module in (*servers, source.module("entrypoints/cli/serve.py"), source.module("engine/arg_utils.py")):
         edits = _edits(module)
         for call, function in module.calls("add_argument"):
-            names, options = spellings(map(function.at, call.args)), keywords(function.at(call))
-            spread = (function.at(keyword.value) for keyword in call.keywords if not keyword.arg)
-            origin = next(filter(None, map(_origin, spread)), None)
+            names, options, origin = spellings(map(function.at, call.args)), keywords(function.at(call)), None
+            for spread in (follow(function.at(keyword.value))[0] for keyword in call.keywords if not keyword.arg):
+                options |= keywords(spread)
+                origin = origin or _origin(spread)
             flags |= _from_field(names, options, *origin, edits) if origin else declare(names, options)
     return flags
 
 
+def _with_opposite(name: str, flag: Flag) -> Flag:
+    """Later parsers also take `--disable-x` for `--no-enable-x`, and `--enable-x` for `--no-disable-x`."""
+    opposites = [
+        plain + each.removeprefix(negated)
+        for each in (name, *flag.aliases)
+        for negated, plain in (("--no-enable-", "--disable-"), ("--no-disable-", "--enable-"))
+        if each.startswith(negated)
+    ]
+    return replace(flag, aliases=(*flag.aliases, *opposites))
+
+
 def _origin(options: Term) -> tuple[str, Term] | None:
     """The config field and its annotation, behind `**get_kwargs(SomeConfig)["field"]` however it is spelled."""
-    options = follow(options)[0]
     match options.node:
         case ast.Dict(keys=[None, *_], values=[spread, *_]):
-            return _origin(options.at(spread))
+            return _origin(follow(options.at(spread))[0])
         case ast.Subscript(value=table, slice=ast.Constant(value=str(field))):
             maker = follow(options.at(table))[0]
             if isinstance(maker.node, ast.Call) and maker.node.args:
-                hint = _fields(follow(maker.at(maker.node.args[0]))).get(field)
+                hint = follow(maker.at(maker.node.args[0]))[0].fields().get(field)
                 return (field, hint) if hint else None
     return None
 
@@ -140,7 +153,13 @@ def _checked_later(source: Package) -> dict[str, tuple[str, ...]]:
 
 
 def _fields(classes: list[Term]) -> dict[str, Term]:
-    return {name: hint for term in classes for name, hint in term.fields().items() if not name.startswith("_")}
+    """The fields of a config that a user can set."""
+    return {
+        name: hint
+        for config in classes
+        for name, hint in config.fields().items()
+        if not name.startswith("_") and not any(is_set(keywords(d), "init", False) for d in config.member(name))
+    }
 
 
 def _literals(hint: Term | None) -> tuple[str, ...]:
