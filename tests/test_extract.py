@@ -188,6 +188,14 @@ def test_sglang_flags_from_fields(read, place):
     }
 
 
+def test_sglang_group_listed_from_elsewhere(read):
+    files = {
+        "srt/server_args.py": "from sglang.srt.configs.ocr import Ocr\n_INPUT_NAMESPACES = [Ocr]",
+        "srt/configs/ocr.py": 'class Ocr:\n split: Annotated[bool, "help"] = False',
+    }
+    assert read(sglang, files).flags == {"--split": SWITCH}
+
+
 def test_sglang_lists(read):
     files = {
         "srt/server_args.py": 'parser.add_argument("--port")',

@@ -36,11 +36,12 @@ def extract(package: Path, release: str) -> Table:
 def _declarations(source: Package) -> Iterator[tuple[list[str], Options, Flag]]:
     """Early releases call argparse for every flag. Later ones annotate a field for most."""
     server = source.module("srt/server_args.py")
-    for module in (server, *source.search("class ", "srt/arg_groups/fields/*.py")):
-        classes = (module.at(node) for node in statements(module.node) if isinstance(node, ast.ClassDef))
-        for field, hint in (entry for group in classes for entry in group.fields().items()):
-            if (options := _field_options(hint)) is not None:
-                yield _from_field(field, parameters(hint)[0], options)
+    modules = (server, *source.search("class ", "srt/arg_groups/fields/*.py"))
+    groups = [each.at(node) for each in modules for node in statements(each.node) if isinstance(node, ast.ClassDef)]
+    groups += [group for listed in server.member("_INPUT_NAMESPACES") for group in items(listed)]  # some live elsewhere
+    for field, hint in {field: hint for group in groups for field, hint in group.fields().items()}.items():
+        if (options := _field_options(hint)) is not None:
+            yield _from_field(field, parameters(hint)[0], options)
     for call, function in server.calls("add_argument"):
         yield spellings(map(function.at, call.args)), keywords(function.at(call)), Flag()
 
