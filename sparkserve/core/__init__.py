@@ -1,0 +1,1 @@
+"""Frozen types, protocols, errors and units. Nothing here touches the outside world."""

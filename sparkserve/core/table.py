@@ -34,4 +34,9 @@ class Table:
 
     def accepts(self, name: str, value: str) -> bool:
         flag = self.flags.get(name)
-        return flag is not None and (not flag.choices or value.lower() in map(str.lower, flag.choices))
+        return flag is not None and (not flag.choices or plain(value) in map(plain, flag.choices))
+
+
+def plain(value: str) -> str:
+    """vLLM takes backend names in any case, and with either kind of dash."""
+    return value.lower().replace("-", "_")

@@ -1,0 +1,52 @@
+"""Entry points. The built-in engines and emitters are registered like anyone else's."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import sparkserve
+
+
+class PluginWarning(UserWarning):
+    pass
+
+
+@functools.cache
+def _declared() -> dict[str, dict[str, str]]:
+    """Targets by group and name.
+
+    importlib.metadata would double the start-up time in an environment as large as an engine's, so this reads the
+    files directly.
+    """
+    groups: dict[str, dict[str, str]] = {}
+    for folder in dict.fromkeys([*sys.path, str(Path(sparkserve.__file__).parent.parent)]):
+        for file in sorted(Path(folder).glob("*-info/entry_points.txt")):
+            group = ""
+            for line in file.read_text(errors="replace").splitlines():
+                name, equals, target = (part.strip() for part in line.partition("="))
+                if name.startswith("["):
+                    group = name.strip("[]")
+                elif equals and group.startswith("sparkserve."):
+                    groups.setdefault(group.removeprefix("sparkserve."), {}).setdefault(name, target)
+    return groups
+
+
+def names(group: str) -> list[str]:
+    return list(_declared().get(group, {}))
+
+
+@functools.cache
+def load(group: str, name: str, prepare: Callable[[Any], Any] = lambda found: found) -> Any | None:
+    """What an entry point names. A broken one gives a warning and None, and stops nothing else."""
+    import pkgutil
+
+    target = _declared()[group][name].partition("[")[0].strip()
+    try:
+        return prepare(pkgutil.resolve_name(target))
+    except (Exception, SystemExit) as error:
+        message = f"The plug-in {name} ({target}) is broken and was skipped: {error!r}. Upgrade or uninstall it."
+        warnings.warn(message, PluginWarning, stacklevel=1)
+        return None

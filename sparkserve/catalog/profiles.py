@@ -1,0 +1,72 @@
+"""The profiles in force. Shipped files come first, then plug-ins', then the user's; later ones win."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sparkserve.catalog import documents, folders
+from sparkserve.catalog.plugins import PluginWarning
+from sparkserve.core.errors import InputError
+from sparkserve.core.rules import Rename, Rule, Rulebook
+from sparkserve.core.table import Table
+
+
+def paths(kind: str) -> list[Path]:
+    """A later file takes the place of an earlier one with the same name."""
+    found: dict[str, Path] = {}
+    for root in (folders.shipped("profiles"), *folders.plugin_profiles(), folders.user("profiles")):
+        for path in sorted((root / kind).glob("*.toml")):
+            found.pop(path.name, None)
+            found[path.name] = path
+    return list(found.values())
+
+
+def read(path: Path, schema: str) -> dict[str, Any]:
+    document = documents.parse(path)
+    if not path.is_relative_to(folders.shipped("profiles")):  # the tests validate those
+        documents.validate(document, schema, path)
+    return document
+
+
+def load(kind: str, schema: str | None = None) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for path in paths(kind):
+        try:
+            yield path, read(path, schema or kind)
+        except InputError as error:
+            if not any(path.is_relative_to(folder) for folder in folders.plugin_profiles()):
+                raise
+            warnings.warn(f"A plug-in's profile was skipped. {error.message}", PluginWarning, stacklevel=1)
+
+
+def rulebook() -> Rulebook:
+    rules: list[Rule] = []
+    renames: list[Rename] = []
+    drafts: dict[str, str] = {}
+    defaults: dict[str, dict[str, Any]] = {}
+    files = [*load("families", "rules"), *load("rules")]
+    files.sort(key=lambda file: file[0].is_relative_to(folders.user("profiles")))
+    for _, document in files:
+        for entry in document.get("rule", []):
+            when = document.get("when", {}) | entry.get("when", {})
+            rules.append(msgspec.convert(entry | {"when": when, "trials": entry.get("try", {})}, Rule))
+        renames += msgspec.convert(document.get("rename", []), list[Rename])
+        drafts |= document.get("drafts", {})
+        defaults |= document.get("config_defaults", {})
+    return Rulebook(tuple(rules), tuple(renames), drafts, defaults)
+
+
+def table_paths(engine: str) -> dict[str, Path]:
+    """By release."""
+    return {path.stem.removeprefix(f"{engine}-"): path for path in paths("engines") if _is_table_of(path, engine)}
+
+
+def table(path: Path) -> Table:
+    return msgspec.convert(read(path, "engines"), Table)
+
+
+def _is_table_of(path: Path, engine: str) -> bool:
+    name, _, release = path.stem.rpartition("-")
+    return name == engine and release[:1].isdigit()

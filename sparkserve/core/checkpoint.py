@@ -1,0 +1,157 @@
+"""What is known about a model from its config and its tensor headers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class File:
+    size: int
+    hash: str | None = None  # the Hub's: SHA-256 for large files, git's SHA-1 for the rest
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The files of one checkpoint that an engine reads, and where they are or will be."""
+
+    folder: Path
+    files: Mapping[str, File]
+    repo: str | None = None
+    commit: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.repo or self.folder.name
+
+    @property
+    def label(self) -> str:
+        return f"{self.repo}@{self.commit[:7]}" if self.commit else self.name
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """One tensor, or the same tensor of `count` experts, whose number is then `*` in the name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    count: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The layers that keep the same kind of KV cache."""
+
+    layers: int
+    kv_heads: int
+    head_width: int  # elements of K and V together
+    window: int | None = None
+    latent: bool = False  # MLA
+    index_bytes: int = 0  # a sparse-attention indexer's keys, per token
+
+    def token_bytes(self, element_bytes: float, tensor_parallel: int = 1) -> int:
+        """Per layer and GPU. Heads are copied once there are more GPUs than heads."""
+        return int(max(1, self.kv_heads // tensor_parallel) * self.head_width * element_bytes) + self.index_bytes
+
+
+@dataclass(frozen=True)
+class State:
+    """The recurrent layers of a hybrid model, which keep a fixed amount per sequence."""
+
+    kind: Literal["linear-attention", "mamba2"]
+    layers: int
+    conv_channels: int
+    conv_kernel: int
+    ssm_elements: int
+    ssm_dtype: str | None = None
+
+    def slot_bytes(self, ssm_dtype: str, tensor_parallel: int, draft_tokens: int = 0) -> int:
+        """Per layer and GPU."""
+        conv = self.conv_channels * (self.conv_kernel - 1 + draft_tokens) * 2
+        return (conv + self.ssm_elements * (4 if ssm_dtype == "float32" else 2)) // tensor_parallel
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    heads: int
+    vocabulary: int
+    mlp_width: int  # of the dense MLP, or of a token's experts together
+    context: int
+    longest_context: int  # with the RoPE scaling that the config declares
+    attention: tuple[Attention, ...]
+    state: State | None = None
+    experts: int = 0
+    active_experts: int = 0
+    expert_width: int = 0
+    mtp_layers: int = 0  # as the config promises
+    vision_work: int = 0  # the tower's layers times its width squared
+    assumptions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Bytes once loaded, by part."""
+
+    dense: int = 0
+    experts: int = 0
+    replicated: int = 0  # whole on every GPU
+    embedding: int = 0
+    head: int = 0  # none where it is tied to the embedding
+    vision: int = 0
+    mtp: int = 0
+
+    @property
+    def language(self) -> int:
+        return self.dense + self.experts + self.replicated + self.embedding + self.head
+
+
+@dataclass(frozen=True)
+class Quantization:
+    method: str | None = None
+    dense: tuple[str, ...] = ()  # schemes, the largest share first
+    experts: tuple[str, ...] = ()
+    kv: str | None = None
+    kv_in_config: bool = False  # rather than in hf_quant_config.json alone
+
+    @property
+    def schemes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.experts + self.dense))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    snapshot: Snapshot
+    architecture: str
+    model_type: str
+    task: Literal["generate", "embed", "classify"]
+    shape: Shape
+    weights: Weights
+    quantization: Quantization
+    tensors: tuple[Tensors, ...] = field(repr=False)
+    config: Mapping[str, object] = field(repr=False)
+    chat_template: str | None = field(repr=False)  # None with no tokenizer to ask, empty for a base model
+    own_code: tuple[str, ...] = ()  # the Auto classes that it brings code for
+
+    @property
+    def name(self) -> str:
+        return self.snapshot.name
+
+    @property
+    def draft_method(self) -> str:
+        """How this checkpoint speculates when it is used as a draft."""
+        marks = f"{self.architecture} {self.config.get('speculators_model_type')} {' '.join(self.config)}".lower()
+        signs = {"dflash": "dflash", "eagle3": "eagle3", "draft_vocab_size": "eagle3", "eagle": "eagle"}
+        return next((method for sign, method in signs.items() if sign in marks), "draft_model")
+
+    @property
+    def layer_kinds(self) -> tuple[str, ...]:
+        shape = self.shape
+        kinds = ["mla" if a.latent else "sliding-window" if a.window else "full-attention" for a in shape.attention]
+        kinds += [shape.state.kind] if shape.state else []
+        parts = {"moe": shape.experts, "vision": self.weights.vision, "mtp": self.weights.mtp}
+        return tuple(dict.fromkeys(kinds + [name for name, present in parts.items() if present]))

@@ -1,0 +1,60 @@
+"""Where a plan is to run, and the command that it becomes there."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 8000
+HIDDEN = "<hidden>"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A host, a container, a llama-swap entry or one node of a cluster."""
+
+    model: str
+    served_name: str
+    draft: str | None = None
+    host: str = LOOPBACK
+    port: int | str = DEFAULT_PORT  # text where another tool fills it in
+    launcher: tuple[str, ...] | None = None  # the words before the model, if not the engine's usual ones
+    rank: int = 0
+    head: str | None = None  # the address of rank 0
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict)
+    secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    secret_words: frozenset[str] = field(default=frozenset(), repr=False)  # in argv, for want of another way
+
+    @property
+    def shown_argv(self) -> list[str]:
+        return [self._shown(word) for word in self.argv]
+
+    @property
+    def shown_env(self) -> dict[str, str]:
+        return {**self.env, **dict.fromkeys(self.secret_env, HIDDEN)}
+
+    def line(self) -> str:
+        """For a POSIX shell, without the secrets."""
+        settings = [f"{name}={shlex.quote(value)}" for name, value in self.shown_env.items()]
+        return " ".join([*settings, shlex.join(self.shown_argv)])
+
+    def _shown(self, word: str) -> str:
+        flag, equals, value = word.partition("=")
+        if equals and value in self.secret_words:
+            return f"{flag}={HIDDEN}"
+        return HIDDEN if word in self.secret_words else word
+
+
+def is_secret(variable: str) -> bool:
+    return variable.upper().endswith(("_TOKEN", "_KEY", "_SECRET", "_PASSWORD"))
+
+
+def url_for(host: str, port: int | str) -> str:
+    """Where a client on the same machine reaches a server that listens on `host`."""
+    host = {"0.0.0.0": LOOPBACK, "": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,36 @@
+"""The errors that a user sees. Each names a cause and a next step; the command line catches them once."""
+
+from collections.abc import Iterable
+
+
+class SparkserveError(Exception):
+    exit_code = 1
+
+    def __init__(self, message: str, fix: str, *, code: str = "failed") -> None:
+        super().__init__(message)
+        self.message = message
+        self.fix = fix
+        self.code = code
+
+
+class InputError(SparkserveError):
+    """Something that the user gave cannot be used."""
+
+    exit_code = 2
+
+    def __init__(self, message: str, fix: str, *, code: str = "bad-input") -> None:
+        super().__init__(message, fix, code=code)
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)), None)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A next step for a name that is not among the known ones."""
+    names = sorted(known)
+    if match := closest(word, names):
+        return f"Did you mean {match}?"
+    return f"Use one of: {', '.join(names[:24])}{', ...' if len(names) > 24 else '.'}"

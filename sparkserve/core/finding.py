@@ -1,0 +1,29 @@
+"""Something that the user should know, with what to do about it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Level = Literal["error", "warning", "note"]
+LONGEST_FIX = 400
+SCHEMA = 1  # of every JSON result
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    code: str
+    message: str
+    fix: str = ""
+    tight: bool = False  # a warning that lowers the verdict
+    change: Mapping[str, Any] = field(default_factory=dict)  # the settings that would cure it; None unsets one
+
+    def as_json(self) -> dict[str, str]:
+        fix = self.fix if len(self.fix) <= LONGEST_FIX else self.fix[: LONGEST_FIX - 3] + "..."
+        return {"level": self.level, "code": self.code, "message": self.message, "fix": fix}
+
+
+def by_weight(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """The gravest first, each message once."""
+    unique = {finding.message: finding for finding in findings}
+    return tuple(sorted(unique.values(), key=lambda f: (("error", "warning", "note").index(f.level), not f.tight)))

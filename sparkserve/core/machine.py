@@ -1,0 +1,77 @@
+"""The hardware that a plan is made for."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from sparkserve.core.units import GIB
+
+
+@dataclass(frozen=True)
+class GpuProcess:
+    pid: int
+    name: str
+    used_bytes: int
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    sm: int
+    total_bytes: int  # as CUDA reports it, which is what the engines multiply
+    free_bytes: int
+    index: int = 0  # in PCI order
+    bandwidth_gb_s: float | None = None
+    processes: tuple[GpuProcess, ...] = ()
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    gpus: tuple[Gpu, ...]
+    host_total_bytes: int
+    host_free_bytes: int
+    unified: bool = False  # the GPU draws on the host's memory
+    driver: str | None = None
+    cuda: str | None = None  # the newest CUDA that the driver runs
+    profile: str | None = None
+    detected: bool = False  # the GPUs are the ones that exist; a profile has as many as are asked for
+
+    @property
+    def sm(self) -> int | None:
+        return min((gpu.sm for gpu in self.gpus), default=None)
+
+    @property
+    def total_bytes(self) -> int:
+        return min((gpu.total_bytes for gpu in self.gpus), default=self.host_total_bytes)
+
+    @property
+    def free_bytes(self) -> int:
+        return min((gpu.free_bytes for gpu in self.gpus), default=self.host_free_bytes)
+
+    @property
+    def shares_host_memory(self) -> bool:
+        return self.unified or not self.gpus
+
+    @property
+    def host_reserve_bytes(self) -> int:
+        """What a plan leaves to the operating system."""
+        return 8 * GIB if self.unified else min(2 * GIB, self.host_total_bytes // 10)
+
+    @property
+    def host_floor_bytes(self) -> int:
+        """With less than this available, the host is about to freeze."""
+        return self.host_reserve_bytes * 3 // 8
+
+    def using(self, count: int) -> Self:
+        """This machine with only its `count` freest GPUs."""
+        if not self.detected:
+            return replace(self, gpus=tuple(replace(gpu, index=n) for gpu in self.gpus[:1] for n in range(count)))
+        freest = sorted(self.gpus, key=lambda gpu: -round(gpu.free_bytes / GIB))[:count]
+        return replace(self, gpus=tuple(gpu for gpu in self.gpus if gpu in freest))
+
+    def with_memory(self, total: int | None = None, free: int | None = None) -> Self:
+        """This machine with other figures per GPU. A new total keeps the amount that is in use."""
+        free = self.free_bytes + (total or self.total_bytes) - self.total_bytes if free is None else free
+        total, free = total or self.total_bytes, max(free, 0)
+        machine = replace(self, gpus=tuple(replace(gpu, total_bytes=total, free_bytes=free) for gpu in self.gpus))
+        return replace(machine, host_total_bytes=total, host_free_bytes=free) if self.shares_host_memory else machine

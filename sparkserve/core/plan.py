@@ -1,0 +1,117 @@
+"""The facts and wishes that go into planning, and the Plan that comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from sparkserve.core.checkpoint import Checkpoint
+from sparkserve.core.finding import Finding
+from sparkserve.core.machine import Machine
+from sparkserve.core.release import Release
+from sparkserve.core.rules import Rulebook
+from sparkserve.core.settings import Given, Settings
+
+if TYPE_CHECKING:
+    from sparkserve.core.engine import Engine
+
+Verdict = Literal["fits", "tight", "no"]
+
+
+@dataclass(frozen=True)
+class Facts:
+    checkpoint: Checkpoint
+    machine: Machine
+    engine: Engine
+    release: Release
+    rulebook: Rulebook = field(repr=False)
+    draft: Checkpoint | None = None
+    library_model_types: tuple[str, ...] = field(default=(), repr=False)  # those that transformers has configs for
+    first_release: str | None = None  # a later release that has the architecture, if this one lacks it
+    overhead_correction: int = 0  # what earlier starts on this machine took beyond the estimate
+
+    @property
+    def engine_label(self) -> str:
+        return f"{self.engine.title} {self.release.version}"
+
+
+@dataclass(frozen=True)
+class Decision:
+    setting: str
+    value: Any
+    why: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user wants of a plan. None leaves the choice to the default policy."""
+
+    context: int | None = None
+    users: int | None = None
+    memory: int | Literal["max"] | None = None
+    draft: str | None = None  # a model, or mtp, ngram or off
+    gpus: int | None = None
+    nodes: int = 1
+    text_only: bool = False
+    trust_remote_code: bool = False
+    given: Given = field(default_factory=Given)
+    learned: tuple[Decision, ...] = ()  # on this machine; they outrank rules, and later ones win
+
+
+@dataclass(frozen=True)
+class Memory:
+    """An estimate for one GPU, in bytes."""
+
+    total_bytes: int
+    free_bytes: int
+    weights_bytes: int
+    overhead_bytes: int  # activations, CUDA graphs and buffers, `outside_bytes` included
+    kv_bytes: int  # below zero where the rest is already too much
+    request_bytes: int  # of the pool, for one full-length request
+    error_bytes: int
+    outside_bytes: int = 0  # overhead that the engine's fraction does not cover
+    state_bytes: int = 0  # a pool of recurrent state beside the KV pool
+    sequence_bytes: int = 0  # of the pool, for a sequence however short
+    sequence_limit: int | None = None  # the most that the engine starts with or runs
+
+    @property
+    def used_bytes(self) -> int:
+        return self.weights_bytes + self.overhead_bytes + self.state_bytes + max(self.kv_bytes, 0)
+
+    @property
+    def max_concurrency(self) -> float:
+        return max(self.kv_bytes, 0) / self.request_bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    facts: Facts
+    given: Given
+    settings: Settings  # the given ones included
+    env: Mapping[str, str]
+    effective: Settings  # with the engine's defaults filled in
+    memory: Memory
+    findings: tuple[Finding, ...]
+    decisions: tuple[Decision, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.level == "error" for finding in self.findings):
+            return "no"
+        return "tight" if any(finding.tight for finding in self.findings) else "fits"
+
+    @property
+    def draft(self) -> Checkpoint | None:
+        """The separate draft checkpoint, if the plan uses one."""
+        return self.facts.draft if self.settings.draft_model else None
+
+    @property
+    def decode_ceiling(self) -> float | None:
+        """Tokens a second for one stream with no draft, if reading the active weights were the only cost."""
+        machine, weights, shape = self.facts.machine, self.facts.checkpoint.weights, self.facts.checkpoint.shape
+        bandwidth = machine.gpus[0].bandwidth_gb_s if machine.gpus else None
+        experts = weights.experts * shape.active_experts / shape.experts if shape.active_experts else weights.experts
+        read = (weights.dense + experts + (weights.head or weights.embedding)) / self.settings.tp + weights.replicated
+        return bandwidth * 1e9 / read if bandwidth and read else None

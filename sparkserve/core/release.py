@@ -1,0 +1,53 @@
+"""An engine release: its version, what it accepts, and where it is installed."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sparkserve.core.errors import InputError
+from sparkserve.core.table import Table
+
+Version = tuple[int, ...]
+
+
+def base_version(text: str) -> Version:
+    """The release that a build belongs to: 0.20.2rc1.dev53 counts as 0.20.2."""
+    match = re.match(r"v?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?", text.strip())
+    if not match:
+        raise InputError(f"{text!r} is not a version.", "Give one such as 0.25.1.")
+    return tuple(int(part or 0) for part in match.groups())
+
+
+def is_source_build(text: str) -> bool:
+    """Builds from a checkout without tags call themselves 0.1.dev or 0.0.0, whatever they hold."""
+    return base_version(text) == (0, 0, 0) or bool(re.match(r"0\.1\.dev", text))
+
+
+@dataclass(frozen=True)
+class Install:
+    engine: str
+    version: str
+    executable: Path
+    python: Path
+    package: Path
+    packages: Mapping[str, str] = field(repr=False)  # all that its environment holds, with versions
+    found_by: str = ""
+
+    @property
+    def cpu_only(self) -> bool:
+        return "cpu" in self.version.partition("+")[2] or f"{self.engine}-cpu" in self.packages
+
+
+@dataclass(frozen=True)
+class Release:
+    version: str  # as the engine or the user gave it
+    base: Version  # what rules and arithmetic go by
+    table: Table = field(repr=False)
+    exact: bool = True  # the table is this release's own, and not just the nearest
+    packages: frozenset[str] = field(default=frozenset(), repr=False)
+    install: Install | None = None
+
+    @property
+    def guessed(self) -> bool:
+        return is_source_build(self.version)

@@ -1,0 +1,115 @@
+"""Engine settings under names of our own, and the words that a command line is made of."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves a setting to the engine."""
+
+    context: int | None = None
+    sequences: int | None = None
+    batched_tokens: int | None = None
+    memory_fraction: float | None = None
+    kv_cache_bytes: int | None = None
+    kv_cache_tokens: int | None = None
+    kv_cache_dtype: str | None = None
+    block_size: int | None = None
+    state_slots: int | None = None
+    state_ratio: float | None = None
+    state_dtype: str | None = None
+    state_strategy: str | None = None
+    window_ratio: float | None = None
+    graph_batch: int | None = None  # the largest batch that gets a CUDA graph
+    tensor_parallel: int | None = None
+    pipeline_parallel: int | None = None
+    data_parallel: int | None = None
+    nodes: int | None = None
+    dtype: str | None = None
+    quantization: str | None = None
+    load_format: str | None = None
+    offload_gib: float | None = None
+    attention_backend: str | None = None
+    gemm_backend: str | None = None
+    moe_backend: str | None = None
+    gdn_backend: str | None = None
+    speculation: str | None = None
+    draft_model: str | None = None
+    draft_tokens: int | None = None
+    draft_options: Mapping[str, Any] | None = None
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    sampling: Mapping[str, Any] | None = None
+    config_overrides: Mapping[str, Any] | None = None
+    text_only: bool | None = None
+    eager: bool | None = None
+    prefix_caching: bool | None = None
+    window_cache: bool | None = None  # sliding-window layers keep only their window
+    trust_remote_code: bool | None = None
+
+    def chosen(self) -> dict[str, Any]:
+        return {name: value for name in SETTING_NAMES if (value := getattr(self, name)) is not None}
+
+    def over(self, **defaults: Any) -> Self:
+        """These settings, with the open ones filled in."""
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    @property
+    def tp(self) -> int:
+        return self.tensor_parallel or 1
+
+    @property
+    def pp(self) -> int:
+        return self.pipeline_parallel or 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp * (self.data_parallel or 1)
+
+
+SETTING_NAMES = tuple(setting.name for setting in fields(Settings))
+DRAFT_SETTINGS = ("speculation", "draft_model", "draft_tokens", "draft_options")
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One flag of a command line with its values. A word that belongs to no flag has an empty `flag`."""
+
+    flag: str  # its main spelling, where the release knows it
+    values: tuple[str, ...] = ()
+    words: tuple[str, ...] = ()  # as typed; none for an entry of the engine's own config file
+    key: str = ""  # vLLM's --flag.key form
+
+    @classmethod
+    def of(cls, flag: str, *values: str) -> Self:
+        # A value that starts with a dash would be taken for a flag.
+        joined = len(values) == 1 and values[0].startswith("-")
+        return cls(flag, values, (f"{flag}={values[0]}",) if joined else (flag, *values))
+
+    @property
+    def value(self) -> str:
+        return self.values[0] if self.values else ""
+
+
+@dataclass(frozen=True)
+class Misspelt:
+    """An argument that the engine's parser would reject."""
+
+    argument: Argument
+    needs: str
+    instead: Argument | None = None
+
+
+@dataclass(frozen=True)
+class Given:
+    """The flags and variables that the user typed, and the settings that they amount to."""
+
+    arguments: tuple[Argument, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    settings: Settings = Settings()
+    misspelt: tuple[Misspelt, ...] = ()
+
+    def value(self, flag: str) -> str | None:
+        return next((argument.value for argument in reversed(self.arguments) if argument.flag == flag), None)

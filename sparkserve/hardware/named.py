@@ -1,0 +1,67 @@
+"""The hardware profiles, and machines saved by `sparkserve hardware --json`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from sparkserve import disk
+from sparkserve.catalog import profiles
+from sparkserve.core.errors import InputError, suggest
+from sparkserve.core.machine import Gpu, Machine
+from sparkserve.core.units import GIB
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    title: str
+    total_gib: float
+    source: str
+    allowance_gib: float = 0  # in use on an idle machine
+    sm: int | None = None
+    matches: str | None = None
+    unified: bool = False
+    bandwidth_gb_s: float | None = None
+    images: Mapping[str, str] = field(default_factory=dict)
+
+    def machine(self) -> Machine:
+        total, free = int(self.total_gib * GIB), int((self.total_gib - self.allowance_gib) * GIB)
+        gpus = (Gpu(self.title, self.sm, total, free, bandwidth_gb_s=self.bandwidth_gb_s),) if self.sm else ()
+        return Machine(self.title, gpus, total, free, self.unified, profile=self.name)
+
+
+def all_profiles() -> dict[str, Profile]:
+    loaded = profiles.load("hardware")
+    return {path.stem: msgspec.convert(document | {"name": path.stem}, Profile) for path, document in loaded}
+
+
+def profile_for(gpu_name: str, sm: int) -> Profile | None:
+    known = reversed(all_profiles().values())
+    return next((p for p in known if p.matches and p.sm == sm and re.search(p.matches, gpu_name)), None)
+
+
+def machine(name: str) -> Machine:
+    known = all_profiles()
+    if name.lower() in known:
+        return known[name.lower()].machine()
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise InputError(f"{name} is neither a hardware profile nor a file.", suggest(name, known))
+    fix = "Write it again with: sparkserve hardware --json > FILE"
+    try:
+        saved = msgspec.json.decode(disk.read_text(path), type=Machine)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{path} does not describe a machine: {error}.", fix) from None
+    if not 0 <= saved.free_bytes <= saved.total_bytes > 0:
+        raise InputError(f"The memory figures in {path} are impossible.", fix)
+    return saved
+
+
+def idle(machine: Machine) -> Machine:
+    """The machine with nothing running on it: its total, less the allowance of its profile."""
+    profile = all_profiles().get(machine.profile or "")
+    allowance = int(profile.allowance_gib * GIB) if profile else 0
+    return machine.with_memory(free=machine.total_bytes - min(allowance, machine.total_bytes // 8))
