@@ -1,0 +1,82 @@
+"""The Hugging Face cache on disk. This reads it directly: importing huggingface_hub would double a plan's time."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from sparkserve.checkpoint import files, headers
+from sparkserve.checkpoint.reference import Repo, is_commit
+from sparkserve.core.checkpoint import File, Snapshot
+from sparkserve.core.errors import InputError
+
+
+def root() -> Path:
+    env = os.environ
+    home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    path = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(path)).expanduser().absolute()
+
+
+def offline_by_environment() -> bool:
+    setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
+    return setting.upper() in ("1", "ON", "YES", "TRUE")
+
+
+def repo_folder(repo: str) -> Path:
+    return root() / f"models--{repo.replace('/', '--')}"
+
+
+def snapshot_folder(repo: str, commit: str) -> Path:
+    return repo_folder(repo) / "snapshots" / commit
+
+
+def repos() -> list[str]:
+    return sorted(path.name.removeprefix("models--").replace("--", "/") for path in root().glob("models--*"))
+
+
+def commits(repo: str) -> list[str]:
+    """The newest download first."""
+    folders = [path for path in repo_folder(repo).glob("snapshots/*") if is_commit(path.name) and path.is_dir()]
+    return [path.name for path in sorted(folders, key=lambda path: (-path.stat().st_mtime, path.name))]
+
+
+def commit_for(repo: Repo) -> str | None:
+    """The commit that a revision names, as far as the cache knows."""
+    revision = repo.revision or "main"
+    if is_commit(revision):
+        return revision
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        if is_commit(commit := (repo_folder(repo.id) / "refs" / revision).read_text("utf-8-sig").strip()):
+            return commit
+    if not re.fullmatch(r"[0-9a-f]{4,39}", revision):
+        return None
+    matches = [commit for commit in commits(repo.id) if commit.startswith(revision)]
+    if len(matches) > 1:
+        raise InputError(f"{repo} could be {' or '.join(commit[:12] for commit in matches)}.", "Give more digits.")
+    return next(iter(matches), None)
+
+
+def snapshot(repo: str, commit: str) -> Snapshot | None:
+    """The snapshot, if its config and all its weights are here."""
+    folder = snapshot_folder(repo, commit)
+    found = files.wanted(files.listing(folder)) if folder.is_dir() else {}
+    # A blob is named by the hash of its content.
+    named = {name: File(file.size, _blob_name(folder / name)) for name, file in found.items()}
+    candidate = Snapshot(folder, named, repo, commit)
+    if files.CONFIG not in found or (files.INDEX not in found and _lacks_a_part(list(found))):
+        return None
+    try:
+        return candidate if headers.shards(candidate) else None
+    except InputError:
+        return None
+
+
+def _blob_name(path: Path) -> str | None:
+    name = path.readlink().name if path.is_symlink() else ""
+    return name if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", name) else None
+
+
+def _lacks_a_part(names: list[str]) -> bool:
+    parts = [int(match[1]) for name in names if (match := re.search(r"-\d+-of-(\d+)\.(safetensors|bin)$", name))]
+    return len(parts) < max(parts, default=0)

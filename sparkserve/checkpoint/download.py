@@ -1,0 +1,155 @@
+"""Fills the Hugging Face cache with a snapshot.
+
+huggingface_hub starts a file afresh after an interruption. This writes the same layout and carries on where it stopped.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from sparkserve import disk
+from sparkserve.checkpoint import cache, files
+from sparkserve.core.checkpoint import File, Snapshot
+from sparkserve.core.errors import SparkserveError
+from sparkserve.core.units import MIB, size
+
+Advance = Callable[[int], None]
+
+_SPARE_BYTES = 64 * MIB
+_LARGEST_OVER_HTTP = 50 * 10**9
+_TRIES = 3
+_STALL_SECONDS = 60
+
+
+def missing(snapshot: Snapshot) -> list[str]:
+    if snapshot.repo is None:
+        return []
+    return [name for name, file in snapshot.files.items() if _length(snapshot.folder / name) != file.size]
+
+
+def bytes_left(snapshot: Snapshot) -> int:
+    blobs = {_blob(snapshot, name): snapshot.files[name].size for name in missing(snapshot)}
+    return sum(max(0, total - max(_length(blob), _length(_partial(blob)), 0)) for blob, total in blobs.items())
+
+
+def fetch(snapshot: Snapshot, advance: Advance = lambda _: None) -> None:
+    """Weights come last, so a snapshot that has them all is whole."""
+    names = missing(snapshot)
+    if not names:
+        return
+    stop = threading.Event()
+    try:
+        _require_space(snapshot)
+        for batch in ([n for n in names if not files.is_weights(n)], [n for n in names if files.is_weights(n)]):
+            with ThreadPoolExecutor(8) as pool:
+                try:
+                    for job in as_completed([pool.submit(_fetch, snapshot, n, advance, stop) for n in batch]):
+                        job.result()
+                except BaseException:
+                    stop.set()
+                    raise
+    except OSError as error:
+        fix = "Make room or fix the permissions, or point HF_HUB_CACHE elsewhere. The download will resume."
+        raise SparkserveError(f"Cannot write to {cache.root()}: {error.strerror}.", fix, code="disk") from None
+
+
+def record_ref(snapshot: Snapshot, revision: str) -> None:
+    """Let other tools find the snapshot offline, unless they already use another."""
+    assert snapshot.repo and snapshot.commit
+    ref = cache.repo_folder(snapshot.repo) / "refs" / revision
+    if not snapshot.commit.startswith(revision) and not ref.exists() and os.access(snapshot.folder, os.W_OK):
+        disk.write(ref, snapshot.commit)
+
+
+def content_hash(path: Path, file: File, advance: Advance = lambda _: None) -> str:
+    """The hash that the Hub would give, in the form that `file` has."""
+    as_git = len(file.hash or "") == 40
+    digest = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False) if as_git else hashlib.sha256()
+    with path.open("rb") as source:
+        while chunk := source.read(8 * MIB):
+            digest.update(chunk)
+            advance(len(chunk))
+    return digest.hexdigest()
+
+
+def _require_space(snapshot: Snapshot) -> None:
+    cache.root().mkdir(parents=True, exist_ok=True)
+    need, free = bytes_left(snapshot), shutil.disk_usage(cache.root()).free
+    if need + _SPARE_BYTES > free:
+        raise SparkserveError(
+            f"{snapshot.label} needs {size(need)} more of disk space, and {cache.root()} has {size(free)} free.",
+            "Free some space (hf cache ls lists other models), or point HF_HUB_CACHE at a larger disk.",
+            code="disk-full",
+        )
+
+
+def _length(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else -1
+
+
+def _has_hash(file: File) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", file.hash or ""))
+
+
+def _blob(snapshot: Snapshot, name: str) -> Path:
+    file = snapshot.files[name]
+    blob_name = str(file.hash) if _has_hash(file) else disk.digest((snapshot.commit, name))
+    return snapshot.folder.parent.parent / "blobs" / blob_name
+
+
+def _partial(blob: Path) -> Path:
+    return blob.with_suffix(".incomplete")
+
+
+def _fetch(snapshot: Snapshot, name: str, advance: Advance, stop: threading.Event) -> None:
+    import filelock
+
+    blob, link, file = _blob(snapshot, name), snapshot.folder / name, snapshot.files[name]
+    if file.size > _LARGEST_OVER_HTTP:
+        from huggingface_hub import hf_hub_download
+
+        hf_hub_download(str(snapshot.repo), name, revision=snapshot.commit, cache_dir=cache.root())
+        return advance(file.size)
+    lock = cache.root() / ".locks" / blob.parent.parent.name / f"{blob.name}.lock"  # the one that the library takes
+    for folder in (blob.parent, link.parent, lock.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(lock):
+        if _length(blob) != file.size:
+            _receive(snapshot, name, _partial(blob), advance, stop)
+            if stop.is_set():
+                return None
+            if _has_hash(file) and content_hash(_partial(blob), file) != file.hash:
+                _partial(blob).unlink()
+                message = f"{name} of {snapshot.label} arrived with the wrong hash, and was discarded."
+                raise SparkserveError(
+                    message, "Run this again. If it recurs, suspect the proxy or mirror.", code="hash"
+                )
+            _partial(blob).replace(blob)
+        link.unlink(missing_ok=True)
+        link.symlink_to(os.path.relpath(blob, link.parent))
+    return None
+
+
+def _receive(snapshot: Snapshot, name: str, partial: Path, advance: Advance, stop: threading.Event) -> None:
+    from sparkserve.checkpoint import hub
+
+    total, failures = snapshot.files[name].size, 0
+    with partial.open("ab" if _length(partial) <= total else "wb") as target:
+        while (start := target.tell()) < total and not stop.is_set():
+            try:
+                for chunk in hub.stream(snapshot, name, start, total, _STALL_SECONDS):
+                    advance(target.write(chunk))
+                    if stop.is_set():
+                        return
+            except hub.Unreachable as error:
+                failures = 1 if target.tell() > start else failures + 1
+                if failures == _TRIES:
+                    message = f"The download stopped, and what arrived is kept. {error.message}"
+                    raise hub.Unreachable(message, error.fix, code=error.code) from None
+                time.sleep(failures / 2)

@@ -1,0 +1,152 @@
+"""Reads safetensors headers. A large MoE has 150,000 tensors, so the loops over them run in C."""
+
+import math
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from sparkserve import disk
+from sparkserve.checkpoint import files
+from sparkserve.core.checkpoint import Snapshot, Tensors
+from sparkserve.core.units import size
+
+T = TypeVar("T")
+
+BITS = (
+    dict.fromkeys(("F64", "I64", "U64", "C64"), 64)
+    | dict.fromkeys(("F32", "I32", "U32"), 32)
+    | dict.fromkeys(("F16", "BF16", "I16", "U16"), 16)
+    | dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0", "I8", "U8", "BOOL"), 8)
+)
+_FIRST_READ = 2**17  # most headers fit, which saves a round trip
+_EXPERT = re.compile(r"experts\.\d+\.")
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=16)]
+    data_offsets: tuple[_Count, _Count]
+
+
+@dataclass(frozen=True)
+class Header:
+    entries: dict[str, Entry]
+    payload_start: int
+
+
+@dataclass(frozen=True)
+class Index:
+    weight_map: dict[str, str]
+
+
+def index(snapshot: Snapshot) -> dict[str, str] | None:
+    """The shard of each tensor, if there is an index."""
+    if (text := files.read_text(snapshot, files.INDEX)) is None:
+        return None
+    try:
+        return msgspec.json.decode(text, type=Index).weight_map
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise files.damaged(snapshot, files.INDEX, f"is not a valid index ({error})") from None
+
+
+def shards(snapshot: Snapshot) -> list[str]:
+    """The weight files that the engines load: those in the index, or all where there is none."""
+    if files.INDEX not in snapshot.files:
+        return [name for name in snapshot.files if files.is_weights(name) and "/" not in name]
+    key = files.identity(snapshot, files.INDEX)
+    named = disk.cached("shards", key, list[str], lambda: sorted(set((index(snapshot) or {}).values())))
+    if outside := [name for name in named if not files.is_inside(name)]:
+        raise files.damaged(snapshot, files.INDEX, f"points outside the model's folder, to {outside[0]!r}")
+    if missing := [name for name in named if name not in snapshot.files]:
+        raise files.damaged(snapshot, missing[0], f"is missing ({len(missing)} of {len(named)} shards are)")
+    if not named:
+        raise files.damaged(snapshot, files.INDEX, "names no weights")
+    return named
+
+
+def read(snapshot: Snapshot, name: str) -> Header:
+    total = files.size(snapshot, name)
+    start = files.read(snapshot, name, 0, min(total, _FIRST_READ))
+    length = int.from_bytes(start[:8], "little")
+    if start.startswith(b"version https://git-lfs"):
+        raise files.damaged(snapshot, name, "is a Git LFS pointer, not the weights (git lfs pull fetches them)")
+    if length > files.LARGEST_METADATA:
+        raise files.damaged(snapshot, name, "claims a header of over 100 MB, so it is not a safetensors file")
+    if 8 + length > total:
+        raise files.damaged(snapshot, name, "is truncated: it ends inside its header")
+    text = start[8 : 8 + length] + files.read(snapshot, name, len(start), max(0, 8 + length - len(start)))
+    try:
+        entries = _decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise files.damaged(snapshot, name, f"has a broken header ({error})") from None
+    end = 8 + length + max(map(operator.itemgetter(1), _each("data_offsets", entries)), default=0)
+    if end > total:
+        fault = f"is truncated: its header's offsets run to {size(end)}, {size(end - total)} past the end of the file"
+        raise files.damaged(snapshot, name, fault)
+    if end < total:
+        raise files.damaged(snapshot, name, f"is {size(total - end)} longer than its header says")
+    return Header(entries, 8 + length)
+
+
+def each(snapshot: Snapshot, names: list[str], digest: Callable[[str, Header], T]) -> Iterator[T]:
+    """Digest each header and drop it. Remote ones are fetched concurrently."""
+
+    def work(name: str) -> T:
+        return digest(name, read(snapshot, name))
+
+    if all(files.is_local(snapshot, name) for name in names):
+        yield from map(work, names)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(8) as pool:
+        yield from pool.map(work, names)
+
+
+def tensors(snapshot: Snapshot) -> tuple[Tensors, ...]:
+    """Every tensor that the engines load, with experts folded together. Empty for pickled weights."""
+    names = [name for name in shards(snapshot) if name.endswith(".safetensors")]
+
+    def fold() -> tuple[Tensors, ...]:
+        counts: Counter[tuple[str, str, tuple[int, ...], int]] = Counter()
+        for part in each(snapshot, names, lambda name, header: _fold(snapshot, name, header)):
+            counts.update(part)
+        return tuple(Tensors(name, dtype, shape, n, n * each) for (name, dtype, shape, each), n in counts.items())
+
+    return disk.cached("tensors", [files.identity(snapshot, name) for name in names], tuple[Tensors, ...], fold)
+
+
+def _decode(text: bytes) -> dict[str, Entry]:
+    # Writers put the metadata first. Cutting it off lets the rest be decoded in one typed pass.
+    if metadata := re.match(rb'\{\s*"__metadata__"\s*:\s*\{[^{}\\]*"\s*\}\s*,', text):
+        try:
+            return msgspec.json.decode(b"{" + text[metadata.end() :], type=dict[str, Entry])
+        except msgspec.DecodeError:
+            pass
+    document = msgspec.json.decode(text, type=dict[str, object])
+    document.pop("__metadata__", None)
+    return msgspec.convert(document, dict[str, Entry])
+
+
+def _each(attribute: str, entries: dict[str, Entry]) -> Iterable[tuple[int, ...]]:
+    return map(operator.attrgetter(attribute), entries.values())
+
+
+def _fold(snapshot: Snapshot, name: str, header: Header) -> Counter[tuple[str, str, tuple[int, ...], int]]:
+    entries = header.entries
+    folded = _EXPERT.sub("experts.*.", "\0".join(entries)).split("\0") if entries else []
+    if len(folded) != len(entries):
+        raise files.damaged(snapshot, name, "has a tensor name with a NUL in it")
+    sizes = [end - start for start, end in _each("data_offsets", entries)]
+    dtypes = map(operator.attrgetter("dtype"), entries.values())
+    counts = Counter(zip(folded, dtypes, _each("shape", entries), sizes, strict=True))
+    for tensor, dtype, shape, length in counts:
+        if length < 0 or (dtype in BITS and math.prod(shape) * BITS[dtype] != 8 * length):
+            raise files.damaged(snapshot, name, f"gives {tensor[:80]!r} offsets that do not match its shape")
+    return counts

@@ -1,0 +1,175 @@
+"""Asks the Hub for commits, file lists and byte ranges, and words its failures."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import huggingface_hub.utils
+import msgspec
+from huggingface_hub import constants, errors, get_hf_file_metadata, get_session, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from sparkserve.checkpoint import cache, files
+from sparkserve.checkpoint.reference import Repo, is_commit
+from sparkserve.core.checkpoint import File, Snapshot
+from sparkserve.core.errors import InputError, SparkserveError
+
+# huggingface_hub 2 moved to another HTTP library, and exports the one that it uses.
+_http: Any = getattr(huggingface_hub.utils, "httpx", None) or __import__("httpx")
+_CONNECT_SECONDS = 3
+
+
+class Unreachable(SparkserveError):
+    """The network or the Hub failed; the same request may work later."""
+
+
+@dataclass(frozen=True)
+class _Lfs:
+    sha256: str
+
+
+class _Sibling(msgspec.Struct, rename={"name": "rfilename", "blob": "blobId"}):
+    name: str
+    size: int | None = None
+    blob: str | None = None
+    lfs: _Lfs | None = None
+
+
+@dataclass(frozen=True)
+class _Revision:
+    sha: str
+    siblings: tuple[_Sibling, ...] = ()
+
+
+def head(repo: Repo, patience: float | None = None) -> str:
+    """The commit that a revision names now."""
+    return _revision(repo, patience).sha
+
+
+def snapshot(repo: Repo) -> Snapshot:
+    revision = _revision(repo)
+    listing = {sibling.name: sibling for sibling in revision.siblings}
+    files.require_model(repo.id, listing)
+    wanted = files.wanted(listing)
+
+    def describe(sibling: _Sibling) -> File:
+        digest = sibling.lfs.sha256 if sibling.lfs else sibling.blob
+        if sibling.size is not None and digest:
+            return File(sibling.size, digest)
+        with _explained(repo):  # some mirrors list only names
+            found = get_hf_file_metadata(hf_hub_url(repo.id, sibling.name, revision=revision.sha), timeout=_patience())
+        return File(found.size or 0, found.etag)
+
+    with ThreadPoolExecutor(8) as pool:
+        described = dict(zip(wanted, pool.map(describe, wanted.values()), strict=True))
+    return Snapshot(cache.snapshot_folder(repo.id, revision.sha), described, repo.id, revision.sha)
+
+
+def stream(snapshot: Snapshot, name: str, start: int, end: int, patience: float | None = None) -> Iterator[bytes]:
+    """The bytes of a file from `start` up to `end`."""
+    assert snapshot.repo
+    url = hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
+    headers = _headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    timeout = _http.Timeout(patience or _patience(), connect=_patience())
+    with (
+        _explained(Repo(snapshot.repo, snapshot.commit)),
+        get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as reply,
+    ):
+        if reply.is_error:
+            reply.read()
+        hf_raise_for_status(reply)
+        position = start if reply.status_code == 206 else 0  # a server may ignore the range
+        for chunk in reply.iter_bytes():
+            yield chunk[max(0, start - position) : max(0, end - position)]
+            position += len(chunk)
+            if position > end:
+                return
+        if position < end:
+            raise _http.ReadError(f"{name} ended early")
+
+
+def read(snapshot: Snapshot, name: str, start: int, length: int) -> bytes:
+    return b"".join(stream(snapshot, name, start, start + length)) if length else b""
+
+
+def _patience() -> float:
+    """Seconds to wait for a reply."""
+    with contextlib.suppress(ValueError):
+        return float(os.environ.get("SPARKSERVE_HUB_TIMEOUT", ""))
+    return 10
+
+
+def _headers() -> dict[str, str]:
+    return build_hf_headers(library_name="sparkserve")
+
+
+def _revision(repo: Repo, patience: float | None = None) -> _Revision:
+    url = f"{constants.ENDPOINT}/api/models/{repo.id}/revision/{quote(repo.revision or 'main', safe='')}?blobs=true"
+    with _explained(repo):
+        reply = _get(url, patience or _patience())
+        hf_raise_for_status(reply)
+        revision = msgspec.json.decode(reply.content, type=_Revision)
+        if not is_commit(revision.sha):
+            raise msgspec.DecodeError("no commit")
+        return revision
+
+
+def _get(url: str, patience: float) -> Any:
+    """Give up quickly on a dead network. Socket timeouts do not cover name look-ups, and apply per address."""
+    connected = threading.Event()
+    outcome: Future[Any] = Future()
+
+    def trace(event: str, _: object) -> None:
+        if event.endswith(("connect_tcp.complete", "send_request_headers.started")):
+            connected.set()
+
+    def request() -> None:
+        try:
+            options = {"headers": _headers(), "timeout": patience, "extensions": {"trace": trace}}
+            outcome.set_result(get_session().get(url, follow_redirects=True, **options))  # type: ignore[arg-type]
+        except Exception as error:
+            outcome.set_exception(error)
+        connected.set()
+
+    get_session()  # its first call loads certificates, which is no time spent on the network
+    threading.Thread(target=request, daemon=True).start()
+    if not connected.wait(patience if "SPARKSERVE_HUB_TIMEOUT" in os.environ else min(patience, _CONNECT_SECONDS)):
+        raise _http.ConnectError("no connection")
+    return outcome.result()
+
+
+@contextlib.contextmanager
+def _explained(repo: Repo) -> Iterator[None]:
+    host = urlsplit(constants.ENDPOINT).netloc.rpartition("@")[2] or "HF_ENDPOINT"
+    login = "set HF_TOKEN or run: hf auth login"
+    try:
+        yield
+    except errors.GatedRepoError:
+        fix = f"Accept its terms at https://huggingface.co/{repo.id}, then {login}"
+        raise InputError(f"{repo.id} is gated, and you have no access yet.", fix, code="gated") from None
+    except errors.RevisionNotFoundError:
+        fix = "Give a branch, a tag or a full commit from the repo's history."
+        raise InputError(f"{repo.id} has no revision {repo.revision or 'main'}.", fix, code="no-revision") from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status in (401, 403, 404):
+            message = f"{repo} was not found: it is no folder here, and {host} has no such repo for you ({status})."
+            fix = f"Check the spelling. If it is private or gated, {login}"
+            raise InputError(message, fix, code="no-such-model") from None
+        if status == 429:
+            fix = f"Wait a few minutes and run this again. For a higher limit, {login}"
+            raise Unreachable(f"{host} is rate-limiting this address (429).", fix, code="rate-limit") from None
+        fix = "Try again later. Models in the cache still work with --offline."
+        raise Unreachable(f"{host} had a server error ({status}) on {repo}.", fix, code="hub-error") from None
+    except _http.TimeoutException:
+        fix = "Try again, or allow more seconds with SPARKSERVE_HUB_TIMEOUT. Cached models work with --offline."
+        raise Unreachable(f"{host} stalled and timed out on {repo}.", fix, code="hub-stalled") from None
+    except (_http.HTTPError, _http.InvalidURL, errors.OfflineModeIsEnabled, msgspec.DecodeError) as error:
+        message = f"Cannot reach {host} for {repo}, which is not wholly in the cache ({error})."
+        fix = "Check the network, any proxy and HF_ENDPOINT, then run this again; or give a local folder."
+        raise Unreachable(message, fix, code="no-network") from None

@@ -1,0 +1,42 @@
+"""Sorts tensors into the parts of a model."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from sparkserve.core.checkpoint import Tensors, Weights
+
+LAYER = re.compile(r"(?:^|\.)(?:layers|layer|blocks|h)\.(\d{1,9})\.")
+_MEDIA = re.compile(r"vis(ion|ual)|audio|multi_?modal|mm_projector|image_(newline|encoder)|^mlp1\.")
+_MTP = re.compile(r"(^|\.)mtp[._]")
+_EMBEDDING = re.compile(r"embed_tokens|(^|[._])embeddings?\.weight|(^|\.)(wte|wpe|embed)\.")
+_HEAD = re.compile(r"(^|\.)lm_head\.|^(output|head)\.")
+_REPLICATED = re.compile(r"\.(gate|router(\.proj)?|shared_expert_gate|q_a_proj|kv_a_proj_with_mqa)\.[^.]+$")
+
+
+def part_of(name: str, layers: int) -> str:
+    """The field of Weights that a tensor counts towards."""
+    if _MEDIA.search(name):
+        return "vision"
+    layer = LAYER.search(name)
+    # GLM and DeepSeek keep MTP as one more layer.
+    if _MTP.search(name) or (layer and int(layer[1]) >= layers):
+        return "mtp"
+    if ".experts." in name:
+        return "experts"
+    if _EMBEDDING.search(name):
+        return "embedding"
+    if _HEAD.search(name):
+        return "head"
+    return "replicated" if _REPLICATED.search(name) or "norm" in name else "dense"
+
+
+def tally(tensors: Iterable[Tensors], layers: int, tied: bool) -> Weights:
+    parts: Counter[str] = Counter()
+    for group in tensors:
+        # On a GPU the engines load 32-bit weights as 16-bit ones; scales stay as they are.
+        halved = group.dtype == "F32" and group.name.endswith("weight")
+        parts[part_of(group.name, layers)] += group.bytes // 2 if halved else group.bytes
+    if tied and parts["embedding"]:
+        del parts["head"]
+    return Weights(**parts)
