@@ -1,0 +1,1 @@
+"""A package per engine, and the code that finds, probes and installs them."""

@@ -1,0 +1,31 @@
+"""SGLang."""
+
+from pathlib import Path
+
+from sparkserve.core.table import Table
+from sparkserve.engines.sglang import log, memory
+from sparkserve.engines.sglang.flags import SglangDialect
+
+
+class Sglang(SglangDialect):
+    name = "sglang"
+    title = "SGLang"
+    requirement = "sglang"
+    companions: tuple[str, ...] = ()
+    usual_packages = frozenset({"flashinfer"})
+    demo = False
+    needs_full_request = False
+    fraction_of = "free memory"
+    phases = log.PHASES
+    figures = log.FIGURES
+
+    complete = staticmethod(memory.complete)
+    estimate = staticmethod(memory.estimate)
+    derive = staticmethod(memory.derive)
+    objections = staticmethod(memory.objections)
+    fraction_base = staticmethod(memory.free_at_start)
+
+    def extract(self, package: Path, release: str) -> Table:
+        from sparkserve.engines.sglang.extract import extract
+
+        return extract(package, release)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sparkserve.core.table import Flag, Table
-from sparkserve.engines.arguments import Options, declare, is_set, keywords, spelling, spellings
-from sparkserve.engines.source import Package, Term, name_of, parse, read, statements
-from sparkserve.engines.values import alternatives, follow, head, items, members, parameters, strings
+from sparkserve.engines.source.arguments import Options, declare, is_set, keywords, spelling, spellings
+from sparkserve.engines.source.modules import Package, Term, name_of, parse, read, statements
+from sparkserve.engines.source.values import alternatives, follow, head, items, members, parameters, strings
 
 # Releases disagree on which spelling comes first, and a flag needs one name in all of them.
 _KEYS = ("--tp-size", "--pp-size", "--dp-size", "--ep-size", "--model-path", "--fp4-gemm-backend")

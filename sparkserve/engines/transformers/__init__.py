@@ -1,0 +1,62 @@
+"""`transformers serve`: a small demo engine for machines with no NVIDIA GPU."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from sparkserve.core.command import Site
+from sparkserve.core.finding import Finding
+from sparkserve.core.machine import Machine
+from sparkserve.core.plan import Decision, Facts, Memory, Plan
+from sparkserve.core.settings import Argument, Settings
+from sparkserve.core.table import Table
+from sparkserve.core.units import GIB
+from sparkserve.engines import footprint
+from sparkserve.engines.dialect import Dialect
+from sparkserve.engines.options import Option, count
+
+
+class Transformers(Dialect):
+    name = "transformers"
+    title = "transformers serve"
+    requirement = "transformers[serving]"
+    companions: tuple[str, ...] = ("torch", "accelerate", "fastapi", "uvicorn", "openai")
+    usual_packages: frozenset[str] = frozenset()
+    demo = True
+    needs_full_request = False
+    fraction_of = "total memory"
+    phases: tuple[tuple[str, str], ...] = (("Loading weights", "loading weights"), ("Started server", "warming up"))
+    figures: Mapping[str, str] = {}
+    options = (
+        Option("context", "--max-model-len", count),
+        Option("dtype", "--dtype"),
+        Option("trust_remote_code", "--trust-remote-code", means=True),
+    )
+
+    def extract(self, package: Path, release: str) -> Table:
+        from sparkserve.engines.transformers.extract import extract
+
+        return extract(package, release)
+
+    def spell_place(self, plan: Plan, site: Site) -> list[Argument]:
+        place = [argument for argument in super().spell_place(plan, site) if argument.flag != "--served-model-name"]
+        return [*place, Argument.of("--device", "cuda" if plan.facts.machine.gpus else "cpu")]
+
+    def complete(self, facts: Facts, settings: Settings) -> Settings:
+        return settings.over(context=facts.checkpoint.shape.context)
+
+    def estimate(self, facts: Facts, settings: Settings, extra_bytes: int) -> Memory:
+        """It has no pool: a request's cache grows as it goes, so one full-length request is counted."""
+        machine, weights = facts.machine, footprint.weights(facts, settings)
+        token = sum(kind.layers * kind.token_bytes(2) for kind in facts.checkpoint.shape.attention)
+        request, overhead = token * (settings.context or 1), GIB + extra_bytes
+        kv = min(request, machine.free_bytes - machine.host_reserve_bytes - weights - overhead)
+        return Memory(machine.total_bytes, machine.free_bytes, weights, overhead, kv, request, error_bytes=0)
+
+    def derive(self, facts: Facts, settings: Settings) -> list[Decision]:
+        return []
+
+    def fraction_base(self, machine: Machine) -> int:
+        return machine.total_bytes
+
+    def objections(self, facts: Facts, settings: Settings, memory: Memory) -> list[Finding]:
+        return []

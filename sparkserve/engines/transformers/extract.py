@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sparkserve.core.table import Table
-from sparkserve.engines.source import Package, Term
-from sparkserve.engines.values import strings
+from sparkserve.engines.source.modules import Package, Term
+from sparkserve.engines.source.values import strings
 
 _SERVED = ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
 

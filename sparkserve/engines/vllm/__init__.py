@@ -1,0 +1,34 @@
+"""vLLM."""
+
+from pathlib import Path
+
+from sparkserve.core.machine import Machine
+from sparkserve.core.table import Table
+from sparkserve.engines.vllm import log, memory
+from sparkserve.engines.vllm.flags import VllmDialect
+
+
+class Vllm(VllmDialect):
+    name = "vllm"
+    title = "vLLM"
+    requirement = "vllm"
+    companions: tuple[str, ...] = ()
+    usual_packages = frozenset({"flashinfer"})
+    demo = False
+    needs_full_request = True
+    fraction_of = "total memory"
+    phases = log.PHASES
+    figures = log.FIGURES
+
+    complete = staticmethod(memory.complete)
+    estimate = staticmethod(memory.estimate)
+    derive = staticmethod(memory.derive)
+    objections = staticmethod(memory.objections)
+
+    def fraction_base(self, machine: Machine) -> int:
+        return machine.total_bytes
+
+    def extract(self, package: Path, release: str) -> Table:
+        from sparkserve.engines.vllm.extract import extract
+
+        return extract(package, release)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from sparkserve.core.table import Flag, Table
-from sparkserve.engines.arguments import Options, declare, is_set, keywords, spelling, spellings, with_negation
-from sparkserve.engines.source import Package, Term, name_of, statements
-from sparkserve.engines.values import alternatives, follow, head, members, parameters, strings
+from sparkserve.engines.source.arguments import Options, declare, is_set, keywords, spelling, spellings, with_negation
+from sparkserve.engines.source.modules import Package, Term, name_of, statements
+from sparkserve.engines.source.values import alternatives, follow, head, members, parameters, strings
 
 
 def extract(package: Path, release: str) -> Table:

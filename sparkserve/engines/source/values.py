@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 
-from sparkserve.engines.source import Term, name_of, statements
+from sparkserve.engines.source.modules import Term, name_of, statements
 
 _SAME_ITEMS = {"frozenset", "get_args", "list", "set", "sorted", "tuple"}
 

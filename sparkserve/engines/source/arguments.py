@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from sparkserve.core.table import Flag
-from sparkserve.engines.source import Term
-from sparkserve.engines.values import follow, items, strings
+from sparkserve.engines.source.modules import Term
+from sparkserve.engines.source.values import follow, items, strings
 
 Options = Mapping[str, Term]
 

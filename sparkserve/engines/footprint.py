@@ -1,0 +1,62 @@
+"""Memory that every engine takes in much the same way. docs/planning.md gives the calibration."""
+
+from dataclasses import replace
+
+from sparkserve.core.checkpoint import Attention
+from sparkserve.core.plan import Facts
+from sparkserve.core.settings import Settings
+from sparkserve.core.units import GIB, ceil_div, round_up
+
+CUDA_CONTEXT = int(0.55 * GIB)
+UNIFIED_EXTRA = int(2.5 * GIB)  # the engine's processes come out of the same memory
+VISION_PEAK = int(1.5 * GIB)
+
+_KV_ELEMENT_BYTES = {"float32": 4, "fp8_ds_mla": 656 / 576, "fp8": 1, "int8": 1, "mxfp8": 1, "fp4": 9 / 16}
+
+
+def kv_element_bytes(settings: Settings) -> float:
+    dtype = settings.kv_cache_dtype or settings.dtype or ""
+    return next((count for name, count in _KV_ELEMENT_BYTES.items() if name in dtype), 2)
+
+
+def sees_media(facts: Facts, settings: Settings) -> bool:
+    return bool(facts.checkpoint.weights.vision) and not settings.text_only
+
+
+def weights(facts: Facts, settings: Settings) -> int:
+    """What one GPU loads: without the parts that are skipped, with the draft and the kernels' padding."""
+    checkpoint = facts.checkpoint
+    parts, shape = checkpoint.weights, checkpoint.shape
+    experts = float(parts.experts)
+    if "mxfp4" in checkpoint.quantization.experts and shape.expert_width:
+        width = ceil_div(shape.expert_width, settings.tp)
+        experts *= round_up(shape.hidden, 256) / shape.hidden * round_up(width, 128) / width
+    stage = ceil_div(shape.layers, settings.pp) / shape.layers
+    ends = parts.embedding + parts.head if settings.pp == 1 else max(parts.embedding, parts.head)
+    sharded = (parts.dense + experts) * stage + ends + (parts.vision if sees_media(facts, settings) else 0)
+    if settings.draft_model and facts.draft:
+        sharded += facts.draft.weights.language + facts.draft.weights.mtp
+    elif settings.speculation == "mtp":
+        sharded += parts.mtp
+    loaded = sharded / settings.tp + parts.replicated * stage
+    if not checkpoint.quantization.schemes:
+        loaded *= 2 if settings.dtype == "float32" else 0.55 if settings.quantization == "fp8" else 1
+    offloaded = 0 if facts.machine.shares_host_memory else (settings.offload_gib or 0) * GIB
+    return int(max(loaded - offloaded, 0))
+
+
+def cached_layers(facts: Facts, settings: Settings) -> list[Attention]:
+    """The attention layers of one pipeline stage, and the draft's, which are given a cache of full length."""
+    shape = facts.checkpoint.shape
+    kinds = [replace(kind, layers=ceil_div(kind.layers, settings.pp)) for kind in shape.attention]
+    if settings.draft_model and facts.draft:
+        return kinds + [replace(kind, window=None) for kind in facts.draft.shape.attention]
+    if settings.speculation == "mtp":
+        kinds.append(replace(shape.attention[0], layers=max(shape.mtp_layers, 1), window=None))
+    return kinds
+
+
+def activations(facts: Facts, settings: Settings) -> int:
+    """The peak of one batch: 16-bit values in the MLP and the residual stream."""
+    shape = facts.checkpoint.shape
+    return (settings.batched_tokens or 0) * 2 * 3 * (shape.mlp_width // settings.tp + shape.hidden)

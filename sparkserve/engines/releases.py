@@ -1,0 +1,81 @@
+"""Gives an engine release its table: read from the installed source, shipped, or the nearest shipped one."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+from sparkserve import disk
+from sparkserve.catalog import profiles
+from sparkserve.core.engine import Engine
+from sparkserve.core.errors import InputError
+from sparkserve.core.release import Install, Release, base_version, is_source_build
+from sparkserve.core.table import Table
+from sparkserve.engines import registry
+
+_FEWEST_FLAGS = 0.5  # of the nearest table's; fewer means that the source has a shape that we cannot read
+
+
+def known(engine: Engine) -> list[str]:
+    """The releases that have a table, the oldest first."""
+    return sorted(profiles.table_paths(engine.name), key=base_version)
+
+
+def newest(engine: Engine) -> str:
+    if not (versions := known(engine)):
+        raise InputError(f"No release of {engine.title} is known.", "Install it, or give --engine-version.")
+    return versions[-1]
+
+
+def shipped(engine: Engine, version: str) -> Table:
+    path = profiles.table_paths(engine.name)[version]
+    stat = path.stat()
+    return disk.cached("tables", (str(path), stat.st_size, stat.st_mtime_ns), Table, lambda: profiles.table(path))
+
+
+def by_version(engine: Engine, version: str) -> Release:
+    """A release that need not be installed."""
+    base, versions = base_version(version), known(engine)
+    if not versions:
+        return Release(version, base, Table(engine.name, version), exact=False, packages=engine.usual_packages)
+    if is_source_build(version):
+        base = base_version(versions[-1])
+    nearest = next((each for each in reversed(versions) if base_version(each) <= base), versions[0])
+    exact = base_version(nearest) == base and not is_source_build(version)
+    return Release(version, base, shipped(engine, nearest), exact, engine.usual_packages)
+
+
+def installed(engine: Engine, install: Install) -> Release:
+    release = from_source(engine, install.version, install.package)
+    # Rules ask for a library, whichever of its distributions is there.
+    packages = {*install.packages, *(name.partition("-")[0] for name in install.packages if name.endswith("-python"))}
+    return replace(release, packages=frozenset(packages), install=install)
+
+
+def from_source(engine: Engine, version: str, package: Path) -> Release:
+    """Judge a build by what it really accepts, falling back on the shipped tables."""
+    release = by_version(engine, version)
+    table = _extracted(engine, package, version)
+    if table is None or len(table.flags) < _FEWEST_FLAGS * len(release.table.flags):
+        return release
+    if is_source_build(version) and (tables := [shipped(engine, each) for each in known(engine)]):
+        likest = min(tables, key=lambda candidate: len(candidate.flags.keys() ^ table.flags.keys()))
+        return replace(release, base=base_version(likest.release), table=table, exact=False)
+    return replace(release, table=table, exact=True)
+
+
+def library_model_types(release: Release) -> tuple[str, ...]:
+    """The model types of the transformers library that a release runs with, or else of the newest that we know."""
+    library = registry.named("transformers")
+    if (install := release.install) and (version := install.packages.get("transformers")):
+        table = _extracted(library, install.package.with_name("transformers"), version)
+        if table and table.model_types:
+            return table.model_types
+    return shipped(library, newest(library)).model_types
+
+
+def _extracted(engine: Engine, package: Path, version: str) -> Table | None:
+    with contextlib.suppress(ValueError, OSError, SyntaxError, RecursionError):
+        # Editing a checkout or replacing a file touches the folder that holds it.
+        changed = max(path.stat().st_mtime_ns for path in (package, *package.iterdir()) if path.name != "__pycache__")
+        return disk.cached("tables", (str(package), version, changed), Table, lambda: engine.extract(package, version))
+    return None

@@ -1,0 +1,17 @@
+"""What SGLang's log says about a start."""
+
+PHASES = (
+    (r"server_args=", "starting the engine"),
+    (r"Load weight begin", "loading weights"),
+    (r"Load weight end", "allocating the KV cache"),
+    (r"Capture .*graph begin|Capturing batches", "capturing CUDA graphs"),
+    (r"max_total_num_tokens=", "warming up"),
+)
+
+FIGURES = {
+    "weights_gib": r"Load weight end.*mem usage=([\d.]+) GB",
+    "kv_tokens": r"max_total_num_tokens=(\d+)",
+    "attention_backend": r"Use (\w+) backend by default|[ (]attention_backend='(\w+)'",
+    "gemm_backend": r"fp4_gemm_runner_backend='(?!auto)(\w+)'",
+    "moe_backend": r"[ (]moe_runner_backend='(?!auto)(\w+)'",
+}

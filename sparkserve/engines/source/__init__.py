@@ -1,0 +1,1 @@
+"""Reads Python source as syntax trees, for the extractors. Nothing here imports or runs an engine."""

@@ -1,0 +1,21 @@
+"""What vLLM's log says about a start."""
+
+PHASES = (
+    (r"non-default args|Resolved architecture", "reading the config"),
+    (r"Initializing a V1 LLM engine", "starting the engine"),
+    (r"Starting to load model|Loading model from scratch|Loading safetensors", "loading weights"),
+    (r"Model loading took|Loading weights took", "compiling and measuring memory"),
+    (r"KV cache size|Available KV cache memory", "allocating the KV cache"),
+    (r"Capturing CUDA graphs", "capturing CUDA graphs"),
+    (r"Graph capturing finished", "warming up"),
+    (r"init engine .* took", "starting the API server"),
+)
+
+FIGURES = {
+    "weights_gib": r"Model loading took ([\d.]+) GiB",
+    "kv_gib": r"Available KV cache memory: (-?[\d.]+) GiB",
+    "kv_tokens": r"KV cache size: ([\d,]+) tokens",
+    "attention_backend": r"Using (\w+) attention backend|Enum\.(\w+) backend\.|\| attention +\|[^|]*\| (\w+)",
+    "gemm_backend": r"Using (\w+) for NVFP4 GEMM|Selected (\w+) for \w*Linear|\| linear +\|[^|]*\| (\w+)",
+    "moe_backend": r"Using '?([\w ]+?)'? \w+ MoE backend|\| moe +\|[^|]*\| (\w+)",
+}

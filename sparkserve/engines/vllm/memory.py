@@ -1,0 +1,147 @@
+"""vLLM's defaults, memory budget and start-up checks, by release (v1/worker/gpu_worker.py)."""
+
+import math
+
+from sparkserve.core.finding import Finding, Level
+from sparkserve.core.plan import Decision, Facts, Memory
+from sparkserve.core.settings import Settings
+from sparkserve.core.units import GIB, round_up, size
+from sparkserve.engines import footprint
+from sparkserve.engines.vllm import pages
+
+# Fitted to recorded launches; docs/planning.md gives the method and the error.
+_BUFFERS = int(0.25 * GIB)
+_MOE_BUFFERS = int(0.45 * GIB)
+_COMMUNICATION = int(1.8 * GIB)
+_DRAFT_BUFFERS = int(0.3 * GIB)
+_CPU_PROCESSES = 2 * GIB
+_LOGIT_COPIES = {"v1": 3.9, "v2": 2.15}  # by model runner
+_V2_MOE = ("DeepseekV2ForCausalLM", "Qwen2MoeForCausalLM", "GraniteMoeForCausalLM")
+
+
+def complete(facts: Facts, settings: Settings) -> Settings:
+    checkpoint, machine, version = facts.checkpoint, facts.machine, facts.release.base
+    shape = checkpoint.shape
+    # vLLM asks NVML for the memory, and takes GB10's lack of an answer for a small GPU.
+    memory = 0 if machine.shares_host_memory or "A100" in machine.gpus[0].name else machine.total_bytes
+    batch = 16384 if memory >= 160 * GIB and version >= (0, 32) else 8192 if memory >= 70 * GIB else 2048
+    extensible = version >= (0, 35) and machine.gpus and settings.kv_cache_bytes is None
+    latent = any(kind.latent for kind in shape.attention)
+    return settings.over(
+        context=shape.context,
+        batched_tokens=batch,
+        sequences=min(1024 if memory >= 70 * GIB else 256 if machine.gpus else 128, settings.batched_tokens or batch),
+        memory_fraction=1.0 if extensible else 0.92,
+        kv_cache_dtype=checkpoint.quantization.kv if checkpoint.quantization.kv_in_config else None,
+        block_size=128 if not machine.gpus else 16 if version < (0, 35) else 128 if latent and shape.state else 64,
+        prefix_caching=not shape.state or version >= (0, 32),
+        state_dtype=shape.state and shape.state.ssm_dtype,
+    )
+
+
+def estimate(facts: Facts, settings: Settings, extra_bytes: int) -> Memory:
+    machine, layout = facts.machine, pages.layout(facts, settings)
+    weights = footprint.weights(facts, settings)
+    inside, outside = _overhead(facts, settings)
+    inside += extra_bytes
+    budget = int((settings.memory_fraction or 0) * machine.total_bytes)
+    if _is_extensible(facts, settings):
+        budget = min(budget, machine.free_bytes - outside - GIB)
+    kv = settings.kv_cache_bytes or budget - weights - inside
+    has_graphs = facts.checkpoint.shape.state and not settings.eager and machine.gpus
+    return Memory(
+        total_bytes=machine.total_bytes,
+        free_bytes=machine.free_bytes,
+        weights_bytes=weights,
+        overhead_bytes=inside + outside,
+        outside_bytes=outside,
+        kv_bytes=kv - kv % layout.block_bytes,
+        request_bytes=layout.request_blocks * layout.block_bytes,
+        sequence_bytes=layout.sequence_blocks * layout.block_bytes if facts.checkpoint.shape.state else 0,
+        sequence_limit=max(kv // layout.block_bytes, 0) if has_graphs else None,
+        error_bytes=0 if settings.kv_cache_bytes else _error(facts, weights),
+    )
+
+
+def derive(facts: Facts, settings: Settings) -> list[Decision]:
+    full = complete(facts, settings)
+    least = max(_drafting_slots(facts, full) + 1024, full.sequences or 0, _aligned_block(facts, full))
+    if least <= (full.batched_tokens or 0):
+        return []
+    why = "A batch must hold every sequence, the draft's slots and a whole cache block."
+    return [Decision("batched_tokens", round_up(least, 2048), why, "vllm config/vllm.py")]
+
+
+def objections(facts: Facts, settings: Settings, memory: Memory) -> list[Finding]:
+    found = []
+    sequences, batch = settings.sequences or 0, settings.batched_tokens or 0
+    asked = math.ceil((settings.memory_fraction or 0) * memory.total_bytes)
+    free = memory.free_bytes - (0 if facts.machine.shares_host_memory else footprint.CUDA_CONTEXT)
+    unchecked = _is_extensible(facts, settings) or (settings.kv_cache_bytes and not facts.machine.gpus)
+    if asked > free and not unchecked:
+        message = f"--gpu-memory-utilization {settings.memory_fraction} asks for {size(asked)}; {size(free)} is free."
+        found.append(Finding("error", "fraction-too-high", message))
+    if memory.sequence_limit is not None and memory.request_bytes <= memory.kv_bytes:
+        doubt = memory.sequence_limit * memory.error_bytes // memory.kv_bytes
+        if sequences > memory.sequence_limit - doubt:
+            message = f"--max-num-seqs {sequences} needs as many state blocks, and about {memory.sequence_limit} fit."
+            level: Level = "error" if sequences > memory.sequence_limit + doubt else "warning"
+            found.append(Finding(level, "state-too-small", message, tight=True))
+    if (slots := _drafting_slots(facts, settings)) >= batch:
+        message = f"The draft reserves {slots:,} tokens of each batch for {sequences} sequences; a batch has {batch:,}."
+        fix = "Lower --max-num-seqs or num_speculative_tokens, or raise --max-num-batched-tokens."
+        found.append(Finding("error", "draft-batch", message, fix, change={"sequences": 32}))
+    if (least := max(sequences, _aligned_block(facts, settings))) > batch:
+        message = f"A batch of {batch:,} tokens is less than the sequences or one cache block ({least:,})."
+        fix = f"Use --max-num-batched-tokens {round_up(least, 2048)}."
+        found.append(
+            Finding("error", "batch-too-small", message, fix, change={"batched_tokens": round_up(least, 2048)})
+        )
+    return found
+
+
+def _is_extensible(facts: Facts, settings: Settings) -> bool:
+    """From 0.35 the cache is sized after warm-up from what is really free, with no start-up check."""
+    return facts.release.base >= (0, 35) and bool(facts.machine.gpus) and settings.kv_cache_bytes is None
+
+
+def _drafting_slots(facts: Facts, settings: Settings) -> int:
+    if facts.release.base >= (0, 32):
+        return 0
+    each = {"dflash": (settings.draft_tokens or 1) - 1, "draft_model": 1}.get(settings.speculation or "", 0)
+    return each * (settings.sequences or 0)
+
+
+def _aligned_block(facts: Facts, settings: Settings) -> int:
+    """Before 0.32, prefix caching on Gated DeltaNet asserts that a block fits in a batch."""
+    state = facts.checkpoint.shape.state
+    aligned = state and state.kind == "linear-attention" and settings.prefix_caching and facts.release.base < (0, 32)
+    return pages.layout(facts, settings).block_tokens if aligned else 0
+
+
+def _overhead(facts: Facts, settings: Settings) -> tuple[int, int]:
+    """What vLLM takes out of its budget, and what it takes on top."""
+    shape, machine, sequences = facts.checkpoint.shape, facts.machine, settings.sequences or 1
+    if not machine.gpus:
+        return _CPU_PROCESSES + footprint.activations(facts, settings), 0
+    dense = not shape.experts or facts.checkpoint.architecture in _V2_MOE
+    v2 = facts.release.base >= (0, 25) and dense and not shape.state
+    sampled = sequences * (1 + (settings.draft_tokens or 0) / 2)
+    peak = max(
+        int(sampled * shape.vocabulary * 4 * _LOGIT_COPIES["v2" if v2 else "v1"]),
+        footprint.activations(facts, settings),
+        footprint.VISION_PEAK if footprint.sees_media(facts, settings) else 0,
+    )
+    inside = _BUFFERS + peak
+    inside += _MOE_BUFFERS if shape.experts else 0
+    inside += _COMMUNICATION if settings.gpus > 1 else 0
+    inside += _DRAFT_BUFFERS if settings.speculation else 0
+    inside += footprint.UNIFIED_EXTRA if machine.unified else 0
+    outside = 0 if machine.unified else footprint.CUDA_CONTEXT
+    graphs = 0 if settings.eager else int((0.45 + 0.55 * min(sequences, 512) / 512) * GIB)
+    # Until 0.32 the V2 runner leaves its graphs out of the budget.
+    return (inside, outside + graphs) if v2 and facts.release.base < (0, 32) else (inside + graphs, outside)
+
+
+def _error(facts: Facts, weights: int) -> int:
+    return int(3.5 * GIB) if facts.machine.unified else GIB + int(0.015 * weights)
