@@ -1,0 +1,68 @@
+"""How much memory a plan takes: most of a discrete GPU, but only what it needs of memory shared with the host."""
+
+import math
+from dataclasses import replace
+
+from sparkserve.core.plan import Decision, Facts, Memory, Request
+from sparkserve.core.settings import Settings
+from sparkserve.core.units import GIB, MIB, round_up, size
+
+POLICY = "default policy"
+TYPICAL_CONTEXT = 32768
+TYPICAL_USERS = 4
+
+_DISCRETE_SHARE = 0.92
+_DISCRETE_MOST = 0.95
+_UNIFIED_SHARE = 0.85
+_POOL_SLACK = 1.25
+_COMPILER_BYTES = 6 * GIB
+
+
+def wanted_pool(facts: Facts, request: Request, effective: Settings, memory: Memory) -> int:
+    """The users' requests at full length; with no users given, one of those or four typical ones."""
+    sequences = (effective.sequences or 1) * memory.sequence_bytes
+    if request.users:
+        return request.users * memory.request_bytes
+    context = TYPICAL_CONTEXT if facts.machine.gpus else min(TYPICAL_CONTEXT, effective.context or 1)
+    typical = facts.engine.estimate(facts, replace(effective, context=context), 0).request_bytes
+    return max(memory.request_bytes, TYPICAL_USERS * typical, sequences)
+
+
+def claim(facts: Facts, request: Request, effective: Settings, probe: Memory, digits: int) -> Decision | None:
+    """The setting that gives the engine its share. `probe` is an estimate at any share."""
+    machine, engine = facts.machine, facts.engine
+    base, free = engine.fraction_base(machine), machine.free_bytes
+    fixed = probe.weights_bytes + probe.overhead_bytes + probe.state_bytes
+    need = fixed + int(wanted_pool(facts, request, effective, probe) * _POOL_SLACK) + probe.error_bytes
+    if isinstance(request.memory, int):
+        limit, why = request.memory - probe.outside_bytes, f"You asked for {size(request.memory)}."
+    elif machine.shares_host_memory:
+        limit = int(min(_UNIFIED_SHARE * machine.total_bytes, free - machine.host_reserve_bytes)) - probe.outside_bytes
+        why = f"The most that is safe: the host keeps {size(free - limit - probe.outside_bytes)}."
+    else:
+        share = _DISCRETE_MOST if request.memory == "max" else _DISCRETE_SHARE
+        usable = min(base, free)
+        limit = int(min(share * usable, free - probe.outside_bytes - GIB // 4))
+        why = f"{limit / usable:.0%} of the {size(free)} that is free."
+    modest = machine.shares_host_memory and request.memory is None and need - probe.outside_bytes < limit
+    if modest:
+        why = f"Only what it needs, {size(need)}, since the memory is the host's too."
+
+    if not machine.gpus:
+        pool = min(limit, need if modest else limit) - fixed + probe.outside_bytes
+        value = max(round_up(pool - 64 * MIB + 1, 64 * MIB), 64 * MIB)
+        takes = engine.flag_for("kv_cache_bytes", facts.release.table)
+        return Decision("kv_cache_bytes", value, why, POLICY) if takes else None
+    scale = 10**digits
+    # An idle GPU reports a few MiB in use, which should not cost it a whole step.
+    steps = math.floor(limit / base * scale + (1e-6 if machine.shares_host_memory else scale / 2000))
+    if modest:
+        steps = min(steps, math.ceil((need - probe.outside_bytes) / base * scale))
+    fraction = min(max(steps, 1), scale) / scale
+    return Decision("memory_fraction", fraction, f"Of {engine.fraction_of}. {why}", POLICY)
+
+
+def compilers(facts: Facts, memory: Memory) -> Decision:
+    jobs = min(max((facts.machine.free_bytes - memory.weights_bytes) // _COMPILER_BYTES, 1), 4)
+    why = "A first start compiles kernels beside the loaded weights, and each compiler takes up to 8 GiB."
+    return Decision("MAX_JOBS", str(jobs), why, "https://github.com/flashinfer-ai/flashinfer/issues/3634")

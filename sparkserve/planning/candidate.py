@@ -1,0 +1,57 @@
+"""Turns one set of the policy's choices into a judged Plan."""
+
+from dataclasses import dataclass, replace
+
+from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.core.settings import DRAFT_SETTINGS
+from sparkserve.planning import budget, rules
+from sparkserve.planning.judge import judge
+from sparkserve.planning.rules import Choices
+
+YOU = "you"
+_AUTO_SETTINGS = ("kv_cache_dtype", "attention_backend", "gemm_backend", "moe_backend", "gdn_backend", "state_dtype")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    asked: tuple[Decision, ...]  # through options; only flags after -- outrank them
+    policy: tuple[Decision, ...]  # rules outrank these
+    digits: int = 2  # of the memory fraction
+
+
+def build(facts: Facts, request: Request, candidate: Candidate) -> Plan:
+    given, engine, table = request.given, facts.engine, facts.release.table
+    choices = Choices(given.settings, frozenset(given.settings.chosen()))
+    for setting, value in given.settings.chosen().items():
+        if value != {}:
+            choices.decisions[setting] = Decision(setting, value, "You gave it to the engine directly.", YOU)
+    # A flag that says `auto` is the user's choice too.
+    typed = {argument.flag for argument in given.arguments}
+    choices.fixed |= {name for name in _AUTO_SETTINGS if engine.flag_for(name, table) in typed}
+    choices.fixed |= set(DRAFT_SETTINGS if given.settings.speculation else ())
+    for decision in (*candidate.asked, *reversed(request.learned)):
+        choices.fix(decision)
+    for decision in candidate.policy:
+        choices.choose(decision)
+    rules.apply(facts, given, choices)
+    for decision in engine.derive(facts, choices.settings):
+        choices.choose(decision)
+    _drop_what_cannot_be_said(facts, request, choices)
+
+    probe = judge(facts, given, choices.settings, {}, planned=True)
+    claim = budget.claim(facts, request, probe.effective, probe.memory, candidate.digits)
+    if claim and getattr(choices.settings, claim.setting) is None:
+        choices.choose(claim)
+    if facts.machine.unified and "MAX_JOBS" not in {*given.env, *choices.env}:
+        jobs = choices.decisions["MAX_JOBS"] = budget.compilers(facts, probe.memory)
+        choices.env["MAX_JOBS"] = jobs.value
+    plan = judge(facts, given, choices.settings, choices.env | dict(given.env), planned=True)
+    return replace(plan, decisions=tuple(choices.decisions.values()))
+
+
+def _drop_what_cannot_be_said(facts: Facts, request: Request, choices: Choices) -> None:
+    """The arithmetic must not count on a setting that this release has no flag for."""
+    for setting in choices.settings.chosen().keys() - request.given.settings.chosen().keys():
+        if not facts.engine.flag_for(setting, facts.release.table):
+            choices.settings = replace(choices.settings, **{setting: None})
+            choices.decisions.pop(setting, None)

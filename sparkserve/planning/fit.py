@@ -1,0 +1,68 @@
+"""Says whether an estimate fits the GPU and leaves the host enough."""
+
+from collections.abc import Iterator
+
+from sparkserve.core.finding import Finding
+from sparkserve.core.plan import Facts, Memory
+from sparkserve.core.settings import Given, Settings
+from sparkserve.core.units import size
+
+# The findings that other amounts of memory, context or sequences would cure.
+CODES = frozenset({"kv-too-small", "kv-tight", "out-of-memory", "host-memory", "fraction-too-high", "state-too-small"})
+
+
+def findings(facts: Facts, given: Given, settings: Settings, memory: Memory, planned: bool) -> Iterator[Finding]:
+    yield from _pool(facts, given, settings, memory, planned)
+    yield from _rest(facts, memory)
+
+
+def _pool(facts: Facts, given: Given, settings: Settings, memory: Memory, planned: bool) -> Iterator[Finding]:
+    machine, engine = facts.machine, facts.engine
+    flag = engine.flag_for("context", facts.release.table) or "?"
+    shrinks = not planned and given.value(flag) in ("auto", "-1")
+    margin = memory.kv_bytes - (1 if shrinks else memory.request_bytes)
+    if margin >= memory.error_bytes:
+        return
+    # A typed command on a discrete GPU gets the benefit of the doubt; a failed start harms nothing there.
+    doubt = 0 if planned or machine.shares_host_memory else memory.error_bytes
+    starts_short = not planned and not engine.needs_full_request and memory.kv_bytes > -doubt
+    request = f"one request of {settings.context:,} tokens"
+    if margin >= -doubt:
+        message = (
+            f"The KV pool, {size(max(memory.kv_bytes, 0))}, is within the estimate's error "
+            f"({size(memory.error_bytes)}) of the {size(memory.request_bytes)} for {request}."
+        )
+        yield Finding("warning", "kv-tight", message, tight=True)
+    elif starts_short:
+        message = f"The KV pool holds only {memory.max_concurrency:.0%} of {request}."
+        yield Finding("warning", "kv-too-small", message, tight=True)
+    else:
+        yield Finding("error", "kv-too-small", _shortfall(facts, settings, memory, planned))
+
+
+def _shortfall(facts: Facts, settings: Settings, memory: Memory, planned: bool) -> str:
+    rest = memory.overhead_bytes + memory.state_bytes
+    need, room = memory.weights_bytes + rest + memory.request_bytes, memory.weights_bytes + rest + memory.kv_bytes
+    with_dtype = "With FP8 KV it" if "fp8" in (settings.kv_cache_dtype or "") else "It"
+    each = " on each GPU" if settings.gpus > 1 else ""
+    return (
+        f"{facts.checkpoint.snapshot.label} does not fit this {facts.machine.name} at {settings.context:,} tokens. "
+        f"{with_dtype} needs {size(need)}{each} (weights {size(memory.weights_bytes)}, "
+        f"KV {size(memory.request_bytes)}, engine {size(rest)}); "
+        f"{size(max(room, 0))} is {'safe to use' if planned else 'what these flags give it'}."
+    )
+
+
+def _rest(facts: Facts, memory: Memory) -> Iterator[Finding]:
+    machine, left = facts.machine, memory.free_bytes - memory.used_bytes
+    taken = f"The engine would take {size(memory.used_bytes)} of the {size(memory.free_bytes)} that is free"
+    if memory.kv_bytes <= 0:  # the pool's finding says it all
+        return
+    if not machine.shares_host_memory:
+        if left < 0:
+            sure = -left > max(memory.error_bytes, memory.overhead_bytes // 2)
+            yield Finding("error" if sure else "warning", "out-of-memory", f"{taken}.", tight=True)
+    elif left < machine.host_floor_bytes:
+        yield Finding("error", "host-memory", f"{taken}, which can freeze the host.")
+    elif left < machine.host_reserve_bytes:
+        yield Finding("warning", "host-memory", f"{taken}, leaving the host only {size(left)}.", tight=True)

@@ -1,0 +1,37 @@
+"""The one judgement of a set of settings, whether a person typed them or the planner chose them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.plan import Facts, Plan
+from sparkserve.core.settings import Given, Settings
+from sparkserve.planning import fit, rules, spelling, support
+
+
+def judge(facts: Facts, given: Given, settings: Settings, env: Mapping[str, str], *, planned: bool) -> Plan:
+    """A plan is held to a stricter standard than a typed command: an estimate that does not fit is refused."""
+    engine = facts.engine
+    impossible = list(_impossible(facts, settings))
+    effective = engine.complete(facts, replace(settings, **(impossible[0].change if impossible else {})))
+    # Rules see what the engine will really use, but for backends, which stay `auto`.
+    holding = list(rules.holding(facts, given, effective))
+    memory = engine.estimate(facts, effective, rules.overhead(holding) + facts.overhead_correction)
+    findings = [
+        *impossible,
+        *rules.findings(facts, holding),
+        *(fault.finding for fault in spelling.faults(facts, given, unknown="warning" if planned else "error")),
+        *support.findings(facts, given, settings),
+        *engine.objections(facts, effective, memory),
+        *fit.findings(facts, given, effective, memory, planned),
+    ]
+    return Plan(facts, given, settings, env, effective, memory, by_weight(findings))
+
+
+def _impossible(facts: Facts, settings: Settings) -> Iterator[Finding]:
+    fraction = settings.memory_fraction
+    if fraction is not None and not 0 < fraction <= 1:
+        flag = facts.engine.flag_for("memory_fraction", facts.release.table)
+        meant = round(fraction / 100, 4) if 1 < fraction <= 100 else 0.85
+        message = f"{flag} is a fraction above 0 and up to 1, not {fraction:g}."
+        yield Finding("error", "bad-value", message, f"Use {flag} {meant}.", change={"memory_fraction": meant})

@@ -1,0 +1,133 @@
+"""Makes a Plan: picks the GPUs, applies the policy, and says what would fit where the request does not."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.core.units import GIB, plural, size
+from sparkserve.planning import fit, policy, support
+from sparkserve.planning.budget import POLICY, TYPICAL_CONTEXT
+
+
+def plan(facts: Facts, request: Request) -> Plan:
+    made = unexplained(facts, request)
+    findings = [*made.findings, *_shortcomings(request, made)]
+    if not policy.fits(made):
+        fix = _what_would_fit(facts, request, made)
+        findings = [replace(finding, fix=fix) if finding.code in fit.CODES else finding for finding in findings]
+    return replace(made, findings=by_weight(findings))
+
+
+def unexplained(facts: Facts, request: Request) -> Plan:
+    """The same choices as `plan`, without the search for what else would fit."""
+    tried = []
+    for count in _gpu_counts(facts, request):
+        made = _on(count, facts, request)
+        useful = min(facts.checkpoint.shape.context, request.context or TYPICAL_CONTEXT)
+        if policy.fits(made) and (made.effective.context or 0) >= useful:
+            return made
+        tried.append(made)
+    return min(tried, key=lambda plan: (policy.memory_verdict(plan), -(plan.effective.context or 0), -plan.settings.tp))
+
+
+def _gpu_counts(facts: Facts, request: Request) -> list[int]:
+    """Per node."""
+    machine, given = facts.machine, request.given.settings
+    if request.gpus or not machine.gpus or machine.unified:
+        return [request.gpus or 1]
+    if given.gpus > 1 or given.tensor_parallel:
+        return [max(given.gpus // (given.nodes or request.nodes), 1)]
+    if not machine.detected:
+        return [1]
+    return [count for count in (1, 2, 4, 8, 16) if count < len(machine.gpus)] + [len(machine.gpus)]
+
+
+def _on(count: int, facts: Facts, request: Request) -> Plan:
+    machine = facts.machine.using(count)
+    made = policy.choose(replace(facts, machine=machine), request, tuple(_parallel(facts, request, count)))
+    if len(machine.gpus) == len(facts.machine.gpus) or not machine.detected or "CUDA_VISIBLE_DEVICES" in made.env:
+        return made
+    indices = ",".join(str(gpu.index) for gpu in machine.gpus)
+    decision = Decision("CUDA_VISIBLE_DEVICES", indices, "The GPUs with the most free memory.", POLICY)
+    env = {**made.env, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": indices}
+    return replace(made, env=env, decisions=(*made.decisions, decision))
+
+
+def _parallel(facts: Facts, request: Request, count: int) -> Iterator[Decision]:
+    given = request.given.settings
+    if request.nodes > 1:
+        yield Decision("nodes", request.nodes, "You asked for them.", "you")
+    total = max(count * (given.nodes or request.nodes) // given.gpus, 1)
+    if total == 1:
+        return
+    ways = 1 if given.tensor_parallel else max(n for n in range(1, total + 1) if _divides(facts, total, n))
+    if ways > 1:
+        yield Decision("tensor_parallel", ways, f"Each layer is split over {ways} GPUs.", POLICY)
+    if ways < total:
+        why = f"The model's heads or experts do not divide {total} ways, so its layers are split too."
+        yield Decision("pipeline_parallel", total // ways, why, POLICY)
+
+
+def _divides(facts: Facts, total: int, ways: int) -> bool:
+    return total % ways == 0 and support.splits(facts.checkpoint, ways)
+
+
+def _shortcomings(request: Request, made: Plan) -> Iterator[Finding]:
+    users, held = request.users, min(made.memory.max_concurrency, made.effective.sequences or 2**31)
+    if users and made.verdict != "no" and held < users:
+        message = f"Of {users} users, {held:.1f} fit at once with all {made.effective.context:,} tokens in use."
+        yield Finding(
+            "warning", "fewer-users", message, "Shorter requests leave room for more; the rest wait their turn."
+        )
+    if request.text_only and made.facts.checkpoint.weights.vision and not made.settings.text_only:
+        message = f"{made.facts.engine_label} cannot leave out the vision tower, so it is counted."
+        yield Finding("warning", "text-only", message)
+
+
+def _what_would_fit(facts: Facts, request: Request, made: Plan) -> str:
+    ways = [way for advice, other in _alternatives(facts, request, made) if (way := _try(facts, other, advice))]
+    ways += _more_gpus(facts, request, made)
+    others = [process for gpu in made.facts.machine.gpus for process in gpu.processes if process.used_bytes > GIB]
+    ways += [f"free the {size(p.used_bytes)} that {p.name} (pid {p.pid}) holds" for p in others[:2]]
+    return f"What would fit: {'; '.join(ways)}." if ways else "Use a smaller or more quantized build of the model."
+
+
+def _try(facts: Facts, request: Request, advice: str) -> str | None:
+    other = unexplained(facts, request)
+    return advice.format(context=other.effective.context) if policy.fits(other) else None
+
+
+def _alternatives(facts: Facts, request: Request, made: Plan) -> Iterator[tuple[str, Request]]:
+    given, context = request.given, made.effective.context
+
+    def without(*names: str) -> Request:
+        return replace(request, given=replace(given, settings=replace(given.settings, **dict.fromkeys(names))))
+
+    if request.context or given.settings.context:
+        yield "--context {context}", replace(without("context"), context=None)
+    if not made.effective.kv_cache_dtype:
+        yield f"FP8 KV, which --context {context} turns on", replace(request, context=context)
+    if made.settings.speculation:
+        undrafted = without("speculation", "draft_model", "draft_tokens")
+        yield "--draft off", replace(undrafted, draft="off", context=context)
+    if facts.checkpoint.weights.vision and not made.settings.text_only:
+        yield "--text-only", replace(request, text_only=True, context=context)
+    if request.memory or given.settings.memory_fraction or given.settings.kv_cache_bytes:
+        free_choice = replace(without("memory_fraction", "kv_cache_bytes"), memory=None)
+        yield "leaving the amount of memory to sparkserve", free_choice
+
+
+def _more_gpus(facts: Facts, request: Request, made: Plan) -> list[str]:
+    if not facts.machine.gpus or request.given.settings.gpus > 1:
+        return []
+    roomy = replace(facts, machine=replace(made.facts.machine, detected=False))
+    for count in (count for count in (2, 4, 8, 16) if count > made.settings.gpus):
+        if facts.machine.unified:
+            advice, other = f"{plural(count, 'machine')} (--nodes {count})", replace(request, nodes=count)
+        else:
+            each = max(count // request.nodes, 1)
+            advice, other = f"{count} GPUs (--gpus {each})", replace(request, gpus=each)
+        if _try(roomy, other, advice):
+            return [advice]
+    return []

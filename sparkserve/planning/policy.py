@@ -1,0 +1,187 @@
+"""The default policy: choose the context, then the KV dtype, then a draft from what is left."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.planning import budget, fit, rules, spelling
+from sparkserve.planning.budget import POLICY
+from sparkserve.planning.candidate import YOU, Candidate, build
+
+# Few and fixed, so that compile caches keep hitting when free memory drifts.
+LADDER = (2048, *(step * 2**power for power in range(12) for step in (4096, 6144)))
+_SMALL_BATCH = 2048
+_MOST_SEQUENCES = 256
+_FEW_SEQUENCES = 32
+_MOST_USERS_FOR_A_DRAFT = 8
+
+
+@dataclass(frozen=True)
+class _Point:
+    context: int
+    fp8: bool = False
+    draft: str | None = None  # the method
+
+
+def choose(facts: Facts, request: Request, parallel: tuple[Decision, ...]) -> Plan:
+    """The best plan on the GPUs that `facts` has."""
+    search = _Search(rules.narrowed(facts), request, parallel)
+    plan = search.run()
+    return replace(plan, facts=facts)
+
+
+def fits(plan: Plan) -> bool:
+    """Whether memory is no reason for a worse verdict."""
+    return not any(finding.code in fit.CODES for finding in plan.findings)
+
+
+def memory_verdict(plan: Plan) -> int:
+    """0 fits, 1 is tight and 2 does not fit."""
+    return max((1 + (f.level == "error") for f in plan.findings if f.code in fit.CODES), default=0)
+
+
+@dataclass(frozen=True)
+class _Search:
+    facts: Facts
+    request: Request
+    parallel: tuple[Decision, ...]
+
+    def run(self) -> Plan:
+        request, given = self.request, self.request.given.settings
+        asked_context = given.context or request.context
+        point = _Point(asked_context or self.facts.checkpoint.shape.context, draft=self._named_draft())
+        plan = self._best(point)
+        if not asked_context and not fits(plan):
+            point = self._longest(point)
+            plan = self._best(point)
+
+        if (asked_context or request.users) and not self._suffices(plan) and self._may_use_fp8(plan):
+            smaller = self._best(replace(point, fp8=True))
+            helps = self._suffices(smaller) or memory_verdict(smaller) < memory_verdict(plan)
+            # A refusal shows the smallest that the request can be.
+            if _no_new_fault(smaller, plan) and (helps or memory_verdict(plan) == 2):
+                point, plan = replace(point, fp8=True), smaller
+
+        if fits(plan) and (method := self._free_draft(plan)):
+            drafted = self._best(replace(point, draft=method))
+            if self._suffices(drafted) and _no_new_fault(drafted, plan):
+                return drafted
+            why = f"There is no room for the {method} draft, or this release cannot run it here."
+            return replace(plan, decisions=(*plan.decisions, Decision("speculation", "off", why, POLICY)))
+        return plan
+
+    def _longest(self, point: _Point) -> _Point:
+        """The longest context on the ladder that fits, or else the shortest."""
+        rungs = [replace(point, context=rung) for rung in LADDER if rung < point.context]
+        too_long = bisect.bisect_left(rungs, True, key=lambda rung: not fits(self._best(rung)))
+        return rungs[max(too_long - 1, 0)] if rungs else point
+
+    def _suffices(self, plan: Plan) -> bool:
+        return fits(plan) and (not self.request.users or self._is_roomy(plan))
+
+    def _is_roomy(self, plan: Plan) -> bool:
+        wanted = budget.wanted_pool(self.facts, self.request, plan.effective, plan.memory)
+        return plan.memory.kv_bytes - plan.memory.error_bytes >= wanted
+
+    def _best(self, point: _Point) -> Plan:
+        """Give up sequences only for room, and the engine's batch size or a round fraction only to fit at all."""
+        tried = []
+        for small_batch, digits in ((False, 2), (False, 4), (True, 2), (True, 4)):
+            plans = []
+            for sequences in self._sequences(point):
+                policy = (*self._policy(point, small_batch), sequences)
+                plans.append(build(self.facts, self.request, Candidate(tuple(self._asked(point)), policy, digits)))
+                if fits(plans[-1]) and self._holds_its_sequences(plans[-1]):
+                    return plans[-1]
+            if fitting := [plan for plan in plans if fits(plan)]:
+                return fitting[-1]
+            tried += plans[-1:]
+            # What is left to try gains little; skip it where the gap is wide.
+            memory = plans[-1].memory
+            if memory.request_bytes - memory.kv_bytes > memory.overhead_bytes + memory.request_bytes * self._windowed:
+                break
+        return min(tried, key=memory_verdict)
+
+    @property
+    def _windowed(self) -> bool:
+        return "sliding-window" in self.facts.checkpoint.layer_kinds
+
+    def _holds_its_sequences(self, plan: Plan) -> bool:
+        memory = plan.memory
+        if memory.state_bytes:  # a separate pool, which must not crowd out the KV pool
+            return self._is_roomy(plan) or bool(self.request.users)
+        return (plan.effective.sequences or 1) * memory.sequence_bytes <= memory.kv_bytes
+
+    def _sequences(self, point: _Point) -> Iterator[Decision]:
+        machine, users = self.facts.machine, self.request.users
+        if users:
+            most, why = users, "One for each user."
+        elif point.draft or machine.shares_host_memory:
+            most, why = _FEW_SEQUENCES, "More cost memory and gain little with a draft or on shared memory."
+        else:
+            most, why = _MOST_SEQUENCES, "More cost memory for sampling and CUDA graphs, and are seldom used."
+        yield Decision("sequences", most, why, YOU if users else POLICY)
+        if self.facts.checkpoint.shape.state and not self.request.given.settings.sequences:
+            for count in itertools.dropwhile(lambda count: count >= most, (512, 256, 128, 64, 32, 16, 8, 4)):
+                yield Decision("sequences", count, "As many as there is recurrent state for.", POLICY)
+
+    def _asked(self, point: _Point) -> Iterator[Decision]:
+        request = self.request
+        yield from self.parallel
+        if request.context:
+            yield Decision("context", request.context, "You asked for it.", YOU)
+        if request.text_only and self.facts.checkpoint.weights.vision:
+            yield Decision("text_only", True, "You asked to leave out the vision tower.", YOU)
+        if request.trust_remote_code:
+            yield Decision("trust_remote_code", True, "You allowed the model's own code.", YOU)
+        if request.draft == "off":
+            yield Decision("speculation", None, "You turned it off.", YOU)
+        elif request.draft:
+            yield from self._draft(point, "You asked for it.", YOU)
+
+    def _policy(self, point: _Point, small_batch: bool) -> Iterator[Decision]:
+        checkpoint = self.facts.checkpoint
+        own = checkpoint.shape.context
+        why = "The model's own length." if point.context == own else f"The longest that fits; the model's is {own:,}."
+        yield Decision("context", point.context, why, POLICY)
+        if point.fp8:
+            yield Decision("kv_cache_dtype", "fp8", "What you asked for does not fit in 16 bits.", POLICY)
+        elif checkpoint.quantization.kv and self.facts.machine.gpus:
+            yield Decision("kv_cache_dtype", "fp8", "The checkpoint declares it.", "the checkpoint")
+        if point.draft and not self.request.draft:
+            why = "The checkpoint holds MTP tensors" if point.draft == "mtp" else "A draft is known for this model"
+            yield from self._draft(point, f"{why}, and it fits.", POLICY)
+        if small_batch:
+            yield Decision("batched_tokens", _SMALL_BATCH, "A smaller batch makes room for the context.", POLICY)
+
+    def _draft(self, point: _Point, why: str, source: str) -> Iterable[Decision]:
+        yield Decision("speculation", point.draft, why, source)
+        if (draft := self.facts.draft) and point.draft == draft.draft_method:
+            yield Decision("draft_model", str(draft.snapshot.folder), why, source)
+
+    def _named_draft(self) -> str | None:
+        named = self.request.draft
+        if self.request.given.settings.speculation or named in (None, "off"):
+            return self.request.given.settings.speculation
+        return named if named in ("mtp", "ngram") or not self.facts.draft else self.facts.draft.draft_method
+
+    def _may_use_fp8(self, plan: Plan) -> bool:
+        is_open = plan.effective.kv_cache_dtype is None
+        return is_open and bool(self.facts.machine.gpus) and rules.accepts(self.facts, "kv_cache_dtype", "fp8")
+
+    def _free_draft(self, plan: Plan) -> str | None:
+        facts, users = self.facts, self.request.users or self.request.given.settings.sequences or 1
+        decided = self.request.draft or any(decision.setting == "speculation" for decision in plan.decisions)
+        if decided or users > _MOST_USERS_FOR_A_DRAFT or not facts.machine.gpus or plan.settings.pp > 1:
+            return None
+        method = facts.draft.draft_method if facts.draft else "mtp" if facts.checkpoint.weights.mtp else None
+        return method if method and spelling.draft_is_known(facts, method) else None
+
+
+def _no_new_fault(new: Plan, old: Plan) -> bool:
+    def faults(plan: Plan) -> set[str]:
+        return {finding.code for finding in plan.findings if finding.level == "error"} - fit.CODES
+
+    return faults(new) <= faults(old)

@@ -1,0 +1,178 @@
+"""Decides which rules hold, and applies them."""
+
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sparkserve.core.finding import Finding
+from sparkserve.core.plan import Decision, Facts
+from sparkserve.core.release import base_version
+from sparkserve.core.rules import Rule
+from sparkserve.core.settings import DRAFT_SETTINGS, SETTING_NAMES, Given, Settings
+from sparkserve.core.table import Table
+from sparkserve.core.units import GIB
+
+_COMPARISON = re.compile(r"\s*(<=|>=|==|!=|<|>)\s*([\d.]+)\s*")
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+
+
+@dataclass
+class Choices:
+    """Settings and variables as they are being decided, with the reason for each."""
+
+    settings: Settings
+    fixed: frozenset[str] = frozenset()  # the settings that no rule may change
+    env: dict[str, str] = field(default_factory=dict)
+    decisions: dict[str, Decision] = field(default_factory=dict)
+
+    def choose(self, decision: Decision) -> None:
+        if decision.setting not in self.fixed:
+            self.settings = replace(self.settings, **{decision.setting: decision.value})
+            self.decisions[decision.setting] = decision
+
+    def fix(self, decision: Decision) -> None:
+        self.choose(decision)
+        self.fixed |= {decision.setting}
+
+
+def narrowed(facts: Facts) -> Facts:
+    """Without the rules that no settings could make hold, so that trying many settings is quick."""
+    subject = _facts(facts)
+    possible = (
+        rule for rule in facts.rulebook.rules if _all({k: v for k, v in rule.when.items() if k in subject}, subject)
+    )
+    return replace(facts, rulebook=replace(facts.rulebook, rules=tuple(possible)))
+
+
+def holding(facts: Facts, given: Given, settings: Settings) -> Iterator[Rule]:
+    subject = _facts(facts) | _choices(given, settings)
+    return (rule for rule in facts.rulebook.rules if _holds(rule, subject))
+
+
+def apply(facts: Facts, given: Given, choices: Choices) -> None:
+    """Each rule sees what earlier ones set, and later ones win. What this release does not accept is skipped."""
+    subject = _facts(facts) | _choices(given, choices.settings)
+    table = facts.release.table
+    for rule in facts.rulebook.rules:
+        if not (rule.set or rule.env or rule.expect) or not _holds(rule, subject):
+            continue
+        for setting, value in cure(facts, rule).items():
+            choices.choose(Decision(setting, value, rule.why, rule.source))
+        for name, value in rule.env.items():
+            if name not in given.env and not is_dead(name, table):
+                choices.env[name] = value
+                choices.decisions[name] = Decision(name, value, rule.why, rule.source)
+        for setting, pick in rule.expect.items():
+            if getattr(choices.settings, setting) is None:
+                why = f"Left to {facts.engine.title}, which picks {pick}. {rule.why}".strip()
+                choices.decisions[setting] = Decision(setting, "auto", why, rule.source)
+        subject |= _choices(given, choices.settings)
+
+
+def cure(facts: Facts, rule: Rule) -> dict[str, Any]:
+    """What a rule sets. Of a list, the first value that this release accepts."""
+    chosen = {}
+    for setting, wanted in rule.set.items():
+        for value in wanted if isinstance(wanted, list) else [wanted]:
+            if value == "auto" or accepts(facts, setting, value):
+                chosen[setting] = None if value == "auto" else value
+                break
+    return chosen
+
+
+def accepts(facts: Facts, setting: str, value: Any) -> bool:
+    table = facts.release.table
+    if setting in DRAFT_SETTINGS:
+        return facts.engine.flag_for(setting, table) is not None
+    spelled = facts.engine.spell(Settings(**{setting: value}), table)
+    if not spelled:  # a switch that is off needs no flag
+        return value is False
+    return not table.flags or all(table.accepts(argument.flag, argument.value) for argument in spelled)
+
+
+def is_dead(variable: str, table: Table) -> bool:
+    """Only vLLM declares all its variables; SGLang reads many where it needs them."""
+    return table.engine == "vllm" and variable.startswith("VLLM_") and variable not in (table.variables or (variable,))
+
+
+def overhead(rules: list[Rule]) -> int:
+    return int(sum(rule.overhead_gib for rule in rules) * GIB)
+
+
+def findings(facts: Facts, rules: list[Rule]) -> Iterator[Finding]:
+    for rule in rules:
+        if code := rule.refuse or rule.warn:
+            change = cure(facts, rule)
+            spelled = " ".join(" ".join(a.words) for a in facts.engine.spell(Settings(**change), facts.release.table))
+            # A build that does not say what it is may be newer than any rule.
+            refused = rule.refuse and not (facts.release.guessed and "version" in rule.when)
+            fix = rule.fix or (f"Use {spelled}." if spelled else "")
+            yield Finding("error" if refused else "warning", code, rule.why, fix, change=change)
+
+
+def _facts(facts: Facts) -> dict[str, Any]:
+    checkpoint, machine, quantization = facts.checkpoint, facts.machine, facts.checkpoint.quantization
+    return {
+        "engine": facts.engine.name,
+        "version": facts.release.base,
+        "has": facts.release.packages,
+        "device": "cuda" if machine.gpus else "cpu",
+        "sm": machine.sm,
+        "unified": machine.unified,
+        "architecture": checkpoint.architecture,
+        "model_type": checkpoint.model_type,
+        "task": checkpoint.task,
+        "layers": frozenset(checkpoint.layer_kinds),
+        "quant": frozenset(quantization.schemes or ["none"]),
+        "dense_quant": frozenset(quantization.dense or ["none"]),
+        "moe_quant": frozenset(quantization.experts or (["none"] if checkpoint.shape.experts else [])),
+        "quant_method": quantization.method,
+        "template": _Template(checkpoint.chat_template),
+        "from_hub": checkpoint.snapshot.repo is not None,
+    }
+
+
+def _choices(given: Given, settings: Settings) -> dict[str, Any]:
+    values = {name: "auto" if (value := getattr(settings, name)) is None else value for name in SETTING_NAMES}
+    return values | {"flag": frozenset(a.flag for a in given.arguments), "variable": frozenset(given.env)}
+
+
+@dataclass(frozen=True)
+class _Template:
+    text: str | None
+
+    def __contains__(self, wanted: str | bool) -> bool:
+        """A piece of the chat template; `false` stands for a checkpoint with no tokenizer to ask."""
+        return self.text is None if wanted is False else str(wanted) in (self.text or "")
+
+
+def _holds(rule: Rule, subject: Mapping[str, Any]) -> bool:
+    return _all(rule.when, subject) and not any(_matches(want, subject[key]) for key, want in rule.unless.items())
+
+
+def _all(conditions: Mapping[str, Any], subject: Mapping[str, Any]) -> bool:
+    return all(_matches(wanted, subject[key]) for key, wanted in conditions.items())
+
+
+def _matches(wanted: Any, actual: Any) -> bool:
+    if isinstance(wanted, list):
+        return any(_matches(each, actual) for each in wanted)
+    if isinstance(actual, frozenset | _Template):
+        return wanted in actual
+    if not isinstance(wanted, str):
+        return bool(wanted == actual)
+    if isinstance(actual, str):
+        return actual.startswith(wanted[:-1]) if wanted.endswith("*") else wanted == actual
+    tests = [_COMPARISON.fullmatch(part) for part in wanted.split(",")]
+    parse: Callable[[str], Any] = base_version if isinstance(actual, tuple) else float
+    comparable = isinstance(actual, tuple | int | float)
+    return comparable and all(test and _OPERATORS[test[1]](actual, parse(test[2])) for test in tests)
