@@ -1,1 +1,15 @@
+"""Serve a large model with vLLM or SGLang in one command. The public API is what `__all__` lists."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sparkserve.api import SparkserveError, check, plan
+
 __version__ = "0.1.0"
+__all__ = ["SparkserveError", "__version__", "check", "plan"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'sparkserve' has no attribute {name!r}")
+    return getattr(__import__("sparkserve.api").api, name)  # on first use, so that the command starts quickly

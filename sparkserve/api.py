@@ -1,0 +1,24 @@
+"""The public functions. They take the command line's options as keywords, and return what `--json` prints."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from sparkserve.core.errors import SparkserveError
+from sparkserve.resolve import checks, plans, reports, sites
+from sparkserve.resolve.options import Options
+
+__all__ = ["SparkserveError", "check", "plan"]
+
+
+def plan(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+    """Plan a launch. `args` lists flags for the engine, and `env` maps its variables."""
+    parsed = Options.parse(options)
+    made = plans.plan(os.fspath(model), parsed)
+    return reports.of_plan(made, made.facts.engine.command(made, sites.local(made, parsed)))
+
+
+def check(command: str | Sequence[str], **options: Any) -> dict[str, Any]:
+    """Judge an engine's command: a list of words, one line of shell, or the path of a script."""
+    words = [command] if isinstance(command, str) else command
+    return reports.of_check(checks.check(words, Options.parse(options)))

@@ -1,0 +1,44 @@
+from typing import Any
+
+import click
+
+from sparkserve.cli import activity, options, output
+from sparkserve.core.engine import Engine
+from sparkserve.core.release import Install
+from sparkserve.engines import find, install, registry
+from sparkserve.hardware import detect
+
+
+@click.group("engine")
+def command() -> None:
+    """List or install engines."""
+
+
+@command.command("list")
+@options.as_json
+def list_engines() -> None:
+    """List the engines that were found, each kind in the order in which they are preferred."""
+    found = [_fields(each) for engine in registry.engines().values() for each in find.installs(engine)]
+    none = ["No engine was found. Install one with: sparkserve engine install vllm"]
+    table = output.table(("ENGINE", "VERSION", "PATH", "FOUND THROUGH"), (list(each.values()) for each in found))
+    output.result({"engines": found}, table if found else none)
+
+
+@command.command("install")
+@click.argument("requirement", metavar="vllm|sglang[==VERSION]")
+@options.as_json
+def install_engine(requirement: str) -> None:
+    """Build an environment for an engine. By default it gets the newest release that sparkserve has a table for."""
+    name, _, version = requirement.partition("==")
+    engine = registry.named(name.strip())
+    built = with_progress(engine, version.strip() or None)
+    output.result(_fields(built), [f"{engine.title} {built.version} is installed: {built.executable}"])
+
+
+def with_progress(engine: Engine, version: str | None) -> Install:
+    with activity.steps() as say:
+        return install.install(engine, version, detect.machine(), say)
+
+
+def _fields(found: Install) -> dict[str, Any]:
+    return {"engine": found.engine, "version": found.version, "path": str(found.executable), "found_by": found.found_by}

@@ -1,0 +1,43 @@
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from sparkserve.cli import options, output
+from sparkserve.core.errors import InputError
+from sparkserve.store import servers
+
+
+@click.command("logs")
+@click.argument("name", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the server ends.")
+@options.as_json
+def command(name: str | None, follow: bool) -> None:
+    """Print the engine's log, of a server that has ended too. With no NAME, the latest."""
+    path = _log(name)
+    if output.wants_json():
+        return output.result({"path": str(path), "text": path.read_text(errors="replace")}, [])
+    stdout = sys.stdout.buffer
+    with path.open("rb") as log:
+        while True:
+            alive = follow and any(server.log == path for server in servers.running())
+            shutil.copyfileobj(log, stdout)
+            stdout.flush()
+            if not alive:
+                return None
+            time.sleep(0.2)
+
+
+def _log(name: str | None) -> Path:
+    if name is None:
+        paths = [server.log for server in sorted(servers.running(), key=lambda s: s.started)] or servers.logs()
+        if not paths:
+            raise InputError("There is no log yet.", "Start a server with: sparkserve up MODEL")
+        return paths[-1]
+    server = servers.named(name)
+    for path in [server.log] if server else [servers.log_of(name), servers.log_of(Path(name).name)]:
+        if path.exists():
+            return path
+    raise servers.unknown(name)

@@ -1,0 +1,58 @@
+"""Tells the user how to reach a server that has just become ready."""
+
+import getpass
+import json
+import os
+import shlex
+import time
+from typing import Any
+
+import click
+
+from sparkserve.catalog import templates
+from sparkserve.cli import output
+from sparkserve.cli.commands import ps
+from sparkserve.core.units import GIB
+from sparkserve.resolve import reports
+from sparkserve.runtime import client
+from sparkserve.runtime.supervisor import Running
+
+
+def show(running: Running, detached: bool) -> None:
+    launch, server = running.launch, running.server
+    route, body = client.example(launch.plan.facts.checkpoint, server.served_name)
+    observed = {name: _number(text) for name, text in running.log.figures.items()}
+    text = templates.render(
+        "ready.txt",
+        server=server,
+        seconds=time.time() - server.started,
+        route=route,
+        body=json.dumps(body),
+        needs_key=bool(launch.key),
+        tunnel=_tunnel(server.url, server.port),
+        observed=observed,
+        predicted_kv_gib=launch.plan.memory.kv_bytes / GIB,
+        detached=detached,
+    )
+    first, *rest = output.plain(text).splitlines()
+    fields = reports.of_plan(launch.plan, launch.command)
+    output.result(
+        ps.fields(server) | fields | {"observed": observed}, [click.style(first, fg="green", bold=True), *rest]
+    )
+
+
+def _tunnel(url: str, port: int) -> str | None:
+    """In an ssh login, the command that brings the port to the user's own machine."""
+    connection = os.environ.get("SSH_CONNECTION", "").split()
+    if len(connection) != 4:
+        return None
+    address, ssh_port = connection[2:]
+    other_port = [] if ssh_port == "22" else ["-p", ssh_port]
+    return shlex.join(["ssh", "-L", f"{port}:{url.partition('//')[2]}", *other_port, f"{getpass.getuser()}@{address}"])
+
+
+def _number(text: str) -> Any:
+    try:
+        return json.loads(text.replace(",", ""))
+    except ValueError:
+        return text

@@ -1,0 +1,110 @@
+"""From a typed command or a script to its review."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sparkserve import disk
+from sparkserve.catalog import profiles
+from sparkserve.checkpoint import reference
+from sparkserve.core.command import Command
+from sparkserve.core.errors import InputError
+from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.machine import Machine
+from sparkserve.core.plan import Plan
+from sparkserve.core.settings import Given
+from sparkserve.engines import invocation, releases
+from sparkserve.engines.invocation import Invocation
+from sparkserve.planning.review import review
+from sparkserve.resolve import engines, gather, machines, models
+from sparkserve.resolve.options import Options
+
+_LONGEST_SCRIPT = 2**20
+
+
+@dataclass(frozen=True)
+class Checked:
+    typed: Plan
+    corrected: Plan
+    command: Command  # the corrected one
+
+
+def check(words: Sequence[str], options: Options) -> Checked:
+    found, notes = _invocation(words)
+    rulebook, machine = profiles.rulebook(), machines.machine(options)
+    engine, release = choice = _release(found, options, machine)
+    given = gather.given(engine, release, found.words, found.env, found.on_host)
+    model = given.value("") or given.value("--model") or given.value("--model-path")
+    if not model:
+        raise InputError("The command names no model.", "Add the model's folder or repo id.")
+    checkpoint = models.checkpoint(_at(found.on_host(model), given.value("--revision")), options, rulebook)
+    settings = given.settings
+    nodes = settings.nodes or options.nodes or 1
+    machine = machine.using(options.gpus or (1 if machine.unified else max(settings.gpus // nodes, 1)))
+    if nodes > 1 and not settings.nodes:  # as under Ray, the command does not say that its GPUs are on several machines
+        machine = replace(machine, gpus=machine.gpus * nodes)
+    facts = gather.facts(checkpoint, machine, choice, rulebook)
+    if settings.draft_model:
+        revision = (settings.draft_options or {}).get("revision") or given.value("--speculative-draft-model-revision")
+        draft = _at(found.on_host(settings.draft_model), revision)
+        facts = replace(facts, draft=models.checkpoint(draft, options, rulebook))
+    if not release.install and not options.engine_version and not invocation.version_in_tag(found.image or ""):
+        message = f"The engine's release is not known, so this is judged for {facts.engine_label}."
+        notes.append(Finding("note", "assumed-release", message, "Give --engine-version for another."))
+    notes += _habits(found, given, model, checkpoint.snapshot.commit)
+    result = review(facts, given)
+    typed = replace(result.typed, findings=by_weight([*result.typed.findings, *notes]))
+    corrected = result.corrected.given
+    return Checked(typed, result.corrected, engine.conceal(found.launcher, corrected.arguments, corrected.env))
+
+
+def _invocation(words: Sequence[str]) -> tuple[Invocation, list[Finding]]:
+    known = {**os.environ, "HOME": str(Path.home()), "PWD": str(Path.cwd())}
+    if len(words) != 1:
+        found = invocation.in_words(words, known)
+    elif os.path.exists(words[0]) or " " not in words[0]:  # noqa: PTH110 (never raises)
+        text = disk.read_text(Path(words[0]))
+        if len(text) > _LONGEST_SCRIPT:
+            raise InputError(f"{words[0]} is too long to be a start script.", "Give the file that starts the engine.")
+        found = invocation.in_script(text, known)
+    else:
+        found = invocation.in_script(words[0], known)
+    if not found:
+        fix = "Give a vllm serve, sglang serve, python -m or docker run line after --, or a script that holds one."
+        raise InputError("No engine's command was found.", fix, code="no-command")
+    if found[-1].unresolved:
+        message = f"The command uses {found[-1].unresolved[0]}, whose value is not known without running it."
+        raise InputError(message, "Export that variable before the check, or write the value out.", code="unresolved")
+    several = f"There are {len(found)} engine commands; this is about the last."
+    return found[-1], [Finding("note", "several-commands", several)] * (len(found) > 1)
+
+
+def _release(found: Invocation, options: Options, machine: Machine) -> engines.Choice:
+    engine = found.engine
+    if found.image and not options.engine_path:
+        version = options.engine_version or invocation.version_in_tag(found.image) or releases.newest(engine)
+        return engine, releases.by_version(engine, version)
+    executable = Path(found.launcher[0])
+    options = replace(options, engine=engine.name)
+    if "/" in found.launcher[0] and not options.engine_version and not options.engine_path and executable.exists():
+        with contextlib.suppress(InputError):
+            return engines.choices(replace(options, engine_path=executable), machine)[0]
+    return engines.choices(options, machine)[0]
+
+
+def _at(model: str, revision: object) -> str:
+    return f"{model}@{revision}" if revision and not isinstance(reference.parse(model), Path) else model
+
+
+def _habits(found: Invocation, given: Given, model: str, commit: str | None) -> list[Finding]:
+    notes = []
+    if commit and not reference.is_commit(given.value("--revision")):
+        message = f"{model} is not pinned, so its publisher can change what this command loads."
+        notes.append(Finding("warning", "unpinned", message, f"Add --revision {commit}."))
+    host = given.value("--host") or ("0.0.0.0" if found.engine.name == "vllm" else "")
+    if host in ("0.0.0.0", "::") and not found.image:
+        fix = "Use --host 127.0.0.1 unless other machines should reach it."
+        notes.append(Finding("note", "open-to-network", "The server listens on every network interface.", fix))
+    return notes

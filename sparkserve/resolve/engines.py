@@ -1,0 +1,63 @@
+"""The engine releases that a plan may be made for."""
+
+from dataclasses import replace
+
+from sparkserve.core.engine import Engine
+from sparkserve.core.errors import InputError
+from sparkserve.core.machine import Machine
+from sparkserve.core.release import Install, Release, base_version
+from sparkserve.engines import find, registry, releases
+from sparkserve.resolve.options import Options
+
+Choice = tuple[Engine, Release]
+
+
+def choices(options: Options, machine: Machine) -> list[Choice]:
+    """The installed engines that suit the machine, the preferred first; or else the one that we would install."""
+    engines = [registry.named(options.engine)] if options.engine else list(registry.engines().values())
+    if options.engine_path:
+        return [_at_path(engines, options, machine)]
+    real = [engine for engine in engines if not engine.demo] or engines
+    if options.engine_version:
+        engine, wanted = real[0], base_version(options.engine_version)
+        same = (each for each in _suitable(engine, machine) if base_version(each.version) == wanted)
+        install = next(same, None)
+        return [(engine, releases.installed(engine, install) if install else _named(engine, options.engine_version))]
+    demo = [] if machine.gpus else [engine for engine in engines if engine.demo]
+    for group in (real, demo):
+        found = [(engine, install) for engine in group if (install := next(iter(_suitable(engine, machine)), None))]
+        if found:
+            return [(engine, releases.installed(engine, install)) for engine, install in found]
+    engine = (demo or real)[0]
+    return [(engine, _named(engine, releases.newest(engine)))]
+
+
+def first_release_with(engine: Engine, release: Release, architecture: str) -> str | None:
+    if architecture in release.table.architectures:
+        return None
+    later = (version for version in releases.known(engine) if base_version(version) > release.base)
+    return next((v for v in later if architecture in releases.shipped(engine, v).architectures), None)
+
+
+def _named(engine: Engine, version: str) -> Release:
+    return releases.by_version(engine, version.removeprefix("v"))
+
+
+def _suitable(engine: Engine, machine: Machine) -> list[Install]:
+    return [install for install in find.installs(engine) if engine.demo or install.cpu_only != bool(machine.gpus)]
+
+
+def _at_path(engines: list[Engine], options: Options, machine: Machine) -> Choice:
+    assert options.engine_path
+    for engine in engines:
+        if install := find.at(engine, options.engine_path):
+            if options.engine_version:  # for a build that misreports itself
+                install = replace(install, version=options.engine_version + "+cpu" * install.cpu_only)
+            release = releases.installed(engine, install)
+            stands_in = install.cpu_only and machine.gpus
+            return engine, replace(release, packages=engine.usual_packages) if stands_in else release
+    raise InputError(
+        f"{options.engine_path} holds no working {options.engine or 'engine'}.",
+        "Give the engine's executable or its environment's folder. See what is found with: sparkserve engine list",
+        code="no-engine",
+    )

@@ -1,0 +1,63 @@
+"""Gathers the facts and the user's flags that planning and checking both start from."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from sparkserve import disk
+from sparkserve.core.checkpoint import Checkpoint
+from sparkserve.core.engine import Engine
+from sparkserve.core.errors import InputError
+from sparkserve.core.machine import Machine
+from sparkserve.core.plan import Facts
+from sparkserve.core.release import Release
+from sparkserve.core.rules import Rulebook
+from sparkserve.core.settings import Given
+from sparkserve.engines import releases
+from sparkserve.engines.options import spelled
+from sparkserve.resolve import engines
+from sparkserve.resolve.options import Options
+
+
+def facts(checkpoint: Checkpoint, machine: Machine, choice: engines.Choice, rulebook: Rulebook) -> Facts:
+    engine, release = choice
+    return Facts(
+        checkpoint=checkpoint,
+        machine=machine,
+        engine=engine,
+        release=release,
+        rulebook=rulebook,
+        library_model_types=releases.library_model_types(release) if checkpoint.own_code else (),
+        first_release=engines.first_release_with(engine, release, checkpoint.architecture),
+    )
+
+
+def given(
+    engine: Engine, release: Release, words: Sequence[str], env: Mapping[str, str], locate: Callable[[str], str] = str
+) -> Given:
+    """The flags, with those of the engine's own `--config` file, which count towards memory too."""
+    typed = engine.read(words, env, release.table)
+    path = typed.value("--config")
+    return engine.read(words, env, release.table, _config_words(Path(locate(path)))) if path else typed
+
+
+def inherited(options: Options, rulebook: Rulebook) -> dict[str, str]:
+    """The variables in the user's shell that the engine will see and that a plan might set."""
+    if options.idle:
+        return {}
+    ours = {"MAX_JOBS", *(name for rule in rulebook.rules for name in rule.env)} - {"HF_HUB_OFFLINE"}
+    return {name: value for name, value in os.environ.items() if name in ours or name.startswith(("VLLM_", "SGLANG_"))}
+
+
+def _config_words(path: Path) -> list[str]:
+    import yaml
+
+    try:
+        document = yaml.safe_load(disk.read_text(path)) or {}
+        words = []
+        for key, value in document.items():
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            words += [] if value is False or value is None else [f"--{key}", *map(spelled, values)]
+    except (yaml.YAMLError, AttributeError, TypeError, ValueError, RecursionError):
+        raise InputError(f"{path} is not a YAML mapping of flags to values.", "Correct the file.") from None
+    return words

@@ -1,0 +1,28 @@
+"""The machine that the options describe."""
+
+from sparkserve.core.errors import InputError
+from sparkserve.core.machine import Machine
+from sparkserve.core.units import plural, size
+from sparkserve.hardware import named
+from sparkserve.resolve.options import Options
+
+
+def machine(options: Options) -> Machine:
+    if options.hardware:
+        found = named.machine(options.hardware)
+    else:
+        from sparkserve.hardware import detect
+
+        found = detect.machine()
+    if options.idle:
+        found = named.idle(found)
+    if options.total_memory is not None or options.free_memory is not None:
+        found = found.with_memory(options.total_memory, options.free_memory)
+    if found.free_bytes > found.total_bytes:
+        message = f"{size(found.free_bytes)} cannot be free of {size(found.total_bytes)}."
+        raise InputError(message, "Correct --free-memory or --total-memory; both are per GPU.")
+    have = len(found.gpus) if found.detected or found.shares_host_memory else None
+    if options.gpus and have is not None and options.gpus > max(have, 1):
+        fix = "Use --nodes for several machines." if found.unified else "Lower --gpus, or plan with --hardware NAME."
+        raise InputError(f"--gpus is {options.gpus}, and this {found.name} has {plural(have, 'GPU')}.", fix)
+    return found

@@ -1,0 +1,80 @@
+"""What a user may say about a model, under the names that the command line uses."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from sparkserve.core.errors import InputError, suggest
+from sparkserve.core.units import parse_size, parse_tokens
+
+
+@dataclass(frozen=True)
+class Options:
+    engine: str | None = None
+    engine_version: str | None = None
+    engine_path: Path | None = None
+    hardware: str | None = None
+    gpus: int | None = None
+    nodes: int | None = None
+    total_memory: int | None = None
+    free_memory: int | None = None
+    context: int | None = None
+    users: int | None = None
+    memory: int | Literal["max"] | None = None
+    draft: str | None = None
+    text_only: bool = False
+    trust_remote_code: bool = False
+    name: str | None = None
+    host: str | None = None
+    port: int | None = None
+    offline: bool = False
+    args: tuple[str, ...] = ()  # for the engine
+    env: Mapping[str, str] = field(default_factory=dict)
+    idle: bool = False  # plan as if nothing ran here, and with nothing from the shell's environment
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """From values as people write them, such as `32K` and `60GiB`. None means that one was not given."""
+        names = [each.name for each in fields(cls)]
+        parsed: dict[str, Any] = {}
+        for name, value in values.items():
+            if name not in names:
+                raise InputError(f"{name} is not an option.", suggest(name, names))
+            try:
+                parsed |= {} if value is None else {name: _READERS.get(name, lambda same: same)(value)}
+            except InputError as error:
+                raise InputError(f"--{name.replace('_', '-')}: {error.message}", error.fix) from None
+        return cls(**parsed)
+
+
+def _whole(most: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        text = str(value).strip()
+        if not (text.isascii() and text.isdigit() and len(text) < 10 and 0 < int(text) <= most):
+            raise InputError(f"{value!r} cannot be used.", f"Give a whole number from 1 to {most}.")
+        return int(text)
+
+    return read
+
+
+def _name(value: str) -> str:
+    if not value.strip() or not value.isprintable() or len(value) > 200:
+        raise InputError(f"{value[:40]!r} cannot be a name.", "Give up to 200 printable characters.")
+    return value
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "engine_path": lambda value: Path(os.path.expanduser(value)),  # noqa: PTH111 (never raises)
+    "gpus": _whole(64),
+    "nodes": _whole(64),
+    "users": _whole(65535),
+    "port": _whole(65535),
+    "total_memory": parse_size,
+    "free_memory": parse_size,
+    "memory": lambda value: "max" if str(value).lower() == "max" else parse_size(value),
+    "context": parse_tokens,
+    "name": _name,
+    "args": lambda words: tuple(map(str, words)),
+}

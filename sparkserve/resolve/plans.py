@@ -1,0 +1,104 @@
+"""From a model's name to its Plan."""
+
+from dataclasses import replace
+
+from sparkserve.catalog import profiles
+from sparkserve.core.checkpoint import Checkpoint
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.machine import Machine
+from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.core.rules import Rulebook
+from sparkserve.core.settings import Given
+from sparkserve.planning import planner
+from sparkserve.resolve import engines, gather, machines, models
+from sparkserve.resolve.options import Options
+
+_VERDICTS = ("fits", "tight", "no")
+
+
+def plan(model: str, options: Options) -> Plan:
+    rulebook, machine = profiles.rulebook(), machines.machine(options)
+    return for_checkpoint(models.checkpoint(model, options, rulebook), options, machine, rulebook)
+
+
+def again(earlier: Plan, options: Options) -> Plan:
+    """For the same commit, with the memory and the engines that are here now."""
+    return for_checkpoint(earlier.facts.checkpoint, options, machines.machine(options), earlier.facts.rulebook)
+
+
+def for_checkpoint(checkpoint: Checkpoint, options: Options, machine: Machine, rulebook: Rulebook) -> Plan:
+    made = [_with(choice, checkpoint, options, machine, rulebook) for choice in engines.choices(options, machine)]
+    best = min(made, key=_merit)
+    decision = Decision("engine", best.facts.engine_label, _why_engine(best, made, options), "default policy")
+    return replace(best, decisions=(decision, *best.decisions))
+
+
+def _with(choice: engines.Choice, checkpoint: Checkpoint, options: Options, machine: Machine, book: Rulebook) -> Plan:
+    engine, release = choice
+    notes = []
+    if release.install and not engine.demo and release.install.cpu_only == bool(machine.gpus) and not options.hardware:
+        if machine.gpus:
+            machine = replace(machine, name="CPU", gpus=(), unified=False)
+        else:
+            message = f"No NVIDIA GPU is visible, and this {engine.title} is a build for one."
+            notes.append(Finding("warning", "no-gpu", message, "To plan for a GPU, pass --hardware NAME."))
+    given = gather.given(engine, release, options.args, gather.inherited(options, book) | dict(options.env))
+    _require_only_flags(given)
+    facts = gather.facts(checkpoint, machine, choice, book)
+    try:
+        facts = replace(facts, draft=_draft(facts, given, options))
+    except SparkserveError as error:
+        if options.draft or given.settings.draft_model:
+            raise
+        notes.append(Finding("note", "no-draft", f"The known draft is left out. {error.message}", error.fix))
+    request = Request(
+        context=options.context,
+        users=options.users,
+        memory=options.memory,
+        draft=options.draft,
+        gpus=options.gpus,
+        nodes=options.nodes or 1,
+        text_only=options.text_only,
+        trust_remote_code=options.trust_remote_code,
+        given=given,
+    )
+    made = planner.plan(facts, request)
+    return replace(made, findings=by_weight([*made.findings, *notes]))
+
+
+def _draft(facts: Facts, given: Given, options: Options) -> Checkpoint | None:
+    if given.settings.speculation:
+        name = given.settings.draft_model
+    elif options.draft:
+        name = None if options.draft in ("mtp", "ngram", "off") else options.draft
+    else:
+        name = facts.rulebook.drafts.get(facts.checkpoint.snapshot.repo or "") if facts.machine.gpus else None
+    return models.checkpoint(name, options, facts.rulebook) if name else None
+
+
+def _require_only_flags(given: Given) -> None:
+    for argument in given.arguments:
+        if argument.words and argument.flag in ("", "--model", "--model-path"):
+            message = f"{argument.words[0]!r} after -- is not a flag that may go to the engine."
+            raise InputError(message, "Name the model once, before the --, and put only the engine's flags after it.")
+
+
+def _merit(plan: Plan) -> tuple[int, int, int]:
+    misunderstood = sum(finding.code == "unknown-flag" for finding in plan.findings)
+    return misunderstood, _VERDICTS.index(plan.verdict), -(plan.effective.context or 0)
+
+
+def _why_engine(best: Plan, made: list[Plan], options: Options) -> str:
+    install = best.facts.release.install
+    if not install:
+        return "You named this release." if options.engine_version else "None is installed; this is the newest known."
+    if len(made) == 1:
+        return f"Found through {install.found_by}."
+    other = next(plan for plan in made if plan is not best)
+    reasons = ("it knows your flags", "its verdict is better", "a longer context fits")
+    better = (
+        reason for reason, ours, theirs in zip(reasons, _merit(best), _merit(other), strict=True) if ours < theirs
+    )
+    reason = next(better, "both would do, and its memory estimate is the better calibrated")
+    return f"{other.facts.engine_label} is installed too, but {reason}."

@@ -1,0 +1,31 @@
+"""Where a plan runs on this machine."""
+
+from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, Site
+from sparkserve.core.errors import InputError
+from sparkserve.core.plan import Plan
+from sparkserve.resolve.options import Options
+
+
+def local(plan: Plan, options: Options) -> Site:
+    """Flags after `--` outrank the options, so that sparkserve looks for the server where it really is."""
+    checkpoint, given = plan.facts.checkpoint, plan.given
+    folder = str(checkpoint.snapshot.folder)
+    served = given.value("--served-model-name") or options.name or checkpoint.name
+    return Site(
+        model=folder,
+        served_name=folder if plan.facts.engine.demo else served,  # it has no flag for another name
+        draft=str(plan.draft.snapshot.folder) if plan.draft else None,
+        host=given.value("--host") or options.host or LOOPBACK,
+        port=wanted_port(plan, options) or DEFAULT_PORT,
+    )
+
+
+def wanted_port(plan: Plan, options: Options) -> int | None:
+    text = plan.given.value("--port")
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 6 and 0 < int(text) < 2**16):
+        raise InputError(f"--port {text} is not a port.", "Give a number from 1 to 65535.")
+    return int(text) if text else options.port
+
+
+def server_name(plan: Plan, options: Options) -> str:
+    return options.name or plan.facts.checkpoint.name.rpartition("/")[2]

@@ -1,0 +1,1 @@
+"""Starts an engine, watches it, and stops it without leaving anything behind."""

@@ -1,0 +1,42 @@
+"""Finds out, before anything is loaded, whether a server can listen."""
+
+import contextlib
+import errno
+import socket
+
+from sparkserve.core.command import DEFAULT_PORT
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.store import servers
+
+
+def choose(host: str, wanted: int | None) -> int:
+    """The port that was asked for, or else the first free one. A server that is loading does not listen yet."""
+    claimed = {server.port: server.name for server in servers.running()}
+    for port in [wanted] if wanted else range(DEFAULT_PORT, DEFAULT_PORT + 200):
+        if port not in claimed and _is_free(host, port):
+            return port
+    port = wanted or DEFAULT_PORT
+    holder = f"the server {claimed[port]}" if port in claimed else _holder(port)
+    fix = "Give another --port, or leave it out to take a free one."
+    raise SparkserveError(f"Port {port} is busy: it is in use by {holder}.", fix, code="port-busy")
+
+
+def _is_free(host: str, port: int) -> bool:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, UnicodeError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            return False
+        fix = "Give --host an address of this machine, such as 127.0.0.1, and a --port above 1023."
+        raise InputError(f"Cannot listen on {host}:{port}: {error}.", fix, code="cannot-listen") from None
+    return True
+
+
+def _holder(port: int) -> str:
+    import psutil
+
+    with contextlib.suppress(psutil.Error, OSError):
+        for each in psutil.net_connections("tcp"):
+            if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port and each.pid:
+                return f"{psutil.Process(each.pid).name()} (pid {each.pid})"
+    return "another program"

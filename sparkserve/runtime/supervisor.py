@@ -1,0 +1,191 @@
+"""Starts an engine under a keeper, waits until it answers, and stops it."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from sparkserve.core.errors import SparkserveError
+from sparkserve.core.plan import Plan
+from sparkserve.resolve.options import Options
+from sparkserve.runtime import client, launch, logs
+from sparkserve.runtime.launch import Launch
+from sparkserve.store import servers
+from sparkserve.store.servers import Server
+
+_POLL_SECONDS = 0.1
+_HEALTH_SECONDS = 25  # SGLang's check generates a token, with a limit of 20
+_STOP_SECONDS = 120  # a killed process can take long to give back unified memory
+
+
+class Running:
+    """An engine that we started. Leaving `start`'s block stops it, unless it was detached."""
+
+    def __init__(self, launch: Launch, server: Server, keeper: "subprocess.Popen[bytes]") -> None:
+        self.launch = launch
+        self.server = server
+        self.log = logs.Reader(server.log, launch.plan.facts.engine)
+        self.client = client.Client(launch.url, launch.key)
+        self._keeper = keeper
+        self._heard: dict[str, Any] = {}
+        self._detached = False
+
+    def wait_until_ready(self, on_phase: Callable[[str], None], timeout: float | None = None) -> None:
+        """Ready means healthy, and one real request answered."""
+        timeout = timeout or self.launch.patience
+        deadline = time.monotonic() + timeout
+        while True:
+            self.log.catch_up()
+            on_phase(self.log.phase)
+            if (left := deadline - time.monotonic()) <= 0:
+                message = f"{self.server.name} was not ready within {timeout:.0f} s; it was still {self.log.phase}."
+                raise SparkserveError(
+                    message, f"Allow longer with --timeout, or read {self.server.log}", code="timeout"
+                )
+            if self.client.is_healthy(min(left, _HEALTH_SECONDS)):
+                break
+            if self._has_ended(_POLL_SECONDS):
+                raise self._failure()
+        on_phase("answering a first request")
+        route, body = client.example(self.launch.plan.facts.checkpoint, self.server.served_name)
+        limit = {"max_tokens": 4} if "completions" in route else {}
+        try:
+            self.client.ask(route, body | limit, max(deadline - time.monotonic(), 1))
+        except SparkserveError as error:
+            raise self._failure() if self._has_ended(2) else error from None
+        if self._has_ended(0):  # then it was something else that answered
+            raise self._failure()
+        self.log.catch_up()
+        self.server = replace(self.server, state="ready", pid=self._heard.get("pid"))
+        servers.update(self.server)
+
+    def wait(self) -> None:
+        """Until the engine ends. Being stopped is no failure."""
+        while not self._has_ended(None):
+            pass
+        if self._heard.get("ended") != "stopped":
+            raise self._failure()
+
+    def detach(self) -> None:
+        self.tell(b"detach\n")
+        self._detached = True
+
+    def close(self) -> None:
+        assert self._keeper.stdin
+        assert self._keeper.stdout
+        self.client.close()
+        try:
+            if not self._detached:
+                self.tell(b"stop\n")
+                self._keeper.wait()
+        finally:
+            self._keeper.stdin.close()  # after a second Ctrl-C, this cuts the grace short
+            if not self._detached:
+                self._keeper.wait()
+                with servers.lock():
+                    servers.sweep()
+            self._keeper.stdout.close()
+
+    def tell(self, message: bytes) -> None:
+        assert self._keeper.stdin
+        with contextlib.suppress(BrokenPipeError):
+            while message:
+                message = message[self._keeper.stdin.write(message) :]
+
+    def _has_ended(self, timeout: float | None) -> bool:
+        assert self._keeper.stdout
+        while "ended" not in self._heard and select.select([self._keeper.stdout], [], [], timeout)[0]:
+            self._heard |= json.loads(self._keeper.stdout.readline() or b'{"ended": "lost"}')
+        return "ended" in self._heard
+
+    def _failure(self) -> SparkserveError:
+        name, code = self.server.name, self._heard.get("code")
+        if self._heard["ended"] == "stopped":
+            return SparkserveError(f"{name} was stopped before it was ready.", "Start it again.", code="stopped")
+        how = "lost its keeper" if code is None else f"exited with code {code}"
+        if code and code < 0:
+            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        cause = "".join(f"\n  {line}" for line in logs.root_cause(self.server.log))
+        message = f"{self.launch.plan.facts.engine.title} {how} while serving {name}:{cause}"
+        return SparkserveError(message, f"The whole log is {self.server.log}", code="engine-died")
+
+
+@contextlib.contextmanager
+def start(plan: Plan, options: Options) -> Iterator[Running]:
+    with servers.lock():
+        prepared = launch.prepare(plan, options)
+        server = _record(prepared)
+        keeper = _spawn_keeper(server)
+    running = Running(prepared, server, keeper)
+    try:
+        job = {"argv": prepared.command.argv, "env": prepared.environment, "grace": prepared.grace_seconds}
+        running.tell(json.dumps(job).encode() + b"\n")
+        yield running
+    finally:
+        running.close()
+
+
+def become(prepared: Launch) -> NoReturn:
+    """Replace this process with the engine."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
+    os.execvpe(prepared.command.argv[0], prepared.command.argv, prepared.environment)
+
+
+def stop(targets: list[Server]) -> None:
+    """Stop servers that any sparkserve process started, and wait until all of their processes are gone."""
+    for server in targets:
+        servers.tell(server.pipe, b"stop\n")
+    deadline = time.monotonic() + _STOP_SECONDS
+    mine = {(server.name, server.started) for server in targets}
+    while left := [server.name for server in servers.running() if (server.name, server.started) in mine]:
+        if time.monotonic() > deadline:
+            fix = "It is probably stuck in the GPU driver: see nvidia-smi and dmesg."
+            raise SparkserveError(f"{left[0]} was killed, but has not ended.", fix, code="stuck")
+        time.sleep(_POLL_SECONDS / 2)
+
+
+def _record(prepared: Launch) -> Server:
+    facts = prepared.plan.facts
+    snapshot = facts.checkpoint.snapshot
+    return Server(
+        name=prepared.name,
+        served_name=prepared.site.served_name,
+        url=prepared.url,
+        port=int(prepared.site.port),
+        model=snapshot.repo or str(snapshot.folder),
+        commit=snapshot.commit,
+        engine=facts.engine_label,
+        started=time.time(),
+    )
+
+
+def _spawn_keeper(server: Server) -> "subprocess.Popen[bytes]":
+    server.log.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        server.log.replace(f"{server.log}.1")
+    with contextlib.ExitStack() as stack:
+        # Private, since SGLang writes its API key there.
+        log = os.open(server.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        stack.callback(os.close, log)
+        pipe = servers.register(server)
+        stack.callback(os.close, pipe)
+        script = Path(__file__).with_name("keeper.py")
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", script, str(pipe), server.record, server.pipe],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            bufsize=0,
+            pass_fds=[pipe],
+            start_new_session=True,  # out of reach of the terminal's signals
+        )

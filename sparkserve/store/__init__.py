@@ -1,0 +1,1 @@
+"""All that sparkserve keeps for the user. Every format has a version, and every write is atomic."""

@@ -1,0 +1,126 @@
+"""The records of running servers.
+
+Beside each record lies a named pipe that its keeper holds open. A server is alive exactly while that pipe has a
+reader, and is stopped by writing to it, so no pid is ever trusted or signalled.
+"""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from sparkserve import disk
+from sparkserve.core.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    served_name: str
+    url: str
+    port: int
+    model: str
+    engine: str
+    commit: str | None = None
+    state: Literal["starting", "ready"] = "starting"
+    started: float = 0
+    pid: int | None = None  # the engine's, for people to look at
+    version: int = 1
+
+    @property
+    def record(self) -> Path:
+        return _folder() / f"{_stem(self.name)}.json"
+
+    @property
+    def pipe(self) -> Path:
+        return self.record.with_suffix(".pipe")
+
+    @property
+    def log(self) -> Path:
+        return log_of(self.name)
+
+
+def lock() -> contextlib.AbstractContextManager[bool]:
+    """Hold this from looking at the running servers until `register`."""
+    return disk.locked("servers")
+
+
+def running() -> list[Server]:
+    found = []
+    for path in sorted(_folder().glob("*.json")):
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            if tell(path.with_suffix(".pipe"), b""):
+                found.append(msgspec.json.decode(path.read_bytes(), type=Server))
+    return found
+
+
+def sweep() -> None:
+    """Remove what a power cut or a kill left behind. Call it under `lock`."""
+    for path in list(_folder().glob("*")):
+        if path.name.startswith(".") or not tell(path.with_suffix(".pipe"), b""):
+            path.unlink(missing_ok=True)
+
+
+def register(server: Server) -> int:
+    """Record a server, and return the descriptor that keeps the record alive. Call it under `lock`."""
+    _folder().mkdir(parents=True, exist_ok=True)
+    sweep()
+    os.mkfifo(server.pipe, 0o600)
+    descriptor = os.open(server.pipe, os.O_RDWR)
+    disk.write(server.record, msgspec.json.encode(server))
+    return descriptor
+
+
+def update(server: Server) -> None:
+    with lock():
+        disk.write(server.record, msgspec.json.encode(server))
+        sweep()  # in case its keeper has just ended
+
+
+def tell(pipe: Path, message: bytes) -> bool:
+    """Write to a keeper. False if there is none."""
+    try:
+        descriptor = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    with contextlib.suppress(OSError), os.fdopen(descriptor, "wb", buffering=0) as file:
+        file.write(message)
+    return pipe.is_fifo()
+
+
+def named(name: str) -> Server | None:
+    """By its name, or else by the name that it serves under or its model."""
+    servers = running()
+    matches = [server for server in servers if server.name == name]
+    matches = matches or [s for s in servers if {name, os.path.abspath(name)} & {s.served_name, s.model}]  # noqa: PTH100
+    if len(matches) > 1:
+        raise InputError(f"Several servers run {name}.", f"Name one: {', '.join(server.name for server in matches)}.")
+    return next(iter(matches), None)
+
+
+def unknown(name: str) -> InputError:
+    names = [server.name for server in running()]
+    fix = suggest(name, names) if names else "None is running. Start one with: sparkserve up MODEL"
+    return InputError(f"No server is called {name}.", fix, code="no-such-server")
+
+
+def log_of(name: str) -> Path:
+    return disk.state_folder() / "logs" / f"{_stem(name)}.log"
+
+
+def logs() -> list[Path]:
+    """The newest last."""
+    return sorted((disk.state_folder() / "logs").glob("*.log"), key=lambda path: path.stat().st_mtime)
+
+
+def _folder() -> Path:
+    return disk.state_folder() / "servers"
+
+
+def _stem(name: str) -> str:
+    safe = re.sub(r"^\.|[^\w.-]", "_", name, flags=re.ASCII)[:80]
+    return safe if safe == name else f"{safe}-{disk.digest(name)[:8]}"
