@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparkserve.core.errors import SparkserveError
-from sparkserve.resolve import checks, plans, reports, sites
+from sparkserve.resolve import checks, entries, plans, reports, sites
 from sparkserve.resolve.options import Options
 
 __all__ = ["SparkserveError", "check", "plan"]
@@ -13,8 +13,8 @@ __all__ = ["SparkserveError", "check", "plan"]
 
 def plan(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """Plan a launch. `args` lists flags for the engine, and `env` maps its variables."""
-    parsed = Options.parse(options)
-    made = plans.plan(os.fspath(model), parsed)
+    name, parsed = entries.resolve(os.fspath(model), options)
+    made = plans.plan(name, parsed)
     return reports.of_plan(made, made.facts.engine.command(made, sites.local(made, parsed)))
 
 

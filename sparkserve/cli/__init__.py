@@ -1,6 +1,7 @@
 """The command line: a thin module per command, each imported only when it is used."""
 
 import importlib
+import keyword
 import signal
 import sys
 import warnings
@@ -19,6 +20,17 @@ COMMANDS = {
     "down": "Stop a server.",
     "plan": "Show how a model would be served, and why.",
     "check": "Judge and correct a vLLM or SGLang command.",
+    "emit": "Write a shell, llama-swap, systemd or Docker config.",
+    "add": "Add a model to sparkserve.toml.",
+    "import": "Turn a recipe or a start script into sparkserve.toml entries.",
+    "pin": "Pin models to a commit, or move a pin.",
+    "pull": "Download what is pinned.",
+    "outdated": "Say what changed upstream, and whether it still fits.",
+    "inspect": "Show what a checkpoint holds.",
+    "verify": "Check a checkpoint for damage.",
+    "diff": "Compare two checkpoints.",
+    "doctor": "Check this machine, or a server's answers.",
+    "diagnose": "Find the cause of a failure in an engine's log.",
     "hardware": "Show the GPUs and memory that plans are made for.",
     "engine": "List or install engines.",
 }
@@ -32,7 +44,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"sparkserve.cli.commands.{cmd_name}").command
+        module = f"{cmd_name}_" if keyword.iskeyword(cmd_name) else cmd_name
+        command: click.Command = importlib.import_module(f"sparkserve.cli.commands.{module}").command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -15,6 +15,7 @@ class Options:
     engine: str | None = None
     engine_version: str | None = None
     engine_path: Path | None = None
+    image: str | None = None
     hardware: str | None = None
     gpus: int | None = None
     nodes: int | None = None

@@ -11,7 +11,7 @@ from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
 from sparkserve.planning import planner
-from sparkserve.resolve import engines, gather, machines, models
+from sparkserve.resolve import engines, gather, learned, machines, models
 from sparkserve.resolve.options import Options
 
 _VERDICTS = ("fits", "tight", "no")
@@ -63,7 +63,7 @@ def _with(choice: engines.Choice, checkpoint: Checkpoint, options: Options, mach
         trust_remote_code=options.trust_remote_code,
         given=given,
     )
-    made = planner.plan(facts, request)
+    made = planner.plan(*learned.applied(facts, request, options))
     return replace(made, findings=by_weight([*made.findings, *notes]))
 
 

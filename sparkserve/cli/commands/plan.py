@@ -3,8 +3,7 @@ from typing import Any
 import click
 
 from sparkserve.cli import options, output, plan_view
-from sparkserve.resolve import plans, reports, sites
-from sparkserve.resolve.options import Options
+from sparkserve.resolve import entries, plans, reports, sites
 
 
 @click.command("plan")
@@ -17,7 +16,7 @@ def command(model: str, **values: Any) -> int:
 
     MODEL is a folder or org/name[@revision]. Flags after -- go to the engine and count towards memory.
     """
-    chosen = Options.parse(values)
+    model, chosen = entries.resolve(model, values)
     plan = plans.plan(model, chosen)
     launch = plan.facts.engine.command(plan, sites.local(plan, chosen))
     lines = [*plan_view.summary(plan)]

@@ -6,12 +6,11 @@ from typing import Any
 import click
 
 from sparkserve import disk
-from sparkserve.checkpoint import download
-from sparkserve.cli import activity, options, output, plan_view, ready_view
+from sparkserve.cli import activity, fetching, options, output, plan_view, ready_view
 from sparkserve.cli.commands import engine
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.plan import Plan
-from sparkserve.resolve import plans, reports, sites
+from sparkserve.resolve import entries, plans, reports, sites
 from sparkserve.resolve.options import Options
 from sparkserve.runtime import launch, supervisor
 
@@ -33,14 +32,14 @@ def command(
 
     MODEL is a folder or org/name[@revision]. Flags after -- go to the engine and count towards memory.
     """
-    chosen = Options.parse(values)
+    model, chosen = entries.resolve(model, values)
     if become and (detach or output.wants_json()):
         raise InputError("--exec hands the process over, so it goes with neither -d nor --json.", "Leave one out.")
     if (chosen.nodes or 1) > 1:
         raise InputError("up runs on one machine.", "See the settings for several with: sparkserve plan --nodes N")
     plan = _accepted(plans.plan(model, chosen), chosen, force)
     launch.prepare(plan, chosen)  # a taken name or port should not wait for a download
-    waited = _install(plan, yes, chosen) | _download(plan)
+    waited = _install(plan, yes, chosen) | fetching.for_start(plan, chosen)
 
     with contextlib.ExitStack() as serving:
         with contextlib.ExitStack() as turn:
@@ -88,15 +87,6 @@ def _install(plan: Plan, yes: bool, chosen: Options) -> bool:
         raise SparkserveError(f"{what} is not installed.", f"Add --yes, or run: {by_hand}", code="no-engine")
     engine.with_progress(facts.engine, facts.release.version)
     return True
-
-
-def _download(plan: Plan) -> bool:
-    snapshots = [each.snapshot for each in (plan.facts.checkpoint, plan.draft) if each]
-    wanted = [snapshot for snapshot in snapshots if download.missing(snapshot)]
-    for snapshot in wanted:
-        with activity.transfer(f"Downloading {snapshot.label}", download.bytes_left(snapshot)) as advance:
-            download.fetch(snapshot, advance)
-    return bool(wanted)
 
 
 def _take_turn(stack: contextlib.ExitStack, plan: Plan) -> bool:

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+from support.commands import TEST_MODEL, run
+from support.engines import free_port
+
+
+@pytest.fixture(scope="session")
+def cpu_server(real_engines, tmp_path_factory):
+    """What `up --json` said of the one real vLLM that these tests share, with the environment that it runs in."""
+    home = tmp_path_factory.mktemp("cpu-server")
+    env = os.environ | {f"XDG_{kind}_HOME": str(home / kind) for kind in ("CONFIG", "CACHE", "STATE", "DATA")}
+    words = ("up", TEST_MODEL, "-d", "--json", "--engine-path", real_engines / "vllm-cpu", "--port", free_port())
+    result = run(*words, env=env, cwd=home, seconds=900)
+    assert result.code == 0, result.err
+    yield result.json | {"environment": env}
+    assert run("down", env=env).code == 0
