@@ -1,10 +1,87 @@
-"""What a MODEL argument and the options beside it amount to."""
+"""What a MODEL argument and the options beside it amount to, with sparkserve.toml beneath them."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from sparkserve.resolve.options import Options
+from sparkserve.checkpoint import cache
+from sparkserve.core.engine import Engine
+from sparkserve.core.errors import InputError, closest
+from sparkserve.core.settings import Argument
+from sparkserve.core.table import Table
+from sparkserve.engines import registry, releases
+from sparkserve.resolve.options import DRAFT_METHODS, Options
+from sparkserve.store import config
+
+_PATHS = ("model", "draft", "hardware", "engine_path")
+
+
+def names() -> list[str]:
+    return list(config.load().models)
 
 
 def resolve(model: str, values: Mapping[str, Any]) -> tuple[str, Options]:
-    return model, Options.parse(values)
+    """The folder or repo that `model` stands for, and its options: the defaults, its entry, then `values`."""
+    found = config.load()
+    name, _, revision = (model, "", "") if model in found.models else model.partition("@")
+    layers = [_layer(found.defaults, "defaults", found.path)]
+    if name in found.models:
+        layers.append(_layer({"name": name, **found.models[name]}, f"models.{name}", found.path))
+        model = _at(layers[-1].pop("model"), revision)
+    else:
+        _require_no_slip(name, found)
+    Options.parse(values)
+    layers.append(config.given(values))
+    merged: dict[str, Any] = {key: value for layer in layers for key, value in layer.items()}
+    merged["env"] = {variable: value for layer in layers for variable, value in layer.get("env", {}).items()}
+    merged["args"] = []
+    for layer in layers:
+        merged["args"] = _overlaid(merged["args"], [*map(str, layer.get("args", ()))], merged.get("engine"))
+    return model, Options.parse(merged)
+
+
+def readers(engine: str | None) -> Iterator[tuple[Engine, Table]]:
+    """The engines that flags may be meant for, before one has been chosen."""
+    for each in [registry.named(engine)] if engine else registry.engines().values():
+        if engine or not each.demo:
+            yield each, releases.by_version(each, releases.newest(each)).table
+
+
+def _layer(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
+    Options.parse({key: value for key, value in table.items() if key != "model"}, f"{path}: {place}")
+    return {key: _anchored(value, path.parent) if key in _PATHS else value for key, value in table.items()}
+
+
+def _anchored(text: str, base: Path) -> str:
+    """A path in the file starts from the file's folder. Anything else is a repo or a profile."""
+    path = os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111 (never raises)
+    is_path = text.startswith((".", "~", "/")) or (text not in DRAFT_METHODS and os.path.exists(path))  # noqa: PTH110
+    return path if is_path else text
+
+
+def _at(model: str, revision: str) -> str:
+    if revision and model.startswith("/"):
+        raise InputError(f"{model} is a folder, and has no revisions.", f"Leave out @{revision}.")
+    return f"{model.partition('@')[0]}@{revision}" if revision else model
+
+
+def _require_no_slip(name: str, found: config.Config) -> None:
+    """A few old repos have no organisation, but a word that is nearly an entry's name is a slip."""
+    if "/" in name or not found.models or os.path.lexists(name) or cache.commits(name):
+        return
+    if meant := closest(name, found.models):
+        raise InputError(f"{found.path} has no model called {name}.", f"Did you mean {meant}?", code="no-such-model")
+
+
+def _overlaid(lower: Sequence[str], upper: Sequence[str], engine: str | None) -> list[str]:
+    """A flag in `upper` replaces the same flag in `lower`, however each is spelled."""
+    for reader, table in readers(engine) if lower and upper else ():
+        replaced = {_identity(argument) for argument in reader.read(upper, {}, table).arguments if argument.flag}
+        kept = (argument for argument in reader.read(lower, {}, table).arguments if _identity(argument) not in replaced)
+        lower = [word for argument in kept for word in argument.words]
+    return [*lower, *upper]
+
+
+def _identity(argument: Argument) -> tuple[str, str]:
+    return argument.flag.replace("--no-", "--", 1), argument.key

@@ -9,6 +9,8 @@ from typing import Any, Literal, Self
 from sparkserve.core.errors import InputError, suggest
 from sparkserve.core.units import parse_size, parse_tokens
 
+DRAFT_METHODS = ("mtp", "ngram", "off")  # the values of `draft` that name no model
+
 
 @dataclass(frozen=True)
 class Options:
@@ -24,6 +26,7 @@ class Options:
     context: int | None = None
     users: int | None = None
     memory: int | Literal["max"] | None = None
+    min_free: int | None = None  # what the host must keep
     draft: str | None = None
     text_only: bool = False
     trust_remote_code: bool = False
@@ -31,13 +34,18 @@ class Options:
     host: str | None = None
     port: int | None = None
     offline: bool = False
+    ttl: int | None = None  # idle seconds before llama-swap unloads the model
+    aliases: tuple[str, ...] = ()  # its other names there
     args: tuple[str, ...] = ()  # for the engine
     env: Mapping[str, str] = field(default_factory=dict)
     idle: bool = False  # plan as if nothing ran here, and with nothing from the shell's environment
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """From values as people write them, such as `32K` and `60GiB`. None means that one was not given."""
+    def parse(cls, values: Mapping[str, Any], source: str | None = None) -> Self:
+        """From values as people write them, such as `32K` and `60GiB`. None means that one was not given.
+
+        `source` names the table of a file that they come from.
+        """
         names = [each.name for each in fields(cls)]
         parsed: dict[str, Any] = {}
         for name, value in values.items():
@@ -46,15 +54,16 @@ class Options:
             try:
                 parsed |= {} if value is None else {name: _READERS.get(name, lambda same: same)(value)}
             except InputError as error:
-                raise InputError(f"--{name.replace('_', '-')}: {error.message}", error.fix) from None
+                place = f"{source}.{name}" if source else f"--{name.replace('_', '-')}"
+                raise InputError(f"{place}: {error.message}", error.fix) from None
         return cls(**parsed)
 
 
-def _whole(most: int) -> Callable[[object], int]:
+def _whole(most: int, least: int = 1) -> Callable[[object], int]:
     def read(value: object) -> int:
         text = str(value).strip()
-        if not (text.isascii() and text.isdigit() and len(text) < 10 and 0 < int(text) <= most):
-            raise InputError(f"{value!r} cannot be used.", f"Give a whole number from 1 to {most}.")
+        if not (text.isascii() and text.isdigit() and len(text) < 10 and least <= int(text) <= most):
+            raise InputError(f"{value!r} cannot be used.", f"Give a whole number from {least} to {most}.")
         return int(text)
 
     return read
@@ -75,7 +84,11 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "total_memory": parse_size,
     "free_memory": parse_size,
     "memory": lambda value: "max" if str(value).lower() == "max" else parse_size(value),
+    "min_free": parse_size,
     "context": parse_tokens,
     "name": _name,
+    "ttl": _whole(10**8, least=0),
+    "aliases": lambda names: tuple(map(_name, [names] if isinstance(names, str) else names)),
     "args": lambda words: tuple(map(str, words)),
+    "env": lambda variables: {name: str(value) for name, value in variables.items()},
 }

@@ -1,0 +1,140 @@
+"""sparkserve.toml: named models, and the defaults that they share."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sparkserve import disk
+from sparkserve.catalog import documents
+from sparkserve.core.errors import InputError
+from sparkserve.store import formats
+
+NAME = "sparkserve.toml"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Config:
+    """Values are as the user wrote them."""
+
+    path: Path
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+def location() -> Path:
+    """The file in this folder, else the user's. With neither, a new one goes in this folder."""
+    places = Path.cwd() / NAME, disk.config_folder() / NAME
+    return next(filter(os.path.lexists, places), places[0])
+
+
+def load(path: Path | None = None) -> Config:
+    path = path or location()
+    return _checked(documents.parse(path), path) if os.path.lexists(path) else Config(path)
+
+
+def add(name: str, values: Mapping[str, Any], path: Path | None = None) -> Path:
+    """Write an entry, or set these keys in the one that has the same name and model. Unset values are left out."""
+    import tomlkit
+
+    path = path or location()
+    values = {key: _plain(value) for key, value in given(values).items()}
+    with disk.locked(path.resolve()):
+        model = load(path).models.get(name, {}).get("model")
+        if model and values.get("model", model) != model:
+            message = f"{path} already has a model called {name}, which is {model}."
+            raise InputError(message, "Give this one another --name, or edit that entry.", code="name-taken")
+        before = path.read_bytes() if path.exists() else f"version = {VERSION}\n".encode()
+        document = tomlkit.parse(disk.decode(before, path).rstrip("\n") + "\n")
+        _set(document, name, values)
+        text = tomlkit.dumps(document)
+        _require_whole(text, name, values, path)
+        mark = "\ufeff" * before.startswith(codecs.BOM_UTF8)
+        disk.write(path, mark + text.replace("\n", "\r\n" if b"\r\n" in before else "\n"))
+    return path
+
+
+def given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the options that were left unset."""
+    return {key: v for key, v in values.items() if v is not None and v is not False and v not in ((), [], {})}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
+
+
+def _set(document: Any, name: str, values: Mapping[str, Any]) -> None:
+    import tomlkit
+    from tomlkit.items import InlineTable
+
+    if "models" not in document:
+        document["models"] = tomlkit.table(is_super_table=True)
+    models = document["models"]
+    is_new = name not in models
+    entry = (tomlkit.inline_table() if isinstance(models, InlineTable) else tomlkit.table()) if is_new else models[name]
+    for key in sorted(values, key=lambda key: key != "model"):
+        spelling, value = next((old for old in entry if old.replace("-", "_") == key), key), values[key]
+        if isinstance(value, dict):
+            entry.setdefault(spelling, tomlkit.inline_table())
+            entry[spelling].update(value)
+        elif entry.get(spelling) != value:
+            entry[spelling] = value
+    if is_new:
+        models[name] = entry
+
+
+def _require_whole(text: str, name: str, values: Mapping[str, Any], path: Path) -> None:
+    """An edit that does not read back, or that disturbs another entry, must never reach the disk."""
+    before = load(path)
+    try:
+        after = _checked(tomllib.loads(text.encode().decode()), path)
+    except (tomllib.TOMLDecodeError, UnicodeError):
+        after = Config(path)
+    others = {**after.models, name: None} == {**before.models, name: None} and after.defaults == before.defaults
+    if not (others and values.keys() <= after.models.get(name, {}).keys()):
+        message = f"{name} cannot be written to {path}, which was left as it is."
+        raise InputError(message, "Give each model a [models.NAME] table there, and use only UTF-8 text.")
+
+
+def _checked(document: dict[str, Any], path: Path) -> Config:
+    formats.require_known(document, VERSION, path)
+    if "defaults" in document:
+        document["defaults"] = _respelled(document["defaults"], "defaults", path)
+    if isinstance(models := document.get("models"), dict):
+        for name, entry in models.items():
+            _require_one_name(name, entry, path)
+            models[name] = _respelled(entry, f"models.{name}", path)
+    if stray := next((key for key, value in document.items() if _is_stray(key, value)), None):
+        message = f"{path}: unknown key {stray} at the top of the file."
+        raise InputError(message, "Options go under [defaults] or [models.NAME].")
+    documents.validate(document, "config", path)
+    return Config(path, document.get("defaults", {}), document.get("models", {}))
+
+
+def _is_stray(key: str, value: Any) -> bool:
+    return not key.startswith(("ver", "defaults", "models")) and not isinstance(value, dict)
+
+
+def _respelled(table: Any, place: str, path: Path) -> Any:
+    """Keys may have the dashes of the options that they mirror."""
+    if not isinstance(table, dict):
+        return table
+    if twice := next((key for key in table if "-" in key and key.replace("-", "_") in table), None):
+        raise InputError(f"{path}: {place} has both {twice} and {twice.replace('-', '_')}.", "Keep one of them.")
+    return {key.replace("-", "_"): value for key, value in table.items()}
+
+
+def _require_one_name(name: str, entry: Any, path: Path) -> None:
+    """TOML reads [models.qwen3.5] as a table inside a table."""
+    whole = name
+    while isinstance(entry, dict) and "model" not in entry and entry:
+        part, entry = next(iter(entry.items()))
+        whole += f".{part}"
+    if whole != name and isinstance(entry, dict) and "model" in entry:
+        raise InputError(f"{path}: the name in models.{whole} has a dot.", f'Quote it: [models."{whole}"]')
