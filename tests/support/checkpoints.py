@@ -34,6 +34,8 @@ def _moe(experts, active, width):
 
 
 _LLAMA = ("LlamaForCausalLM", "llama")
+_DEEPSEEK = ("DeepseekV2ForCausalLM", "deepseek_v2")
+_W4A4 = {"quantization_config": nvfp4()}
 _DELTA_NET = {"head_dim": 256, "linear_num_value_heads": 32, "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1}
 _HYBRID = _config(
     "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", 40, 2048, 16, 2, 512, 248320, 262144, **_DELTA_NET
@@ -45,11 +47,11 @@ _LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 MODELS = {
     "tiny": (_config(*_LLAMA, 2, 64, 4, 2, 128, 256, 2048), "bf16"),
     "dense-8b": (_config(*_LLAMA, 32, 4096, 32, 8, 14336, 128256, 131072), "bf16"),
-    "dense-105b-nvfp4": (_config(*_LLAMA, 120, 8192, 64, 8, 28672, 128256, 131072, quantization_config=nvfp4()), "nvfp4"),
+    "dense-105b-nvfp4": (_config(*_LLAMA, 120, 8192, 64, 8, 28672, 128256, 131072, **_W4A4), "nvfp4"),
     "hybrid": (_HYBRID | _moe(8, 2, 16384) | {"quantization_config": nvfp4(kv=True)}, "nvfp4"),
     "hybrid-w4a16": (_HYBRID | _moe(8, 2, 16384) | {"quantization_config": nvfp4(activations=False)}, "nvfp4"),
     "sliding": (_config("GptOssForCausalLM", "gpt_oss", 24, 2880, 64, 8, 2880, 201088, 131072, **_WINDOWS), "bf16"),
-    "latent": (_config("DeepseekV2ForCausalLM", "deepseek_v2", 27, 2048, 16, 16, 10944, 102400, 163840, **_LATENT), "bf16"),
+    "latent": (_config(*_DEEPSEEK, 27, 2048, 16, 16, 10944, 102400, 163840, **_LATENT), "bf16"),
     "dflash": (_config("DFlashDraftModel", "qwen3", 5, 4096, 32, 8, 12288, 128256, 131072, dflash_config={}), "bf16"),
 }  # fmt: skip
 
