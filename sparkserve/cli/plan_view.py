@@ -28,12 +28,12 @@ def summary(plan: Plan) -> Iterator[str]:
 
 
 def decisions(plan: Plan) -> Iterator[str]:
-    """Decisions that share a reason share a line."""
+    """A reason that several decisions share stands once."""
     rows = [(decision.setting, _value(decision), decision.why) for decision in plan.decisions]
     left = max((len(setting) + len(value) for setting, value, _ in rows), default=0) + 3
     for (setting, value, why), before in zip(rows, [("", "", ""), *rows], strict=False):
         label = f"  {setting} {click.style(value, bold=True)}{' ' * (left - len(setting) - len(value) - 1)}"
-        yield from output.hanging(label, '"' if why == before[2] else why)
+        yield from [label.rstrip()] if why == before[2] else output.hanging(label, why)
 
 
 def command_lines(command: Command) -> Iterator[str]:

@@ -34,7 +34,8 @@ class Table:
 
     def accepts(self, name: str, value: str) -> bool:
         flag = self.flags.get(name)
-        return flag is not None and (not flag.choices or plain(value) in map(plain, flag.choices))
+        spell = plain if self.engine == "vllm" and name.endswith("-backend") else str
+        return flag is not None and (not flag.choices or spell(value) in map(spell, flag.choices))
 
 
 def plain(value: str) -> str:

@@ -130,8 +130,8 @@ def _split(words: Sequence[str], table: Table) -> list[Argument]:
             continue
         spelling, equals, inline = word.partition("=")
         spelling, _, key = spelling.partition(".")
-        if level := re.fullmatch(r"(-O)(\d)", spelling):
-            spelling, equals, inline = level[1], "=", level[2]
+        if level := re.fullmatch(r"-O(\d?)", spelling):  # vLLM's shorthand
+            spelling, equals, inline = "--optimization-level", equals or level[1], inline or level[1]
         spelling = spelling.replace("_", "-")
         matches = table.matches(spelling)
         flag = matches[0] if len(matches) == 1 else spelling

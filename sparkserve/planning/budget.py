@@ -59,7 +59,7 @@ def claim(facts: Facts, request: Request, effective: Settings, probe: Memory, di
     if modest:
         steps = min(steps, math.ceil((need - probe.outside_bytes) / base * scale))
     fraction = min(max(steps, 1), scale) / scale
-    return Decision("memory_fraction", fraction, f"Of {engine.fraction_of}. {why}", POLICY)
+    return Decision("memory_fraction", fraction, f"{why} It counts from {engine.fraction_of}.", POLICY)
 
 
 def compilers(facts: Facts, memory: Memory) -> Decision:

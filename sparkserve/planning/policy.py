@@ -91,8 +91,7 @@ class _Search:
         for small_batch, digits in ((False, 2), (False, 4), (True, 2), (True, 4)):
             plans = []
             for sequences in self._sequences(point):
-                policy = (*self._policy(point, small_batch), sequences)
-                plans.append(build(self.facts, self.request, Candidate(tuple(self._asked(point)), policy, digits)))
+                plans.append(self._build(point, sequences, small_batch, digits))
                 if fits(plans[-1]) and self._holds_its_sequences(plans[-1]):
                     return plans[-1]
             if fitting := [plan for plan in plans if fits(plan)]:
@@ -103,6 +102,11 @@ class _Search:
             if memory.request_bytes - memory.kv_bytes > memory.overhead_bytes + memory.request_bytes * self._windowed:
                 break
         return min(tried, key=memory_verdict)
+
+    def _build(self, point: _Point, sequences: Decision, small_batch: bool, digits: int) -> Plan:
+        asked, policy = [*self._asked(point)], [*self._policy(point, small_batch)]
+        (asked if self.request.users else policy).append(sequences)
+        return build(self.facts, self.request, Candidate(tuple(asked), tuple(policy), digits))
 
     @property
     def _windowed(self) -> bool:
@@ -132,8 +136,6 @@ class _Search:
         yield from self.parallel
         if request.context:
             yield Decision("context", request.context, "You asked for it.", YOU)
-        if request.text_only and self.facts.checkpoint.weights.vision:
-            yield Decision("text_only", True, "You asked to leave out the vision tower.", YOU)
         if request.trust_remote_code:
             yield Decision("trust_remote_code", True, "You allowed the model's own code.", YOU)
         if request.draft == "off":
@@ -153,6 +155,8 @@ class _Search:
         if point.draft and not self.request.draft:
             why = "The checkpoint holds MTP tensors" if point.draft == "mtp" else "A draft is known for this model"
             yield from self._draft(point, f"{why}, and it fits.", POLICY)
+        if self.request.text_only and checkpoint.weights.vision:  # here, so that a rule can say where it cannot be had
+            yield Decision("text_only", True, "You asked to leave out the vision tower.", YOU)
         if small_batch:
             yield Decision("batched_tokens", _SMALL_BATCH, "A smaller batch makes room for the context.", POLICY)
 

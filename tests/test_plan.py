@@ -1,0 +1,255 @@
+"""The default policy and the rules, through `sparkserve plan`."""
+
+import json
+import shlex
+
+import pytest
+
+import sparkserve
+from sparkserve.core.units import GIB
+from support import checkpoints
+from support.engines import environment
+
+
+@pytest.fixture
+def plan(cli, model):
+    def run(name, *words, on="h100", engine="vllm", version="0.32.0"):
+        folder = model(name) if isinstance(name, str) else name
+        return cli("plan", folder, "--json", "--hardware", on, "--engine", engine, "--engine-version", version, *words)
+
+    return run
+
+
+def test_discrete_gpu_is_taken_whole(plan):
+    result = plan("dense-8b")
+    assert (result.code, result.json["verdict"]) == (0, "fits")
+    wanted = {"--max-model-len": "131072", "--gpu-memory-utilization": "0.92", "--host": "127.0.0.1"}
+    assert wanted.items() <= result.flags.items()
+    assert not {"--kv-cache-dtype", "--trust-remote-code"} & result.flags.keys()
+    assert all(decision["why"] and decision["source"] for decision in result.json["decisions"])
+    # 8.03 G parameters less the embedding, at 2 bytes each, over 3,350 GB/s
+    assert result.json["decode_ceiling_tok_s"] == pytest.approx(3350 / (2 * 7.505), rel=0.01)
+
+
+def test_fraction_is_of_what_others_leave(plan):
+    assert plan("dense-8b", "--free-memory", "40GiB").flags["--gpu-memory-utilization"] == "0.46"
+    sglang = plan("dense-8b", "--free-memory", "70GiB", engine="sglang", version="0.5.23")
+    assert sglang.flags["--mem-fraction-static"] == "0.92"
+
+
+def test_unified_memory_gets_only_the_need(plan):
+    result = plan("dense-8b", on="dgx-spark")
+    assert 0.3 < float(result.flags["--gpu-memory-utilization"]) < 0.4
+    assert (result.json["env"]["CUTE_DSL_ARCH"], result.json["env"]["MAX_JOBS"]) == ("sm_121a", "4")
+    assert plan("dense-8b", "--memory", "max", on="dgx-spark").flags["--gpu-memory-utilization"] == "0.83"
+    assert plan("dense-8b", "--memory", "61GiB", on="dgx-spark").flags["--gpu-memory-utilization"] == "0.5"
+    assert plan("dense-8b", "--memory", "109GiB", on="dgx-spark").json["verdict"] == "no"
+
+
+def test_context_shrinks_to_the_ladder_unless_it_was_given(plan):
+    assert plan("dense-105b-nvfp4", version="0.25.1").flags["--max-model-len"] == "24576"
+    refused = plan("dense-105b-nvfp4", "--context", "128K")
+    assert (refused.code, refused.flags["--max-model-len"]) == (3, "131072")
+    assert refused.json["memory"]["weights_bytes"] > 57 * GIB
+    assert "--context 24576" in refused.advice
+    assert "--gpus 2" in refused.advice
+
+
+def test_fp8_kv_only_when_needed_and_enough(plan):
+    def dtype(*words):
+        return plan("dense-105b-nvfp4", "--context", "32K", *words, on="dgx-spark").flags.get("--kv-cache-dtype")
+
+    assert [dtype(), dtype("--users", "4"), dtype("--users", "64")] == [None, "fp8", None]
+    assert dtype("--users", "4", "--", "--kv-cache-dtype", "auto") == "auto"
+    assert plan("hybrid", engine="sglang", version="1.0.1").flags["--kv-cache-dtype"] == "fp8_e4m3"
+
+
+def test_says_how_many_users_fit(plan):
+    result = plan("dense-8b", "--users", "32")
+    assert (result.json["verdict"], result.flags["--max-num-seqs"]) == ("fits", "32")
+    assert "Of 32 users, 3.5 fit" in result.advice
+
+
+def test_mtp_needs_tensors_and_few_users(plan, tmp_path):
+    assert json.loads(plan("hybrid").flags["--speculative-config"]) == {"method": "mtp", "num_speculative_tokens": 2}
+    for words in (("--users", "9"), ("--draft", "off")):
+        assert "--speculative-config" not in plan("hybrid", *words).flags
+    tensors = checkpoints.tensors_of(*checkpoints.MODELS["hybrid"])
+    stripped = checkpoints.write(tmp_path / "m", "hybrid", tensors={k: v for k, v in tensors.items() if "mtp" not in k})
+    assert "--speculative-config" not in plan(stripped).flags
+    assert plan(stripped, "--draft", "mtp").codes[0] == "no-mtp"
+
+
+def test_named_draft_is_counted_and_never_dropped(plan, model):
+    alone, drafted = plan("dense-8b"), plan("dense-8b", "--draft", model("dflash"))
+    config = json.loads(drafted.flags["--speculative-config"])
+    assert config == {"method": "dflash", "model": str(model("dflash")), "num_speculative_tokens": 7}
+    assert drafted.json["memory"]["weights_bytes"] - alone.json["memory"]["weights_bytes"] > 1.7 * GIB
+    cramped = plan("dense-8b", "--draft", model("dflash"), "--context", "48K", "--total-memory", "24GiB")
+    assert cramped.json["verdict"] != "fits"
+    assert "--draft off" in cramped.advice
+    assert plan("dense-8b", "--draft", model("dflash"), engine="sglang", version="0.5.9").code == 3
+
+
+def test_dflash_gets_a_batch_that_holds_its_slots(plan, model):
+    result = plan("dense-8b", "--draft", model("dflash"), "--users", "512", on="dgx-spark", version="0.25.1")
+    assert int(result.flags["--max-num-batched-tokens"]) > 6 * 512
+
+
+def test_text_only_saves_the_tower(plan):
+    saved = (
+        plan("hybrid").json["memory"]["weights_bytes"] - plan("hybrid", "--text-only").json["memory"]["weights_bytes"]
+    )
+    assert saved == GIB / 2
+    sglang = plan("hybrid", "--text-only", engine="sglang", version="1.0.1")
+    assert (sglang.code, sglang.codes) == (0, ["text-only"])
+    assert "--language-model-only" not in sglang.flags
+
+
+def test_kernels_follow_the_release(plan):
+    old = plan("dense-105b-nvfp4", on="dgx-spark", version="0.20.2rc1.dev53+g01b9b5af6")
+    assert (old.json["env"]["VLLM_NVFP4_GEMM_BACKEND"], old.flags["--attention-backend"]) == ("marlin", "flashinfer")
+    assert "VLLM_NVFP4_GEMM_BACKEND" not in plan("dense-105b-nvfp4", on="dgx-spark").json["env"]
+    assert plan("dense-105b-nvfp4", on="dgx-spark", version="0.19.0").codes[0] == "engine-too-old"
+    hybrid = plan("hybrid", "--draft", "off", on="rtx-pro-6000", engine="sglang", version="0.5.9")
+    assert (hybrid.flags["--attention-backend"], hybrid.flags["--fp4-gemm-backend"]) == ("triton", "flashinfer_cudnn")
+    assert int(hybrid.flags["--max-mamba-cache-size"]) == 3 * int(hybrid.flags["--max-running-requests"])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "template", "vllm", "sglang"),
+    [
+        ("llama", "tools <|python_tag|>", ("llama3_json", None), ("llama3", None)),
+        ("llama", "{{ messages }}", (None, None), (None, None)),
+        ("qwen2", "<tool_call>", ("hermes", None), ("qwen", None)),
+        ("qwen3", "<tool_call> enable_thinking", ("hermes", "qwen3"), ("qwen", "qwen3")),
+        ("qwen3_moe", "<tool_call> <function=", ("qwen3_coder", None), ("qwen3_coder", None)),
+        ("gpt_oss", None, ("openai", "openai_gptoss"), ("gpt-oss", "gpt-oss")),
+        ("glm4_moe", "tools think", ("glm45", "glm45"), ("glm", "glm45")),
+        ("minimax_m2", None, ("minimax_m2", "minimax_m2"), ("minimax-m2", "minimax")),
+        ("nemotron_h", None, ("qwen3_coder", "nemotron_v3"), ("qwen3_coder", "nemotron_3")),
+        ("deepseek_v3", "tool thinking", ("deepseek_v31", "deepseek_v3"), ("deepseekv31", "deepseek-v3")),
+        ("mistral", "[TOOL_CALLS]", ("mistral", None), ("mistral", None)),
+        ("kimi_k2", "tools", ("kimi_k2", None), ("kimi_k2", None)),
+        ("gemma4", None, ("gemma4", "gemma4"), ("gemma4", "gemma4")),
+        ("laguna", None, ("poolside_v1", "poolside_v1"), ("poolside_v1", "poolside_v1")),
+    ],
+)
+def test_parsers_by_family_and_template(plan, tmp_path, model_type, template, vllm, sglang):
+    folder = checkpoints.write(tmp_path / "m", model_type=model_type, template=template)
+    for flags, wanted in ((plan(folder).flags, vllm), (plan(folder, engine="sglang", version="1.0.1").flags, sglang)):
+        assert (flags.get("--tool-call-parser"), flags.get("--reasoning-parser")) == wanted
+
+
+def test_users_flags_win_and_count(plan):
+    result = plan("dense-8b", "--context", "8K", "--", "--max_model_len=4K", "--kv-cache-dtype", "fp8", "--novel", "1")
+    assert result.json["argv"][-5:] == ["--max_model_len=4K", "--kv-cache-dtype", "fp8", "--novel", "1"]
+    assert "--max-model-len" not in result.flags
+    assert result.json["memory"]["request_bytes"] == 4096 * 32 * 8 * 256
+    assert (result.code, result.codes) == (0, ["unknown-flag"])
+
+
+def test_shell_variables_are_the_users_too(plan, monkeypatch):
+    monkeypatch.setenv("MAX_JOBS", "9")
+    monkeypatch.setenv("VLLM_API_KEY", "s3cret")
+    result = plan("dense-8b", on="dgx-spark")
+    assert result.json["env"]["MAX_JOBS"] == "9"
+    assert "s3cret" not in result.out
+
+
+def test_several_gpus(plan):
+    assert plan("dense-105b-nvfp4", "--gpus", "4", on="rtx-5090").flags["--tensor-parallel-size"] == "4"
+    uneven = plan("dense-105b-nvfp4", "--gpus", "3", on="rtx-5090").flags
+    assert (uneven.get("--tensor-parallel-size"), uneven["--pipeline-parallel-size"]) == (None, "3")
+    assert plan("dense-8b", "--gpus", "2", on="dgx-spark").code == 2
+
+
+def test_detected_machine_uses_the_fewest_and_freest(plan, cli, tmp_path):
+    machine = cli("hardware", "--hardware", "rtx-5090", "--json").json
+    gpus = [machine["gpus"][0] | {"index": index} for index in range(4)]
+    gpus[0]["free_bytes"] -= 4 * GIB
+    (tmp_path / "four.json").write_text(json.dumps(machine | {"gpus": gpus, "detected": True}))
+    small = plan("dense-8b", on="four.json")
+    assert (small.json["env"]["CUDA_VISIBLE_DEVICES"], small.flags.get("--tensor-parallel-size")) == ("1", None)
+    assert plan("dense-105b-nvfp4", on="four.json").flags["--tensor-parallel-size"] == "4"
+
+
+def test_remote_code(plan, tmp_path):
+    auto_map = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    assert plan(checkpoints.write(tmp_path / "native", auto_map=auto_map)).code == 0
+    own = checkpoints.write(tmp_path / "own", auto_map=auto_map, architectures=["OwnForCausalLM"], model_type="own")
+    assert (plan(own).code, plan(own).codes[0]) == (3, "remote-code")
+    assert "--trust-remote-code" in plan(own).advice
+    assert "--trust-remote-code" in plan(own, "--trust-remote-code").flags
+
+
+def test_unknown_is_a_warning_and_too_old_a_refusal(plan, tmp_path):
+    novel = checkpoints.write(tmp_path / "novel", architectures=["NovelForCausalLM"], layer_types=["warp", "warp"])
+    assert (plan(novel).code, sorted(plan(novel).codes)) == (0, ["assumed", "unknown-architecture"])
+    laguna = checkpoints.write(tmp_path / "laguna", architectures=["LagunaForCausalLM"])
+    assert plan(laguna, version="0.20.2").code == 3
+    assert "0.25.1" in plan(laguna, version="0.20.2").advice
+    for nearest_only in ("0.22.0", "0.1.dev1+g9759e3b06"):
+        result = plan(laguna, version=nearest_only)
+        assert (result.code, "unknown-release" in result.codes) == (0, True)
+
+
+def test_context_beyond_the_model(plan, tmp_path):
+    assert plan("tiny", "--context", "4096").codes == ["context-too-long"]
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}
+    assert plan(checkpoints.write(tmp_path / "m", rope_scaling=yarn), "--context", "8K").code == 0
+
+
+def test_chooses_between_installed_engines(cli, model, tmp_path, monkeypatch):
+    folders = [environment(tmp_path / "a", "vllm", "0.20.2"), environment(tmp_path / "b", "sglang", "0.5.23")]
+    monkeypatch.setenv("PATH", ":".join(f"{folder}/bin" for folder in folders))
+    laguna = checkpoints.write(tmp_path / "laguna", architectures=["LagunaForCausalLM"])
+    for folder, engine in ((model(), "vllm"), (laguna, "sglang")):
+        result = cli("plan", folder, "--hardware", "h100", "--json").json
+        assert result["engine"] == engine
+        assert "installed too" in result["decisions"][0]["why"]
+
+
+def test_without_a_gpu_the_demo_engine_is_named_as_one(cli, model):
+    result = cli("plan", model(), "--json")
+    assert (result.json["argv"][:3], result.codes) == (["transformers", "serve", str(model())], ["demo-engine"])
+    assert "--served-model-name" not in result.flags
+
+
+def test_text_is_one_screen_with_a_command_to_paste(cli, tmp_path):
+    words = ("plan", checkpoints.write(tmp_path / "it's $(a) [b]", "hybrid"), "--hardware", "dgx-spark")
+    text, document = cli(*words).out, cli(*words, "--json").json
+    assert len(text.splitlines()) <= 40
+    assert all(part in text for part in ("fits: it's $(a) [b]", "█ weights", "tok/s"))
+    assert shlex.split(text.split("\n\n")[2].replace("\\\n", ""))[len(document["env"]) :] == document["argv"]
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (("--context", "lots"), "--context"),
+        (("--users", "0"), "--users"),
+        (("--memory", "60"), "60GiB"),
+        (("--hardware", "dgx-sprak"), "dgx-spark"),
+        (("--engine", "vlm"), "vllm"),
+        (("--engine-version", "latest"), "0.25.1"),
+        (("--engine-path", "nowhere"), "nowhere"),
+        (("--free-memory", "1TiB"), "--free-memory"),
+        (("--max-model-len", "1"), "after --"),
+        (("--", "stray"), "stray"),
+        (("--", "--port", "http"), "port"),
+    ],
+)
+def test_bad_options(cli, model, words, named):
+    result = cli("plan", model(), "--json", "--hardware", "h100", *words)
+    assert (result.code, result.json["schema"]) == (2, 1)
+    assert named in result.advice
+
+
+def test_python_api(cli, model):
+    options = {"hardware": "h100", "context": "1K", "args": ["--seed", 7]}
+    made = sparkserve.plan(model(), **options)
+    assert made == cli("plan", model(), "--json", "--hardware", "h100", "--context", "1K", "--", "--seed", "7").json
+    assert sparkserve.check(made["argv"], hardware="h100")["verdict"] == "fits"
+    with pytest.raises(sparkserve.SparkserveError, match="contxt"):
+        sparkserve.plan(model(), contxt=1)
