@@ -30,8 +30,8 @@ WRITE_MODEL = """
 import pathlib, sys
 from support import checkpoints
 experts = int(sys.argv[2])
-changes = dict(num_hidden_layers=48, num_experts=experts, num_experts_per_tok=8, moe_intermediate_size=131072 // experts)
-changes |= dict(quantization_config=checkpoints.nvfp4())
+changes = dict(num_hidden_layers=48, num_experts=experts, num_experts_per_tok=8)
+changes |= dict(moe_intermediate_size=131072 // experts, quantization_config=checkpoints.nvfp4())
 tensors = checkpoints.tensors_of(checkpoints.MODELS["dense-8b"][0] | changes, "nvfp4")
 checkpoints.write(pathlib.Path(sys.argv[1]), "dense-8b", tensors=tensors, shards=experts // 16, **changes)
 """

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support.commands import TEST_MODEL
-from support.engines import wait_for
 
 from sparkserve.runtime import supervisor
 from sparkserve.store import servers
+from support.commands import TEST_MODEL
+from support.engines import wait_for
 
 pytestmark = pytest.mark.full
 

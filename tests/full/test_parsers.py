@@ -6,11 +6,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import checkpoints
 
 import sparkserve
 from sparkserve.engines import registry, releases
 from sparkserve.planning.rules import is_dead
+from support import checkpoints
 
 pytestmark = pytest.mark.full
 
