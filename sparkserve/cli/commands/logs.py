@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 import time
@@ -16,21 +17,27 @@ from sparkserve.store import servers
 @options.as_json
 def command(name: str | None, follow: bool) -> None:
     """Print the engine's log, of a server that has ended too. With no NAME, the latest."""
-    path = _log(name)
+    path = find(name)
     if output.wants_json():
         return output.result({"path": str(path), "text": path.read_text(errors="replace")}, [])
-    stdout = sys.stdout.buffer
-    with path.open("rb") as log:
+    log = path.open("rb")
+    try:
         while True:
             alive = follow and any(server.log == path for server in servers.running())
-            shutil.copyfileobj(log, stdout)
-            stdout.flush()
-            if not alive:
+            replaced = follow and path.exists() and not os.path.samestat(path.stat(), os.fstat(log.fileno()))
+            shutil.copyfileobj(log, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+            if replaced:  # it was full, or a retry began
+                log.close()
+                log = path.open("rb")
+            elif not alive:
                 return None
             time.sleep(0.2)
+    finally:
+        log.close()
 
 
-def _log(name: str | None) -> Path:
+def find(name: str | None) -> Path:
     if name is None:
         paths = [server.log for server in sorted(servers.running(), key=lambda s: s.started)] or servers.logs()
         if not paths:

@@ -1,0 +1,178 @@
+"""Finds why an engine failed in its log: the root cause first, past the errors that only wrap it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from sparkserve.core.command import HIDDEN
+from sparkserve.core.engine import Engine
+from sparkserve.core.errors import SparkserveError
+from sparkserve.core.finding import Finding, Level
+from sparkserve.engines import registry
+from sparkserve.runtime import records, signatures
+from sparkserve.runtime.records import CHATTER, WARNED, Block
+from sparkserve.runtime.signatures import Retry, Signature
+
+UNKNOWN = "unknown-error"
+
+_READY = re.compile(r"Application startup complete|fired up and ready to roll")
+_EXCEPTION = re.compile(
+    r"^(?:sparkserve: )?(?:[\w.]{0,200}(?:Error|Exception)(?::|$)|[\w .-]{0,40}\berror:|Fatal Python error)", re.M
+)
+_SECRET = re.compile(r"""(?i)((?:api[_-]key|hf[_-]token)['"]?[=: ]+\[?['"]?|Bearer |\bhf_(?=\w{30}))[^\s'",\]]+""")
+_LONGEST_EVIDENCE = 600
+_NEARBY = 1500
+_MOST_MATCHES = 50  # of one pattern in one block
+_RANKS = {"cause": 0, UNKNOWN: 1, "symptom": 2, "wrapper": 3, "warning": 4}
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str  # its signature's
+    level: Level
+    code: str
+    why: str
+    fix: str
+    evidence: str
+    values: Mapping[str, str] = field(default_factory=dict)
+    retry: tuple[Retry, ...] = ()
+    source: str = ""
+
+    @property
+    def finding(self) -> Finding:
+        return Finding(self.level, self.code, f"{self.why}\n  {self.evidence}", self.fix)
+
+
+class Failure(SparkserveError):
+    """A start or a server that failed, with what its log says of it."""
+
+    def __init__(self, headline: str, causes: list[Cause], log: Path, *, code: str) -> None:
+        self.cause = cause = next((each for each in causes if each.level == "error"), None)
+        message, fix = f"{headline}\n  {cause.evidence}" if cause else headline, f"The whole log is {log}"
+        if cause and cause.code != UNKNOWN:
+            message, fix = f"{message}\n{cause.why}\n{fix}", cause.fix
+        super().__init__(message, fix, code=code)
+
+
+@dataclass(frozen=True)
+class _Hit:
+    signature: Signature | None  # none for an exception that no signature knows
+    place: tuple[int, int]  # the block, and the record in it
+    evidence: str
+    values: Mapping[str, str]
+    warned: bool
+
+    @property
+    def kind(self) -> str:
+        return self.signature.kind if self.signature else UNKNOWN
+
+
+def of_file(path: Path, engine: Engine | None = None, *, died: bool = False) -> list[Cause]:
+    with path.open("rb") as stream:
+        return of_stream(stream, engine, died=died)
+
+
+def of_stream(stream: BinaryIO, engine: Engine | None = None, *, died: bool = False) -> list[Cause]:
+    """`died` says that the engine is known to have failed, whatever the log shows."""
+    search = _Search(signatures.known())
+    for number, block in enumerate(records.blocks(stream)):
+        search.read(number, block)
+    causes = search.causes(engine, died)
+    return [search.last_words(), *causes] if died and all(cause.level != "error" for cause in causes) else causes
+
+
+class _Search:
+    def __init__(self, known: list[Signature]) -> None:
+        self.known = known
+        self.hits: dict[Signature | None, _Hit] = {}  # the first of each since the server was last ready
+        self.survived: dict[Signature | None, _Hit] = {}
+        self.ready: tuple[int, int] | None = None
+        self.met: set[str] = set()  # of the signatures' `needs`
+        self.mentions = dict.fromkeys(registry.engines(), 0)
+        self.end = ""
+
+    def read(self, number: int, block: Block) -> None:
+        text = block.spaced
+        self.end = (self.end + "\n" + text[-2000:])[-2000:]
+        for name in self.mentions:
+            self.mentions[name] += text.lower().count(name)
+        self.met |= {s.needs for s in self.known if s.needs and signatures.pattern(s.needs).search(text)}
+        if ready := [match.start() for match in _READY.finditer(text)]:
+            self.ready = number, text.count("\n", 0, ready[-1])
+            self.survived, self.hits = self.hits | self.survived, {}
+        hits = [hit for signature in self.known for hit in _hits(signature, number, block)]
+        explained = {hit.place for hit in hits if hit.signature and not hit.signature.needs}
+        exceptions = (_hit(None, number, text, match) for _, match in _first(_EXCEPTION, text))
+        for hit in sorted([*hits, *(hit for hit in exceptions if hit.place not in explained)], key=_merit):
+            kept = self.survived if self.ready and hit.place < self.ready else self.hits
+            if hit.signature not in kept or (kept[hit.signature].warned and not hit.warned):
+                kept[hit.signature] = hit
+
+    def causes(self, engine: Engine | None, died: bool) -> list[Cause]:
+        named = max((name for name, each in registry.engines().items() if not each.demo), key=self.mentions.__getitem__)
+        engine = engine or (registry.named(named) if self.mentions[named] else None)
+        hits = [hit for hit in self.hits.values() if self._holds(hit)]
+        # A server that is up logs the errors of bad requests, and carries on.
+        died = died or not self.ready or any(hit.kind in ("symptom", "wrapper") and not hit.warned for hit in hits)
+        hits = [hit for hit in hits if hit.signature or died]
+        hits.sort(key=lambda hit: (hit.warned, _RANKS[hit.kind], hit.place, self._order(hit)))
+        if hits and hits[0].kind != "wrapper" and not hits[0].warned:
+            hits = [hit for hit in hits if hit.kind != "wrapper" and (hit.signature or hit is hits[0])]
+        earlier = [hit for hit in self.survived.values() if hit.kind in ("cause", "warning") and self._holds(hit)]
+        found: dict[object, Cause] = {}
+        for hit in (*hits, *(replace(hit, warned=True) for hit in sorted(earlier, key=self._order))):
+            cause = _cause(hit, engine)
+            if all(cause.code != other.code for other in found.values()):
+                found.setdefault(hit.place, cause)
+        return list(found.values())
+
+    def last_words(self) -> Cause:
+        lines = [line.strip(WARNED + CHATTER) for line in self.end.splitlines() if line.strip()][-6:]
+        return _cause(_Hit(None, (0, 0), "\n  ".join(map(_shown, lines)), {}, False), None)
+
+    def _holds(self, hit: _Hit) -> bool:
+        return not (hit.signature and hit.signature.needs) or hit.signature.needs in self.met
+
+    def _order(self, hit: _Hit) -> int:
+        return self.known.index(hit.signature) if hit.signature else len(self.known)
+
+
+def _merit(hit: _Hit) -> tuple[tuple[int, int], int]:
+    return hit.place, -len(hit.values)
+
+
+def _first(pattern: re.Pattern[str], text: str) -> "zip[tuple[int, re.Match[str]]]":
+    return zip(range(_MOST_MATCHES), pattern.finditer(text), strict=False)
+
+
+def _hits(signature: Signature, number: int, block: Block) -> list[_Hit]:
+    readings = dict.fromkeys((block.spaced, block.glued))
+    patterns = [signatures.pattern(text) for text in signature.match]
+    return [_hit(signature, number, text, m) for text in readings for each in patterns for _, m in _first(each, text)]
+
+
+def _hit(signature: Signature | None, number: int, text: str, match: re.Match[str]) -> _Hit:
+    start, end = text.rfind("\n", 0, match.start()) + 1, text.find("\n", match.end())
+    nearby = text[max(start, match.start() - _NEARBY) : match.end() + _NEARBY]
+    details = (signatures.pattern(each).search(nearby) for each in (signature.details if signature else ()))
+    values = {name: value for m in (*details, match) if m for name, value in m.groupdict().items() if value}
+    begin = start if match.end() - start < _LONGEST_EVIDENCE else max(start, match.start() - 100)
+    evidence = text[begin : len(text) if end < 0 else end].lstrip(WARNED + CHATTER)
+    values = {name: " ".join(_shown(value).split()) for name, value in values.items()}
+    return _Hit(signature, (number, text.count("\n", 0, start)), _shown(evidence), values, text[start] == WARNED)
+
+
+def _shown(text: str) -> str:
+    return _SECRET.sub(rf"\1{HIDDEN}", text[:_LONGEST_EVIDENCE]).strip()
+
+
+def _cause(hit: _Hit, engine: Engine | None) -> Cause:
+    if not (signature := hit.signature):
+        fix = "Search the engine's issue tracker for that line. To rule out your flags, start with: sparkserve up MODEL"
+        return Cause(UNKNOWN, "error", UNKNOWN, "The first error is not one that sparkserve knows.", fix, hit.evidence)
+    engine = registry.engines().get(signature.engine or "", engine)
+    why, fix = (signatures.fill(text, hit.values, engine) for text in (signature.why, signature.fix))
+    level: Level = "warning" if hit.warned or hit.kind == "warning" else "error"
+    return Cause(hit.kind, level, signature.code, why, fix, hit.evidence, hit.values, signature.retry, signature.source)
