@@ -12,16 +12,18 @@ import click
 from sparkserve.catalog import templates
 from sparkserve.cli import output
 from sparkserve.cli.commands import ps
-from sparkserve.core.units import GIB
+from sparkserve.cli.starting import Started
+from sparkserve.core.units import GIB, size
 from sparkserve.resolve import reports
 from sparkserve.runtime import client
-from sparkserve.runtime.supervisor import Running
 
 
-def show(running: Running, detached: bool) -> None:
+def show(started: Started, detached: bool) -> None:
+    running, report = started.running, started.report
     launch, server = running.launch, running.server
     route, body = client.example(launch.plan.facts.checkpoint, server.served_name)
     observed = {name: _number(text) for name, text in running.log.figures.items()}
+    observed |= {"draft_acceptance": round(report.draft_acceptance, 2)} if report.draft_acceptance else {}
     text = templates.render(
         "ready.txt",
         server=server,
@@ -33,12 +35,14 @@ def show(running: Running, detached: bool) -> None:
         observed=observed,
         predicted_kv_gib=launch.plan.memory.kv_bytes / GIB,
         detached=detached,
+        output_check=report.output.verdict,
+        floor=launch.floor_bytes and size(launch.floor_bytes),
     )
     first, *rest = output.plain(text).splitlines()
     fields = reports.of_plan(launch.plan, launch.command)
-    output.result(
-        ps.fields(server) | fields | {"observed": observed}, [click.style(first, fg="green", bold=True), *rest]
-    )
+    fields["findings"] += [finding.as_json() for finding in started.findings]
+    fields |= {"observed": observed, "output_check": report.output.as_json(), "min_free_bytes": launch.floor_bytes}
+    output.result(ps.fields(server) | fields, [click.style(first, fg="green", bold=True), *rest])
 
 
 def _tunnel(url: str, port: int) -> str | None:

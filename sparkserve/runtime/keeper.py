@@ -2,7 +2,8 @@
 
 It runs as a script on the standard library alone. Its first line of input is the job, as JSON. After that, `stop` on
 its input or its named pipe ends the engine, as does the end of its input, unless `detach` came first. It reports in
-lines of JSON on its output; its standard error is the engine's log.
+lines of JSON on its output; its standard error is the engine's log. The memory guard lives here, since the keeper is
+all that stays of a detached server.
 
     keeper.py PIPE_DESCRIPTOR FILE_TO_REMOVE...
 """
@@ -15,14 +16,24 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
+if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[2]))
+
+from sparkserve.runtime import guard, journal
+
 _PR_SET_CHILD_SUBREAPER = 36
+_MCL_CURRENT_ON_FAULT = 1 | 4
 _STRAGGLER_SECONDS = 1.0
+_STOP_COMMAND_SECONDS = 60
 # Leads the engine's process group, and kills it if the keeper itself is killed.
 _SENTINEL = ["/bin/sh", "-c", "trap '' TERM INT HUP; echo; read _; kill -KILL 0"]
+# Runs the job's stop command once its input closes, which the keeper's death does too.
+_UNDERTAKER = ["/bin/sh", "-c", "trap '' TERM INT HUP; read _; exec \"$@\" >/dev/null 2>&1", "sh"]
 
 
 class Keeper:
@@ -32,9 +43,18 @@ class Keeper:
         self.detached = False
         self.deadline: float | None = None  # for SIGKILL, once stopping
         self.outcome: dict[str, Any] = {}
+        self.guard = guard.Guard(job["floor"]) if job["floor"] else None
+        self.log = journal.Journal(Path(job["log"]), sys.stderr.fileno())
+        self.undertaker = subprocess.Popen(
+            [*_UNDERTAKER, *job["stop_command"]], env=job["env"], stdin=subprocess.PIPE, process_group=0
+        )
         self.sentinel = subprocess.Popen(_SENTINEL, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
         assert self.sentinel.stdout
         self.sentinel.stdout.readline()  # its trap is set
+        reader, self.output = os.pipe()
+        # A thread, so that a slow disk never holds up the guard.
+        self.copier = threading.Thread(target=self.log.copy, args=(reader, journal.Mask(job["secrets"])), daemon=True)
+        self.copier.start()
 
     def run(self) -> None:
         try:
@@ -42,18 +62,27 @@ class Keeper:
                 self.job["argv"],
                 env=self.job["env"],
                 stdin=subprocess.DEVNULL,
-                stdout=sys.stderr,
+                stdout=self.output,
+                stderr=self.output,
                 process_group=self.sentinel.pid,
             )
         except (OSError, ValueError) as error:
-            _log(f"{type(error).__name__}: {error}")
+            self.log.say(f"{type(error).__name__}: {error}")
             self.outcome = {"ended": "exited", "code": 127}
             return
         _report({"pid": engine.pid})
+        if self.guard:
+            _brace_for_shortage(engine.pid)
         while self.deadline is None or (time.monotonic() < self.deadline and self._others()):
-            for ready in select.select(self.inputs, [], [], None if self.deadline is None else 0.05)[0]:
-                self._hear(ready, os.read(ready, 4096))
-            self._reap(engine.pid)
+            if self.guard and (reason := self.guard.look(time.monotonic(), *guard.measure())):
+                self.outcome = self.outcome or {"ended": "guard", "reason": reason}
+                return
+            pause = 0.05 if self.deadline else self.guard.pause if self.guard else None
+            heard = select.select(self.inputs, [], [], pause)[0]
+            for source in heard:
+                self._hear(source, os.read(source, 4096))
+            if heard or self.deadline:
+                self._reap(engine.pid)
 
     def stop(self, grace: float, **outcome: Any) -> None:
         """Ask everything to end. The first cause is the one that is reported."""
@@ -64,12 +93,34 @@ class Keeper:
         self.deadline = min(self.deadline or float("inf"), time.monotonic() + grace)
 
     def kill(self) -> None:
-        """Orphans become our children, even those that left the group, and a child's pid is ours until we reap it."""
+        """Orphans become our children, even those that left the group, so none can be missed."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.sentinel.pid, signal.SIGKILL)
-        while children := _children():
-            for pid in children:
-                os.kill(pid, signal.SIGKILL)
+        assert self.undertaker.stdin
+        self.undertaker.stdin.close()
+        self._kill_all_but(self.undertaker.pid)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.undertaker.wait(_STOP_COMMAND_SECONDS)
+        self._kill_all_but()
+
+    def sign_off(self) -> None:
+        os.close(self.output)
+        self.copier.join(5)
+        if reason := self.outcome.get("reason"):
+            self.log.say(f"{guard.STOPPED}: {reason}.")
+        else:
+            code = self.outcome.get("code")
+            self.log.say("the engine was stopped" if code is None else f"the engine exited with code {code}")
+        _report(self.outcome)
+
+    def _kill_all_but(self, spared: int = 0) -> None:
+        while children := set((family := _families()).get(os.getpid(), [])) - {spared}:
+            # Every generation at once: a parent takes seconds to die when it has much memory to give back.
+            doomed = list(children)
+            for pid in doomed:
+                doomed += family.pop(pid, [])
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
             for pid in children:
                 os.waitpid(pid, 0)
 
@@ -93,16 +144,24 @@ class Keeper:
                 self.stop(_STRAGGLER_SECONDS, ended="exited", code=os.waitstatus_to_exitcode(status))
 
     def _others(self) -> list[int]:
-        return [pid for pid in _children() if pid != self.sentinel.pid]
+        return [pid for pid in _families()[os.getpid()] if pid not in (self.sentinel.pid, self.undertaker.pid)]
 
 
-def _children() -> list[int]:
-    found = []
-    for stat in Path("/proc").glob("[0-9]*"):
+def _families() -> dict[int, list[int]]:
+    """Each process's children."""
+    found: dict[int, list[int]] = {}
+    for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
-            if int((stat / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(stat.name))
+            parent = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
+            found.setdefault(parent, []).append(int(process.name))
     return found
+
+
+def _brace_for_shortage(engine: int) -> None:
+    """Where the system allows: the guard is not paged out, and the kernel's own killer picks the engine first."""
+    ctypes.CDLL(None).mlockall(_MCL_CURRENT_ON_FAULT)
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{engine}/oom_score_adj").write_text("1000")
 
 
 def _signals_as_bytes() -> int:
@@ -118,11 +177,6 @@ def _report(fields: dict[str, Any]) -> None:
         os.write(sys.stdout.fileno(), json.dumps(fields).encode() + b"\n")
 
 
-def _log(line: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(sys.stderr.fileno(), f"sparkserve: {line}\n".encode(errors="replace"))
-
-
 def main(pipe: str, *leftovers: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     keeper = None
@@ -135,9 +189,7 @@ def main(pipe: str, *leftovers: str) -> None:
     finally:
         if keeper:
             keeper.kill()
-            code = keeper.outcome.get("code")
-            _log("the engine was stopped" if code is None else f"the engine exited with code {code}")
-            _report(keeper.outcome)
+            keeper.sign_off()
         for path in leftovers:
             Path(path).unlink(missing_ok=True)
 

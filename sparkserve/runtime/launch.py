@@ -1,16 +1,18 @@
 """Everything that the supervisor needs to run one plan."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sparkserve.core.command import Command, Site, url_for
+from sparkserve.core.command import Command, Site, is_secret, url_for
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.plan import Plan
+from sparkserve.core.release import Install
 from sparkserve.core.units import GIB
 from sparkserve.resolve import sites
 from sparkserve.resolve.options import Options
-from sparkserve.runtime import ports
+from sparkserve.runtime import exposure, ports
 from sparkserve.store import servers
 
 
@@ -21,6 +23,10 @@ class Launch:
     site: Site
     command: Command
     grace_seconds: float = 8  # between SIGTERM and SIGKILL; vLLM takes about 5 to stop its workers
+    floor_bytes: int | None = None  # the memory guard's, if it is on
+    stop_command: tuple[str, ...] = ()  # run however the engine ends, for what is not our child, such as a container
+    key: str | None = field(default=None, repr=False)
+    private_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # they exist while the engine runs
 
     @property
     def url(self) -> str:
@@ -28,8 +34,11 @@ class Launch:
         return url.replace("http", "https", 1) if self.plan.given.value("--ssl-certfile") else url
 
     @property
-    def key(self) -> str | None:
-        return self.plan.given.value("--api-key") or self.command.secret_env.get("VLLM_API_KEY")
+    def secrets(self) -> list[str]:
+        """What must not reach the log."""
+        # Of the shell's variables, only those that are long enough to be a secret: SORT_KEY=name is none.
+        inherited = [value for name, value in os.environ.items() if is_secret(name) and len(value) >= 12]
+        return [self.key or "", *self.command.secret_env.values(), *self.command.secret_words, *inherited]
 
     @property
     def patience(self) -> float:
@@ -38,12 +47,15 @@ class Launch:
 
     @property
     def environment(self) -> dict[str, str]:
-        env = {"PYTHONUNBUFFERED": "1", **os.environ, **self.command.env, **self.command.secret_env}
-        install = self.plan.facts.release.install
-        # Run-time compiles look for ninja beside the engine, and for nvcc.
-        first = [str(install.executable.parent)] if install else []
-        cuda = Path(env.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-        return env | {"PATH": os.pathsep.join([*first, *os.get_exec_path(env), *[str(cuda)] * cuda.is_dir()])}
+        return environment_for(self.plan.facts.release.install, {**self.command.env, **self.command.secret_env})
+
+
+def environment_for(install: Install | None, variables: Mapping[str, str]) -> dict[str, str]:
+    env = {"PYTHONUNBUFFERED": "1", **os.environ, **variables}
+    # Run-time compiles look for ninja beside the engine, and for nvcc.
+    first = [str(install.executable.parent)] if install else []
+    cuda = Path(env.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    return env | {"PATH": os.pathsep.join([*first, *os.get_exec_path(env), *[str(cuda)] * cuda.is_dir()])}
 
 
 def prepare(plan: Plan, options: Options) -> Launch:
@@ -53,4 +65,10 @@ def prepare(plan: Plan, options: Options) -> Launch:
         fix = f"Stop it with: sparkserve down {name}. To run a second, give it another --name."
         raise SparkserveError(f"{name} is already {twin.state} at {twin.url}.", fix, code="already-running")
     site = replace(site, port=ports.choose(site.host, sites.wanted_port(plan, options)))
-    return Launch(name, plan, site, plan.facts.engine.command(plan, site))
+    command, key, files = exposure.keyed(plan, plan.facts.engine.command(plan, site), servers.key_file_of(name))
+    return Launch(name, plan, site, command, floor_bytes=floor(plan, options), key=key, private_files=files)
+
+
+def floor(plan: Plan, options: Options) -> int | None:
+    machine = plan.facts.machine
+    return options.min_free or (machine.host_floor_bytes if machine.unified else None)

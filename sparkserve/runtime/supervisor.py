@@ -13,10 +13,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from sparkserve import disk
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.plan import Plan
 from sparkserve.resolve.options import Options
-from sparkserve.runtime import client, launch, logs
+from sparkserve.runtime import client, diagnosis, journal, launch, logs
+from sparkserve.runtime.diagnosis import Failure
 from sparkserve.runtime.launch import Launch
 from sparkserve.store import servers
 from sparkserve.store.servers import Server
@@ -38,8 +40,8 @@ class Running:
         self._heard: dict[str, Any] = {}
         self._detached = False
 
-    def wait_until_ready(self, on_phase: Callable[[str], None], timeout: float | None = None) -> None:
-        """Ready means healthy, and one real request answered."""
+    def wait_until_answering(self, on_phase: Callable[[str], None], timeout: float | None = None) -> None:
+        """Until it is healthy, and has answered one real request."""
         timeout = timeout or self.launch.patience
         deadline = time.monotonic() + timeout
         while True:
@@ -59,11 +61,17 @@ class Running:
         limit = {"max_tokens": 4} if "completions" in route else {}
         try:
             self.client.ask(route, body | limit, max(deadline - time.monotonic(), 1))
-        except SparkserveError as error:
-            raise self._failure() if self._has_ended(2) else error from None
-        if self._has_ended(0):  # then it was something else that answered
+        except SparkserveError:
+            self.require_alive(after_seconds=2)
+            raise
+        self.require_alive()  # or else it was something else that answered
+
+    def require_alive(self, after_seconds: float = 0) -> None:
+        if self._has_ended(after_seconds):
             raise self._failure()
         self.log.catch_up()
+
+    def mark_ready(self) -> None:
         self.server = replace(self.server, state="ready", pid=self._heard.get("pid"))
         servers.update(self.server)
 
@@ -110,12 +118,18 @@ class Running:
         name, code = self.server.name, self._heard.get("code")
         if self._heard["ended"] == "stopped":
             return SparkserveError(f"{name} was stopped before it was ready.", "Start it again.", code="stopped")
+        self.log.catch_up()
+        engine, guarded = self.launch.plan.facts.engine, self._heard["ended"] == "guard"
+        causes = diagnosis.of_file(self.server.log, engine, died=True)
         how = "lost its keeper" if code is None else f"exited with code {code}"
         if code and code < 0:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        cause = "".join(f"\n  {line}" for line in logs.root_cause(self.server.log))
-        message = f"{self.launch.plan.facts.engine.title} {how} while serving {name}:{cause}"
-        return SparkserveError(message, f"The whole log is {self.server.log}", code="engine-died")
+        if guarded:
+            doing = "serving" if self.server.state == "ready" else self.log.phase
+            headline = f"{engine.title} was killed while {doing}, to keep the host from freezing:"
+            causes.sort(key=lambda cause: cause.code != "memory-guard")
+            return Failure(headline, causes, self.server.log, code="memory-guard")
+        return Failure(f"{engine.title} {how} while serving {name}:", causes, self.server.log, code="engine-died")
 
 
 @contextlib.contextmanager
@@ -123,10 +137,19 @@ def start(plan: Plan, options: Options) -> Iterator[Running]:
     with servers.lock():
         prepared = launch.prepare(plan, options)
         server = _record(prepared)
-        keeper = _spawn_keeper(server)
+        keeper = _spawn_keeper(server, prepared)
     running = Running(prepared, server, keeper)
     try:
-        job = {"argv": prepared.command.argv, "env": prepared.environment, "grace": prepared.grace_seconds}
+        _write_private_files(prepared)
+        job = {
+            "argv": prepared.command.argv,
+            "env": prepared.environment,
+            "grace": prepared.grace_seconds,
+            "floor": prepared.floor_bytes,
+            "stop_command": prepared.stop_command,
+            "secrets": prepared.secrets,
+            "log": str(server.log),
+        }
         running.tell(json.dumps(job).encode() + b"\n")
         yield running
     finally:
@@ -135,6 +158,7 @@ def start(plan: Plan, options: Options) -> Iterator[Running]:
 
 def become(prepared: Launch) -> NoReturn:
     """Replace this process with the engine."""
+    _write_private_files(prepared)
     sys.stdout.flush()
     sys.stderr.flush()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
@@ -169,19 +193,21 @@ def _record(prepared: Launch) -> Server:
     )
 
 
-def _spawn_keeper(server: Server) -> "subprocess.Popen[bytes]":
-    server.log.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileNotFoundError):
-        server.log.replace(f"{server.log}.1")
+def _write_private_files(prepared: Launch) -> None:
+    for path, text in prepared.private_files.items():
+        disk.write(path, text, 0o600)
+
+
+def _spawn_keeper(server: Server, prepared: Launch) -> "subprocess.Popen[bytes]":
+    server.log.parent.mkdir(0o700, parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        # Private, since SGLang writes its API key there.
-        log = os.open(server.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        log = journal.begin(server.log)
         stack.callback(os.close, log)
         pipe = servers.register(server)
         stack.callback(os.close, pipe)
         script = Path(__file__).with_name("keeper.py")
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", script, str(pipe), server.record, server.pipe],
+            [sys.executable, "-I", "-S", script, str(pipe), *prepared.private_files, server.record, server.pipe],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

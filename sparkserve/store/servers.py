@@ -67,17 +67,18 @@ def sweep() -> None:
 
 def register(server: Server) -> int:
     """Record a server, and return the descriptor that keeps the record alive. Call it under `lock`."""
-    _folder().mkdir(parents=True, exist_ok=True)
+    _folder().mkdir(0o700, parents=True, exist_ok=True)
+    disk.state_folder().chmod(0o700)
     sweep()
     os.mkfifo(server.pipe, 0o600)
     descriptor = os.open(server.pipe, os.O_RDWR)
-    disk.write(server.record, msgspec.json.encode(server))
+    disk.write(server.record, msgspec.json.encode(server), 0o600)
     return descriptor
 
 
 def update(server: Server) -> None:
     with lock():
-        disk.write(server.record, msgspec.json.encode(server))
+        disk.write(server.record, msgspec.json.encode(server), 0o600)
         sweep()  # in case its keeper has just ended
 
 
@@ -110,6 +111,10 @@ def unknown(name: str) -> InputError:
 
 def log_of(name: str) -> Path:
     return disk.state_folder() / "logs" / f"{_stem(name)}.log"
+
+
+def key_file_of(name: str) -> Path:
+    return disk.state_folder() / "keys" / f"{_stem(name)}.yaml"
 
 
 def logs() -> list[Path]:

@@ -5,6 +5,12 @@ CHILD_CRASH      a file whose text it prints before it exits with code 1
 CHILD_STUBBORN   it ignores SIGTERM
 CHILD_ORPHAN     it leaves a grandchild that ignores SIGTERM: `group` in its process group, `session` outside it
 CHILD_STATUS     the HTTP status of its completions
+CHILD_TEXT       what it answers; CHILD_BATCH_TEXT, what it answers to all but the counting question
+CHILD_PACE       seconds for each word, which it then streams
+CHILD_METRICS    the text of /metrics
+CHILD_SAY        a line that it logs while it starts
+CHILD_CURE       words in its command line or NAME=value in its environment that stop CHILD_CRASH and CHILD_TEXT
+CHILD_HOG        MiB that it fills as fast as it can, once the file CHILD_HOG_WHEN exists, if that is given
 
 It appends a line of JSON about itself, and one about any grandchild, to the file CHILD_REPORT.
 """
@@ -13,6 +19,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -20,6 +27,22 @@ from pathlib import Path
 
 def flag(name):
     return sys.argv[sys.argv.index(name) + 1] if name in sys.argv else None
+
+
+def unless_cured(variable):
+    cure, state = (
+        os.environ.get("CHILD_CURE"),
+        [*sys.argv, *(f"{k}={v}" for k, v in os.environ.items() if "CHILD" not in k)],
+    )
+    return None if cure and cure in " ".join(state) else os.environ.get(variable)
+
+
+def hog(mebibytes):
+    while not Path(os.environ.get("CHILD_HOG_WHEN", "/")).exists():
+        time.sleep(0.01)
+    held = [b"x" * 2**24 for _ in range(mebibytes // 16)]
+    time.sleep(120)
+    return held
 
 
 def report():
@@ -46,7 +69,9 @@ def orphan(kind):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply(200, {"data": [{"id": flag("--served-model-name")}]})
+        if self.path == "/metrics":
+            return self.stream([os.environ.get("CHILD_METRICS", "")], "text/plain")
+        return self.reply(200, {"data": [{"id": flag("--served-model-name")}]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -55,9 +80,22 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"error": "no key"})
         if body["model"] != (flag("--served-model-name") or sys.argv[2]):
             return self.reply(404, {"error": "no such model"})
-        text = "The capital of France is Paris."
+        text = unless_cured("CHILD_TEXT") or "The capital of France is Paris."
+        if "1" not in str(body.get("prompt") or body.get("messages")):
+            text = os.environ.get("CHILD_BATCH_TEXT", text)
+        if body.get("stream") and "CHILD_PACE" in os.environ:
+            pieces = ({"choices": [{"delta": {"reasoning": f"{word} "}}]} for word in text.split())
+            return self.stream((f"data: {json.dumps(piece)}\n\n" for piece in pieces), "text/event-stream")
         choice = {"text": text, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         return self.reply(int(os.environ.get("CHILD_STATUS", 200)), {"choices": [choice]})
+
+    def stream(self, pieces, kind):
+        self.send_response(200)
+        self.send_header("Content-Type", kind)
+        self.end_headers()
+        for piece in pieces:
+            time.sleep(float(os.environ.get("CHILD_PACE", 0)))
+            self.wfile.write(piece.encode())
 
     def reply(self, status, document):
         body = json.dumps(document).encode()
@@ -74,8 +112,12 @@ def main():
     if kind := os.environ.get("CHILD_ORPHAN"):
         orphan(kind)
     print("INFO Starting to load model")
+    if "CHILD_SAY" in os.environ:
+        print(os.environ["CHILD_SAY"])
+    if "CHILD_HOG" in os.environ:
+        threading.Thread(target=hog, args=[int(os.environ["CHILD_HOG"])], daemon=True).start()
     time.sleep(float(os.environ.get("CHILD_DELAY", 0)))
-    if crash := os.environ.get("CHILD_CRASH"):
+    if crash := unless_cured("CHILD_CRASH"):
         sys.exit(Path(crash).read_text())
     print("INFO Model loading took 0.25 GiB memory\nINFO Available KV cache memory: 1.5 GiB")
     signal.alarm(120)  # whatever a failing test leaves behind ends by itself

@@ -1,9 +1,15 @@
+import contextlib
+import os
+import shlex
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from sparkserve.cli import options, output
+from sparkserve.core.finding import Finding
+from sparkserve.runtime import guard
 from sparkserve.store import servers
 from sparkserve.store.servers import Server
 
@@ -15,12 +21,24 @@ def command() -> None:
     running = servers.running()
     rows = ((s.name, s.state, _age(s), s.url, s.engine, s.served_name) for s in running)
     lines = output.table(("NAME", "STATE", "UP", "URL", "ENGINE", "MODEL NAME"), rows)
-    output.result({"servers": [fields(server) for server in running]}, lines if running else ["No server is running."])
+    lines = lines if running else ["No server is running."]
+    output.result({"servers": [fields(server) for server in running]}, lines, _guarded())
 
 
 def fields(server: Server) -> dict[str, Any]:
     names = ("name", "served_name", "url", "port", "state", "model", "commit", "engine", "started", "pid")
     return {name: getattr(server, name) for name in names} | {"log": str(server.log)}
+
+
+def _guarded() -> Iterator[Finding]:
+    """Nobody is there to be told when the guard kills a detached server, so it is said here for a day."""
+    for log in servers.logs():
+        with contextlib.suppress(OSError), log.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 300, 0))
+            reason = file.read().decode(errors="replace").partition(f"sparkserve: {guard.STOPPED}: ")[2].strip()
+            if reason and time.time() - log.stat().st_mtime < 86400:
+                message = f"The memory guard stopped {log.stem}: {reason}"
+                yield Finding("warning", "memory-guard", message, f"See: sparkserve diagnose {shlex.quote(str(log))}")
 
 
 def _age(server: Server) -> str:

@@ -1,14 +1,15 @@
 import contextlib
 import shlex
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from sparkserve import disk
-from sparkserve.cli import activity, fetching, options, output, plan_view, ready_view
+from sparkserve.cli import fetching, options, output, plan_view, ready_view, starting
 from sparkserve.cli.commands import engine
 from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.resolve import entries, plans, reports, sites
 from sparkserve.resolve.options import Options
@@ -22,11 +23,20 @@ from sparkserve.runtime import launch, supervisor
 @click.option("--exec", "become", is_flag=True, help="Replace this process with the engine, unsupervised.")
 @click.option("-y", "--yes", is_flag=True, help="Install an engine without asking, if none is found.")
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="Allowed for the start.")
+@click.option("--min-free", metavar="SIZE", help="Kill the engine when the host has less memory available than this.")
+@click.option("--no-verify", is_flag=True, help="Do not check that the answers make sense.")
 @options.force
 @options.planning
 @options.as_json
 def command(
-    model: str, detach: bool, become: bool, yes: bool, timeout: float | None, force: bool, **values: Any
+    model: str,
+    detach: bool,
+    become: bool,
+    yes: bool,
+    timeout: float | None,
+    no_verify: bool,
+    force: bool,
+    **values: Any,
 ) -> None:
     """Plan, download and serve MODEL, and print how to reach it once it has answered a request.
 
@@ -37,7 +47,8 @@ def command(
         raise InputError("--exec hands the process over, so it goes with neither -d nor --json.", "Leave one out.")
     if (chosen.nodes or 1) > 1:
         raise InputError("up runs on one machine.", "See the settings for several with: sparkserve plan --nodes N")
-    plan = _accepted(plans.plan(model, chosen), chosen, force)
+    manner = starting.Manner(timeout, force, not no_verify, detach)
+    plan = _accepted(starting.settled(plans.plan(model, chosen), chosen), chosen, force)
     launch.prepare(plan, chosen)  # a taken name or port should not wait for a download
     waited = _install(plan, yes, chosen) | fetching.for_start(plan, chosen)
 
@@ -48,18 +59,25 @@ def command(
             output.progress(*plan_view.summary(plan), *output.finding_lines(plan.findings))
             if become:
                 turn.close()
-                supervisor.become(launch.prepare(plan, chosen))
-            running = serving.enter_context(supervisor.start(plan, chosen))
-            with activity.steps() as show:
-                running.wait_until_ready(show, timeout)
+                _become(launch.prepare(plan, chosen), manner)
+            started = starting.start(serving, plan, chosen, manner)
+        running = started.running
         # From here on, Ctrl-C is the ordinary way to stop.
         with contextlib.suppress(KeyboardInterrupt):
-            ready_view.show(running, detach)
+            ready_view.show(started, detach)
             if detach:
                 running.detach()
                 return
             running.wait()
     output.progress(f"Stopped {output.plain(running.server.name)}.")
+
+
+def _become(prepared: launch.Launch, manner: starting.Manner) -> NoReturn:
+    starting.preflight(prepared, manner)
+    if prepared.floor_bytes:
+        unguarded = Finding("warning", "unguarded", "With --exec there is no memory guard.", "Leave out --exec.")
+        output.progress(*output.finding_lines([unguarded]))
+    supervisor.become(prepared)
 
 
 def _accepted(plan: Plan, chosen: Options, force: bool) -> Plan:

@@ -11,6 +11,7 @@ PHASES = (
 FIGURES = {
     "weights_gib": r"Load weight end.*mem usage=([\d.]+) GB",
     "kv_tokens": r"max_total_num_tokens=(\d+)",
+    "draft_acceptance": r"accept len: ([\d.]+)",
     "attention_backend": r"Use (\w+) backend by default|[ (]attention_backend='(\w+)'",
     "gemm_backend": r"fp4_gemm_runner_backend='(?!auto)(\w+)'",
     "moe_backend": r"[ (]moe_runner_backend='(?!auto)(\w+)'",

@@ -13,8 +13,9 @@ PHASES = (
 
 FIGURES = {
     "weights_gib": r"Model loading took ([\d.]+) GiB",
-    "kv_gib": r"Available KV cache memory: (-?[\d.]+) GiB",
+    "kv_gib": r"Available KV cache memory: (-?[\d.]+) GiB|\d KV cache blocks \(([\d.]+) GiB\) fit within",
     "kv_tokens": r"KV cache size: ([\d,]+) tokens",
+    "draft_acceptance": r"Mean acceptance length: ([\d.]+)",
     "attention_backend": r"Using (\w+) attention backend|Enum\.(\w+) backend\.|\| attention +\|[^|]*\| (\w+)",
     "gemm_backend": r"Using (\w+) for NVFP4 GEMM|Selected (\w+) for \w*Linear|\| linear +\|[^|]*\| (\w+)",
     "moe_backend": r"Using '?([\w ]+?)'? \w+ MoE backend|\| moe +\|[^|]*\| (\w+)",

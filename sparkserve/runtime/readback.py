@@ -1,0 +1,90 @@
+"""Holds what an engine says it did against what the plan expected."""
+
+import re
+from collections.abc import Iterator
+
+import httpx
+
+from sparkserve.core.finding import Finding
+from sparkserve.core.plan import Plan
+from sparkserve.core.units import GIB, size
+from sparkserve.runtime.client import Client
+from sparkserve.runtime.logs import Reader
+
+_KERNELS = {"attention_backend": "attention", "gemm_backend": "linear layers", "moe_backend": "experts"}
+_FAMILIES = re.compile(
+    "flashinfer|flashattn|flashmla|triton|marlin|humming|cutlass|trtllm|cudnn|cutedsl|deepgemm|b12x|flex|emulation"
+)
+_DEAD_DRAFT = 1.1  # tokens a step, of which the model itself gives one
+_FEWEST_DRAFTS = 20
+
+
+def findings(plan: Plan, log: Reader, acceptance: float | None) -> Iterator[Finding]:
+    for setting, part in _KERNELS.items():
+        yield from _kernel(plan, setting, part, log.seen.get(setting, set()))
+    memory, weights = plan.memory, log.number("weights_gib")
+    if weights is not None and weights * GIB - memory.weights_bytes > max(GIB, memory.weights_bytes / 10):
+        message = f"The weights took {size(weights * GIB)}, where {size(memory.weights_bytes)} was predicted."
+        yield Finding("warning", "weights-differ", message, "Look in the log for layers that were widened to 16 bits.")
+    if (short := kv_shortfall(plan, log) or 0) > max(memory.error_bytes, GIB):
+        message = f"The KV pool is {size(short)} smaller than was predicted."
+        yield Finding("warning", "kv-differs", message, "The next plan on this machine allows for that.")
+    if acceptance is not None and is_dead(acceptance) and plan.settings.speculation != "ngram":
+        yield dead_draft(acceptance)
+
+
+def is_dead(acceptance: float) -> bool:
+    return acceptance < _DEAD_DRAFT
+
+
+def dead_draft(acceptance: float) -> Finding:
+    message = f"The draft is dead: a step yields {acceptance:.2f} tokens, so it only slows the model down."
+    fix = "Use --draft off, or a draft made for this checkpoint. Quantized builds often lack working MTP layers."
+    return Finding("warning", "dead-draft", message, fix)
+
+
+def kv_shortfall(plan: Plan, log: Reader) -> int | None:
+    """How much less the engine had left for its KV pool than predicted, where it sized the pool itself."""
+    if plan.settings.kv_cache_bytes or plan.settings.kv_cache_tokens or not plan.facts.machine.gpus:
+        return None
+    memory, gib, tokens = plan.memory, log.number("kv_gib"), log.number("kv_tokens")
+    if gib is not None:
+        return memory.kv_bytes - int(gib * GIB)
+    # Tokens stand for bytes only where every layer keeps every token.
+    is_uniform = not {"sliding-window", "linear-attention", "mamba2"} & set(plan.facts.checkpoint.layer_kinds)
+    if tokens is not None and plan.effective.context and is_uniform:
+        return memory.kv_bytes - int(tokens * memory.request_bytes / plan.effective.context)
+    return None
+
+
+def acceptance(client: Client, timeout: float = 0.8) -> float | None:
+    """The mean tokens a step, from the server's metrics, if it has drafted enough to tell."""
+    try:
+        text = client.get("/metrics", timeout).text
+    except httpx.HTTPError:
+        return None
+
+    def values(name: str) -> list[float]:
+        return list(map(float, re.findall(rf"^{name}(?:\{{.*\}})? (\d+\.?\d*(?:e[+-]?\d+)?)$", text, re.MULTILINE)))
+
+    if (drafts := sum(values("vllm:spec_decode_num_drafts_total"))) >= _FEWEST_DRAFTS:
+        return 1 + sum(values("vllm:spec_decode_num_accepted_tokens_total")) / drafts
+    return max(values("sglang:spec_accept_length"), default=0) or None
+
+
+def _kernel(plan: Plan, setting: str, part: str, used: set[str]) -> Iterator[Finding]:
+    chosen = getattr(plan.settings, setting)
+    left = next((each.why for each in plan.decisions if each.setting == setting and each.value == "auto"), "")
+    expected, got = _families(chosen or left), _families(" ".join(used))
+    if expected and got and not expected & got:
+        flag = plan.facts.engine.flag_for(setting, plan.facts.release.table)
+        wanted = chosen or " or ".join(sorted(expected))
+        message = f"{plan.facts.engine.title} fell back to {', '.join(sorted(used))} for {part}, in place of {wanted}."
+        fix = f"It may be slower. Look for a missing package with: sparkserve doctor{f'; or set {flag}' * bool(flag)}."
+        yield Finding("warning", "kernel-fallback", message, fix)
+
+
+def _families(text: str) -> set[str]:
+    """Engines, flags and rules each spell a kernel their own way."""
+    plain = re.sub(r"[-_]", "", re.sub(r"\bfa\d\b", "flashattn", text.lower()))
+    return set(_FAMILIES.findall(plain.replace("attention", "attn")))

@@ -1,0 +1,45 @@
+"""Waits for memory that a stopped engine is still giving back, which on unified memory outlasts its processes."""
+
+import time
+from collections.abc import Callable
+
+from sparkserve.core.plan import Plan
+from sparkserve.core.units import MIB
+from sparkserve.planning import policy
+from sparkserve.resolve import machines
+from sparkserve.resolve.options import Options
+from sparkserve.store import servers
+
+_LONGEST_SECONDS = 30
+_RECENT_SECONDS = 180
+_RISE_BYTES = 256 * MIB
+
+
+def for_plan(plan: Plan, options: Options, on_wait: Callable[[], None]) -> bool:
+    """True if more memory is free than the plan was made for."""
+    machine = plan.facts.machine
+    if not machine.gpus or not machine.detected or options.hardware or options.free_memory is not None:
+        return False
+    live = {server.log for server in servers.running()}
+    just_stopped = any(time.time() - log.stat().st_mtime < _RECENT_SECONDS for log in set(servers.logs()) - live)
+    used = {gpu.index for gpu in machine.gpus}
+
+    def free() -> int:
+        return min((gpu.free_bytes for gpu in machines.machine(options).gpus if gpu.index in used), default=0)
+
+    quiet = 0.5 if not just_stopped else 2 if policy.fits(plan) else 10
+    return while_rising(free, machine.free_bytes, quiet, on_wait)
+
+
+def while_rising(free: Callable[[], int], start: int, quiet_seconds: float, on_wait: Callable[[], None]) -> bool:
+    """Wait until the figure has not risen for a while. True if it rose."""
+    began = rose = time.monotonic()
+    level, told = start, False
+    while (now := time.monotonic()) - rose < quiet_seconds and now - began < _LONGEST_SECONDS:
+        time.sleep(quiet_seconds / 10)
+        if (figure := free()) > level + _RISE_BYTES:
+            level, rose = figure, time.monotonic()
+        if not told and (level > start or now - began > 2):
+            told = True
+            on_wait()
+    return level > start

@@ -1,0 +1,54 @@
+"""What starts on this machine showed, in a file for each checkpoint, GPU and engine release."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sparkserve import disk
+from sparkserve.core.plan import Facts
+from sparkserve.store import formats
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Change:
+    setting: str  # or, in capitals, a variable
+    value: Any
+    why: str
+    cost: str = ""  # in speed
+
+
+@dataclass(frozen=True)
+class Lesson:
+    changes: tuple[Change, ...] = ()
+    overhead_bytes: int = 0  # beyond the estimate
+    about: str = ""  # for people who look at the file
+    version: int = _VERSION
+
+
+def path_of(facts: Facts) -> Path:
+    snapshot, gpus = facts.checkpoint.snapshot, facts.machine.gpus
+    # A folder's contents can change under the same name.
+    sizes = sorted((name, file.size) for name, file in snapshot.files.items())
+    checkpoint = snapshot.commit or (str(snapshot.folder), sizes, facts.checkpoint.config)
+    key = checkpoint, gpus[0].name if gpus else "CPU", facts.engine.name, facts.release.version
+    return disk.state_folder() / "lessons" / f"{disk.digest(key)}.json"
+
+
+def read(facts: Facts) -> Lesson:
+    """A damaged file only costs what it knew."""
+    path = path_of(facts)
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        document = msgspec.json.decode(path.read_bytes(), type=dict)
+        formats.require_known(document, _VERSION, path)
+        return msgspec.convert(document, Lesson)
+    return Lesson()
+
+
+def write(facts: Facts, lesson: Lesson) -> None:
+    about = f"{facts.checkpoint.snapshot.label} on {facts.machine.name} with {facts.engine_label}"
+    disk.write(path_of(facts), msgspec.json.format(msgspec.json.encode(replace(lesson, about=about))), 0o600)
