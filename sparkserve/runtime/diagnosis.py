@@ -80,7 +80,9 @@ def of_stream(stream: BinaryIO, engine: Engine | None = None, *, died: bool = Fa
     for number, block in enumerate(records.blocks(stream)):
         search.read(number, block)
     causes = search.causes(engine, died)
-    return [search.last_words(), *causes] if died and all(cause.level != "error" for cause in causes) else causes
+    if died and all(cause.level != "error" or cause.kind == "wrapper" for cause in causes):
+        return [search.last_words(), *causes]
+    return causes
 
 
 class _Search:

@@ -49,9 +49,8 @@ class Running:
             on_phase(self.log.phase)
             if (left := deadline - time.monotonic()) <= 0:
                 message = f"{self.server.name} was not ready within {timeout:.0f} s; it was still {self.log.phase}."
-                raise SparkserveError(
-                    message, f"Allow longer with --timeout, or read {self.server.log}", code="timeout"
-                )
+                fix = f"Allow longer with --timeout, or read {self.server.log}"
+                raise self._explained(SparkserveError(message, fix, code="timeout"))
             if self.client.is_healthy(min(left, _HEALTH_SECONDS)):
                 break
             if self._has_ended(_POLL_SECONDS):
@@ -61,9 +60,9 @@ class Running:
         limit = {"max_tokens": 4} if "completions" in route else {}
         try:
             self.client.ask(route, body | limit, max(deadline - time.monotonic(), 1))
-        except SparkserveError:
+        except SparkserveError as error:
             self.require_alive(after_seconds=2)
-            raise
+            raise self._explained(error) from None
         self.require_alive()  # or else it was something else that answered
 
     def require_alive(self, after_seconds: float = 0) -> None:
@@ -114,22 +113,25 @@ class Running:
             self._heard |= json.loads(self._keeper.stdout.readline() or b'{"ended": "lost"}')
         return "ended" in self._heard
 
+    def _explained(self, error: SparkserveError) -> SparkserveError:
+        """For an engine that is alive but of no use: the same error, with its cause if the log holds a known one."""
+        causes = diagnosis.of_file(self.server.log, self.launch.plan.facts.engine)
+        known = [cause for cause in causes if cause.level == "error" and cause.code != diagnosis.UNKNOWN]
+        return Failure(error.message, known, self.server.log, code=error.code) if known else error
+
     def _failure(self) -> SparkserveError:
-        name, code = self.server.name, self._heard.get("code")
+        name, engine, log = self.server.name, self.launch.plan.facts.engine, self.server.log
         if self._heard["ended"] == "stopped":
             return SparkserveError(f"{name} was stopped before it was ready.", "Start it again.", code="stopped")
         self.log.catch_up()
-        engine, guarded = self.launch.plan.facts.engine, self._heard["ended"] == "guard"
-        causes = diagnosis.of_file(self.server.log, engine, died=True)
-        how = "lost its keeper" if code is None else f"exited with code {code}"
-        if code and code < 0:
-            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        if guarded:
+        causes = diagnosis.of_file(log, engine, died=True)
+        if self._heard["ended"] == "guard":
             doing = "serving" if self.server.state == "ready" else self.log.phase
             headline = f"{engine.title} was killed while {doing}, to keep the host from freezing:"
             causes.sort(key=lambda cause: cause.code != "memory-guard")
-            return Failure(headline, causes, self.server.log, code="memory-guard")
-        return Failure(f"{engine.title} {how} while serving {name}:", causes, self.server.log, code="engine-died")
+            return Failure(headline, causes, log, code="memory-guard")
+        headline = f"{engine.title} {_ending(self._heard.get('code'))} while serving {name}:"
+        return Failure(headline, causes, log, code="engine-died")
 
 
 @contextlib.contextmanager
@@ -176,6 +178,12 @@ def stop(targets: list[Server]) -> None:
             fix = "It is probably stuck in the GPU driver: see nvidia-smi and dmesg."
             raise SparkserveError(f"{left[0]} was killed, but has not ended.", fix, code="stuck")
         time.sleep(_POLL_SECONDS / 2)
+
+
+def _ending(code: int | None) -> str:
+    if code is None:
+        return "lost its keeper"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
 
 
 def _record(prepared: Launch) -> Server:
