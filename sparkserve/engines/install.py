@@ -90,21 +90,22 @@ class _Build:
         except _UvFailed:
             self.say("making the environment from this Python, since uv's own cannot be had")
             self._uv("venv", "--relocatable", "--clear", "--python", sys.executable, str(self.folder))
-        self.say(f"installing {engine.title} {version} (several GB)")
-        requirement = f"{engine.requirement}=={version}"
-        try:
-            self._install(requirement, *(["--torch-backend", torch] if torch else []))
-        except _UvFailed as error:
-            if torch != "cpu" and "pre-release" not in str(error):
-                raise
-            # PyPI's torch is larger but runs on a CPU too; some SGLang releases depend on pre-releases.
-            extra = ["--torch-backend", torch] if torch and torch != "cpu" else []
-            self._install(requirement, *extra, *(["--prerelease=allow"] if "pre-release" in str(error) else []))
+        self.say(f"installing {engine.title} {version} (several GB) and compiling its bytecode")
+        self._add_engine(f"{engine.requirement}=={version}", torch)
         built = find.at(engine, self.folder)
         if built and torch != "cpu" and (flashinfer := built.packages.get("flashinfer-python")):
             self._add_kernels(flashinfer, torch or "cu130")
-        self.say("compiling bytecode")
-        subprocess.run([self.folder / "bin/python", "-m", "compileall", "-qq", "-j0", self.folder / "lib"], check=False)
+
+    def _add_engine(self, requirement: str, torch: str | None, *more: str) -> None:
+        try:
+            self._install(requirement, "--compile-bytecode", *more, *(["--torch-backend", torch] if torch else []))
+        except _UvFailed as error:
+            if "pre-release" in str(error) and not more:  # some SGLang releases depend on one
+                self._add_engine(requirement, torch, "--prerelease=allow")
+            elif torch == "cpu":  # PyPI's torch is larger, but runs on a CPU too
+                self._add_engine(requirement, None, *more)
+            else:
+                raise
 
     def _add_kernels(self, version: str, build: str) -> None:
         """Prebuilt kernels spare the first start its compilers. Without them FlashInfer still works."""
