@@ -31,10 +31,6 @@ def snapshot_folder(repo: str, commit: str) -> Path:
     return repo_folder(repo) / "snapshots" / commit
 
 
-def repos() -> list[str]:
-    return sorted(path.name.removeprefix("models--").replace("--", "/") for path in root().glob("models--*"))
-
-
 def commits(repo: str) -> list[str]:
     """The newest download first."""
     folders = [path for path in repo_folder(repo).glob("snapshots/*") if is_commit(path.name) and path.is_dir()]
@@ -57,13 +53,31 @@ def commit_for(repo: Repo) -> str | None:
     return next(iter(matches), None)
 
 
-def snapshot(repo: str, commit: str) -> Snapshot | None:
-    """The snapshot, if its config and all its weights are here."""
+def candidates(repo: Repo) -> list[str]:
+    """The cached commits that a name may mean, the likeliest first. A cache that was filled by commit has no refs."""
+    named, cached = commit_for(repo), commits(repo.id)
+    others = cached if repo.revision in (None, "main") else []
+    return list(dict.fromkeys([commit for commit in cached if commit == named] + others))
+
+
+def complete(repo: Repo) -> Snapshot | None:
+    return next(filter(None, (snapshot(repo.id, commit) for commit in candidates(repo))), None)
+
+
+def partial(repo: str, commit: str) -> Snapshot:
+    """Whatever is here of a snapshot."""
     folder = snapshot_folder(repo, commit)
     found = files.wanted(files.listing(folder)) if folder.is_dir() else {}
     # A blob is named by the hash of its content.
-    named = {name: File(file.size, _blob_name(folder / name)) for name, file in found.items()}
-    candidate = Snapshot(folder, named, repo, commit)
+    return Snapshot(
+        folder, {name: File(file.size, _blob_name(folder / name)) for name, file in found.items()}, repo, commit
+    )
+
+
+def snapshot(repo: str, commit: str) -> Snapshot | None:
+    """The snapshot, if its config and all its weights are here."""
+    candidate = partial(repo, commit)
+    found = candidate.files
     if files.CONFIG not in found or (files.INDEX not in found and _lacks_a_part(list(found))):
         return None
     try:

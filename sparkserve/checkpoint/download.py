@@ -3,6 +3,7 @@
 huggingface_hub starts a file afresh after an interruption. This writes the same layout and carries on where it stopped.
 """
 
+import contextlib
 import hashlib
 import os
 import re
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.checkpoint import cache, files
+from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import File, Snapshot
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.units import MIB, size
@@ -27,20 +29,16 @@ _TRIES = 3
 _STALL_SECONDS = 60
 
 
-def missing(snapshot: Snapshot) -> list[str]:
-    if snapshot.repo is None:
-        return []
-    return [name for name, file in snapshot.files.items() if _length(snapshot.folder / name) != file.size]
-
-
 def bytes_left(snapshot: Snapshot) -> int:
-    blobs = {_blob(snapshot, name): snapshot.files[name].size for name in missing(snapshot)}
-    return sum(max(0, total - max(_length(blob), _length(_partial(blob)), 0)) for blob, total in blobs.items())
+    blobs = {_blob(snapshot, name): snapshot.files[name].size for name in files.missing(snapshot)}
+    return sum(
+        max(0, total - max(files.length(blob), files.length(_partial(blob)), 0)) for blob, total in blobs.items()
+    )
 
 
 def fetch(snapshot: Snapshot, advance: Advance = lambda _: None) -> None:
     """Weights come last, so a snapshot that has them all is whole."""
-    names = missing(snapshot)
+    names = files.missing(snapshot)
     if not names:
         return
     stop = threading.Event()
@@ -59,12 +57,13 @@ def fetch(snapshot: Snapshot, advance: Advance = lambda _: None) -> None:
         raise SparkserveError(f"Cannot write to {cache.root()}: {error.strerror}.", fix, code="disk") from None
 
 
-def record_ref(snapshot: Snapshot, revision: str) -> None:
+def record_ref(snapshot: Snapshot, repo: Repo) -> None:
     """Let other tools find the snapshot offline, unless they already use another."""
-    assert snapshot.repo and snapshot.commit
-    ref = cache.repo_folder(snapshot.repo) / "refs" / revision
-    if not snapshot.commit.startswith(revision) and not ref.exists() and os.access(snapshot.folder, os.W_OK):
-        disk.write(ref, snapshot.commit)
+    assert snapshot.commit
+    ref = cache.repo_folder(repo.id) / "refs" / (repo.revision or "main")
+    if not repo.is_at(snapshot.commit) and not ref.exists():
+        with contextlib.suppress(OSError):
+            disk.write(ref, snapshot.commit)
 
 
 def content_hash(path: Path, file: File, advance: Advance = lambda _: None) -> str:
@@ -89,17 +88,13 @@ def _require_space(snapshot: Snapshot) -> None:
         )
 
 
-def _length(path: Path) -> int:
-    return path.stat().st_size if path.is_file() else -1
-
-
-def _has_hash(file: File) -> bool:
+def has_hash(file: File) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", file.hash or ""))
 
 
 def _blob(snapshot: Snapshot, name: str) -> Path:
     file = snapshot.files[name]
-    blob_name = str(file.hash) if _has_hash(file) else disk.digest((snapshot.commit, name))
+    blob_name = str(file.hash) if has_hash(file) else disk.digest((snapshot.commit, name))
     return snapshot.folder.parent.parent / "blobs" / blob_name
 
 
@@ -112,19 +107,19 @@ def _fetch(snapshot: Snapshot, name: str, advance: Advance, stop: threading.Even
 
     blob, link, file = _blob(snapshot, name), snapshot.folder / name, snapshot.files[name]
     if file.size > _LARGEST_OVER_HTTP:
-        from huggingface_hub import hf_hub_download
+        from sparkserve.checkpoint import hub
 
-        hf_hub_download(str(snapshot.repo), name, revision=snapshot.commit, cache_dir=cache.root())
+        hub.download(snapshot, name)
         return advance(file.size)
     lock = cache.root() / ".locks" / blob.parent.parent.name / f"{blob.name}.lock"  # the one that the library takes
     for folder in (blob.parent, link.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(lock):
-        if _length(blob) != file.size:
+        if files.length(blob) != file.size:
             _receive(snapshot, name, _partial(blob), advance, stop)
             if stop.is_set():
                 return None
-            if _has_hash(file) and content_hash(_partial(blob), file) != file.hash:
+            if has_hash(file) and content_hash(_partial(blob), file) != file.hash:
                 _partial(blob).unlink()
                 message = f"{name} of {snapshot.label} arrived with the wrong hash, and was discarded."
                 raise SparkserveError(
@@ -140,7 +135,7 @@ def _receive(snapshot: Snapshot, name: str, partial: Path, advance: Advance, sto
     from sparkserve.checkpoint import hub
 
     total, failures = snapshot.files[name].size, 0
-    with partial.open("ab" if _length(partial) <= total else "wb") as target:
+    with partial.open("ab" if files.length(partial) <= total else "wb") as target:
         while (start := target.tell()) < total and not stop.is_set():
             try:
                 for chunk in hub.stream(snapshot, name, start, total, _STALL_SECONDS):

@@ -83,7 +83,22 @@ def in_folder(folder: Path) -> Snapshot:
 
 
 def is_local(snapshot: Snapshot, name: str) -> bool:
-    return snapshot.repo is None or (snapshot.folder / name).is_file()
+    return snapshot.repo is None or length(snapshot.folder / name) == snapshot.files[name].size
+
+
+def missing(snapshot: Snapshot) -> list[str]:
+    """The files that are yet to be downloaded, or that have the wrong size."""
+    return [name for name in snapshot.files if not is_local(snapshot, name)]
+
+
+def shortfall(snapshot: Snapshot, name: str) -> str:
+    have, want = length(snapshot.folder / name), snapshot.files[name].size
+    return "is missing" if have < 0 else f"is {'truncated' if have < want else 'too long'}: {have:,} of {want:,} bytes"
+
+
+def length(path: Path) -> int:
+    """-1 where there is no file."""
+    return path.stat().st_size if path.is_file() else -1
 
 
 def identity(snapshot: Snapshot, name: str) -> tuple[object, ...]:
@@ -98,15 +113,15 @@ def size(snapshot: Snapshot, name: str) -> int:
     return (snapshot.folder / name).stat().st_size if is_local(snapshot, name) else snapshot.files[name].size
 
 
-def read(snapshot: Snapshot, name: str, start: int, length: int) -> bytes:
+def read(snapshot: Snapshot, name: str, start: int, count: int) -> bytes:
     if not is_local(snapshot, name):
         from sparkserve.checkpoint import hub
 
-        return hub.read(snapshot, name, start, length)
+        return hub.read(snapshot, name, start, count)
     try:
         with (snapshot.folder / name).open("rb") as file:
             file.seek(start)
-            return file.read(length)
+            return file.read(count)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from None
 
@@ -114,9 +129,9 @@ def read(snapshot: Snapshot, name: str, start: int, length: int) -> bytes:
 def read_text(snapshot: Snapshot, name: str) -> str | None:
     if name not in snapshot.files:
         return None
-    if (length := size(snapshot, name)) > LARGEST_METADATA:
+    if (count := size(snapshot, name)) > LARGEST_METADATA:
         raise damaged(snapshot, name, "is over 100 MB")
-    return disk.decode(read(snapshot, name, 0, length), f"{name} of {snapshot.label}")
+    return disk.decode(read(snapshot, name, 0, count), f"{name} of {snapshot.label}")
 
 
 def read_json(snapshot: Snapshot, name: str) -> dict[str, Any]:
@@ -134,8 +149,11 @@ def read_json(snapshot: Snapshot, name: str) -> dict[str, Any]:
 
 
 def damaged(snapshot: Snapshot, name: str, fault: str) -> InputError:
-    if snapshot.repo and (snapshot.folder / name).is_file():
-        fix = f"Delete {(snapshot.folder / name).resolve()} and run: sparkserve pull {snapshot.repo}@{snapshot.commit}"
+    pull = f"sparkserve pull {snapshot.repo}@{snapshot.commit}"
+    if snapshot.repo and name not in snapshot.files and snapshot.folder.is_dir():
+        fix = f"Run: {pull}"
+    elif snapshot.repo and name in snapshot.files and is_local(snapshot, name):
+        fix = f"Delete {(snapshot.folder / name).resolve()} and run: {pull}"
     elif snapshot.repo:
         fix = "Use another revision or build of the model, and tell its publisher."
     else:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -16,6 +16,7 @@ from sparkserve.core.checkpoint import Snapshot, Tensors
 from sparkserve.core.units import size
 
 T = TypeVar("T")
+Folded = Counter[tuple[str, str, tuple[int, ...], int]]  # tensors by name, dtype, shape and size
 
 BITS = (
     dict.fromkeys(("F64", "I64", "U64", "C64"), 64)
@@ -42,25 +43,34 @@ class Header:
 
 @dataclass(frozen=True)
 class Index:
-    weight_map: dict[str, str]
+    weight_map: dict[str, str]  # the shard of each tensor
+    metadata: Any = None
+
+    @property
+    def total_size(self) -> int | None:
+        total = self.metadata.get("total_size") if isinstance(self.metadata, dict) else None
+        return total if isinstance(total, int) and total > 0 else None
 
 
-def index(snapshot: Snapshot) -> dict[str, str] | None:
-    """The shard of each tensor, if there is an index."""
+def index(snapshot: Snapshot) -> Index | None:
     if (text := files.read_text(snapshot, files.INDEX)) is None:
         return None
     try:
-        return msgspec.json.decode(text, type=Index).weight_map
+        return msgspec.json.decode(text, type=Index)
     except (msgspec.DecodeError, RecursionError) as error:
         raise files.damaged(snapshot, files.INDEX, f"is not a valid index ({error})") from None
 
 
-def shards(snapshot: Snapshot) -> list[str]:
+def shards(snapshot: Snapshot, read_already: Index | None = None) -> list[str]:
     """The weight files that the engines load: those in the index, or all where there is none."""
     if files.INDEX not in snapshot.files:
         return [name for name in snapshot.files if files.is_weights(name) and "/" not in name]
-    key = files.identity(snapshot, files.INDEX)
-    named = disk.cached("shards", key, list[str], lambda: sorted(set((index(snapshot) or {}).values())))
+
+    def listed() -> list[str]:
+        found = read_already or index(snapshot)
+        return sorted(set(found.weight_map.values())) if found else []
+
+    named = disk.cached("shards", files.identity(snapshot, files.INDEX), list[str], listed)
     if outside := [name for name in named if not files.is_inside(name)]:
         raise files.damaged(snapshot, files.INDEX, f"points outside the model's folder, to {outside[0]!r}")
     if missing := [name for name in named if name not in snapshot.files]:
@@ -94,12 +104,8 @@ def read(snapshot: Snapshot, name: str) -> Header:
     return Header(entries, 8 + length)
 
 
-def each(snapshot: Snapshot, names: list[str], digest: Callable[[str, Header], T]) -> Iterator[T]:
-    """Digest each header and drop it. Remote ones are fetched concurrently."""
-
-    def work(name: str) -> T:
-        return digest(name, read(snapshot, name))
-
+def each(snapshot: Snapshot, names: list[str], work: Callable[[str], T]) -> Iterator[T]:
+    """Work on each shard: concurrently if any is remote, and otherwise in turn, which holds one header at a time."""
     if all(files.is_local(snapshot, name) for name in names):
         yield from map(work, names)
         return
@@ -109,17 +115,17 @@ def each(snapshot: Snapshot, names: list[str], digest: Callable[[str, Header], T
         yield from pool.map(work, names)
 
 
-def tensors(snapshot: Snapshot) -> tuple[Tensors, ...]:
+def tensors(snapshot: Snapshot, read_already: Iterable[Folded] | None = None) -> tuple[Tensors, ...]:
     """Every tensor that the engines load, with experts folded together. Empty for pickled weights."""
     names = [name for name in shards(snapshot) if name.endswith(".safetensors")]
 
-    def fold() -> tuple[Tensors, ...]:
-        counts: Counter[tuple[str, str, tuple[int, ...], int]] = Counter()
-        for part in each(snapshot, names, lambda name, header: _fold(snapshot, name, header)):
+    def merge() -> tuple[Tensors, ...]:
+        counts = Folded()
+        for part in read_already or each(snapshot, names, lambda name: fold(snapshot, name, read(snapshot, name))):
             counts.update(part)
         return tuple(Tensors(name, dtype, shape, n, n * each) for (name, dtype, shape, each), n in counts.items())
 
-    return disk.cached("tensors", [files.identity(snapshot, name) for name in names], tuple[Tensors, ...], fold)
+    return disk.cached("tensors", [files.identity(snapshot, name) for name in names], tuple[Tensors, ...], merge)
 
 
 def _decode(text: bytes) -> dict[str, Entry]:
@@ -138,7 +144,7 @@ def _each(attribute: str, entries: dict[str, Entry]) -> Iterable[tuple[int, ...]
     return map(operator.attrgetter(attribute), entries.values())
 
 
-def _fold(snapshot: Snapshot, name: str, header: Header) -> Counter[tuple[str, str, tuple[int, ...], int]]:
+def fold(snapshot: Snapshot, name: str, header: Header) -> Folded:
     entries = header.entries
     folded = _EXPERT.sub("experts.*.", "\0".join(entries)).split("\0") if entries else []
     if len(folded) != len(entries):

@@ -11,7 +11,7 @@ from urllib.parse import quote, urlsplit
 
 import huggingface_hub.utils
 import msgspec
-from huggingface_hub import constants, errors, get_hf_file_metadata, get_session, hf_hub_url
+from huggingface_hub import constants, errors, get_hf_file_metadata, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from sparkserve.checkpoint import cache, files
@@ -21,6 +21,14 @@ from sparkserve.core.errors import InputError, SparkserveError
 
 # huggingface_hub 2 moved to another HTTP library, and exports the one that it uses.
 _http: Any = getattr(huggingface_hub.utils, "httpx", None) or __import__("httpx")
+_FAILURES: Any = (
+    _http.HTTPError,
+    _http.InvalidURL,
+    errors.OfflineModeIsEnabled,
+    errors.FileMetadataError,
+    errors.LocalEntryNotFoundError,
+    msgspec.DecodeError,
+)
 _CONNECT_SECONDS = 3
 
 
@@ -97,6 +105,14 @@ def read(snapshot: Snapshot, name: str, start: int, length: int) -> bytes:
     return b"".join(stream(snapshot, name, start, start + length)) if length else b""
 
 
+def download(snapshot: Snapshot, name: str) -> None:
+    """Through the library's own transfer, for a file that the Hub does not serve over plain HTTP."""
+    assert snapshot.repo
+    damaged = (snapshot.folder / name).exists()
+    with _explained(Repo(snapshot.repo, snapshot.commit)):
+        hf_hub_download(snapshot.repo, name, revision=snapshot.commit, cache_dir=cache.root(), force_download=damaged)
+
+
 def _patience() -> float:
     """Seconds to wait for a reply."""
     with contextlib.suppress(ValueError):
@@ -155,6 +171,10 @@ def _explained(repo: Repo) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         fix = "Give a branch, a tag or a full commit from the repo's history."
         raise InputError(f"{repo.id} has no revision {repo.revision or 'main'}.", fix, code="no-revision") from None
+    except errors.RemoteEntryNotFoundError as error:
+        message = f"{repo} has no file {error.response.url.path.rpartition('/')[2]} on {host} (404)."
+        fix = "If its history was rewritten, move the pin with: sparkserve pin --update"
+        raise InputError(message, fix, code="no-such-file") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status in (401, 403, 404):
@@ -169,7 +189,7 @@ def _explained(repo: Repo) -> Iterator[None]:
     except _http.TimeoutException:
         fix = "Try again, or allow more seconds with SPARKSERVE_HUB_TIMEOUT. Cached models work with --offline."
         raise Unreachable(f"{host} stalled and timed out on {repo}.", fix, code="hub-stalled") from None
-    except (_http.HTTPError, _http.InvalidURL, errors.OfflineModeIsEnabled, msgspec.DecodeError) as error:
-        message = f"Cannot reach {host} for {repo}, which is not wholly in the cache ({error})."
+    except _FAILURES as error:
+        message = f"Cannot reach {host} for {repo} ({error})."
         fix = "Check the network, any proxy and HF_ENDPOINT, then run this again; or give a local folder."
         raise Unreachable(message, fix, code="no-network") from None

@@ -52,6 +52,12 @@ def has_tokenizer(snapshot: Snapshot) -> bool:
     return any(name.startswith(("tokenizer", "vocab", "tekken", "spiece")) for name in snapshot.files)
 
 
+def has_vocabulary(snapshot: Snapshot) -> bool:
+    """A tokenizer's config alone is not enough to serve with."""
+    names = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
+    return any(name in names or ".model" in name or name.endswith(".tiktoken") for name in snapshot.files)
+
+
 def _task(snapshot: Snapshot, architecture: str) -> Literal["generate", "embed", "classify"]:
     if architecture.endswith(("Classification", "RewardModel")):
         return "classify"

@@ -20,6 +20,10 @@ class Repo:
     def __str__(self) -> str:
         return f"{self.id}@{self.revision}" if self.revision else self.id
 
+    def is_at(self, commit: str) -> bool:
+        """Whether the revision is this commit or its first digits, and so cannot move."""
+        return len(self.revision or "") >= 4 and commit.startswith(str(self.revision))
+
 
 def is_commit(revision: str | None) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))

@@ -1,16 +1,52 @@
-"""Gets a plan's checkpoints onto the disk, with progress."""
+"""Gets checkpoints onto the disk, with progress."""
 
-from sparkserve.checkpoint import download
-from sparkserve.cli import activity
+from collections.abc import Iterable
+
+import click
+
+from sparkserve.checkpoint import download, exports, files, integrity, read
+from sparkserve.cli import activity, output
+from sparkserve.core.errors import SparkserveError
+from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
+from sparkserve.resolve import pinned
 from sparkserve.resolve.options import Options
+from sparkserve.resolve.pinned import Resolved
 
 
 def for_start(plan: Plan, options: Options) -> bool:
-    """True if anything was downloaded."""
-    snapshots = [each.snapshot for each in (plan.facts.checkpoint, plan.draft) if each]
-    wanted = [snapshot for snapshot in snapshots if download.missing(snapshot)]
-    for snapshot in wanted:
+    """Remember the commits, fetch what is missing and check it. True if anything was downloaded."""
+    model, downloaded = plan.facts.checkpoint, False
+    checkpoints = [each for each in (model, plan.draft) if each]
+    if plan.settings.load_format != "dummy":
+        _require_sound(finding for each in checkpoints for finding in exports.findings(each))
+    for each in checkpoints:
+        snapshot = each.snapshot
+        if isinstance(snapshot, Resolved):
+            # A cached commit needs no network, unless it came without the tokenizer.
+            if not snapshot.is_fixed or (each is model and not read.has_vocabulary(snapshot)):
+                snapshot = pinned.listed(snapshot, options)
+            downloaded |= bool(fetch(snapshot))
+        _require_sound(integrity.survey(snapshot).findings)
+    return downloaded
+
+
+def fetch(snapshot: Resolved) -> int:
+    """Returns the size of the files that were missing."""
+    pinned.remember(snapshot)  # first, so that a download that is cut resumes at the same commit
+    missing = files.missing(snapshot)
+    if missing:
         with activity.transfer(f"Downloading {snapshot.label}", download.bytes_left(snapshot)) as advance:
             download.fetch(snapshot, advance)
-    return bool(wanted)
+        download.record_ref(snapshot, snapshot.asked)
+    return sum(snapshot.files[name].size for name in missing)
+
+
+def _require_sound(findings: Iterable[Finding]) -> None:
+    found = list(findings)
+    context = click.get_current_context(silent=True)
+    forced = context and context.params.get("force")
+    fault = None if forced else next((finding for finding in found if finding.level == "error"), None)
+    output.progress(*output.finding_lines(finding for finding in found if finding is not fault))
+    if fault:
+        raise SparkserveError(fault.message, f"{fault.fix} To try all the same, add --force.", code=fault.code)

@@ -14,7 +14,7 @@ from sparkserve.engines import registry, releases
 from sparkserve.resolve.options import DRAFT_METHODS, Options
 from sparkserve.store import config
 
-_PATHS = ("model", "draft", "hardware", "engine_path")
+PATHS = ("model", "draft", "hardware", "engine_path")
 
 
 def names() -> list[str]:
@@ -41,6 +41,12 @@ def resolve(model: str, values: Mapping[str, Any]) -> tuple[str, Options]:
     return model, Options.parse(merged)
 
 
+def name_for(repo: str, options: Options) -> str:
+    """What to type for this repo with these options: the entry that they came from, if any."""
+    entry = config.load().models.get(options.name or "", {})
+    return str(options.name) if entry.get("model", "").partition("@")[0] == repo else repo
+
+
 def readers(engine: str | None) -> Iterator[tuple[Engine, Table]]:
     """The engines that flags may be meant for, before one has been chosen."""
     for each in [registry.named(engine)] if engine else registry.engines().values():
@@ -50,7 +56,7 @@ def readers(engine: str | None) -> Iterator[tuple[Engine, Table]]:
 
 def _layer(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
     Options.parse({key: value for key, value in table.items() if key != "model"}, f"{path}: {place}")
-    return {key: _anchored(value, path.parent) if key in _PATHS else value for key, value in table.items()}
+    return {key: _anchored(value, path.parent) if key in PATHS else value for key, value in table.items()}
 
 
 def _anchored(text: str, base: Path) -> str:

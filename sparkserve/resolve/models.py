@@ -1,4 +1,4 @@
-"""Finds the snapshot that a MODEL argument means, and reads it."""
+"""Finds the snapshot that a folder or repo id means by itself, with no regard to pins, and reads it."""
 
 from pathlib import Path
 
@@ -17,28 +17,28 @@ def checkpoint(model: str, options: Options, rulebook: Rulebook) -> Checkpoint:
 def snapshot(model: str, options: Options) -> Snapshot:
     """A repo resolves to one commit: a complete one in the cache, or else the Hub's."""
     named = reference.parse(model)
-    if isinstance(named, Path):
-        return files.in_folder(named)
-    offline = options.offline or cache.offline_by_environment()
-    if found := _cached(named):
-        return found
-    if offline:
-        raise _not_cached(named)
+    return files.in_folder(named) if isinstance(named, Path) else cache.complete(named) or upstream(named, options)
+
+
+def upstream(repo: Repo, options: Options) -> Snapshot:
+    """What the Hub has under this name now."""
+    if is_offline(options):
+        raise not_cached(repo)
     from sparkserve.checkpoint import hub
 
-    return hub.snapshot(named)
-
-
-def _cached(repo: Repo) -> Snapshot | None:
+    # Some mirrors do not resolve the first digits of a commit.
     commit = cache.commit_for(repo)
-    # A cache that was filled by commit has no refs.
-    commits = [commit] if commit else [] if repo.revision else cache.commits(repo.id)
-    return next(filter(None, (cache.snapshot(repo.id, commit) for commit in commits)), None)
+    return hub.snapshot(Repo(repo.id, commit) if commit and repo.is_at(commit) else repo)
 
 
-def _not_cached(repo: Repo) -> InputError:
+def is_offline(options: Options) -> bool:
+    return options.offline or cache.offline_by_environment()
+
+
+def not_cached(repo: Repo) -> InputError:
+    state = "is only partly" if cache.candidates(repo) else "is no folder here and is not"
     return InputError(
-        f"{repo} is no folder here and is not wholly in the cache at {cache.root()}, and sparkserve is offline.",
-        "Run this once with a network, without --offline and HF_HUB_OFFLINE; or give a local folder.",
+        f"{repo} {state} in the cache at {cache.root()}, and sparkserve is offline.",
+        f"With a network, and without --offline and HF_HUB_OFFLINE, run: sparkserve pull {repo}",
         code="not-cached",
     )

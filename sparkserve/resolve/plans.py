@@ -1,17 +1,20 @@
 """From a model's name to its Plan."""
 
+import contextlib
+import shlex
 from dataclasses import replace
 
 from sparkserve.catalog import profiles
+from sparkserve.checkpoint import cache, read
 from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.machine import Machine
-from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.core.plan import Decision, Plan, Request
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
 from sparkserve.planning import planner
-from sparkserve.resolve import engines, gather, learned, machines, models
+from sparkserve.resolve import drafts, engines, entries, gather, learned, machines, pinned
 from sparkserve.resolve.options import Options
 
 _VERDICTS = ("fits", "tight", "no")
@@ -19,19 +22,44 @@ _VERDICTS = ("fits", "tight", "no")
 
 def plan(model: str, options: Options) -> Plan:
     rulebook, machine = profiles.rulebook(), machines.machine(options)
-    return for_checkpoint(models.checkpoint(model, options, rulebook), options, machine, rulebook)
+    return _advised(pinned.checkpoint(model, options, rulebook), options, machine, rulebook)
 
 
 def again(earlier: Plan, options: Options) -> Plan:
     """For the same commit, with the memory and the engines that are here now."""
-    return for_checkpoint(earlier.facts.checkpoint, options, machines.machine(options), earlier.facts.rulebook)
+    checkpoint, rulebook = earlier.facts.checkpoint, earlier.facts.rulebook
+    before = checkpoint.snapshot
+    if before.repo and before.commit:
+        now = cache.partial(before.repo, before.commit).files
+        if now.keys() > before.files.keys():  # the download brought a tokenizer that the cache lacked
+            checkpoint = read.checkpoint(replace(before, files=now), rulebook.config_defaults)
+    return _advised(checkpoint, options, machines.machine(options), rulebook)
 
 
 def for_checkpoint(checkpoint: Checkpoint, options: Options, machine: Machine, rulebook: Rulebook) -> Plan:
     made = [_with(choice, checkpoint, options, machine, rulebook) for choice in engines.choices(options, machine)]
     best = min(made, key=_merit)
     decision = Decision("engine", best.facts.engine_label, _why_engine(best, made, options), "default policy")
-    return replace(best, decisions=(decision, *best.decisions))
+    snapshots = [each.snapshot for each in (checkpoint, best.draft) if each]
+    notes = [note for each in snapshots if isinstance(each, pinned.Resolved) for note in each.notes]
+    return replace(best, decisions=(decision, *best.decisions), findings=(*best.findings, *notes))
+
+
+def _advised(checkpoint: Checkpoint, options: Options, machine: Machine, rulebook: Rulebook) -> Plan:
+    """A refusal names a cached revision that fits, if there is one."""
+    made, repo = for_checkpoint(checkpoint, options, machine, rulebook), checkpoint.snapshot.repo
+    if made.verdict != "no" or not repo:
+        return made
+    offline = replace(options, offline=True)
+    for commit in (commit for commit in cache.commits(repo) if commit != checkpoint.snapshot.commit):
+        with contextlib.suppress(SparkserveError):
+            other = pinned.checkpoint(f"{repo}@{commit}", offline, rulebook)
+            if for_checkpoint(other, offline, machine, rulebook).verdict != "no":
+                first, *rest = made.findings
+                name = shlex.quote(f"{entries.name_for(repo, options)}@{commit[:7]}")
+                fix = f"Revision {commit[:7]} is in your cache and fits: sparkserve up {name}\n{first.fix}"
+                return replace(made, findings=(replace(first, fix=fix.strip()), *rest))
+    return made
 
 
 def _with(choice: engines.Choice, checkpoint: Checkpoint, options: Options, machine: Machine, book: Rulebook) -> Plan:
@@ -47,7 +75,7 @@ def _with(choice: engines.Choice, checkpoint: Checkpoint, options: Options, mach
     _require_only_flags(given)
     facts = gather.facts(checkpoint, machine, choice, book)
     try:
-        facts = replace(facts, draft=_draft(facts, given, options))
+        facts = replace(facts, draft=drafts.checkpoint(facts, given, options))
     except SparkserveError as error:
         if options.draft or given.settings.draft_model:
             raise
@@ -61,20 +89,10 @@ def _with(choice: engines.Choice, checkpoint: Checkpoint, options: Options, mach
         nodes=options.nodes or 1,
         text_only=options.text_only,
         trust_remote_code=options.trust_remote_code,
-        given=given,
+        given=drafts.at_commit(facts, given),
     )
     made = planner.plan(*learned.applied(facts, request, options))
     return replace(made, findings=by_weight([*made.findings, *notes]))
-
-
-def _draft(facts: Facts, given: Given, options: Options) -> Checkpoint | None:
-    if given.settings.speculation:
-        name = given.settings.draft_model
-    elif options.draft:
-        name = None if options.draft in ("mtp", "ngram", "off") else options.draft
-    else:
-        name = facts.rulebook.drafts.get(facts.checkpoint.snapshot.repo or "") if facts.machine.gpus else None
-    return models.checkpoint(name, options, facts.rulebook) if name else None
 
 
 def _require_only_flags(given: Given) -> None:

@@ -1,0 +1,168 @@
+"""Compares two checkpoints by their headers and their small files."""
+
+import difflib
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sparkserve.checkpoint import contents, exports, files, integrity, read, weights
+from sparkserve.checkpoint.quantization import Module
+from sparkserve.core.checkpoint import Checkpoint, Snapshot
+from sparkserve.core.finding import Finding
+
+Kind = Literal["changed", "appeared", "vanished"]
+
+_CONFIGS = (files.CONFIG, "generation_config.json", "hf_quant_config.json", "tokenizer_config.json")
+_COMPARED_APART = (*_CONFIGS, files.INDEX, "chat_template.jinja", "chat_template.json")
+
+
+@dataclass(frozen=True)
+class Side:
+    checkpoint: Checkpoint
+    bytes: int
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The modules of one component that changed in the same way."""
+
+    name: str
+    change: Kind
+    layers: tuple[int, ...]
+    old: str | None
+    new: str | None
+    bytes: int
+    tensors: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    file: str
+    key: str
+    old: Any
+    new: Any
+
+
+@dataclass(frozen=True)
+class Diff:
+    old: Side
+    new: Side
+    groups: tuple[Group, ...]  # the largest first
+    settings: tuple[Setting, ...]
+    chat_template: tuple[str, ...]  # the lines of a unified diff
+    files: Mapping[str, Kind]  # the others that an engine reads
+    same_values: bool | None  # None where there are no hashes to tell by
+
+    @property
+    def bytes(self) -> int:
+        return self.new.bytes - self.old.bytes
+
+    @property
+    def unexplained_bytes(self) -> int:
+        return self.bytes - sum(group.bytes for group in self.groups)
+
+
+def compare(old: Snapshot, new: Snapshot, config_defaults: Mapping[str, Mapping[str, Any]]) -> Diff:
+    before, after = (_side(snapshot, config_defaults) for snapshot in (old, new))
+    templates = [(side.checkpoint.chat_template or "").splitlines() for side in (before, after)]
+    hashes = [{file.hash for name, file in each.files.items() if files.is_weights(name)} for each in (old, new)]
+    return Diff(
+        old=before,
+        new=after,
+        groups=_groups(before.checkpoint, after.checkpoint),
+        settings=tuple(_settings(old, new)),
+        chat_template=tuple(difflib.unified_diff(templates[0], templates[1], old.label, new.label, lineterm="")),
+        files=dict(_files(old, new)),
+        same_values=None if None in hashes[0] | hashes[1] else hashes[0] == hashes[1],
+    )
+
+
+def _side(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[str, Any]]) -> Side:
+    survey = integrity.survey(snapshot)
+    checkpoint = read.checkpoint(snapshot, config_defaults)
+    return Side(checkpoint, survey.payload_bytes, (*survey.findings, *exports.findings(checkpoint)))
+
+
+def _groups(old: Checkpoint, new: Checkpoint) -> tuple[Group, ...]:
+    before, after = contents.modules(old), contents.modules(new)
+    members, changes = defaultdict(set), defaultdict(list)
+    for name in before | after:
+        a, b = before.get(name), after.get(name)
+        component, layer = contents.place(name, (new if b else old).shape.layers)
+        member = weights.LAYER.split(name)[-1]
+        if component == contents.OTHER:
+            component = member
+        members[component, layer].add(member)
+        if not (a and b and a.tensors == b.tensors):
+            changes[component, *_described(a, b)].append((layer, member, a, b))
+    groups = []
+    for (component, was, now), changed in changes.items():
+        touched, layers = {member for _, member, _, _ in changed}, {layer for layer, _, _, _ in changed}
+        if any(members[component, layer] - touched for layer in layers):
+            names = sorted({member.rpartition(".")[2] for member in touched})
+            component += f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+        groups.append(
+            Group(
+                name=component,
+                change="changed" if was and now else "appeared" if now else "vanished",
+                layers=tuple(sorted(layer for layer in layers if layer is not None)),
+                old=was,
+                new=now,
+                bytes=sum((b.bytes if b else 0) - (a.bytes if a else 0) for _, _, a, b in changed),
+                tensors=sum(_count(b) - _count(a) for _, _, a, b in changed),
+            )
+        )
+    return tuple(sorted(groups, key=lambda group: (-abs(group.bytes), group.name)))
+
+
+def _count(module: Module | None) -> int:
+    return sum(group.count for group in module.tensors.values()) if module else 0
+
+
+def _described(a: Module | None, b: Module | None) -> tuple[str | None, str | None]:
+    """Each side by the first thing in which the two differ."""
+    if not (a and b) or a.scheme != b.scheme:
+        return a.scheme.upper() if a else None, b.scheme.upper() if b else None
+    if a.tensors.keys() != b.tensors.keys():
+        lost, gained = (", ".join(sorted(x.tensors.keys() - y.tensors.keys())) for x, y in ((a, b), (b, a)))
+        if lost and gained:
+            return lost, gained
+        return a.scheme.upper() + f" with {lost}" * bool(lost), b.scheme.upper() + f" with {gained}" * bool(gained)
+    suffix = next(suffix for suffix in a.tensors if a.tensors[suffix] != b.tensors[suffix])
+    x, y = a.tensors[suffix], b.tensors[suffix]
+    if x.count != y.count:
+        return f"{x.count} a layer", f"{y.count} a layer"
+    if x.dtype != y.dtype:
+        return f"{x.dtype} {suffix}", f"{y.dtype} {suffix}"
+    return "x".join(map(str, x.shape)) or "scalar", "x".join(map(str, y.shape)) or "scalar"
+
+
+def _settings(old: Snapshot, new: Snapshot) -> Iterator[Setting]:
+    def walk(file: str, path: tuple[str, ...], a: Any, b: Any) -> Iterator[Setting]:
+        if isinstance(a, dict) and isinstance(b, dict) and len(path) < 8:
+            for key in a | b:
+                yield from walk(file, (*path, key), a.get(key), b.get(key))
+        elif json.dumps(a) != json.dumps(b) and path != ("chat_template",):  # as text, since NaN differs from itself
+            yield Setting(file, ".".join(path), a, b)
+
+    for name in _CONFIGS:
+        yield from walk(name, (), files.read_json(old, name), files.read_json(new, name))
+
+
+def _files(old: Snapshot, new: Snapshot) -> Iterator[tuple[str, Kind]]:
+    for name in sorted({*old.files, *new.files}):
+        a, b = old.files.get(name), new.files.get(name)
+        if files.is_weights(name) or name in _COMPARED_APART:
+            continue
+        if not (a and b):
+            yield name, "vanished" if a else "appeared"
+        elif a.size != b.size or (a.hash != b.hash if a.hash and b.hash else _differ(old, new, name)):
+            yield name, "changed"
+
+
+def _differ(old: Snapshot, new: Snapshot, name: str) -> bool:
+    length = min(old.files[name].size, files.LARGEST_METADATA)
+    return files.read(old, name, 0, length) != files.read(new, name, 0, length)

@@ -1,0 +1,23 @@
+import shlex
+from typing import Any
+
+import click
+
+from sparkserve.cli import options, output
+from sparkserve.resolve import additions
+
+
+@click.command("add")
+@options.model
+@options.engine_flags
+@options.planning
+@click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable for the engine. It may be repeated.")
+@options.as_json
+def command(model: str, **values: Any) -> None:
+    """Write MODEL and these options to sparkserve.toml, under --name or the model's own name.
+
+    For a name that is already there, the given options are set and the rest are kept.
+    """
+    name, path, entry = additions.add(model, values)
+    line = f"Wrote {name} to {path}. Serve it with: {shlex.join(['sparkserve', 'up', name])}"
+    output.result({"name": name, "file": str(path), "entry": entry}, [output.plain(line)])

@@ -1,0 +1,55 @@
+"""Shows where a model's repos are, where they would go, and whether that still fits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from sparkserve.cli import diff_view, output
+from sparkserve.cli.several import Report
+from sparkserve.core.finding import Finding
+from sparkserve.resolve.updates import Step, Update
+
+_VERDICTS = {"fits": "fits", "tight": "is a tight fit on", "no": "does not fit"}
+
+
+def report(update: Update) -> Report:
+    verdicts = [plan.verdict for plan in update.plans.values()]
+    fields = {
+        "repos": [fields_of(step) for step in update.steps],
+        "verdict": max(verdicts, key=list(_VERDICTS).index, default=None),
+    }
+    return Report(fields, list(_lines(update)), [*_refusals(update), *update.findings])
+
+
+def fields_of(step: Step) -> dict[str, Any]:
+    return {
+        "repo": str(step.repo),
+        "role": step.role,
+        "current": step.old and step.old.commit,
+        "commit": step.new.commit,
+        "moved": step.moves,
+        "diff": step.changes and diff_view.fields(step.changes),
+    }
+
+
+def _lines(update: Update) -> Iterator[str]:
+    for step in update.steps:
+        name, commit = output.plain(str(step.repo)), step.new.commit[:7]
+        if not step.old:
+            yield f"{name} is at {commit}, and is neither pinned nor cached."
+        elif not step.moves:
+            yield f"{name} is up to date at {commit}."
+        else:
+            yield f"{name} has moved from {step.old.commit[:7]} to {commit}."
+            unread = "The two cannot be compared, since the files of one cannot be read."
+            yield from output.hanging("  ", diff_view.sentence(step.changes) if step.changes else unread)
+    for name, plan in update.plans.items():
+        context = f" at {plan.effective.context:,} tokens" if plan.verdict != "no" else ""
+        fit = f"{_VERDICTS[plan.verdict]} this {plan.facts.machine.name} with {plan.facts.engine_label}{context}"
+        yield from output.hanging("  ", f"At {plan.facts.checkpoint.snapshot.label.rpartition('@')[2]}, {name} {fit}.")
+
+
+def _refusals(update: Update) -> Iterator[Finding]:
+    """As warnings, since nothing is wrong until the pin moves."""
+    for plan in update.plans.values():
+        yield from (replace(finding, level="warning") for finding in plan.findings if finding.level == "error")

@@ -1,0 +1,137 @@
+"""Sets pins, and judges a newer revision before a pin moves to it."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sparkserve.catalog import profiles
+from sparkserve.checkpoint import diff, files, read
+from sparkserve.checkpoint.reference import Repo
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.finding import Finding
+from sparkserve.core.plan import Plan
+from sparkserve.resolve import entries, machines, models, pinned, plans, subjects
+from sparkserve.resolve.options import Options
+from sparkserve.resolve.pinned import Resolved
+from sparkserve.resolve.subjects import Role, Subject
+from sparkserve.store import config, pins
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where one repo is, and where it would go."""
+
+    role: Role
+    repo: Repo
+    old: Resolved | None
+    new: Resolved
+    changes: diff.Diff | None = None  # None if it stays, or if the old commit can no longer be read
+
+    @property
+    def moves(self) -> bool:
+        return self.old is not None and self.old.commit != self.new.commit
+
+
+@dataclass(frozen=True)
+class Update:
+    subject: Subject
+    steps: tuple[Step, ...]
+    plans: Mapping[str, Plan]  # after the move, by the name of each model that it affects
+    findings: tuple[Finding, ...]
+
+    @property
+    def fits(self) -> bool:
+        return all(plan.verdict != "no" for plan in self.plans.values())
+
+
+def staying(subject: Subject) -> Update:
+    """To the commits that `up` would serve now."""
+    return _update(subject, {}, move=False)
+
+
+def moving(subject: Subject, values: Mapping[str, Any]) -> Update:
+    """To what the Hub has now, or to the commit that was typed after the name."""
+    return _update(subject, values, move=True)
+
+
+def save(update: Update, *, move: bool) -> Path:
+    """A pin that was only remembered moves in place, unless there is a sparkserve.toml or a lock to hold it."""
+    path = pins.lock_path()
+    if move and not path.exists() and not config.location().exists():
+        path = pins.remembered_path()
+    changes = {pins.key(step.repo): step.new.pin for step in update.steps}
+    after = pins.save(path, changes, move=move)
+    if held := next((name for name, pin in changes.items() if after[name].commit != pin.commit), None):
+        fix = f"To move it, run: sparkserve pin --update {update.subject.name}"
+        raise InputError(f"{held} is already pinned at {after[held].commit[:7]}.", fix, code="already-pinned")
+    return path
+
+
+def _update(subject: Subject, values: Mapping[str, Any], move: bool) -> Update:
+    steps: list[Step] = []
+    findings: list[Finding] = []
+    for role, repo in subject.repos.items():
+        try:
+            steps.append(_step(subject, role, repo, move))
+        except SparkserveError as error:
+            if role != "known draft":
+                raise
+            findings.append(Finding("note", "no-draft", f"The known draft is left out. {error.message}", error.fix))
+    for step in steps:
+        findings += [*step.new.notes, *(step.changes.new.findings if step.changes else ())]
+    moves = {pins.key(step.repo): step.new for step in steps if move and (step.moves or not step.old)}
+    return Update(subject, tuple(steps), _plans(subject, moves, values) if moves else {}, tuple(findings))
+
+
+def _step(subject: Subject, role: Role, repo: Repo, move: bool) -> Step:
+    options, defaults = subject.options, profiles.rulebook().config_defaults
+    new = pinned.listed(_latest(repo, options) if move else pinned.of_repo(repo, options), options)
+    if new.from_cache:
+        read.checkpoint(new, defaults)  # the size of a truncated file must not become the pinned one
+    if role == "model" and repo.is_at(new.commit):
+        repo = _held_name(subject, repo)
+    step = Step(role, repo, pinned.known(repo), new)
+    if move and step.old and step.moves and not (models.is_offline(options) and files.missing(step.old)):
+        with contextlib.suppress(InputError):
+            return replace(step, changes=diff.compare(step.old, new, defaults))
+    return step
+
+
+def _latest(repo: Repo, options: Options) -> Resolved:
+    if (found := pinned.known(repo)) and repo.is_at(found.commit):
+        return found
+    if models.is_offline(options):
+        fix = "Run this with a network, and without --offline and HF_HUB_OFFLINE."
+        raise InputError(f"sparkserve is offline, so it cannot ask the Hub about {repo}.", fix, code="offline")
+    return pinned.upstream(repo, options)
+
+
+def _held_name(subject: Subject, repo: Repo) -> Repo:
+    """`NAME@COMMIT` on the command line holds NAME at that commit."""
+    name, _, revision = subject.name.partition("@")
+    if not revision or subject.name in entries.names():
+        return repo
+    held = subjects.one(name, {}).repos.get("model", repo)
+    if held != repo and (found := pinned.known(held)) and held.is_at(found.commit) and not repo.is_at(found.commit):
+        raise InputError(f"{name} names its own commit in {config.location()}.", "Change it there.")
+    return held
+
+
+def _plans(subject: Subject, moves: Mapping[str, Resolved], values: Mapping[str, Any]) -> dict[str, Plan]:
+    """Entries that name the same repo share its pin, so each of them is judged."""
+    sharing = [subjects.one(name, values) for name in entries.names() if name != subject.name.partition("@")[0]]
+    affected = [subject, *(other for other in sharing if other.keys & moves.keys())]
+    return {each.name: _plan(each, moves) for each in affected}
+
+
+def _plan(subject: Subject, moves: Mapping[str, Resolved]) -> Plan:
+    """On an idle machine, since the old revision may be running there now."""
+    moved = {role: moves[pins.key(repo)] for role, repo in subject.repos.items() if pins.key(repo) in moves}
+    options, rulebook = replace(subject.options, idle=True), profiles.rulebook()
+    if draft := moved.get("draft"):
+        options = replace(options, draft=f"{draft.repo}@{draft.commit}")
+    snapshot = moved.get("model") or pinned.snapshot(subject.model, options)
+    checkpoint = read.checkpoint(snapshot, rulebook.config_defaults)
+    return plans.for_checkpoint(checkpoint, options, machines.machine(options), rulebook)

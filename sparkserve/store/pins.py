@@ -1,0 +1,105 @@
+"""The commits that models stay at: those in sparkserve.lock, and those remembered from a first start."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from sparkserve import disk
+from sparkserve.catalog import documents
+from sparkserve.checkpoint import files
+from sparkserve.checkpoint.reference import Repo, is_commit
+from sparkserve.core.checkpoint import File
+from sparkserve.core.errors import InputError
+from sparkserve.store import config, formats
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Pin:
+    commit: str
+    files: dict[str, File]
+    from_cache: bool = False  # the Hub was out of reach, so the list has only the files that were on disk
+
+
+class _Document(msgspec.Struct, forbid_unknown_fields=True):
+    version: int
+    pins: dict[str, Pin] = {}
+
+
+def lock_path() -> Path:
+    return config.location().with_name("sparkserve.lock")
+
+
+def remembered_path() -> Path:
+    return disk.state_folder() / "pins.toml"
+
+
+def key(repo: Repo) -> str:
+    return repo.id if repo.revision == "main" else str(repo)
+
+
+def find(repo: Repo) -> Pin | None:
+    """The lock outranks what is remembered. A commit, or its first digits, finds any pin that is at that commit."""
+    for path in (lock_path(), remembered_path()):
+        pins = load(path)
+        same = (pin for name, pin in pins.items() if name.partition("@")[0] == repo.id and repo.is_at(pin.commit))
+        if pin := pins.get(key(repo)) or next(same, None):
+            return pin
+    return None
+
+
+def movable(path: Path) -> list[str]:
+    """The pinned names that are not commits themselves."""
+    return [name for name, pin in load(path).items() if not Repo(*name.split("@", 1)).is_at(pin.commit)]
+
+
+def load(path: Path) -> dict[str, Pin]:
+    if not os.path.lexists(path):
+        return {}
+    fix = "Restore it from version control, or delete it and pin again. It was left as it is."
+    try:
+        document = documents.parse(path)
+    except InputError as error:
+        raise InputError(error.message, fix, code="bad-lock") from None
+    formats.require_known(document, VERSION, path)
+    try:
+        pins = msgspec.convert(document, _Document).pins
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} is damaged: {error}.", fix, code="bad-lock") from None
+    if unsound := next((name for name, pin in pins.items() if not _is_sound(pin)), None):
+        raise InputError(f"{path} is damaged: {unsound} has a bad commit or list of files.", fix, code="bad-lock")
+    return pins
+
+
+def save(path: Path, changes: dict[str, Pin], *, move: bool) -> dict[str, Pin]:
+    """Unless `move` is set, a pin that is already at another commit stays. Returns all the pins."""
+    with disk.locked(path.resolve()):
+        before = load(path)
+        taken = {name: pin for name, pin in changes.items() if move or before.get(name, pin).commit == pin.commit}
+        if (after := before | taken) != before:
+            disk.write(path, _text(after))
+        return after
+
+
+def _is_sound(pin: Pin) -> bool:
+    inside = all(files.is_inside(name) and file.size >= 0 for name, file in pin.files.items())
+    return is_commit(pin.commit) and files.CONFIG in pin.files and inside
+
+
+def _text(pins: dict[str, Pin]) -> str:
+    """Sorted, with a line for each file, so that a moved pin reads well in a diff."""
+    import tomlkit
+
+    def quoted(text: str) -> str:
+        return tomlkit.string(text).as_string()
+
+    lines = ["# Written by sparkserve. To move a pin, run: sparkserve pin --update", f"version = {VERSION}"]
+    for name, pin in sorted(pins.items()):
+        lines += ["", f"[pins.{quoted(name)}]", f'commit = "{pin.commit}"', *["from_cache = true"] * pin.from_cache]
+        for path, file in sorted(pin.files.items()):
+            digest = f", hash = {quoted(file.hash)}" if file.hash else ""
+            lines.append(f"files.{quoted(path)} = {{ size = {file.size}{digest} }}")
+    return "\n".join(lines) + "\n"
