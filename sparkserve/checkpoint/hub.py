@@ -31,6 +31,9 @@ _FAILURES: Any = (
 )
 _CONNECT_SECONDS = 3
 
+# Its telemetry makes a request of its own before ours, and on a dead network waits for it.
+constants.HF_HUB_DISABLE_TELEMETRY = True
+
 
 class Unreachable(SparkserveError):
     """The network or the Hub failed; the same request may work later."""
