@@ -26,7 +26,7 @@ Advance = Callable[[int], None]
 _SPARE_BYTES = 64 * MIB
 _LARGEST_OVER_HTTP = 50 * 10**9
 _TRIES = 3
-_STALL_SECONDS = 60
+_STALL_SECONDS = 20
 
 
 def bytes_left(snapshot: Snapshot) -> int:

@@ -30,6 +30,7 @@ _FAILURES: Any = (
     msgspec.DecodeError,
 )
 _CONNECT_SECONDS = 3
+_REPLY_SECONDS = 10
 
 # Its telemetry makes a request of its own before ours, and on a dead network waits for it.
 constants.HF_HUB_DISABLE_TELEMETRY = True
@@ -81,12 +82,12 @@ def snapshot(repo: Repo) -> Snapshot:
     return Snapshot(cache.snapshot_folder(repo.id, revision.sha), described, repo.id, revision.sha)
 
 
-def stream(snapshot: Snapshot, name: str, start: int, end: int, patience: float | None = None) -> Iterator[bytes]:
+def stream(snapshot: Snapshot, name: str, start: int, end: int, patience: float = _REPLY_SECONDS) -> Iterator[bytes]:
     """The bytes of a file from `start` up to `end`."""
     assert snapshot.repo
     url = hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
     headers = _headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-    timeout = _http.Timeout(patience or _patience(), connect=_patience())
+    timeout = _http.Timeout(_patience(patience), connect=_patience())
     with (
         _explained(Repo(snapshot.repo, snapshot.commit)),
         get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as reply,
@@ -116,11 +117,12 @@ def download(snapshot: Snapshot, name: str) -> None:
         hf_hub_download(snapshot.repo, name, revision=snapshot.commit, cache_dir=cache.root(), force_download=damaged)
 
 
-def _patience() -> float:
+def _patience(usual: float = _REPLY_SECONDS) -> float:
     """Seconds to wait for a reply."""
     with contextlib.suppress(ValueError):
-        return float(os.environ.get("SPARKSERVE_HUB_TIMEOUT", ""))
-    return 10
+        if 0 < (seconds := float(os.environ.get("SPARKSERVE_HUB_TIMEOUT", ""))) < 10**6:
+            return seconds
+    return usual
 
 
 def _headers() -> dict[str, str]:

@@ -42,8 +42,9 @@ class Update:
     findings: tuple[Finding, ...]
 
     @property
-    def fits(self) -> bool:
-        return all(plan.verdict != "no" for plan in self.plans.values())
+    def is_safe(self) -> bool:
+        sound = all(finding.level != "error" for finding in self.findings)
+        return sound and all(plan.verdict != "no" for plan in self.plans.values())
 
 
 def staying(subject: Subject) -> Update:

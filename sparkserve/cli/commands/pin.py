@@ -27,8 +27,8 @@ def command(models: tuple[str, ...], update: bool, force: bool, **values: Any) -
     def pin(subject: Subject) -> Report:
         made = updates.moving(subject, values) if update else updates.staying(subject)
         report = update_view.report(made)
-        if not (made.fits or force):
-            message = f"{subject.name} would not fit at the new revision, so its pin stays."
+        if not (made.is_safe or force):
+            message = f"The new revision of {subject.name} does not fit or would not work, so the pin stays."
             fix = "To judge it for another machine, add --hardware. To move it all the same, add --force."
             findings = [Finding("error", "does-not-fit", message, fix), *report.findings]
             return Report(report.fields | {"file": None}, report.lines, findings, plan_view.EXIT_CODES["no"])

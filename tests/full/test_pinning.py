@@ -1,0 +1,79 @@
+"""Pins under real conditions: the Hub, an engine with no network, kills and races."""
+
+import random
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from sparkserve.store import config, pins
+from support.commands import TEST_MODEL, finish, run, spawn
+
+pytestmark = pytest.mark.full
+
+WRITER = """
+import itertools, os
+from sparkserve.core.checkpoint import File
+from sparkserve.store import config, pins
+files = {"config.json": File(1)} | {f"{n}.safetensors": File(n, "a" * 64) for n in range(50)}
+for n in itertools.count(1):
+    config.add("a", {"model": "org/a", "users": n, "context": n})
+    pins.save(pins.lock_path(), {"org/a": pins.Pin(os.urandom(20).hex(), files)}, move=True)
+    print(flush=True)
+"""
+ASK = """
+import httpx
+question = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+print(httpx.post("http://127.0.0.1:8000/v1/chat/completions", json=question | {"max_tokens": 12, "temperature": 0},
+                 timeout=120, trust_env=False).text)
+"""
+
+
+def test_a_pulled_model_is_served_with_only_loopback(real_engines):
+    if subprocess.run(["unshare", "-rn", "true"], check=False).returncode:
+        pytest.skip("this machine allows no network namespace")
+    assert run("add", TEST_MODEL, "--name", "smol", "--engine-path", real_engines / "vllm-cpu").code == 0
+    for words in (("pin",), ("pull",), ("verify", "smol", "--hash")):
+        result = run(*words, seconds=600)
+        assert result.code == 0, result.err
+    python = shlex.quote(sys.executable)
+    script = f"""
+        ip link set lo up && ip -brief link && {python} -m sparkserve up smol -d --port 8000 || exit 1
+        {python} -c {shlex.quote(ASK)}
+        {python} -m sparkserve down
+    """
+    done = subprocess.run(["unshare", "-rn", "sh", "-c", script], capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    assert [line.split()[0] for line in done.stdout.splitlines() if ",UP" in line] == ["lo"]
+    assert "Paris" in done.stdout.partition('"choices"')[2]
+
+
+def test_a_kill_leaves_whole_files():
+    delays = random.Random(0)
+    for _ in range(20):
+        with subprocess.Popen([sys.executable, "-c", WRITER], stdout=subprocess.PIPE) as writer:
+            assert writer.stdout.readline()
+            time.sleep(delays.uniform(0, 0.05))
+            writer.kill()
+        entry = config.load().models["a"]
+        assert entry["users"] == entry["context"]
+        assert len(pins.load(pins.lock_path())["org/a"].files) == 51
+
+
+def test_a_kill_just_before_the_rename_leaves_the_old_file():
+    run("add", "org/old")
+    before = Path(config.NAME).read_bytes()
+    dying = f"import os; os.fsync = lambda _: os.kill(os.getpid(), 9)\n{WRITER}"
+    assert subprocess.run([sys.executable, "-c", dying], check=False).returncode == -9
+    assert Path(config.NAME).read_bytes() == before
+    assert run("add", "org/new").code == 0  # the lock died with its holder
+
+
+def test_writers_at_once_lose_nothing():
+    names = [f"model{number}" for number in range(6)]
+    for process in [spawn("add", f"org/{name}") for name in names]:
+        assert finish(process).code == 0
+    assert sorted(config.load().models) == names
