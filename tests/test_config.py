@@ -73,8 +73,9 @@ def test_paths_start_from_the_files_folder(cli):
         CLEAN.replace("text_only", "text-only").encode(),
         CLEAN.replace('"2"', "2").encode(),
         CLEAN.replace("version = 1", "").encode(),
+        CLEAN.replace("version = 1", 'version = "1"').encode(),
     ],
-    ids=["bom", "crlf", "utf-16", "32K", "quoted", "dash", "bare numbers", "no version"],
+    ids=["bom", "crlf", "utf-16", "32K", "quoted", "dash", "bare numbers", "no version", "quoted version"],
 )
 def test_reads_as_people_save_it(saved):
     FILE.write_text(CLEAN)
@@ -106,6 +107,9 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
         ('model = "org/chat"', "", "'model' is a required property"),
         ("models.code", "models.qwen3.5", '[models."qwen3.5"]'),
         ("text_only = true", "text_only = true\ntext-only = false", "both text-only and text_only"),
+        ("context =", "context\u00a0=", "non-breaking spaces"),
+        ("# My models", "```toml", "Markdown fence"),
+        ("models.chat", "models.other", "has no model called chat"),
         ("version = 1", "users = 3", "Options go under [defaults]"),
         ("version = 1", "version = 2", "format version 2"),
     ],

@@ -184,7 +184,8 @@ def _explained(repo: Repo) -> Iterator[None]:
         status = error.response.status_code
         if status in (401, 403, 404):
             message = f"{repo} was not found: it is no folder here, and {host} has no such repo for you ({status})."
-            fix = f"Check the spelling. If it is private or gated, {login}"
+            elsewhere = "A name from a sparkserve.toml works only in that file's folder. " * ("/" not in repo.id)
+            fix = f"Check the spelling. {elsewhere}If it is private or gated, {login}"
             raise InputError(message, fix, code="no-such-model") from None
         if status == 429:
             fix = f"Wait a few minutes and run this again. For a higher limit, {login}"

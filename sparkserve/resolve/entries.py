@@ -1,6 +1,7 @@
 """What a MODEL argument and the options beside it amount to, with sparkserve.toml beneath them."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -73,11 +74,12 @@ def _at(model: str, revision: str) -> str:
 
 
 def _require_no_slip(name: str, found: config.Config) -> None:
-    """A few old repos have no organisation, but a word that is nearly an entry's name is a slip."""
-    if "/" in name or not found.models or os.path.lexists(name) or cache.commits(name):
-        return
-    if meant := closest(name, found.models):
-        raise InputError(f"{found.path} has no model called {name}.", f"Did you mean {meant}?", code="no-such-model")
+    """A few old repos have no organisation, but beside a sparkserve.toml a bare word means an entry."""
+    is_word = re.fullmatch(r"\w[\w.-]*(?<!\.gguf)", name)
+    if is_word and found.path.exists() and not os.path.lexists(name) and not cache.commits(name):
+        meant = closest(name, found.models)
+        fix = f"Did you mean {meant}?" if meant else "Give a folder or org/name, or name it with: sparkserve add MODEL"
+        raise InputError(f"{found.path} has no model called {name}.", fix, code="no-such-model")
 
 
 def _overlaid(lower: Sequence[str], upper: Sequence[str], engine: str | None) -> list[str]:

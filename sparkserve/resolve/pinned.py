@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
 from sparkserve import disk
-from sparkserve.checkpoint import cache, files, integrity, read, reference
+from sparkserve.checkpoint import cache, files, read, reference
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import Checkpoint, Snapshot
 from sparkserve.core.errors import InputError, SparkserveError
@@ -93,6 +93,8 @@ def listed(found: Resolved, options: Options) -> Resolved:
 
 def remember(found: Resolved) -> None:
     """Keep a name at this commit from now on. A pin that exists only ever gains a better list of files."""
+    from sparkserve.checkpoint import integrity  # a plan need not load the downloader
+
     if found.from_cache and not integrity.survey(found).readable:
         return  # the size of a truncated file must not become the pinned one
     if not found.pinned:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,12 @@ from sparkserve.store import formats
 
 NAME = "sparkserve.toml"
 VERSION = 1
+
+# What comes along when text is copied from a web page.
+_PASTED = {
+    "```": "Remove the ``` lines of the Markdown fence.",
+    "\u00a0": "The file has non-breaking spaces, which look like plain ones. Type the spaces of that line again.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,15 @@ def location() -> Path:
 
 def load(path: Path | None = None) -> Config:
     path = path or location()
-    return _checked(documents.parse(path), path) if os.path.lexists(path) else Config(path)
+    if not os.path.lexists(path):
+        return Config(path)
+    text = disk.read_text(path)
+    try:
+        document = documents.parse(path)
+    except InputError as error:
+        fix = next((fix for mark, fix in _PASTED.items() if mark in text), error.fix)
+        raise InputError(error.message, fix) from None
+    return _checked(document, path)
 
 
 def add(name: str, values: Mapping[str, Any], path: Path | None = None) -> Path:
@@ -103,6 +118,8 @@ def _require_whole(text: str, name: str, values: Mapping[str, Any], path: Path) 
 
 
 def _checked(document: dict[str, Any], path: Path) -> Config:
+    if re.fullmatch(r"[0-9]{1,9}", str(document.get("version"))):
+        document["version"] = int(document["version"])
     formats.require_known(document, VERSION, path)
     if "defaults" in document:
         document["defaults"] = _respelled(document["defaults"], "defaults", path)
