@@ -28,7 +28,8 @@ def validate(document: dict[str, Any], schema_name: str, path: Path) -> None:
 def _validate(document: dict[str, Any], schema: dict[str, Any], path: Path) -> bool:
     import jsonschema
 
-    errors = jsonschema.Draft202012Validator(schema).iter_errors(document)
+    formats = jsonschema.FormatChecker(["regex"])
+    errors = jsonschema.Draft202012Validator(schema, format_checker=formats).iter_errors(document)
     error = min(errors, key=lambda error: error.validator != "additionalProperties", default=None)
     if error is None:
         return True

@@ -22,6 +22,6 @@ def render(name: str, filters: Mapping[str, Callable[..., str]] | None = None, /
     environment.filters |= {"shell": shlex.quote, **(filters or {})}
     try:
         return environment.get_template(f"{name}.j2").render(values)
-    except (jinja2.TemplateError, UnicodeDecodeError) as error:
+    except (jinja2.TemplateError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         own = folders.user("templates") / f"{name}.j2"
         raise InputError(f"The template {name}.j2 failed: {error}.", f"Correct or remove {own}.") from None

@@ -1,5 +1,7 @@
 """Finds the engine's command in a typed line, a start script or a `docker run` line."""
 
+import csv
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,6 +9,7 @@ from pathlib import PurePosixPath
 
 from sparkserve.core.engine import Engine
 from sparkserve.engines import registry, shell
+from sparkserve.engines.images import version_in_tag as version_in_tag
 from sparkserve.engines.shell import ASSIGNMENT, Statement
 
 _WRAPPERS = ("exec", "env", "sudo", "nohup", "setsid", "time", "timeout", "nice", "stdbuf", "numactl", "taskset")
@@ -28,6 +31,7 @@ class Invocation:
     image: str | None = None
     mounts: Mapping[str, str] = field(default_factory=dict)  # the host's path, by the container's
     docker_options: tuple[tuple[str, str], ...] = ()
+    beside: tuple[tuple[str, ...], ...] = ()  # the other commands of its `sh -c`
 
     def on_host(self, path: str) -> str:
         for inside in sorted(self.mounts, key=len, reverse=True):
@@ -57,12 +61,14 @@ def _in_statement(statement: Statement, known: Mapping[str, str]) -> Iterator[In
                 yield Invocation(engine, rest[:length], rest[length:], env, statement.unresolved)
                 return
         if program in ("docker", "podman") and "run" in rest[1:3]:
-            inner = replace(statement, words=rest[rest.index("run") + 1 :], env=env)
-            yield from _in_container(inner, known)
+            yield from _in_container(replace(statement, words=rest[rest.index("run") + 1 :], env=env), known)
             return
         if program in _SHELLS and (flag := next((w for w in rest[1:-1] if re.fullmatch(r"-\w*c", w)), None)):
-            for found in in_script(rest[rest.index(flag) + 1], {**known, **env}):
-                yield replace(found, env=env | dict(found.env))
+            inner = list(shell.statements(rest[rest.index(flag) + 1], {**known, **env}))
+            launches = [list(_in_statement(each, {**known, **env})) for each in inner]
+            beside = tuple(each.words for each, launch in zip(inner, launches, strict=True) if not launch)
+            for found in itertools.chain(*launches):
+                yield replace(found, env=env | dict(found.env), beside=beside)
             return
         wrapped = wrapped or program in _WRAPPERS + _RUNNERS
         if not wrapped:  # such as echo or pkill, whose arguments only look like a command
@@ -85,17 +91,16 @@ def _in_container(statement: Statement, known: Mapping[str, str]) -> Iterator[In
         if name in ("-v", "--volume") and ":" in value:
             mounts[value.split(":")[1]] = value.split(":")[0]
         elif name == "--mount":
-            keys = dict(part.partition("=")[::2] for part in value.split(","))
-            mounts[keys.get("target") or keys.get("dst") or "?"] = keys.get("source") or keys.get("src") or "?"
+            keys = dict(part.partition("=")[::2] for part in next(csv.reader([" ".join(value.splitlines())]), []))
+            mounts[keys.get("target") or keys.get("dst") or keys.get("destination") or "?"] = (
+                keys.get("source") or keys.get("src") or "?"
+            )
     command = [*dict(options).get("--entrypoint", "").split(), *command]
     inner = replace(statement, words=tuple(command), env={k: v for k, v in env.items() if v is not None})
+    # An unknown token or container name, as in -e HF_TOKEN=$HF_TOKEN, says nothing about the launch.
+    telling = " ".join([image, *command, *mounts.values()])
+    inner = replace(inner, unresolved=tuple(text for text in inner.unresolved if text in telling))
     found = list(_in_statement(inner, known))
     if not found and "vllm-openai" in image and "--entrypoint" not in dict(options):
         found = list(_in_statement(replace(inner, words=("vllm", "serve", *command)), known))
     yield from (replace(each, image=image, mounts=mounts, docker_options=tuple(options)) for each in found)
-
-
-def version_in_tag(image: str) -> str | None:
-    """The engines' own images are tagged with their release; NVIDIA's are tagged with a month."""
-    match = re.search(r"(?:vllm-openai|sglang):v(\d+\.\d+\.\d+)", image)
-    return match[1] if match else None

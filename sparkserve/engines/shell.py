@@ -77,7 +77,7 @@ class _Shell:
         return "".join(parts)
 
     def _substitute(self, text: str) -> str:
-        match = _PARAMETER.fullmatch(text)
+        match = _PARAMETER.fullmatch("$PWD" if text in ("$(pwd)", "`pwd`") else text)
         name, operator = (match[1], match[3]) if match else ("", None)
         value = "" if name in ("@", "*") else self.values.get(name)
         if match and operator in ("-", "=") and not value:

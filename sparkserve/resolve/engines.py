@@ -6,7 +6,7 @@ from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError
 from sparkserve.core.machine import Machine
 from sparkserve.core.release import Install, Release, base_version
-from sparkserve.engines import find, registry, releases
+from sparkserve.engines import find, images, registry, releases
 from sparkserve.resolve.options import Options
 
 Choice = tuple[Engine, Release]
@@ -15,9 +15,11 @@ Choice = tuple[Engine, Release]
 def choices(options: Options, machine: Machine) -> list[Choice]:
     """The installed engines that suit the machine, the preferred first; or else the one that we would install."""
     engines = [registry.named(options.engine)] if options.engine else list(registry.engines().values())
+    real = [engine for engine in engines if not engine.demo] or engines
+    if options.image:
+        return [_in_image(real, images.checked(options.image), options.engine_version)]
     if options.engine_path:
         return [_at_path(engines, options, machine)]
-    real = [engine for engine in engines if not engine.demo] or engines
     if options.engine_version:
         engine, wanted = real[0], base_version(options.engine_version)
         same = (each for each in _suitable(engine, machine) if base_version(each.version) == wanted)
@@ -45,6 +47,18 @@ def _named(engine: Engine, version: str) -> Release:
 
 def _suitable(engine: Engine, machine: Machine) -> list[Install]:
     return [install for install in find.installs(engine) if engine.demo or install.cpu_only != bool(machine.gpus)]
+
+
+def _in_image(engines: list[Engine], image: str, version: str | None) -> Choice:
+    if tagged := images.version_in_tag(image):
+        engines = [engine for engine in engines if engine.name in image.rpartition("/")[2]]
+        if version and base_version(version) != base_version(tagged):
+            raise InputError(f"{image} holds release {tagged}, not {version}.", "Leave out --engine-version.")
+    for engine in sorted(engines, key=lambda engine: engine.name not in image):
+        if release := images.release(engine, image, version and version.removeprefix("v")):
+            return engine, release
+    message = f"The image {image} does not hold the engine that is wanted."
+    raise InputError(message, "Give an image of vLLM or SGLang, and an --engine that matches it.", code="no-engine")
 
 
 def _at_path(engines: list[Engine], options: Options, machine: Machine) -> Choice:

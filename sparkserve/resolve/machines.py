@@ -1,10 +1,14 @@
 """The machine that the options describe."""
 
+from dataclasses import replace
+
 from sparkserve.core.errors import InputError
 from sparkserve.core.machine import Machine
 from sparkserve.core.units import plural, size
 from sparkserve.hardware import named
 from sparkserve.resolve.options import Options
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def machine(options: Options) -> Machine:
@@ -14,6 +18,9 @@ def machine(options: Options) -> Machine:
         from sparkserve.hardware import detect
 
         found = detect.machine()
+    chosen = tuple(gpu for gpu in found.gpus if str(gpu.index) in options.env.get(VISIBLE, "").split(","))
+    if found.detected and chosen:  # the engine will see only these
+        found = replace(found, gpus=chosen)
     if options.idle:
         found = named.idle(found)
     if options.total_memory is not None or options.free_memory is not None:

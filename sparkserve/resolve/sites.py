@@ -1,5 +1,10 @@
 """Where a plan runs on this machine."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sparkserve import disk
 from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, Site
 from sparkserve.core.errors import InputError
 from sparkserve.core.plan import Plan
@@ -29,3 +34,26 @@ def wanted_port(plan: Plan, options: Options) -> int | None:
 
 def server_name(plan: Plan, options: Options) -> str:
     return options.name or plan.facts.checkpoint.name.rpartition("/")[2]
+
+
+def slug(name: str) -> str:
+    """A name that files, units and containers all accept, and that no other name shares."""
+    safe = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("-._")[:80]
+    return safe if safe == name else f"{safe or 'model'}-{disk.digest(name)[:6]}"
+
+
+def ports(wanted: Sequence[int | None]) -> list[int]:
+    """One for each of several servers: the port that it wants, or else the next that no other wants."""
+    given: list[int] = []
+    for port in wanted:
+        if port is None or port in given:
+            others = (*range(port or DEFAULT_PORT, 2**16), *range(DEFAULT_PORT, 2**16))
+            port = next(other for other in others if other not in given and other not in wanted)
+        given.append(port)
+    return given
+
+
+def movable(plan: Plan) -> Plan:
+    """Without the user's own --host and --port, which `local` has taken up, so that a site may put others there."""
+    arguments = tuple(argument for argument in plan.given.arguments if argument.flag not in ("--host", "--port"))
+    return replace(plan, given=replace(plan.given, arguments=arguments))

@@ -2,27 +2,28 @@ from typing import Any
 
 import click
 
-from sparkserve.cli import options, output, plan_view
-from sparkserve.resolve import entries, plans, reports, sites
+from sparkserve.cli import lineup_view, options, output, plan_view
+from sparkserve.resolve import lineup, reports
+from sparkserve.resolve.together import divide
 
 
-@click.command("plan")
-@options.model
-@options.engine_flags
+@click.command("plan", cls=options.WithModels)
+@options.models
+@options.together
 @options.planning
+@options.variables
 @options.as_json
-def command(model: str, **values: Any) -> int:
+def command(models: tuple[str, ...], together: bool, **values: Any) -> int:
     """Show how MODEL would be served, and why. No weights are downloaded.
 
-    MODEL is a folder or org/name[@revision]. Flags after -- go to the engine and count towards memory.
+    MODEL is a name in sparkserve.toml, a folder or org/name[@revision]. Flags after -- go to the engine and count
+    towards memory. --together takes several models, by default all of sparkserve.toml.
     """
-    model, chosen = entries.resolve(model, values)
-    plan = plans.plan(model, chosen)
-    launch = plan.facts.engine.command(plan, sites.local(plan, chosen))
-    lines = [*plan_view.summary(plan)]
-    if plan.verdict != "no":
-        lines += ["", *plan_view.decisions(plan), "", *plan_view.command_lines(launch)]
-    if plan.findings:
-        lines += ["", *output.finding_lines(plan.findings)]
-    output.result(reports.of_plan(plan, launch), lines)
-    return plan_view.EXIT_CODES[plan.verdict]
+    if not together:
+        options.require_one(models)
+    members = divide(lineup.of(models, values))
+    fields = (
+        lineup_view.fields(members) if together else reports.of_plan(members[0].plan, *lineup_view.commands(members))
+    )
+    output.result(fields, lineup_view.lines(members))
+    return plan_view.EXIT_CODES[lineup.verdict(members)]

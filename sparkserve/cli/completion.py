@@ -1,0 +1,45 @@
+"""What a shell offers after Tab. It reads only local files, and a broken one just means fewer names."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sparkserve.catalog import plugins
+from sparkserve.core.errors import SparkserveError
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+
+def models(_context: object, _parameter: object, typed: str) -> list[CompletionItem]:
+    """The names in sparkserve.toml and the repos in the cache; failing those, folders."""
+    from sparkserve.checkpoint import cache
+    from sparkserve.store import config
+
+    names: list[str] = []
+    with contextlib.suppress(SparkserveError, OSError):
+        names += config.load().models
+    with contextlib.suppress(OSError):
+        names += sorted(
+            path.name.removeprefix("models--").replace("--", "/") for path in cache.root().glob("models--*")
+        )
+    return _offered(names, typed, otherwise="dir")
+
+
+def hardware(_context: object, _parameter: object, typed: str) -> list[CompletionItem]:
+    from sparkserve.catalog import profiles
+
+    return _offered([path.stem for path in profiles.paths("hardware")], typed, otherwise="file")
+
+
+def plugged(group: str) -> Callable[[object, object, str], list[CompletionItem]]:
+    return lambda _context, _parameter, typed: _offered(plugins.names(group), typed)
+
+
+def _offered(names: list[str], typed: str, otherwise: str | None = None) -> list[CompletionItem]:
+    from click.shell_completion import CompletionItem
+
+    matches = [CompletionItem(name) for name in dict.fromkeys(names) if name.startswith(typed) and name.isprintable()]
+    return matches or ([CompletionItem(typed, type=otherwise)] if otherwise else [])

@@ -1,0 +1,166 @@
+"""Divides one machine's memory among models that are to run at once.
+
+Each model gets what it cannot do without. The rest is KV cache, shared out so that all reach the same context. The
+ordinary planner then plans each within its share, and its verdict is the one that counts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sparkserve.core.errors import InputError
+from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.machine import Machine
+from sparkserve.core.plan import Decision, Plan
+from sparkserve.core.units import GIB, MIB, size
+from sparkserve.planning import budget, fit, policy
+from sparkserve.resolve import machines, plans
+from sparkserve.resolve.lineup import Member
+from sparkserve.resolve.options import Options
+
+_DISCRETE_SHARE = 0.94
+_SHARED_SHARE = 0.85
+_PROCESS_BYTES = 4 * GIB  # of unified memory, for each engine's own processes; a profile allows for the first's
+_ROUNDING_BYTES = 128 * MIB
+
+
+@dataclass(frozen=True)
+class _Need:
+    fixed: int  # all but the KV pool
+    most: int  # what it would take alone
+    lean: Plan | None = None  # None where the user has settled the amount
+    users: int = 1
+    context_is_asked: bool = False
+
+    def pool(self, context: int) -> int:
+        if not self.lean:
+            return 0
+        facts, settings = self.lean.facts, self.lean.effective
+        context = settings.context or 1 if self.context_is_asked else min(context, settings.context or 1)
+        return self.users * facts.engine.estimate(facts, replace(settings, context=context), 0).request_bytes
+
+
+def divide(members: Sequence[Member], *, any_order: bool = False) -> list[Member]:
+    """Plan each for the memory that those before it leave; with `any_order`, for what all the others leave."""
+    if len(members) < 2 or any(member.plan.verdict == "no" for member in members):
+        return list(members)
+    machine = _machine(members)
+    needs = [_need(member) for member in members]
+    free = {gpu.index: gpu.free_bytes for gpu in machine.gpus} or {0: machine.free_bytes}
+    places = _places(members, needs, machine, free)
+    shares = [need.most for need in needs]
+    rooms = {gpu: _room(machine, free[gpu], sum(gpu in place for place in places)) for gpu in free}
+    for gpu, room in rooms.items():
+        here = [number for number, place in enumerate(places) if gpu in place]
+        for number, share in zip(here, _shares([needs[number] for number in here], room), strict=True):
+            shares[number] = min(shares[number], share)
+
+    divided: list[Member] = []
+    taken = list(shares)
+    for number, (member, need, place) in enumerate(zip(members, needs, places, strict=True)):
+        others = [other for other in range(len(members) if any_order else number) if other != number]
+        extra = _PROCESS_BYTES * machine.unified
+        left = min(free[gpu] - sum(taken[other] + extra for other in others if gpu in places[other]) for gpu in place)
+        options = _confined(member.options, machine, place, shares[number] if need.lean else None)
+        plan = plans.again(member.plan, replace(options, free_memory=max(left, MIB)))
+        plan = explained(plan, member.options, options)
+        if policy.memory_verdict(plan) == 2:
+            gpu = min(place, key=rooms.__getitem__)
+            here = [number for number, other in enumerate(places) if gpu in other]
+            plan = _refused(plan, {members[number].name: needs[number] for number in here}, rooms[gpu])
+        else:
+            taken[number] = plan.memory.used_bytes
+        divided.append(Member(options, plan))
+    return divided
+
+
+def explained(plan: Plan, asked: Options, divided: Options) -> Plan:
+    """Say that the amount is a share. Where a fraction is of free memory, also hold the pool to that share."""
+    engine, decisions = plan.facts.engine, list(plan.decisions)
+    if asked.memory != divided.memory and isinstance(divided.memory, int):
+        share = f"Its share beside the other models is {size(divided.memory)}."
+        mine = f"You asked for {size(divided.memory)}."
+        decisions = [replace(decision, why=decision.why.replace(mine, share)) for decision in decisions]
+    tokens = int(plan.memory.max_concurrency * (plan.effective.context or 0))
+    if tokens and engine.flag_for("kv_cache_tokens", plan.facts.release.table) and not plan.settings.kv_cache_tokens:
+        why = "With more memory free than planned, the fraction alone would take the other models' share."
+        decisions.append(Decision("kv_cache_tokens", tokens, why, budget.POLICY))
+        plan = replace(plan, settings=replace(plan.settings, kv_cache_tokens=tokens))
+    return replace(plan, decisions=tuple(decisions))
+
+
+def _machine(members: Sequence[Member]) -> Machine:
+    described = {(m.options.hardware, m.options.total_memory, m.options.free_memory) for m in members}
+    if len(described) > 1 or len({bool(member.plan.facts.machine.gpus) for member in members}) > 1:
+        fix = "Give them the same hardware, total_memory and free_memory, and engines for the same device."
+        raise InputError("These models are planned for different machines, so they cannot be together.", fix)
+    widest = max((member.plan.facts.machine for member in members), key=lambda machine: len(machine.gpus))
+    return machines.machine(replace(members[0].options, env={})) if widest.detected and widest.gpus else widest
+
+
+def _need(member: Member) -> _Need:
+    options, plan, given = member.options, member.plan, member.plan.given.settings
+    alone = plan.memory.used_bytes
+    if isinstance(options.memory, int) or given.memory_fraction or given.kv_cache_bytes or plan.facts.engine.demo:
+        return _Need(alone, alone)
+    # What the policy only adds where there is room is no need: a draft, and state for many sequences.
+    if plan.settings.speculation and not options.draft and not given.speculation:
+        plan = plans.again(plan, replace(options, draft="off"))
+    memory, sequences = plan.memory, plan.effective.sequences or 1
+    few = min(options.users or given.sequences or budget.TYPICAL_USERS, sequences)
+    state = memory.state_bytes * (few + 1) // (sequences + 1) + few * memory.sequence_bytes
+    fixed = memory.weights_bytes + memory.overhead_bytes + state + memory.error_bytes + _ROUNDING_BYTES
+    return _Need(fixed, alone + _ROUNDING_BYTES, plan, options.users or 1, bool(options.context or given.context))
+
+
+def _places(members: Sequence[Member], needs: list[_Need], machine: Machine, free: dict[int, int]) -> list[list[int]]:
+    """The GPUs of each. The largest model goes first, to the emptiest."""
+    left, places = dict(free), [[gpu.index for gpu in member.plan.facts.machine.gpus] or [0] for member in members]
+    movable = [machine.detected and machines.VISIBLE not in member.options.env for member in members]
+    for number in sorted(range(len(members)), key=lambda number: (movable[number], -needs[number].fixed)):
+        if movable[number]:
+            places[number] = sorted(sorted(left, key=lambda gpu: -left[gpu])[: len(places[number])])
+        for gpu in places[number]:
+            left[gpu] -= needs[number].fixed + needs[number].pool(budget.TYPICAL_CONTEXT)
+    return places
+
+
+def _room(machine: Machine, free: int, engines: int) -> int:
+    if not machine.shares_host_memory:
+        return int(_DISCRETE_SHARE * free)
+    processes = _PROCESS_BYTES * (engines - 1) * machine.unified
+    return min(int(_SHARED_SHARE * machine.total_bytes), free - machine.host_reserve_bytes - processes - GIB // 4)
+
+
+def _shares(needs: list[_Need], room: int) -> list[int]:
+    spare = room - sum(need.fixed for need in needs)
+    reachable = (rung for rung in reversed(policy.LADDER) if sum(need.pool(rung) for need in needs) <= spare)
+    context = next(reachable, policy.LADDER[0])
+    pools = {number: need.pool(context) for number, need in enumerate(needs) if need.lean}
+    shares = [need.fixed for need in needs]
+    # Those that are soonest content go first, and leave what they do not want to the rest.
+    for number in sorted(pools, key=lambda number: (needs[number].most - needs[number].fixed) / pools[number]):
+        part = min(spare * pools[number] // sum(pools.values()), needs[number].most - needs[number].fixed)
+        shares[number] = max(shares[number] + part, MIB)
+        spare -= part
+        del pools[number]
+    return shares
+
+
+def _confined(options: Options, machine: Machine, place: list[int], share: int | None) -> Options:
+    options = replace(options, memory=share or options.memory)
+    if not machine.detected or len(machine.gpus) < 2:
+        return options
+    devices = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", machines.VISIBLE: ",".join(map(str, place))}
+    return replace(options, gpus=len(place), env=devices | dict(options.env))
+
+
+def _refused(plan: Plan, needs: dict[str, _Need], room: int) -> Plan:
+    least = {name: need.fixed + need.pool(policy.LADDER[0]) // need.users for name, need in needs.items()}
+    parts = ", ".join(f"{name} {size(count)}" for name, count in least.items())
+    message = (
+        f"These models do not fit this {plan.facts.machine.name} together. They need at least "
+        f"{size(sum(least.values()))} ({parts}); {size(max(room, 0))} is safe to use."
+    )
+    fix = "Leave one out, ask for less context or memory, or let them take turns: sparkserve emit llama-swap"
+    rest = [finding for finding in plan.findings if finding.code not in fit.CODES]
+    return replace(plan, findings=by_weight([Finding("error", "not-together", message, fix), *rest]))
