@@ -1,0 +1,78 @@
+import itertools
+from typing import Any
+
+import click
+
+from sparkserve.cli import completion, lineup_view, options, output
+from sparkserve.core.errors import InputError
+from sparkserve.core.finding import by_weight
+from sparkserve.emit import files, systemd, targets
+
+
+@click.command("emit", cls=options.WithModels)
+@click.argument("target", shell_complete=completion.plugged("emitters"))
+@options.models
+@click.option("-o", "--output", "place", type=click.Path(), help="A file, or a folder for several. By default, stdout.")
+@click.option("--merge", type=click.Path(), metavar="FILE", help="llama-swap: put the entries into this config.")
+@click.option("--install", is_flag=True, help="systemd: put the units in place.")
+@click.option("--system", is_flag=True, help="systemd: write system units, not user units.")
+@click.option("--guard", is_flag=True, help="Run through sparkserve up, for its memory guard and output check.")
+@options.together
+@options.force
+@options.swapping
+@options.planning
+@options.variables
+@options.as_json
+def command(
+    target: str,
+    models: tuple[str, ...],
+    place: str | None,
+    merge: str | None,
+    install: bool,
+    system: bool,
+    guard: bool,
+    together: bool,
+    force: bool,
+    **values: Any,
+) -> None:
+    """Write the config that serves each MODEL, by default all of sparkserve.toml, on an idle machine.
+
+    TARGET is shell, llama-swap, systemd, docker, podman, compose, or a plug-in's.
+    """
+    chosen = targets.named(target)
+    for flag, given, meant in (
+        ("merge", merge, "llama-swap"),
+        ("install", install, "systemd"),
+        ("system", system, "systemd"),
+    ):
+        if given and target != meant:
+            raise InputError(f"--{flag} is only for the {meant} target.", "Leave it out.")
+    if place and (merge or install):
+        raise InputError("-o goes with neither --merge nor --install, which say where to write.", "Leave one out.")
+    members = chosen.members(models, values, at_once=together)
+    lineup_view.require_fit(members, force)
+    job, notes = chosen.job(members, at_once=together, guard=guard, system=system)
+    texts = chosen.emit(job)
+
+    place = f"{systemd.folder(job)}/" if install else place
+    written = [files.merge(texts["llama-swap.yaml"], merge)] if merge else files.write(texts, place) if place else []
+    steps = systemd.next_steps(job) if install else []
+    findings = by_weight([*lineup_view.findings(members), *notes])
+    if output.wants_json():
+        listed = [_fields(name, texts[name], each) for name, each in itertools.zip_longest(texts, written)]
+        fields = lineup_view.fields(members) | {"target": target, "files": listed, "next": steps, "findings": []}
+        return output.result(fields, [], findings)
+    output.progress(*output.finding_lines(findings))
+    if not written:
+        return click.echo("\n".join(texts.values()).encode(), nl=False)  # as bytes, whatever the locale
+    lines = [f"Wrote {each.path}{f'; the old one is {each.backup}' if each.backup else ''}" for each in written]
+    return output.result({}, map(output.plain, [*lines, *["Now run:"] * install, *(f"  {step}" for step in steps)]))
+
+
+def _fields(name: str, text: str, written: files.Written | None) -> dict[str, str | None]:
+    return {
+        "name": name,
+        "text": written.text if written else text,
+        "path": str(written.path.absolute()) if written else None,
+        "backup": str(written.backup.absolute()) if written and written.backup else None,
+    }

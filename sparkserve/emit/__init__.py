@@ -1,0 +1,1 @@
+"""Turns plans into other tools' configuration: a module per target."""

@@ -1,0 +1,33 @@
+"""A Compose file."""
+
+import re
+
+from sparkserve.catalog import templates
+from sparkserve.emit import words
+from sparkserve.emit.job import Job, Variable
+
+CONTAINER = "docker"
+GUARD = False
+
+# Every engine's image has Python, and not all have curl. The certificate is for another name, and no proxy is wanted.
+_HEALTH = (
+    "import ssl, sys, urllib.request as r; "
+    "r.build_opener(r.ProxyHandler({}), r.HTTPSHandler(context=ssl._create_unverified_context())).open(sys.argv[1])"
+)
+
+
+def emit(job: Job) -> dict[str, str]:
+    filters = {"quoted": _quoted, "comment": words.comment}
+    health = {
+        server.name: ["CMD", "python3", "-c", _HEALTH, re.sub(r"//.*:(\d+)$", r"//127.0.0.1:\1/health", server.url)]
+        for server in job.servers
+    }
+    commands = {
+        s.name: words.rows(s.container.command, lambda word: f"{_quoted(word)},") for s in job.servers if s.container
+    }
+    return {"compose.yaml": templates.render("compose.yaml", filters, job=job, health=health, commands=commands)}
+
+
+def _quoted(text: str) -> str:
+    """Compose expands variables in every value."""
+    return words.for_yaml(text.replace("}", ":?}") if isinstance(text, Variable) else text.replace("$", "$$"))

@@ -1,0 +1,108 @@
+"""The container for a plan, and the command that runs it. `emit` and `up --image` both build it here."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from sparkserve.core.checkpoint import Snapshot
+from sparkserve.core.command import LOOPBACK, Command, Site
+from sparkserve.core.errors import InputError
+from sparkserve.core.plan import Plan
+from sparkserve.emit import portable
+from sparkserve.emit.job import Container
+from sparkserve.engines import images
+from sparkserve.resolve import sites
+
+STOP_SECONDS = 30
+
+_CACHE = "/root/.cache"  # vLLM and FlashInfer compile into it unasked
+_CACHE_VARIABLES = {"TRITON_CACHE_DIR": f"{_CACHE}/triton", "TORCHINDUCTOR_CACHE_DIR": f"{_CACHE}/inductor"}
+_INNER_PORT = 8000
+
+
+def build(plan: Plan, site: Site, image: str, name: str) -> tuple[Container, Command]:
+    """With the engine's own command, which has the secrets. `site` is where it is reached from outside."""
+    machine, engine = plan.facts.machine, plan.facts.engine
+    port = site.port if isinstance(site.port, int) else _INNER_PORT
+    command = engine.command(sites.movable(plan), replace(site, host="0.0.0.0", port=port))
+    own = images.entrypoint(image)
+    if own is not None and command.argv[: len(own)] == own:
+        entrypoint, words = None, command.argv[len(own) :]
+    else:
+        entrypoint, words = command.argv[0], command.argv[1:]
+    container = Container(
+        image=image,
+        name=name,
+        entrypoint=entrypoint,
+        command=words,
+        env={**(_CACHE_VARIABLES if machine.gpus else {}), **portable.variables(plan), **command.env},
+        passed=tuple(dict.fromkeys([*command.secret_env, "HF_TOKEN"])),
+        mounts=_mounts(plan),
+        # One for each image: a new volume starts with what the image has there, such as prebuilt kernels.
+        volumes={f"sparkserve-cache-{sites.slug(image.rpartition('/')[2])}": _CACHE},
+        publish=f"{_address(site.host)}:{site.port}:{port}",
+        gpus=bool(machine.gpus),
+        runtime="nvidia" if machine.profile == "jetson-thor" else None,  # JetPack does not take --gpus
+        stop_seconds=STOP_SECONDS,
+    )
+    return container, command
+
+
+def run_argv(container: Container, tool: str) -> tuple[str, ...]:
+    # With --init a signal reaches the engine even before it has set a handler, which PID 1 would ignore.
+    argv = [tool, "run", "--rm", "--init", "--name", container.name, "--stop-timeout", str(container.stop_seconds)]
+    if tool == "podman":
+        argv += ["--security-opt", "label=disable", *["--device", "nvidia.com/gpu=all"] * container.gpus]
+    elif container.gpus:
+        argv += ["--runtime", container.runtime] if container.runtime else ["--gpus", "all"]
+    argv += ["--ipc", "host", "-p", container.publish]
+    for path in container.mounts:
+        # Unlike -v, this fails where the folder is missing, and does not make it as root.
+        argv += ["--mount", f"type=bind,{_field(f'source={path}')},{_field(f'target={path}')},readonly"]
+    for volume, path in container.volumes.items():
+        argv += ["-v", f"{volume}:{path}"]
+    for setting in (*(f"{name}={value}" for name, value in container.env.items()), *container.passed):
+        argv += ["-e", setting]
+    argv += ["--entrypoint", container.entrypoint] if container.entrypoint else []
+    return *argv, images.qualified(container.image) if tool == "podman" else container.image, *container.command
+
+
+def _field(text: str) -> str:
+    """--mount takes a line of CSV."""
+    return '"{}"'.format(text.replace('"', '""')) if re.search(r'[,"]|\s$', text) else text
+
+
+def _address(host: str) -> str:
+    import ipaddress
+
+    try:
+        address = ipaddress.ip_address(LOOPBACK if host == "localhost" else host)
+    except ValueError:
+        raise InputError(f"A container cannot be published on {host!r}.", "Give --host an IP address.") from None
+    return f"[{address}]" if address.version == 6 else str(address)
+
+
+def _mounts(plan: Plan) -> tuple[str, ...]:
+    snapshots = [each.snapshot for each in (plan.facts.checkpoint, plan.draft) if each]
+    paths = [path for snapshot in snapshots for path in _holding(snapshot)]
+    for flag, path in portable.files(plan):
+        if not path.is_absolute():
+            raise InputError(f"{flag} {path} is relative, and a container has its own folders.", "Give the full path.")
+        paths.append(path)
+    paths = list(dict.fromkeys(paths))
+    if broken := next((path for path in paths if re.search("[\n\r]", str(path))), None):
+        raise InputError(f"{str(broken)!r} has a line break, and cannot be mounted.", "Rename it.", code="cannot-carry")
+    return tuple(str(path) for path in paths if not any(other in path.parents for other in paths))
+
+
+def _holding(snapshot: Snapshot) -> Iterator[Path]:
+    """The folder, and whatever its links lead to. A snapshot's files are links into its repo's blobs."""
+    folder = snapshot.folder
+    in_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    yield (top := folder.parent.parent if in_cache else folder)
+    for path in (folder / name for name in snapshot.files):
+        while path.is_relative_to(top) and path.is_symlink() and path.exists():
+            path = Path(os.path.normpath(path.parent / path.readlink()))
+        yield path

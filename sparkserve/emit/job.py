@@ -1,0 +1,51 @@
+"""What an emitter receives. Plug-ins rely on these names, so fields are only ever added."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+class Variable(str):
+    """A word that the target must expand, such as `${SGLANG_API_KEY}`. Every other word is literal text."""
+
+
+@dataclass(frozen=True)
+class Container:
+    image: str
+    name: str
+    entrypoint: str | None  # in place of the image's own
+    command: tuple[str, ...]
+    env: Mapping[str, str]
+    passed: tuple[str, ...]  # variables that go in by name, where they are set
+    mounts: tuple[str, ...]  # read-only, and at the same path inside
+    volumes: Mapping[str, str]  # the path inside, by the volume's name
+    publish: str
+    gpus: bool
+    runtime: str | None
+    stop_seconds: int
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    slug: str  # the name in letters, digits and ._-
+    served_name: str  # of the model in its API
+    argv: tuple[str, ...]  # it stays in the foreground
+    env: Mapping[str, str]
+    url: str
+    start_seconds: int  # to allow for a cold start
+    stop_seconds: int
+    sequences: int
+    notes: tuple[str, ...] = ()  # lines that explain the plan
+    path: tuple[str, ...] = ()  # folders to put first on PATH
+    secrets: tuple[str, ...] = ()  # variables that must be set when it starts
+    stop_argv: tuple[str, ...] = ()  # where a signal is not enough
+    ttl: int | None = None
+    aliases: tuple[str, ...] = ()
+    container: Container | None = None  # the parts of `argv`, if that runs one
+
+
+@dataclass(frozen=True)
+class Job:
+    servers: tuple[Server, ...]  # in the order in which to start them
+    together: bool = False  # they fit at once; otherwise each is sized to run alone
+    system: bool = False  # for the whole machine, not one user's session

@@ -1,0 +1,7 @@
+"""A `podman run` line, as a script."""
+
+from sparkserve.emit.shell import emit
+
+__all__ = ["CONTAINER", "emit"]
+
+CONTAINER = "podman"

@@ -1,0 +1,129 @@
+"""From a plan to the Server that an emitter receives."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from sparkserve.checkpoint import files
+from sparkserve.core.command import Site, url_for
+from sparkserve.core.errors import InputError
+from sparkserve.core.finding import Finding
+from sparkserve.core.plan import Plan
+from sparkserve.core.units import size
+from sparkserve.emit import containers, guarded, portable, words
+from sparkserve.emit.job import Server, Variable
+from sparkserve.engines import images
+from sparkserve.resolve import sites
+from sparkserve.resolve.lineup import Member
+
+PORT = "\0"  # stands for the port where the target chooses it; no user's word can hold it
+_Secrets = dict[tuple[str, str], str]  # the variable, by the flag as typed and its value
+_MOST_SEQUENCES = 256
+_HOST = re.compile(r"[\w.:-]+", re.ASCII)
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def server(member: Member, site: Site, tool: str, *, guard: bool) -> Server:
+    plan, options, slug = member.plan, member.options, sites.slug(member.name)
+    if not _HOST.fullmatch(site.host):
+        raise InputError(f"{site.host!r} is not an address.", "Give --host one such as 127.0.0.1.")
+    if (plan.settings.nodes or options.nodes or 1) > 1:
+        fix = "See its settings with: sparkserve plan"
+        raise InputError(f"{member.name} spans several machines, and emit writes for one.", fix)
+    container, stop_argv, path = None, tuple[str, ...](), tuple[str, ...]()
+    if guard:
+        command = guarded.command(member, site, tool)
+        argv, env = command.argv, portable.variables(plan) | dict(command.env)
+    elif options.image:
+        container, command = containers.build(plan, site, options.image, f"sparkserve-{slug}")
+        argv, env, stop_argv = containers.run_argv(container, tool), {}, (tool, "stop", container.name)
+    else:
+        command = plan.facts.engine.command(sites.movable(plan), site)
+        argv, env, path = command.argv, portable.variables(plan) | dict(command.env), portable.path(plan)
+    secrets = _secrets(plan)
+    url = url_for(site.host, site.port).replace("http", "https" if plan.given.value("--ssl-certfile") else "http", 1)
+    made = Server(
+        name=member.name,
+        slug=slug,
+        served_name=member.name if guard and site.served_name == plan.facts.checkpoint.name else site.served_name,
+        argv=_with_variables(argv, secrets),
+        env=env,
+        url=_with_variables([url], {})[0],
+        start_seconds=portable.start_seconds(plan),
+        stop_seconds=containers.STOP_SECONDS + 30,
+        sequences=plan.effective.sequences or _MOST_SEQUENCES,
+        notes=tuple(_notes(plan, options.image)),
+        path=path,
+        secrets=(*command.secret_env, *secrets.values()),
+        stop_argv=stop_argv,
+        ttl=options.ttl,
+        aliases=options.aliases,
+        container=container and replace(container, command=_with_variables(container.command, secrets)),
+    )
+    texts = [*made.argv, *made.env.values(), *made.path]
+    words.refuse(texts, _NOT_TEXT, made, "it is not UTF-8 text", "Rename it, or write it in UTF-8.")
+    return made
+
+
+def findings(member: Member, made: Server, host: str, *, guard: bool) -> Iterator[Finding]:
+    """What must still be done before the output will run."""
+    plan, facts = member.plan, member.plan.facts
+    for snapshot in (each.snapshot for each in (facts.checkpoint, plan.draft) if each):
+        if not guard and files.missing(snapshot):
+            fix = f"Before the first start, run: sparkserve pull {snapshot.repo}@{snapshot.commit}"
+            yield Finding("warning", "not-downloaded", f"{snapshot.label} is not downloaded yet.", fix)
+    if not facts.release.install:
+        fix = f"Put it on PATH, or run: sparkserve engine install {facts.engine.name}=={facts.release.version}"
+        yield Finding("warning", "no-engine", f"{facts.engine_label} is not installed here.", fix)
+    for flag, path in portable.files(plan):
+        if not path.is_absolute():
+            message = f"{flag} {path} is relative, and the output may run in another folder."
+            yield Finding("warning", "relative-path", message, "Give the full path.")
+    if not host.startswith(("127.", "localhost", "::1")) and not any("API_KEY" in name for name in made.secrets):
+        message = f"{member.name} will listen on {host} with no API key: anyone who can reach this machine can use it."
+        yield Finding("warning", "open-to-network", message, "Add --api-key KEY after --, or leave out --host.")
+    if made.secrets:
+        message = f"Secrets are left out. {member.name} needs {' and '.join(made.secrets)} set when it starts."
+        yield Finding("note", "secrets", message)
+
+
+def _secrets(plan: Plan) -> _Secrets:
+    """A variable for each secret that the engine takes only as an argument."""
+    names: _Secrets = {}
+    for argument in plan.given.arguments:
+        if argument.words and plan.facts.engine.conceal([], [argument], {}).secret_words:
+            stem = re.sub(r"\W+", "_", f"{plan.facts.engine.name}{argument.flag}").upper()
+            for value in argument.values:
+                taken = sum(name.startswith(stem) for name in names.values())
+                names.setdefault((argument.words[0].partition("=")[0], value), f"{stem}_{taken + 1}" if taken else stem)
+    return names
+
+
+def _with_variables(argv: Sequence[str], secrets: _Secrets) -> tuple[str, ...]:
+    found: list[str] = []
+    flag = ""
+    for word in argv:
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            if equals and (flag, value) in secrets:
+                found, word = [*found, flag], value
+        if (flag, word) in secrets:
+            word = Variable(f"${{{secrets[flag, word]}}}")
+        elif re.fullmatch(rf"[\w.:/\[\]-]*{PORT}(:\d+)?", word, re.ASCII):
+            word = Variable(word.replace(PORT, "${PORT}"))
+        found.append(word)
+    return tuple(found)
+
+
+def _notes(plan: Plan, image: str | None) -> Iterator[str]:
+    facts, memory, snapshot = plan.facts, plan.memory, plan.facts.checkpoint.snapshot
+    model = f"{snapshot.repo}@{snapshot.commit}" if snapshot.repo else snapshot.name
+    release = images.version_in_tag(image or "") or facts.release.version
+    yield f"{model} on {facts.machine.name} with {facts.engine.title} {release}"
+    held = f"{memory.max_concurrency:.1f} requests of {plan.effective.context:,} tokens"
+    yield f"Verdict: {plan.verdict}. It takes {size(memory.used_bytes)} and holds {held}."
+    reasons: dict[str, list[str]] = {}
+    for decision in plan.decisions:
+        if decision.setting != "engine":  # how the engine was found depends on the shell
+            reasons.setdefault(decision.why, []).append(decision.setting)
+    yield from (f"{', '.join(settings)}: {why}" for why, settings in reasons.items())

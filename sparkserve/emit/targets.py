@@ -1,0 +1,89 @@
+"""Finds a target's emitter and runs it.
+
+An emitter is a module or an object with `emit(job)`, which returns text by file name. It may also have `CONTAINER`,
+the tool that runs the containers which it needs. The built-in ones have two more: `GUARD = False` where the output
+cannot run sparkserve, and `ON_DEMAND` where the target picks the ports and starts models in any order.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sparkserve.catalog import plugins
+from sparkserve.core.command import LOOPBACK, Site
+from sparkserve.core.errors import InputError, SparkserveError, suggest
+from sparkserve.core.finding import Finding
+from sparkserve.emit import servers
+from sparkserve.emit.job import Job
+from sparkserve.engines import images
+from sparkserve.resolve import lineup, sites, together
+from sparkserve.resolve.lineup import Member
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    emitter: Any
+
+    @property
+    def _on_demand(self) -> bool:
+        return getattr(self.emitter, "ON_DEMAND", False)
+
+    def members(self, models: Sequence[str], values: Mapping[str, Any], *, at_once: bool) -> list[Member]:
+        members = lineup.of(models, {**values, "idle": True}, contained=hasattr(self.emitter, "CONTAINER"))
+        return together.divide(members, any_order=self._on_demand) if at_once else members
+
+    def job(self, members: Sequence[Member], *, at_once: bool, guard: bool, system: bool) -> tuple[Job, list[Finding]]:
+        if guard and not getattr(self.emitter, "GUARD", True):
+            fix = "Use --guard with shell, systemd or llama-swap, and name the container with --image."
+            raise InputError(f"The {self.name} target cannot run sparkserve, so it cannot be guarded.", fix)
+        tool = getattr(self.emitter, "CONTAINER", None) or images.tool()
+        made, findings = [], list[Finding]()
+        for member, port in zip(
+            members, sites.ports([sites.wanted_port(m.plan, m.options) for m in members]), strict=True
+        ):
+            site = self._site(member, port)
+            made.append(servers.server(member, site, tool, guard=guard))
+            findings += servers.findings(member, made[-1], site.host, guard=guard)
+            if self._on_demand and (member.options.port or member.options.host):
+                message = f"{self.name} gives {member.name} a port on {LOOPBACK}, so its own host and port are unused."
+                findings.append(Finding("note", "own-port", message, "To insist, give --host and --port after --."))
+        return Job(tuple(made), at_once and len(made) > 1, system), findings
+
+    def emit(self, job: Job) -> dict[str, str]:
+        try:
+            files = dict(self.emitter.emit(job))
+            if not files or not all(
+                isinstance(text, str) and re.fullmatch(r"\w[\w.@-]*", n) for n, text in files.items()
+            ):
+                raise TypeError("emit must return text by file name")
+        except SparkserveError:
+            raise
+        except Exception as error:
+            message = f"The emitter for {self.name} failed: {error!r}."
+            raise SparkserveError(message, "Upgrade the plug-in, or tell its author.", code="plugin") from None
+        return files
+
+    def _site(self, member: Member, port: int) -> Site:
+        site, given = replace(sites.local(member.plan, member.options), port=port), member.plan.given
+        if not self._on_demand:
+            return site
+        return replace(
+            site, host=given.value("--host") or LOOPBACK, port=port if given.value("--port") else servers.PORT
+        )
+
+
+def named(name: str) -> Target:
+    known = plugins.names("emitters")
+    if name not in known:
+        raise InputError(f"{name} is not a target.", suggest(name, known), code="no-such-target")
+    if not (emitter := plugins.load("emitters", name, _checked)):
+        raise SparkserveError(f"The target {name} cannot be used.", "Mend its plug-in.", code="plugin")
+    return Target(name, emitter)
+
+
+def _checked(emitter: Any) -> Any:
+    if not callable(emitter.emit):
+        raise TypeError("its emit is not a function")
+    return emitter
