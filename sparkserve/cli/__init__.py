@@ -31,6 +31,8 @@ COMMANDS = {
     "diff": "Compare two checkpoints.",
     "doctor": "Check this machine, or a server's answers.",
     "diagnose": "Find the cause of a failure in an engine's log.",
+    "bench": "Measure speed, and compare models.",
+    "tune": "Find faster settings on this machine.",
     "hardware": "Show the GPUs and memory that plans are made for.",
     "engine": "List or install engines.",
 }
