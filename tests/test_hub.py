@@ -1,14 +1,15 @@
 """Reading and downloading from a Hub on loopback, through the real client."""
 
 import shutil
+import signal
 import threading
 from types import SimpleNamespace
 
 import pytest
 
 from sparkserve.checkpoint import cache, download
-from support.commands import run
-from support.engines import free_port
+from support.commands import finish, run, spawn
+from support.engines import free_port, wait_for
 from support.hub import TOKEN
 from support.repos import REPO, SPARK, cached, publish, publish_too_large, weight_bytes
 
@@ -167,6 +168,18 @@ def test_a_stalled_download_times_out(hub, cli, monkeypatch):
     monkeypatch.setenv("SPARKSERVE_HUB_TIMEOUT", "0.05")
     hub.stall()
     assert cli("pull", "--json").codes == ["hub-stalled"]
+
+
+def test_ctrl_c_does_not_wait_for_a_stalled_download(hub, cli, monkeypatch):
+    publish(hub)
+    cli("pin", REPO)
+    monkeypatch.setenv("SPARKSERVE_HUB_TIMEOUT", "600")
+    hub.requests.clear()
+    hub.stall()
+    process = spawn("pull")
+    wait_for(lambda: hub.requests)
+    process.send_signal(signal.SIGINT)
+    assert finish(process, 60).code == 130
 
 
 def test_a_missing_repo_or_revision_is_named(hub, cli):

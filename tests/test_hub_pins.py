@@ -98,6 +98,15 @@ def test_a_draft_in_the_engines_own_flags_is_pinned_too(hub, cli, engine):
     cli("pin")
     publish(hub, DRAFT, width=128)
     assert " ".join(cli("plan", "model", "--hardware", "h100", "--json").json["argv"]).count(commit) == 1
+    publish_too_large(hub, DRAFT)
+    assert cli("pin", "--update", "--hardware", "h100").code == 3
+
+
+def test_an_entry_that_names_a_commit_cannot_be_pinned_at_another(hub, cli):
+    first, second = publish(hub), publish(hub, width=64)
+    cli("add", f"{REPO}@{first}")
+    assert "names its own commit" in cli("pin", "--update", f"model@{second}").err
+    assert not LOCK.exists()
 
 
 def test_a_known_draft_costs_a_pinned_model_no_request(hub, cli):

@@ -11,7 +11,6 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from sparkserve import disk
@@ -25,6 +24,7 @@ Advance = Callable[[int], None]
 
 _SPARE_BYTES = 64 * MIB
 _LARGEST_OVER_HTTP = 50 * 10**9
+_STREAMS = 8
 _TRIES = 3
 _STALL_SECONDS = 20
 
@@ -41,17 +41,10 @@ def fetch(snapshot: Snapshot, advance: Advance = lambda _: None) -> None:
     names = files.missing(snapshot)
     if not names:
         return
-    stop = threading.Event()
     try:
         _require_space(snapshot)
         for batch in ([n for n in names if not files.is_weights(n)], [n for n in names if files.is_weights(n)]):
-            with ThreadPoolExecutor(8) as pool:
-                try:
-                    for job in as_completed([pool.submit(_fetch, snapshot, n, advance, stop) for n in batch]):
-                        job.result()
-                except BaseException:
-                    stop.set()
-                    raise
+            _together(batch, lambda name, stop: _fetch(snapshot, name, advance, stop))
     except OSError as error:
         fix = "Make room or fix the permissions, or point HF_HUB_CACHE elsewhere. The download will resume."
         raise SparkserveError(f"Cannot write to {cache.root()}: {error.strerror}.", fix, code="disk") from None
@@ -75,6 +68,31 @@ def content_hash(path: Path, file: File, advance: Advance = lambda _: None) -> s
             digest.update(chunk)
             advance(len(chunk))
     return digest.hexdigest()
+
+
+def _together(names: list[str], work: Callable[[str, threading.Event], None]) -> None:
+    """On daemon threads: an executor would keep Ctrl-C waiting for a stalled stream or another process's lock."""
+    waiting, stop = iter(names), threading.Event()
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            while not stop.is_set() and (name := next(waiting, None)):
+                work(name, stop)
+        except Exception as error:
+            errors.append(error)
+            stop.set()
+
+    threads = [threading.Thread(target=run, daemon=True) for _ in names[:_STREAMS]]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        stop.set()
+    if errors:
+        raise errors[0]
 
 
 def _require_space(snapshot: Snapshot) -> None:

@@ -17,6 +17,8 @@ def named(given: Given, options: Options) -> str | None:
     if not given.settings.speculation:
         return None if options.draft in DRAFT_METHODS else options.draft
     model, revision = given.settings.draft_model, _revision(given)
+    if not revision and options.draft and options.draft.partition("@")[0] == model:
+        return options.draft  # the same repo, perhaps with a revision
     return f"{model}@{revision}" if model and revision and not model.startswith(("/", ".")) else model
 
 

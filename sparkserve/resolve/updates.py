@@ -1,6 +1,7 @@
 """Sets pins, and judges a newer revision before a pin moves to it."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -92,7 +93,7 @@ def _step(subject: Subject, role: Role, repo: Repo, move: bool) -> Step:
     if new.from_cache:
         read.checkpoint(new, defaults)  # the size of a truncated file must not become the pinned one
     if role == "model" and repo.is_at(new.commit):
-        repo = _held_name(subject, repo)
+        repo = _held_name(subject, repo, new.commit)
     step = Step(role, repo, pinned.known(repo), new)
     if move and step.old and step.moves and not (models.is_offline(options) and files.missing(step.old)):
         with contextlib.suppress(InputError):
@@ -109,13 +110,13 @@ def _latest(repo: Repo, options: Options) -> Resolved:
     return pinned.upstream(repo, options)
 
 
-def _held_name(subject: Subject, repo: Repo) -> Repo:
+def _held_name(subject: Subject, repo: Repo, commit: str) -> Repo:
     """`NAME@COMMIT` on the command line holds NAME at that commit."""
     name, _, revision = subject.name.partition("@")
     if not revision or subject.name in entries.names():
         return repo
     held = subjects.one(name, {}).repos.get("model", repo)
-    if held != repo and (found := pinned.known(held)) and held.is_at(found.commit) and not repo.is_at(found.commit):
+    if re.fullmatch(r"[0-9a-f]{7,40}", held.revision or "") and not held.is_at(commit):
         raise InputError(f"{name} names its own commit in {config.location()}.", "Change it there.")
     return held
 
