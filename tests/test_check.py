@@ -77,6 +77,7 @@ def test_unknown_flag_is_refused_only_by_an_exact_table(check, model):
     [
         ("--max-model-len", "0"),
         ("--max-num-seqs",),
+        ("--max-model-len.x", "4"),
         ("--gpu-memory-utilization", "nan"),
         ("-tp", "3"),
         ("--speculative-config", "{method:mtp}"),

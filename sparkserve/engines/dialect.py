@@ -10,7 +10,7 @@ from sparkserve.core.plan import Plan
 from sparkserve.core.release import Install
 from sparkserve.core.settings import DRAFT_SETTINGS, Argument, Given, Misspelt, Settings
 from sparkserve.core.table import Table
-from sparkserve.engines.options import Option, spelled
+from sparkserve.engines.options import Option, mapping, spelled
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=|$)")
 
@@ -116,6 +116,8 @@ def python_module(words: Sequence[str]) -> tuple[str, int] | None:
 def _value(option: Option, argument: Argument, earlier: Any) -> Any:
     if option.means is not None:
         return option.means
+    if argument.key and option.read is not mapping:
+        raise ValueError(f"a plain value, without the key .{argument.key}")
     return {**(earlier or {}), argument.key: argument.value} if argument.key else option.read(argument.value)
 
 

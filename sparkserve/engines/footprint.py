@@ -27,7 +27,7 @@ def weights(facts: Facts, settings: Settings) -> int:
     """What one GPU loads: without the parts that are skipped, with the draft and the kernels' padding."""
     checkpoint = facts.checkpoint
     parts, shape = checkpoint.weights, checkpoint.shape
-    experts = float(parts.experts)
+    experts = parts.experts / (settings.data_parallel or 1)  # data-parallel ranks share the experts out
     if "mxfp4" in checkpoint.quantization.experts and shape.expert_width:
         width = ceil_div(shape.expert_width, settings.tp)
         experts *= round_up(shape.hidden, 256) / shape.hidden * round_up(width, 128) / width

@@ -53,6 +53,9 @@ def check(words: Sequence[str], options: Options) -> Checked:
     if not release.install and not options.engine_version and not invocation.version_in_tag(found.image or ""):
         message = f"The engine's release is not known, so this is judged for {facts.engine_label}."
         notes.append(Finding("note", "assumed-release", message, "Give --engine-version for another."))
+    if not machine.gpus and not options.hardware:
+        message = "No NVIDIA GPU is visible, so this is judged for the CPU."
+        notes.append(Finding("warning", "no-gpu", message, "Name the machine that it is for with --hardware."))
     notes += _habits(found, given, model, checkpoint.snapshot.commit)
     result = review(facts, given)
     typed = replace(result.typed, findings=by_weight([*result.typed.findings, *notes]))

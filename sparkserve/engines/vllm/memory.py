@@ -129,7 +129,7 @@ def _overhead(facts: Facts, settings: Settings) -> tuple[int, int]:
     sampled = sequences * (1 + (settings.draft_tokens or 0) / 2)
     peak = max(
         int(sampled * shape.vocabulary * 4 * _LOGIT_COPIES["v2" if v2 else "v1"]),
-        footprint.activations(facts, settings),
+        footprint.activations(facts, settings) + _latent_workspace(facts, settings),
         footprint.VISION_PEAK if footprint.sees_media(facts, settings) else 0,
     )
     inside = _BUFFERS + peak
@@ -141,6 +141,13 @@ def _overhead(facts: Facts, settings: Settings) -> tuple[int, int]:
     graphs = 0 if settings.eager else int((0.45 + 0.55 * min(sequences, 512) / 512) * GIB)
     # Until 0.32 the V2 runner leaves its graphs out of the budget.
     return (inside, outside + graphs) if v2 and facts.release.base < (0, 32) else (inside + graphs, outside)
+
+
+def _latent_workspace(facts: Facts, settings: Settings) -> int:
+    """MLA expands earlier context to whole heads, 64K tokens at a time; 256 elements a head is usual."""
+    shape = facts.checkpoint.shape
+    tokens = min(8 * (settings.context or 0), 2**16) if shape.attention[0].latent else 0
+    return tokens * shape.heads // settings.tp * 256 * 2
 
 
 def _error(facts: Facts, weights: int) -> int:
