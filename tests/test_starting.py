@@ -11,7 +11,9 @@ import pytest
 
 from sparkserve import disk
 from sparkserve.core.units import GIB
-from sparkserve.runtime import guard, launch
+from sparkserve.resolve import plans
+from sparkserve.resolve.options import Options
+from sparkserve.runtime import exposure, guard, launch
 from sparkserve.store import servers
 from support import engines
 from support.engines import free_port, is_alive, wait_for
@@ -176,3 +178,13 @@ def test_the_key_is_in_no_argv_output_or_log(up, cli, children, monkeypatch, tmp
     assert {stat.S_IMODE(path.stat().st_mode) for path in kept} == {0o600}
     cli("down")
     assert config.exists() == (engine == "vllm")
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "found"),
+    [("127.0.0.1", None, []), ("::1", None, []), ("0.0.0.0", None, ["open-to-network"]), ("::", "k", ["open-routes"])],
+)
+def test_exposure(model, child_engine, host, key, found):
+    findings = list(exposure.findings(plans.plan(str(model()), Options(engine_path=child_engine)), host, key))
+    assert [finding.code for finding in findings] == found
+    assert any("/invocations" in finding.message for finding in findings) == bool(key)

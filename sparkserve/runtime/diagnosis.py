@@ -1,7 +1,8 @@
 """Finds why an engine failed in its log: the root cause first, past the errors that only wrap it."""
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -22,7 +23,7 @@ _EXCEPTION = re.compile(
     r"^(?:sparkserve: )?(?:[\w.]{0,200}(?:Error|Exception)(?::|$)|[\w .-]{0,40}\berror:|Fatal Python error)", re.M
 )
 _SECRET = re.compile(r"""(?i)((?:api[_-]key|hf[_-]token)['"]?[=: ]+\[?['"]?|Bearer |\bhf_(?=\w{30}))[^\s'",\]]+""")
-_LONGEST_EVIDENCE = 600
+_LONGEST_EVIDENCE = 480
 _NEARBY = 1500
 _MOST_MATCHES = 50  # of one pattern in one block
 _RANKS = {"cause": 0, UNKNOWN: 1, "symptom": 2, "wrapper": 3, "warning": 4}
@@ -106,11 +107,10 @@ class _Search:
             self.survived, self.hits = self.hits | self.survived, {}
         hits = [hit for signature in self.known for hit in _hits(signature, number, block)]
         explained = {hit.place for hit in hits if hit.signature and not hit.signature.needs}
-        exceptions = (_hit(None, number, text, match) for _, match in _first(_EXCEPTION, text))
-        for hit in sorted([*hits, *(hit for hit in exceptions if hit.place not in explained)], key=_merit):
+        exceptions = (_hit(None, number, text, match) for match in _first(_EXCEPTION, text))
+        for hit in sorted([*hits, *(hit for hit in exceptions if hit.place not in explained)], key=lambda h: h.place):
             kept = self.survived if self.ready and hit.place < self.ready else self.hits
-            if hit.signature not in kept or (kept[hit.signature].warned and not hit.warned):
-                kept[hit.signature] = hit
+            kept[hit.signature] = min(kept.get(hit.signature, hit), hit, key=lambda h: (h.warned, -len(h.values)))
 
     def causes(self, engine: Engine | None, died: bool) -> list[Cause]:
         named = max((name for name, each in registry.engines().items() if not each.demo), key=self.mentions.__getitem__)
@@ -141,18 +141,14 @@ class _Search:
         return self.known.index(hit.signature) if hit.signature else len(self.known)
 
 
-def _merit(hit: _Hit) -> tuple[tuple[int, int], int]:
-    return hit.place, -len(hit.values)
-
-
-def _first(pattern: re.Pattern[str], text: str) -> "zip[tuple[int, re.Match[str]]]":
-    return zip(range(_MOST_MATCHES), pattern.finditer(text), strict=False)
+def _first(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+    return itertools.islice(pattern.finditer(text), _MOST_MATCHES)
 
 
 def _hits(signature: Signature, number: int, block: Block) -> list[_Hit]:
     readings = dict.fromkeys((block.spaced, block.glued))
     patterns = [signatures.pattern(text) for text in signature.match]
-    return [_hit(signature, number, text, m) for text in readings for each in patterns for _, m in _first(each, text)]
+    return [_hit(signature, number, text, m) for text in readings for each in patterns for m in _first(each, text)]
 
 
 def _hit(signature: Signature | None, number: int, text: str, match: re.Match[str]) -> _Hit:
@@ -167,7 +163,7 @@ def _hit(signature: Signature | None, number: int, text: str, match: re.Match[st
 
 
 def _shown(text: str) -> str:
-    return _SECRET.sub(rf"\1{HIDDEN}", text[:_LONGEST_EVIDENCE]).strip()
+    return _SECRET.sub(rf"\1{HIDDEN}", text[:_LONGEST_EVIDENCE]).strip() + "..." * (len(text) > _LONGEST_EVIDENCE)
 
 
 def _cause(hit: _Hit, engine: Engine | None) -> Cause:

@@ -4,11 +4,12 @@ import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 COLOUR = re.compile(r"(?:\x1b|#033|\\u001b)\[[0-9;?]{0,40}[A-Za-z]")
 WARNED = "\x01"  # begins a record that the engine logged as a warning, and so lived through
 CHATTER = "\x02"  # begins one that it logged as information
+_MARKS = {"WARNING": WARNED, "INFO": CHATTER, "DEBUG": CHATTER}
 
 _BLOCK_BYTES = 2**19
 _OVERLAP_BYTES = 2**13  # so that a message on the edge of a block is whole in the next
@@ -45,6 +46,11 @@ class Block:
     glued: str
 
 
+class _Part(NamedTuple):
+    text: str
+    length: int  # of the line as it was in the log
+
+
 def blocks(stream: BinaryIO) -> Iterator[Block]:
     carried = b""
     for piece in _utf8(stream):
@@ -78,25 +84,37 @@ def _distinct(text: bytes) -> list[bytes]:
 
 
 def _unwrapped(lines: list[str]) -> Block:
-    records: list[list[str]] = []
-    before = ""
+    records: list[list[_Part]] = []
+    before, in_frame = "", False
     for whole in lines:
-        line = whole[_end(_CARRIER, whole) :]
-        if whole.startswith('{"log":"'):
-            line = _JSON_END.sub("", line).replace('\\"', '"').replace("\\u003c", "<").replace("\\u003e", ">")
+        line = _uncarried(whole)
         prefix = _ENGINE.match(line)
         assert prefix
         text = line[prefix.end() :]
-        # A validation error gives its detail on the next line.
-        detail = " validation error" in before and text.startswith(" ")
-        if records and (detail or (not prefix[0] and len(before) >= _SHORTEST_WRAP and not _OPENING.match(line))):
-            records[-1].append(text)
+        # The source lines of a traceback quote messages that were never raised.
+        if in_frame and text.startswith("    "):
+            continue
+        in_frame = text.startswith('  File "')
+        is_detail = " validation error" in before and text.startswith(" ")
+        if is_detail or (not prefix[0] and len(before) >= _SHORTEST_WRAP and not _OPENING.match(line)):
+            records[-1].append(_Part(text, len(whole)))
         else:
-            records.append([{"WARNING": WARNED, "INFO": CHATTER, "DEBUG": CHATTER}.get(prefix["level"], "") + text])
+            records.append([_Part(_MARKS.get(prefix["level"], "") + text, len(whole))])
         before = whole
-    return Block(*("\n".join(joint.join(parts) for parts in records) for joint in (" ", "")))
+    width = max((len(line) for line in lines), default=0)
+    spaced = (_joined(parts, width) for parts in records)
+    return Block("\n".join(spaced), "\n".join("".join(part.text for part in parts) for parts in records))
 
 
-def _end(pattern: re.Pattern[str], line: str) -> int:
-    match = pattern.match(line)
-    return match.end() if match else 0
+def _joined(parts: list[_Part], width: int) -> str:
+    """A terminal fills each line to its width, but for a space at the end; other wrapping is between words."""
+    is_terminal = all(part.length >= width - 1 for part in parts[:-1])
+    texts = (part.text if is_terminal and part.length == width else f"{part.text} " for part in parts[:-1])
+    return "".join(texts) + parts[-1].text
+
+
+def _uncarried(whole: str) -> str:
+    line = _CARRIER.sub("", whole, count=1)
+    if whole.startswith('{"log":"'):
+        return _JSON_END.sub("", line).replace('\\"', '"').replace("\\u003c", "<").replace("\\u003e", ">")
+    return line

@@ -28,7 +28,7 @@ def check(url: str, name: str | None) -> tuple[str, Report]:
 def _base(text: str) -> str:
     with contextlib.suppress(httpx.InvalidURL, UnicodeError):
         url = httpx.URL(text if "://" in text else f"http://{text}")
-        if url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 2**16:
+        if url.scheme in ("http", "https") and url.host and "%" not in url.host and 0 < (url.port or 80) < 2**16:
             return str(url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"), query=None, fragment=None))
     raise InputError("--url is not an HTTP address.", "Give one such as http://127.0.0.1:8000.")
 

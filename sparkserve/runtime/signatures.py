@@ -59,7 +59,10 @@ def known() -> list[Signature]:
 
 def validate(signature: Signature, path: Path) -> None:
     """What the schema cannot check."""
-    as_rules = [{"source": "", "when": retry.when, "set": retry.set} for retry in signature.retry]
+    as_rules = [
+        {"source": signature.source, "why": signature.why, "when": retry.when, "set": retry.set}
+        for retry in signature.retry
+    ]
     documents.validate({"rule": as_rules}, "rules", path)
     try:
         for text in (*signature.match, *signature.details, signature.needs or ""):

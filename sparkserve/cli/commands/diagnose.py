@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def command(log: str | None) -> None:
 
 def _of_file(name: str | None) -> list[diagnosis.Cause]:
     try:
-        path = Path(name) if name and Path(name).exists() else logs.find(name)
+        path = Path(name) if name and os.path.exists(name) else logs.find(name)  # noqa: PTH110 (never raises)
     except InputError as error:
         if name is None:
             raise
