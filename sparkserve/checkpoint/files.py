@@ -16,6 +16,7 @@ T = TypeVar("T")
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 LARGEST_METADATA = 100_000_000  # the limit of the safetensors library on a header
+_LARGEST_INDEX = 400_000_000  # it lists the tensors of every shard, at about 100 bytes each
 
 _SUPPORT = re.compile(r"(\d+_\w+/|additional_chat_templates/)?[^/.][^/]*\.(json|jinja|txt|py|tiktoken|model(\.v\w+)?)")
 _PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
@@ -129,8 +130,9 @@ def read(snapshot: Snapshot, name: str, start: int, count: int) -> bytes:
 def read_text(snapshot: Snapshot, name: str) -> str | None:
     if name not in snapshot.files:
         return None
-    if (count := size(snapshot, name)) > LARGEST_METADATA:
-        raise damaged(snapshot, name, "is over 100 MB")
+    most = _LARGEST_INDEX if name == INDEX else LARGEST_METADATA
+    if (count := size(snapshot, name)) > most:
+        raise damaged(snapshot, name, f"is over {most // 10**6} MB")
     return disk.decode(read(snapshot, name, 0, count), f"{name} of {snapshot.label}")
 
 
