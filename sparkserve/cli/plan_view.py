@@ -73,7 +73,8 @@ def _bar(plan: Plan) -> Iterator[str]:
         ("KV needed" if short else "KV", max(memory.kv_bytes, memory.request_bytes), "▒", "red" if short else "green"),
         ("in use", memory.total_bytes - memory.free_bytes, "░", "yellow"),
     ]
-    parts.append(("free", memory.total_bytes - sum(part[1] for part in parts), "·", "bright_black"))
+    rest = "left to the host" if plan.facts.machine.unified else "free"
+    parts.append((rest, memory.total_bytes - sum(part[1] for part in parts), "·", "bright_black"))
     parts = [part for part in parts if part[1] > memory.total_bytes / 2000]
     scale = (min(output.width(), 100) - 16) / max(sum(part[1] for part in parts), 1)
     bar = "".join(click.style(mark * max(round(count * scale), 1), fg=colour) for _, count, mark, colour in parts)
