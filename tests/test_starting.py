@@ -51,19 +51,13 @@ def change_launch(monkeypatch, **changes):
     monkeypatch.setattr(launch, "prepare", lambda *arguments: replace(prepare(*arguments), **changes))
 
 
-def test_the_guard_watches_a_detached_server(up, cli, children, monkeypatch, tmp_path):
-    monkeypatch.setenv("CHILD_HOG", "3072")
-    monkeypatch.setenv("CHILD_HOG_WHEN", str(tmp_path / "now"))
-    monkeypatch.setenv("CHILD_ORPHAN", "session")
-    if guard.measure()[0] < 6 * GIB:
-        pytest.skip("too little memory to fill some safely")
-    floor = guard.measure()[0] - GIB
-    assert up("--min-free", floor).json["min_free_bytes"] == floor
-    (tmp_path / "now").touch()
-    wait_for(lambda: not servers.running())
-    assert not any(is_alive(child["pid"]) for child in children())
-    assert cli("diagnose", "--json").codes[0] == "memory-guard"
-    assert "memory guard" in cli("ps").out
+def test_the_guard_kills_and_says_what_to_change(up, cli, monkeypatch):
+    monkeypatch.setattr(guard, "measure", lambda: (2**60, 0))  # only the keeper sees that the floor is crossed
+    result = up("--min-free", "900TiB", "--memory", "3GiB")
+    assert (result.code, result.codes) == (1, ["memory-guard"])
+    assert "the floor is 921,600.0 GiB" in result.advice
+    assert "--context" in result.advice
+    assert cli("diagnose", "--json").codes == cli("ps", "--json").codes == ["memory-guard"]
 
 
 def test_a_floor_that_is_already_crossed_starts_nothing(up, children):

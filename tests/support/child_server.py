@@ -10,7 +10,7 @@ CHILD_PACE       seconds for each word, which it then streams
 CHILD_METRICS    the text of /metrics
 CHILD_SAY        a line that it logs while it starts
 CHILD_CURE       words in its command line or NAME=value in its environment that stop CHILD_CRASH and CHILD_TEXT
-CHILD_HOG        MiB that it fills as fast as it can, once the file CHILD_HOG_WHEN exists, if that is given
+CHILD_WORKER     a command, as JSON, that it starts as a child of its own
 
 It appends a line of JSON about itself, and one about any grandchild, to the file CHILD_REPORT.
 """
@@ -18,8 +18,8 @@ It appends a line of JSON about itself, and one about any grandchild, to the fil
 import json
 import os
 import signal
+import subprocess
 import sys
-import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -35,14 +35,6 @@ def unless_cured(variable):
         [*sys.argv, *(f"{k}={v}" for k, v in os.environ.items() if "CHILD" not in k)],
     )
     return None if cure and cure in " ".join(state) else os.environ.get(variable)
-
-
-def hog(mebibytes):
-    while not Path(os.environ.get("CHILD_HOG_WHEN", "/")).exists():
-        time.sleep(0.01)
-    held = [b"x" * 2**24 for _ in range(mebibytes // 16)]
-    time.sleep(120)
-    return held
 
 
 def report():
@@ -114,8 +106,8 @@ def main():
     print("INFO Starting to load model")
     if "CHILD_SAY" in os.environ:
         print(os.environ["CHILD_SAY"])
-    if "CHILD_HOG" in os.environ:
-        threading.Thread(target=hog, args=[int(os.environ["CHILD_HOG"])], daemon=True).start()
+    if "CHILD_WORKER" in os.environ:
+        subprocess.Popen(json.loads(os.environ["CHILD_WORKER"]))
     time.sleep(float(os.environ.get("CHILD_DELAY", 0)))
     if crash := unless_cured("CHILD_CRASH"):
         sys.exit(Path(crash).read_text())
