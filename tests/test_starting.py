@@ -14,8 +14,7 @@ from sparkserve.core.units import GIB
 from sparkserve.resolve import plans
 from sparkserve.resolve.options import Options
 from sparkserve.runtime import exposure, guard, launch
-from sparkserve.store import servers
-from support import engines
+from support import checkpoints, engines
 from support.engines import free_port, is_alive, wait_for
 
 SOUP = "ureau Ranchoaterra bilingual getX stoolPIPE ravel hemisph"
@@ -57,6 +56,7 @@ def test_the_guard_kills_and_says_what_to_change(up, cli, monkeypatch):
     assert (result.code, result.codes) == (1, ["memory-guard"])
     assert "the floor is 921,600.0 GiB" in result.advice
     assert "--context" in result.advice
+    assert "The plan leaves the host" in result.err
     assert cli("diagnose", "--json").codes == cli("ps", "--json").codes == ["memory-guard"]
 
 
@@ -83,13 +83,14 @@ def test_the_stop_command_runs_however_it_ends(up, cli, monkeypatch, tmp_path, e
     wait_for(lambda: marker.exists() and not is_alive(engine.pid))
 
 
-def test_gibberish_fails_with_the_sample_unless_unverified(up, children, monkeypatch):
+def test_gibberish_fails_with_the_sample_unless_unverified(up, cli, children, monkeypatch):
     monkeypatch.setenv("CHILD_TEXT", SOUP)
     result = up()
     assert (result.code, result.codes) == (1, ["gibberish"])
     assert SOUP in result.advice
     assert "damaged weights" in result.advice
     assert not is_alive(children()[0]["pid"])
+    assert cli("diagnose", "--json").codes == ["gibberish"]
     assert up("--no-verify", "--name", "a").json["output_check"]["verdict"] == "skipped"
     assert up("--name", "b", "--", "--load-format", "dummy").json["output_check"]["verdict"] == "skipped"
 
@@ -182,3 +183,10 @@ def test_exposure(model, child_engine, host, key, found):
     findings = list(exposure.findings(plans.plan(str(model()), Options(engine_path=child_engine)), host, key))
     assert [finding.code for finding in findings] == found
     assert any("/invocations" in finding.message for finding in findings) == bool(key)
+
+
+def test_an_embedding_model_is_not_asked_for_text(cli, child_engine, monkeypatch, tmp_path):
+    monkeypatch.setenv("CHILD_TEXT", SOUP)
+    folder = checkpoints.write(tmp_path / "embedder", architectures=["BertModel"])
+    result = cli("up", folder, "-d", "--json", "--port", free_port(), "--engine-path", child_engine)
+    assert result.json["output_check"] == {"verdict": "skipped", "samples": []}

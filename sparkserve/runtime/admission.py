@@ -1,5 +1,6 @@
 """What a server that answers must still show before it is called ready."""
 
+import contextlib
 from dataclasses import dataclass
 
 from sparkserve.core.finding import Finding
@@ -33,6 +34,8 @@ def check(running: Running, ask: bool) -> Report:
 
 
 def _gibberish(running: Running, finding: Finding) -> Failure:
+    with contextlib.suppress(OSError), running.server.log.open("a") as log:  # for `logs` and `diagnose`
+        log.write(f"sparkserve: {finding.message}\n")
     known = [each for each in signatures.known() if each.code == finding.code]
     why, retries = (known[0].why, known[0].retry) if known else ("", ())
     cause = Cause("cause", "error", finding.code, why, finding.fix, finding.message, retry=retries)

@@ -26,7 +26,7 @@ _SECRET = re.compile(r"""(?i)((?:api[_-]key|hf[_-]token)['"]?[=: ]+\[?['"]?|Bear
 _LONGEST_EVIDENCE = 480
 _NEARBY = 1500
 _MOST_MATCHES = 50  # of one pattern in one block
-_RANKS = {"cause": 0, UNKNOWN: 1, "symptom": 2, "wrapper": 3, "warning": 4}
+_RANKS = {"cause": 0, UNKNOWN: 1, "symptom": 2, "lived through": 3, "wrapper": 4, "warning": 5}
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class _Search:
         # A server that is up logs the errors of bad requests, and carries on.
         died = died or not self.ready or any(hit.kind in ("symptom", "wrapper") and not hit.warned for hit in hits)
         hits = [hit for hit in hits if hit.signature or died]
-        hits.sort(key=lambda hit: (hit.warned, _RANKS[hit.kind], hit.place, self._order(hit)))
+        hits.sort(key=lambda hit: (_RANKS["lived through" if hit.warned else hit.kind], hit.place, self._order(hit)))
         if hits and hits[0].kind != "wrapper" and not hits[0].warned:
             hits = [hit for hit in hits if hit.kind != "wrapper" and (hit.signature or hit is hits[0])]
         earlier = [hit for hit in self.survived.values() if hit.kind in ("cause", "warning") and self._holds(hit)]

@@ -30,7 +30,7 @@ _JSON_END = re.compile(r'(?:\\r)?(?:\\n)?","stream":"std.*')
 _ENGINE = re.compile(
     r"""(?: \([\w:-]{1,64}\ pid=\d+[^)]{0,40}\)\ ?
           | \[rank\d+\]:\ ?
-          | (?P<level>ERROR|WARNING|INFO|DEBUG|CRITICAL)(?:\ [\d-]+\ [\d:.]+\ \[[^\]]{0,80}\]\ ?|:\ *|\ )
+          | (?P<level>ERROR|WARNING|INFO|DEBUG|CRITICAL)(?:\ [\d-]+\ [\d:.]+\ [^\]]{0,80}\]\ ?|:\ *|\ )
           | \[\d{4}-\d\d-\d\d\ [^\]]{1,60}\]\ ?
         ){0,6}""",
     re.VERBOSE,

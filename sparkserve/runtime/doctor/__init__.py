@@ -51,6 +51,8 @@ def for_launch(launch: Launch, detached: bool) -> list[Finding]:
     if install and machine.gpus:
         checks += [check for _, check in _of_engine(machine, install, env)]
         checks += [host.disk_space(), host.shared_memory(plan.settings.gpus), *([host.logout()] if detached else [])]
+    if launch.floor_bytes and machine.shares_host_memory:
+        checks += [host.floor(plan.memory, launch.floor_bytes)]
     if machine.unified:
         checks += [host.page_cache(plan.memory.used_bytes)]
     return list(by_weight(finding for check in checks for finding in check))

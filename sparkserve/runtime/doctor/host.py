@@ -15,6 +15,7 @@ from sparkserve import disk
 from sparkserve.checkpoint import cache
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
+from sparkserve.core.plan import Memory
 from sparkserve.core.units import GIB, MIB, size
 
 _ROOM_TO_COMPILE = 5 * GIB
@@ -67,6 +68,12 @@ def leftovers(machine: Machine) -> Iterator[Finding]:
             amount = size(held.get(process.pid) or process.memory_info().rss)
             message = f"{process.name()} (pid {process.pid}) has outlived its server, and holds {amount}."
             yield Finding("warning", "leftover-engine", message, f"End it: kill {process.pid}")
+
+
+def floor(memory: Memory, floor_bytes: int) -> Iterator[Finding]:
+    if (left := memory.free_bytes - memory.used_bytes) < floor_bytes:
+        message = f"The plan leaves the host {size(left)}, and the guard will kill the engine at {size(floor_bytes)}."
+        yield Finding("warning", "below-floor", message, "Ask for less with --memory, or give a lower --min-free.")
 
 
 def swap() -> Iterator[Finding]:
