@@ -10,11 +10,10 @@ import jsonschema
 import pytest
 import yaml
 
-from support import checkpoints, consumers
+from support import awkward, consumers
 from support.engines import free_port, is_alive, wait_for
 
 SPARK = ("--hardware", "dgx-spark")
-COMMIT = "0123456789abcdef0123456789abcdef01234567"
 SCHEMA = Path(__file__).parents[2] / "shared/cases/llama-swap.schema.json"
 TARGETS = ["shell", "llama-swap", "systemd", "docker", "podman", "compose"]
 
@@ -31,15 +30,8 @@ def two_models(model, monkeypatch):
 
 @pytest.fixture
 def cached_repo(tmp_path, monkeypatch):
-    """The folder of acme/tiny in a Hub cache, with links from its snapshot to its blobs."""
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    repo = tmp_path / "hub/models--acme--tiny"
-    (repo / "snapshots" / COMMIT).mkdir(parents=True)
-    for blob in checkpoints.write(repo / "blobs").iterdir():
-        (repo / "snapshots" / COMMIT / blob.name).symlink_to(f"../../blobs/{blob.name}")
-    (repo / "refs").mkdir()
-    (repo / "refs/main").write_text(COMMIT)
-    return repo
+    return consumers.cached_repo(tmp_path / "hub")
 
 
 def run_line(cli, *words):
@@ -55,7 +47,7 @@ def test_the_same_input_gives_the_same_bytes_pinned_to_a_commit(cli, cached_repo
     monkeypatch.setenv("MAX_JOBS", "64")
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "1")
     assert (first.code, first.out) == (0, cli("emit", target, "acme/tiny", *SPARK).out)
-    assert f"snapshots/{COMMIT}" in first.out
+    assert f"snapshots/{consumers.COMMIT}" in first.out
     assert "# memory_fraction: " in first.out
 
 
@@ -166,22 +158,35 @@ def test_models_that_do_not_fit_at_once_are_not_all_started_by_compose(cli, two_
     assert [service["ports"] for service in together.values()] == [["127.0.0.1:8000:8000"], ["127.0.0.1:8001:8001"]]
 
 
-def test_a_guarded_script_serves_through_sparkserve_from_any_folder(
-    cli, cached_repo, child_engine, children, monkeypatch
+@pytest.mark.parametrize("target", ["shell", "llama-swap"])
+def test_guarded_output_serves_through_sparkserve_from_any_folder(
+    cli, child_engine, children, tmp_path, monkeypatch, target
 ):
-    port = free_port()
-    options = ("--engine-path", child_engine, "--port", port, "--context", "1024")
-    assert cli("emit", "shell", "acme/tiny", "--guard", *options, "-o", "start.sh", "--", "--seed", "7").code == 0
-    monkeypatch.delenv("HF_HUB_CACHE")
-    with subprocess.Popen([Path("start.sh").absolute()], cwd="/", stdout=subprocess.PIPE, text=True) as script:
+    launch, port = awkward.NO_MACROS, free_port()
+    model, words = launch.words(tmp_path)
+    assert (
+        cli("emit", target, model, "--guard", "--engine-path", child_engine, "--port", port, "-o", "out", *words).code
+        == 0
+    )
+    for name in ("HF_TOKEN", "VLLM_API_KEY"):
+        monkeypatch.setenv(name, awkward.TOKEN)
+    text = Path("out").read_text()
+    argv = [tmp_path / "out"] if target == "shell" else consumers.llama_swap(text, port=port)[0]
+    with subprocess.Popen(argv, cwd="/", stdout=subprocess.PIPE, text=True) as process:
         try:
-            assert "tiny is ready" in script.stdout.readline()
+            assert " is ready" in process.stdout.readline()
             assert cli("ps", "--json").json["servers"][0]["url"] == f"http://127.0.0.1:{port}"
         finally:
-            script.terminate()
-    child = children()[0]
-    assert child["argv"][-2:] == ["--seed", "7"]
-    assert "1024" in child["argv"] and not is_alive(child["pid"])
+            process.terminate()
+    (child,) = children()
+    launch.assert_arrived(model, child["argv"], child["env"])
+    assert awkward.TOKEN not in text and not is_alive(child["pid"])
+
+
+def test_guarded_output_is_pinned_too(cli, cached_repo):
+    argv, env = consumers.systemd(cli("emit", "systemd", "acme/tiny", "--guard", *SPARK).out)
+    assert argv[argv.index("up") + 1] == f"acme/tiny@{consumers.COMMIT}"
+    assert env["HF_HUB_CACHE"] == str(cached_repo.parent)
 
 
 def test_a_script_starts_models_in_turn_and_stops_them_all(cli, model, child_engine, children):

@@ -8,6 +8,8 @@ import pytest
 
 from sparkserve.core.units import GIB
 from support import consumers
+from support.commands import finish, run, spawn
+from support.engines import free_port, is_alive, wait_for
 
 
 def taken(plan):
@@ -97,3 +99,38 @@ def test_models_spread_over_the_gpus(cli, model):
 def test_several_models_need_the_option(cli, model):
     result = cli("plan", model(), model("dense-8b"), "--json")
     assert result.code == 2 and "--together" in result.advice
+
+
+@pytest.fixture
+def pair(model, child_engine):
+    def write(second=""):
+        entry = f'model = "{model()}"\nengine_path = "{child_engine}"\n'
+        Path("sparkserve.toml").write_text(
+            f"[models.a]\n{entry}port = {free_port()}\n[models.b]\n{entry}port = {free_port()}\n{second}"
+        )
+
+    return write
+
+
+def test_up_starts_each_once_the_one_before_is_ready(cli, pair, children):
+    pair()
+    first, second = run("up", "--together", "-d", "--json").json["models"]
+    assert [(each["name"], each["state"]) for each in (first, second)] == [("a", "ready"), ("b", "ready")]
+    assert [child["pid"] for child in children()] == [first["pid"], second["pid"]]
+
+
+def test_up_stays_until_the_last_is_stopped(cli, pair):
+    pair()
+    process = spawn("up", "--together")
+    wait_for(lambda: [server["state"] for server in cli("ps", "--json").json["servers"]] == ["ready", "ready"])
+    assert cli("down", "a").code == 0
+    assert [server["name"] for server in cli("ps", "--json").json["servers"]] == ["b"]
+    assert cli("down", "b").code == 0
+    assert finish(process).code == 0
+
+
+def test_when_one_fails_none_is_left(pair, children):
+    pair('env = { CHILD_CRASH = "/dev/null" }')
+    result = run("up", "--together", "-d", "--json")
+    assert result.code == 1 and "while serving b" in result.advice
+    assert len(children()) == 2 and not any(is_alive(child["pid"]) for child in children())

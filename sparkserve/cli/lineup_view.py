@@ -9,6 +9,7 @@ import click
 from sparkserve.cli import output, plan_view
 from sparkserve.core.command import Command
 from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.plan import Verdict
 from sparkserve.resolve import lineup, reports, sites
 from sparkserve.resolve.lineup import Member
 
@@ -20,15 +21,21 @@ def commands(members: Sequence[Member]) -> list[Command]:
     return [plan.facts.engine.command(plan, site) for plan, site in zip(plans, places, strict=True)]
 
 
+def verdict(members: Sequence[Member]) -> Verdict:
+    return lineup.verdict(member.plan for member in members)
+
+
 def findings(members: Sequence[Member]) -> tuple[Finding, ...]:
     return by_weight(finding for member in members for finding in member.plan.findings)
 
 
-def fields(members: Sequence[Member]) -> dict[str, Any]:
-    """Each model's own report, under the worst verdict and all the findings."""
+def fields(members: Sequence[Member], *, listed: bool = True) -> dict[str, Any]:
+    """Each model's own report, under the worst verdict and all the findings; or, unlisted, just the one's."""
+    if not listed:
+        return reports.of_plan(members[0].plan, *commands(members))
     pairs = zip(members, commands(members), strict=True)
     return {
-        "verdict": lineup.verdict(members),
+        "verdict": verdict(members),
         "models": [{"name": member.name} | reports.of_plan(member.plan, command) for member, command in pairs],
         "findings": [finding.as_json() for finding in findings(members)],
     }
@@ -38,17 +45,17 @@ def lines(members: Sequence[Member]) -> Iterator[str]:
     for number, (member, command) in enumerate(zip(members, commands(members), strict=True)):
         yield from [""] * bool(number)
         yield from plan_view.summary(member.plan)
-        if lineup.verdict(members) != "no":
+        if verdict(members) != "no":
             yield from ["", *plan_view.decisions(member.plan), "", *plan_view.command_lines(command)]
     if found := findings(members):
         yield from ["", *output.finding_lines(found)]
 
 
-def require_fit(members: Sequence[Member], force: bool) -> None:
+def require_fit(members: Sequence[Member], force: bool, *, listed: bool = True) -> None:
     """End the command if any verdict is no."""
-    if lineup.verdict(members) != "no" or force:
+    if verdict(members) != "no" or force:
         return
-    output.progress(*lines(members), "To go ahead all the same, add --force.")
+    output.progress(*lines(members), "To try all the same, add --force.")
     if output.wants_json():
-        output.result(fields(members), [])
+        output.result(fields(members, listed=listed), [])
     raise click.exceptions.Exit(plan_view.EXIT_CODES["no"])

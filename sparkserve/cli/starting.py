@@ -1,7 +1,7 @@
 """The sequence of a start: check the machine, start, check the answers, and try again where a fix is known."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparkserve.cli import activity, output, plan_view
 from sparkserve.core.errors import SparkserveError
@@ -46,7 +46,7 @@ def preflight(prepared: launch.Launch, manner: Manner) -> list[Finding]:
     if prepared.floor_bytes and available <= prepared.floor_bytes:
         message = f"Only {size(available)} of memory is available; the guard's floor is {size(prepared.floor_bytes)}."
         raise SparkserveError(message, "Free some memory, or give a lower --min-free.", code="memory-guard")
-    found = doctor.for_launch(prepared, manner.detach)
+    found = doctor.for_launch(_on_host(prepared), manner.detach)
     if not manner.force and (fault := next((each for each in found if each.level == "error"), None)):
         raise SparkserveError(fault.message, f"{fault.fix} To try all the same, add --force.", code=fault.code)
     return _told([*found, *exposure.findings(prepared.plan, prepared.site.host, prepared.key)])
@@ -78,6 +78,15 @@ def start(serving: contextlib.ExitStack, plan: Plan, options: Options, manner: M
         recovery.remember(attempt, running.log, options)
     running.mark_ready()
     return Started(running, report, (*findings, *_told(list(report.findings))))
+
+
+def _on_host(prepared: launch.Launch) -> launch.Launch:
+    """An engine in an image is not installed here, so this machine's compilers and folders do not bear on it."""
+    if not prepared.image:
+        return prepared
+    facts = prepared.plan.facts
+    facts = replace(facts, release=replace(facts.release, install=None))
+    return replace(prepared, plan=replace(prepared.plan, facts=facts))
 
 
 def _until_ready(running: Running, manner: Manner) -> admission.Report:

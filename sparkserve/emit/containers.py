@@ -22,17 +22,18 @@ _CACHE_VARIABLES = {"TRITON_CACHE_DIR": f"{_CACHE}/triton", "TORCHINDUCTOR_CACHE
 _INNER_PORT = 8000
 
 
-def build(plan: Plan, site: Site, image: str, name: str) -> tuple[Container, Command]:
-    """With the engine's own command, which has the secrets. `site` is where it is reached from outside."""
-    machine, engine = plan.facts.machine, plan.facts.engine
-    port = site.port if isinstance(site.port, int) else _INNER_PORT
-    command = engine.command(sites.movable(plan), replace(site, host="0.0.0.0", port=port))
-    own = images.entrypoint(image)
+def inside(plan: Plan, site: Site) -> Command:
+    """The engine's own command. `site` is where it is reached from outside."""
+    return plan.facts.engine.command(sites.movable(plan), replace(site, host="0.0.0.0", port=_inner_port(site)))
+
+
+def around(command: Command, plan: Plan, site: Site, image: str, name: str) -> Container:
+    machine, own = plan.facts.machine, images.entrypoint(image)
     if own is not None and command.argv[: len(own)] == own:
         entrypoint, words = None, command.argv[len(own) :]
     else:
         entrypoint, words = command.argv[0], command.argv[1:]
-    container = Container(
+    return Container(
         image=image,
         name=name,
         entrypoint=entrypoint,
@@ -42,12 +43,11 @@ def build(plan: Plan, site: Site, image: str, name: str) -> tuple[Container, Com
         mounts=_mounts(plan),
         # One for each image: a new volume starts with what the image has there, such as prebuilt kernels.
         volumes={f"sparkserve-cache-{sites.slug(image.rpartition('/')[2])}": _CACHE},
-        publish=f"{_address(site.host)}:{site.port}:{port}",
+        publish=f"{_address(site.host)}:{site.port}:{_inner_port(site)}",
         gpus=bool(machine.gpus),
         runtime="nvidia" if machine.profile == "jetson-thor" else None,  # JetPack does not take --gpus
         stop_seconds=STOP_SECONDS,
     )
-    return container, command
 
 
 def run_argv(container: Container, tool: str) -> tuple[str, ...]:
@@ -67,6 +67,15 @@ def run_argv(container: Container, tool: str) -> tuple[str, ...]:
         argv += ["-e", setting]
     argv += ["--entrypoint", container.entrypoint] if container.entrypoint else []
     return *argv, images.qualified(container.image) if tool == "podman" else container.image, *container.command
+
+
+def removal_argv(container: Container, tool: str) -> tuple[str, ...]:
+    """It kills at once, as the memory guard needs. Podman would otherwise ask first, and wait."""
+    return tool, "rm", "--force", *(["--time", "0"] if tool == "podman" else []), container.name
+
+
+def _inner_port(site: Site) -> int:
+    return site.port if isinstance(site.port, int) else _INNER_PORT
 
 
 def _field(text: str) -> str:

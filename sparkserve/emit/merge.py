@@ -65,7 +65,7 @@ def _group_edits(theirs: dict[str, Any], ours: dict[str, Any], text: str) -> Ite
             raise yaml_edit.NotEditable(f"{taken} is in the group {group}, and a model can be in only one")
     yield (*place, GROUP), yaml_edit.block(text, ["groups", GROUP])
     preload = ("hooks", "on_startup", "preload")
-    if _at(ours, "hooks") and not _at(theirs, *preload[:2]).get("preload"):
+    if _at(ours, "hooks") and _list(_at(theirs, *preload[:2]), "preload") in ([], members.get(GROUP)):
         yield preload, yaml_edit.block(text, preload)
 
 

@@ -35,7 +35,8 @@ def server(member: Member, site: Site, tool: str, *, guard: bool) -> Server:
         command = guarded.command(member, site, tool)
         argv, env = command.argv, portable.variables(plan) | dict(command.env)
     elif options.image:
-        container, command = containers.build(plan, site, options.image, f"sparkserve-{slug}")
+        command = containers.inside(plan, site)
+        container = containers.around(command, plan, site, options.image, f"sparkserve-{slug}")
         argv, env, stop_argv = containers.run_argv(container, tool), {}, (tool, "stop", container.name)
     else:
         command = plan.facts.engine.command(sites.movable(plan), site)

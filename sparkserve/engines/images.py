@@ -1,5 +1,6 @@
 """Container images: what their names say, and what a look inside them finds."""
 
+import contextlib
 import json
 import os
 import re
@@ -18,6 +19,7 @@ TOOLS = ("docker", "podman")
 TOOL_VARIABLE = "SPARKSERVE_CONTAINER_TOOL"
 GUESS = "a guess, since the image is not here"
 
+_STANDARD_ERROR = 2
 _REFERENCE = re.compile(r"([A-Za-z0-9][\w.:-]*/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@\w+:[0-9a-f]+)?", re.ASCII)
 _ON_DOCKER_HUB = re.compile(r"(docker\.io/)?(vllm/vllm-openai(-cpu)?|lmsysorg/sglang)(?=[:@]|$)")
 # It writes a zip file of the engines' Python source and the names of the installed distributions. It imports neither.
@@ -74,7 +76,8 @@ def tool() -> str:
         if named not in TOOLS:
             raise InputError(f"{TOOL_VARIABLE} is {named!r}.", "Set it to docker or podman.")
         return named
-    return next(filter(shutil.which, TOOLS), TOOLS[0])
+    docker, podman = map(shutil.which, TOOLS)
+    return "podman" if podman and (not docker or _is_podman(Path(docker))) else "docker"
 
 
 def identity(image: str) -> str | None:
@@ -86,7 +89,7 @@ def identity(image: str) -> str | None:
 
 
 def pull(image: str) -> None:
-    _run("pull", "--quiet", qualified(image) if tool() == "podman" else image, seconds=None)
+    _run("pull", qualified(image) if tool() == "podman" else image, seconds=None, output=_STANDARD_ERROR)
 
 
 def release(engine: Engine, image: str, version: str | None) -> Release | None:
@@ -111,6 +114,14 @@ def release(engine: Engine, image: str, version: str | None) -> Release | None:
     return replace(found, install=install, packages=frozenset(libraries or engine.usual_packages))
 
 
+def _is_podman(program: Path) -> bool:
+    """The package podman-docker installs a script called docker."""
+    with contextlib.suppress(OSError), program.open("rb") as file:
+        start = file.read(1024)
+        return program.resolve().name == "podman" or (start.startswith(b"#!") and b"/podman " in start)
+    return False
+
+
 def _probe(engine: Engine, digest: str, version: str | None) -> _Contents:
     import io
     import tempfile
@@ -133,10 +144,12 @@ def _probe(engine: Engine, digest: str, version: str | None) -> _Contents:
         return _Contents(releases.from_source(engine, version, Path(folder, engine.name)), packages)
 
 
-def _run(*words: str, seconds: int | None) -> bytes:
+def _run(*words: str, seconds: int | None, output: int = subprocess.PIPE) -> bytes:
     program = tool()
     try:
-        done = subprocess.run([program, *words], stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
+        done = subprocess.run(
+            [program, *words], stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE, timeout=seconds
+        )
     except FileNotFoundError:
         fix = "Install Docker or Podman, or leave out --image."
         raise SparkserveError(f"{program} is not on PATH.", fix, code="container") from None

@@ -1,7 +1,7 @@
 """From the MODEL arguments of one command to a plan for each."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,8 +43,9 @@ def of(models: Sequence[str], values: Mapping[str, Any], *, contained: bool = Fa
     return members
 
 
-def verdict(members: Sequence[Member]) -> Verdict:
-    return max((member.plan.verdict for member in members), key=("fits", "tight", "no").index)
+def verdict(made: Iterable[Plan]) -> Verdict:
+    """The worst."""
+    return max((plan.verdict for plan in made), key=("fits", "tight", "no").index)
 
 
 def _member(model: str, values: Mapping[str, Any], contained: bool) -> Member:

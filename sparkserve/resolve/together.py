@@ -30,13 +30,17 @@ class _Need:
     lean: Plan | None = None  # None where the user has settled the amount
     users: int = 1
     context_is_asked: bool = False
+    more_state: int = 0  # for the users beyond the first few
 
-    def pool(self, context: int) -> int:
+    def request(self, context: int) -> int:
         if not self.lean:
             return 0
         facts, settings = self.lean.facts, self.lean.effective
         context = settings.context or 1 if self.context_is_asked else min(context, settings.context or 1)
-        return self.users * facts.engine.estimate(facts, replace(settings, context=context), 0).request_bytes
+        return facts.engine.estimate(facts, replace(settings, context=context), 0).request_bytes
+
+    def pool(self, context: int) -> int:
+        return self.users * self.request(context) + self.more_state
 
 
 def divide(members: Sequence[Member], *, any_order: bool = False) -> list[Member]:
@@ -62,7 +66,7 @@ def divide(members: Sequence[Member], *, any_order: bool = False) -> list[Member
         left = min(free[gpu] - sum(taken[other] + extra for other in others if gpu in places[other]) for gpu in place)
         options = _confined(member.options, machine, place, shares[number] if need.lean else None)
         plan = plans.again(member.plan, replace(options, free_memory=max(left, MIB)))
-        plan = explained(plan, member.options, options)
+        plan = _explained(plan, member.options, options)
         if policy.memory_verdict(plan) == 2:
             gpu = min(place, key=rooms.__getitem__)
             here = [number for number, other in enumerate(places) if gpu in other]
@@ -73,7 +77,14 @@ def divide(members: Sequence[Member], *, any_order: bool = False) -> list[Member
     return divided
 
 
-def explained(plan: Plan, asked: Options, divided: Options) -> Plan:
+def in_turn(member: Member, asked: Options) -> Member:
+    """Once the models before it are running, plan its share for the memory that they really left."""
+    if asked.hardware or asked.free_memory is not None:
+        return member
+    return Member(member.options, _explained(plans.again(member.plan, member.options), asked, member.options))
+
+
+def _explained(plan: Plan, asked: Options, divided: Options) -> Plan:
     """Say that the amount is a share. Where a fraction is of free memory, also hold the pool to that share."""
     engine, decisions = plan.facts.engine, list(plan.decisions)
     if asked.memory != divided.memory and isinstance(divided.memory, int):
@@ -106,10 +117,12 @@ def _need(member: Member) -> _Need:
     if plan.settings.speculation and not options.draft and not given.speculation:
         plan = plans.again(plan, replace(options, draft="off"))
     memory, sequences = plan.memory, plan.effective.sequences or 1
-    few = min(options.users or given.sequences or budget.TYPICAL_USERS, sequences)
-    state = memory.state_bytes * (few + 1) // (sequences + 1) + few * memory.sequence_bytes
+    users, slot = options.users or 1, memory.state_bytes // (sequences + 1)
+    few = given.sequences or min(options.users or budget.TYPICAL_USERS, budget.TYPICAL_USERS)
+    state = (few + 1) * slot + few * memory.sequence_bytes
     fixed = memory.weights_bytes + memory.overhead_bytes + state + memory.error_bytes + _ROUNDING_BYTES
-    return _Need(fixed, alone + _ROUNDING_BYTES, plan, options.users or 1, bool(options.context or given.context))
+    is_asked = bool(options.context or given.context)
+    return _Need(fixed, alone + _ROUNDING_BYTES, plan, users, is_asked, max(users - few, 0) * slot)
 
 
 def _places(members: Sequence[Member], needs: list[_Need], machine: Machine, free: dict[int, int]) -> list[list[int]]:
@@ -155,7 +168,7 @@ def _confined(options: Options, machine: Machine, place: list[int], share: int |
 
 
 def _refused(plan: Plan, needs: dict[str, _Need], room: int) -> Plan:
-    least = {name: need.fixed + need.pool(policy.LADDER[0]) // need.users for name, need in needs.items()}
+    least = {name: need.fixed + need.request(policy.LADDER[0]) for name, need in needs.items()}
     parts = ", ".join(f"{name} {size(count)}" for name, count in least.items())
     message = (
         f"These models do not fit this {plan.facts.machine.name} together. They need at least "

@@ -9,7 +9,8 @@ from sparkserve.core.command import Command, Site, is_secret, url_for
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.plan import Plan
 from sparkserve.core.release import Install
-from sparkserve.core.units import GIB
+from sparkserve.emit import containers, portable
+from sparkserve.engines import images
 from sparkserve.resolve import sites
 from sparkserve.resolve.options import Options
 from sparkserve.runtime import exposure, ports
@@ -25,6 +26,7 @@ class Launch:
     grace_seconds: float = 8  # between SIGTERM and SIGKILL; vLLM takes about 5 to stop its workers
     floor_bytes: int | None = None  # the memory guard's, if it is on
     stop_command: tuple[str, ...] = ()  # run however the engine ends, for what is not our child, such as a container
+    image: str | None = None  # the engine is in it, and `command` runs its container
     key: str | None = field(default=None, repr=False)
     private_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # they exist while the engine runs
 
@@ -42,12 +44,12 @@ class Launch:
 
     @property
     def patience(self) -> float:
-        """Seconds to allow for a start. A Spark takes about 9 s per GiB of weights, and compiling adds minutes."""
-        return 900 + 20 * self.plan.memory.weights_bytes / GIB
+        return portable.start_seconds(self.plan)
 
     @property
     def environment(self) -> dict[str, str]:
-        return environment_for(self.plan.facts.release.install, {**self.command.env, **self.command.secret_env})
+        install = None if self.image else self.plan.facts.release.install
+        return environment_for(install, {**self.command.env, **self.command.secret_env})
 
 
 def environment_for(install: Install | None, variables: Mapping[str, str]) -> dict[str, str]:
@@ -65,8 +67,20 @@ def prepare(plan: Plan, options: Options) -> Launch:
         fix = f"Stop it with: sparkserve down {name}. To run a second, give it another --name."
         raise SparkserveError(f"{name} is already {twin.state} at {twin.url}.", fix, code="already-running")
     site = replace(site, port=ports.choose(site.host, sites.wanted_port(plan, options)))
-    command, key, files = exposure.keyed(plan, plan.facts.engine.command(plan, site), servers.key_file_of(name))
-    return Launch(name, plan, site, command, floor_bytes=floor(plan, options), key=key, private_files=files)
+    command = containers.inside(plan, site) if options.image else plan.facts.engine.command(plan, site)
+    command, key, files = exposure.keyed(plan, command, servers.key_file_of(name))
+    prepared = Launch(name, plan, site, command, floor_bytes=floor(plan, options), key=key, private_files=files)
+    return _contained(prepared, options.image) if options.image else prepared
+
+
+def _contained(prepared: Launch, image: str) -> Launch:
+    # A name of its own, so that removing it can never hit a container that someone else started.
+    tool, name = images.tool(), f"sparkserve-{sites.slug(prepared.name)}-{os.urandom(3).hex()}"
+    container = containers.around(prepared.command, prepared.plan, prepared.site, image, name)
+    mounts = (*container.mounts, *map(str, prepared.private_files))
+    container = replace(container, mounts=mounts, env={"PYTHONUNBUFFERED": "1", **container.env})
+    command = replace(prepared.command, argv=containers.run_argv(container, tool), env={})
+    return replace(prepared, command=command, image=image, stop_command=containers.removal_argv(container, tool))
 
 
 def floor(plan: Plan, options: Options) -> int | None:

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -74,12 +74,16 @@ class Running:
         self.server = replace(self.server, state="ready", pid=self._heard.get("pid"))
         servers.update(self.server)
 
-    def wait(self) -> None:
-        """Until the engine ends. Being stopped is no failure."""
-        while not self._has_ended(None):
-            pass
-        if self._heard.get("ended") != "stopped":
+    def fileno(self) -> int:
+        """Readable when the keeper has news."""
+        assert self._keeper.stdout
+        return self._keeper.stdout.fileno()
+
+    def is_over(self) -> bool:
+        """Being stopped is no failure; any other end raises one."""
+        if self._has_ended(0) and self._heard["ended"] != "stopped":
             raise self._failure()
+        return "ended" in self._heard
 
     def detach(self) -> None:
         self.tell(b"detach\n")
@@ -156,6 +160,12 @@ def start(plan: Plan, options: Options) -> Iterator[Running]:
         yield running
     finally:
         running.close()
+
+
+def wait(engines: Sequence[Running]) -> None:
+    """Until all have been stopped, or one fails."""
+    while engines := [each for each in engines if not each.is_over()]:
+        select.select(engines, [], [])
 
 
 def become(prepared: Launch) -> NoReturn:

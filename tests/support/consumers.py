@@ -12,11 +12,25 @@ import sys
 import httpx
 import yaml
 
+from support import checkpoints
+
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
 # Stands in for docker and podman: it has no images, and prints how it was started.
 RECORDER = f"""#!{sys.executable} -IS
 import json, os, sys
 sys.exit(1) if sys.argv[1] == "image" else print(json.dumps([sys.argv, dict(os.environ)]))
 """
+
+
+def cached_repo(hub):
+    """Writes acme/tiny into a Hub cache, with links from its snapshot to its blobs."""
+    repo = hub / "models--acme--tiny"
+    (repo / "snapshots" / COMMIT).mkdir(parents=True)
+    for blob in checkpoints.write(repo / "blobs").iterdir():
+        (repo / "snapshots" / COMMIT / blob.name).symlink_to(f"../../blobs/{blob.name}")
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(COMMIT)
+    return repo
 
 
 def recorder(path):

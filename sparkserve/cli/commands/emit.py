@@ -54,7 +54,7 @@ def command(
     job, notes = chosen.job(members, at_once=together, guard=guard, system=system)
     texts = chosen.emit(job)
 
-    place = f"{systemd.folder(job)}/" if install else place
+    place = f"{systemd.folder(job)}/" if install else None if place == "-" else place
     written = [files.merge(texts["llama-swap.yaml"], merge)] if merge else files.write(texts, place) if place else []
     steps = systemd.next_steps(job) if install else []
     findings = by_weight([*lineup_view.findings(members), *notes])

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from sparkserve.cli import lineup_view, options, output, plan_view
-from sparkserve.resolve import lineup, reports
+from sparkserve.resolve import lineup
 from sparkserve.resolve.together import divide
 
 
@@ -22,8 +22,5 @@ def command(models: tuple[str, ...], together: bool, **values: Any) -> int:
     if not together:
         options.require_one(models)
     members = divide(lineup.of(models, values))
-    fields = (
-        lineup_view.fields(members) if together else reports.of_plan(members[0].plan, *lineup_view.commands(members))
-    )
-    output.result(fields, lineup_view.lines(members))
-    return plan_view.EXIT_CODES[lineup.verdict(members)]
+    output.result(lineup_view.fields(members, listed=together), lineup_view.lines(members))
+    return plan_view.EXIT_CODES[lineup_view.verdict(members)]

@@ -120,7 +120,9 @@ def _address(entry: Entry, found: Invocation, given: Given, published: bool) -> 
         return
     elif port:
         entry.lost.append(f"the port {port}, which is not known without running it")
-    if host and host not in (LOOPBACK, "localhost"):
+    if not host and found.engine.name == "vllm":
+        entry.lost.append("vLLM's default of listening on every interface (set host to serve other machines)")
+    elif host and host not in (LOOPBACK, "localhost"):
         if published or _EXPANSION.search(host):
             entry.lost.append(f"--host {host} (set host to serve other machines)")
         else:

@@ -1,0 +1,48 @@
+"""Gets what a plan needs onto this machine: the engine or its image, and the checkpoints."""
+
+import shlex
+import sys
+
+import click
+
+from sparkserve.cli import fetching, output
+from sparkserve.cli.commands import engine
+from sparkserve.core.errors import SparkserveError
+from sparkserve.core.plan import Plan
+from sparkserve.engines import images
+from sparkserve.resolve.options import Options
+
+
+def for_start(plan: Plan, chosen: Options, yes: bool) -> bool:
+    """True if anything had to be fetched, after which the plan may be stale."""
+    fetched = _pull(chosen.image, chosen) if chosen.image else _install(plan, yes, chosen)
+    return fetched | fetching.for_start(plan, chosen)
+
+
+def _pull(image: str, chosen: Options) -> bool:
+    if images.identity(image):
+        return False
+    if chosen.offline:
+        message = f"{images.tool()} does not have the image {image}, and sparkserve is offline."
+        raise SparkserveError(message, f"With a network, run: {images.tool()} pull {image}", code="no-engine")
+    output.progress(f"Pulling {image} with {images.tool()}.")
+    images.pull(image)
+    return True
+
+
+def _install(plan: Plan, yes: bool, chosen: Options) -> bool:
+    facts = plan.facts
+    if facts.release.install:
+        return False
+    if not facts.machine.gpus and not facts.engine.demo:
+        message = f"No NVIDIA GPU is visible, and no CPU build of {facts.engine.title} was found."
+        raise SparkserveError(
+            message, "Leave out --engine to use the demo engine, or give --engine-path.", code="no-gpu"
+        )
+    what = f"{facts.engine_label}{', the demo engine for machines with no NVIDIA GPU,' * facts.engine.demo}"
+    asked = not yes and sys.stdin is not None and sys.stdin.isatty()
+    if chosen.offline or not (yes or (asked and click.confirm(f"Install {what} now (several GB)?", True, err=True))):
+        by_hand = shlex.join(["sparkserve", "engine", "install", f"{facts.engine.name}=={facts.release.version}"])
+        raise SparkserveError(f"{what} is not installed.", f"Add --yes, or run: {by_hand}", code="no-engine")
+    engine.with_progress(facts.engine, facts.release.version)
+    return True
