@@ -139,7 +139,8 @@ def test_a_wrapper_alone_says_that_the_cause_is_missing():
 def test_what_a_server_lived_through_is_no_alarm():
     warned = "WARNING 03-04 10:00:00 [a.py:1] Failed to import: ImportError('libnuma.so.1: cannot open shared object')"
     refused = "(APIServer pid=5) ERROR 03-04 10:09:00 [serving.py:1] ValueError: temperature must be positive"
-    assert codes(warned, "ImportError: optional", READY, refused) == [("warning", "missing-library")]
+    assert codes(warned, "ImportError: optional", READY, refused) == []
+    assert codes(warned, WRAPPER) == [("warning", "missing-library"), ("error", "cause-not-in-log")]
 
 
 def test_the_latest_run_of_a_service_comes_first():
@@ -184,3 +185,16 @@ def test_the_command(cli, tmp_path):
     (tmp_path / "empty").touch()
     assert cli("diagnose", "empty").out == cli("diagnose", "binary").out == "The log shows no failure.\n"
     assert [cli("diagnose", *words, "--json").code for words in (["absent"], ["."], [], ["x" * 5000])] == [2] * 4
+
+
+def test_a_rename_is_offered_only_for_the_engine_that_has_it():
+    fixes = [causes(f"{name}: error: unrecognized arguments: --max-model-len 9")[0].fix for name in ("sglang", "vllm")]
+    assert ["--context-length" in fix for fix in fixes] == [True, False]
+
+
+def test_an_orderly_stop_is_no_failure_and_hides_no_later_one():
+    stopped = [READY, "INFO 03-04 10:00:00 [a.py:1] [shutdown] API server: shutdown triggered", "EngineDeadError: gone"]
+    assert codes(*stopped) == []
+    assert codes(*stopped, "INFO non-default args: {}", "ZeroDivisionError: oh", WRAPPER) == [
+        ("error", "unknown-error")
+    ]

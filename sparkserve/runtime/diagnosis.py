@@ -19,6 +19,8 @@ from sparkserve.runtime.signatures import Retry, Signature
 UNKNOWN = "unknown-error"
 
 _READY = re.compile(r"Application startup complete|fired up and ready to roll")
+_STARTING = ("non-default args", "server_args=")
+_STOPPING = ("API server: shutdown triggered", "SIGTERM received. ")
 _EXCEPTION = re.compile(
     r"^(?:sparkserve: )?(?:[\w.]{0,200}(?:Error|Exception)(?::|$)|[\w .-]{0,40}\berror:|Fatal Python error)", re.M
 )
@@ -69,6 +71,11 @@ class _Hit:
     def kind(self) -> str:
         return self.signature.kind if self.signature else UNKNOWN
 
+    @property
+    def is_routine(self) -> bool:
+        """A server that is up logs the errors of bad requests, and warns of faults that it might meet."""
+        return self.kind == UNKNOWN or (self.warned and self.kind != "warning")
+
 
 def of_file(path: Path, engine: Engine | None = None, *, died: bool = False) -> list[Cause]:
     with path.open("rb") as stream:
@@ -92,6 +99,7 @@ class _Search:
         self.hits: dict[Signature | None, _Hit] = {}  # the first of each since the server was last ready
         self.survived: dict[Signature | None, _Hit] = {}
         self.ready: tuple[int, int] | None = None
+        self.stopping: tuple[int, int] | None = None  # where it was told to stop, if it has not started again
         self.met: set[str] = set()  # of the signatures' `needs`
         self.mentions = dict.fromkeys(registry.engines(), 0)
         self.end = ""
@@ -105,6 +113,9 @@ class _Search:
         if ready := [match.start() for match in _READY.finditer(text)]:
             self.ready = number, text.count("\n", 0, ready[-1])
             self.survived, self.hits = self.hits | self.survived, {}
+        starts, stops = (max(map(text.rfind, signs)) for signs in (_STARTING, _STOPPING))
+        if starts != stops:
+            self.stopping = (number, text.count("\n", 0, stops)) if stops > starts else None
         hits = [hit for signature in self.known for hit in _hits(signature, number, block)]
         explained = {hit.place for hit in hits if hit.signature and not hit.signature.needs}
         exceptions = (_hit(None, number, text, match) for match in _first(_EXCEPTION, text))
@@ -115,16 +126,18 @@ class _Search:
     def causes(self, engine: Engine | None, died: bool) -> list[Cause]:
         named = max((name for name, each in registry.engines().items() if not each.demo), key=self.mentions.__getitem__)
         engine = engine or (registry.named(named) if self.mentions[named] else None)
-        hits = [hit for hit in self.hits.values() if self._holds(hit)]
-        # A server that is up logs the errors of bad requests, and carries on.
+        hits = [hit for hit in self.hits.values() if self._holds(hit) and not self._is_of_stopping(hit)]
         died = died or not self.ready or any(hit.kind in ("symptom", "wrapper") and not hit.warned for hit in hits)
-        hits = [hit for hit in hits if hit.signature or died]
+        hits = [hit for hit in hits if died or not hit.is_routine]
         hits.sort(key=lambda hit: (_RANKS["lived through" if hit.warned else hit.kind], hit.place, self._order(hit)))
         if hits and hits[0].kind != "wrapper" and not hits[0].warned:
             hits = [hit for hit in hits if hit.kind != "wrapper" and (hit.signature or hit is hits[0])]
-        earlier = [hit for hit in self.survived.values() if hit.kind in ("cause", "warning") and self._holds(hit)]
+        earlier = [hit for hit in self.survived.values() if hit.kind in ("cause", "warning") and not hit.is_routine]
         found: dict[object, Cause] = {}
-        for hit in (*hits, *(replace(hit, warned=True) for hit in sorted(earlier, key=self._order))):
+        for hit in (
+            *hits,
+            *(replace(hit, warned=True) for hit in sorted(earlier, key=self._order) if self._holds(hit)),
+        ):
             cause = _cause(hit, engine)
             if all(cause.code != other.code for other in found.values()):
                 found.setdefault(hit.place, cause)
@@ -136,6 +149,10 @@ class _Search:
 
     def _holds(self, hit: _Hit) -> bool:
         return not (hit.signature and hit.signature.needs) or hit.signature.needs in self.met
+
+    def _is_of_stopping(self, hit: _Hit) -> bool:
+        """An engine that is told to stop reports its own workers' end as an error."""
+        return bool(self.stopping and hit.place > self.stopping) and hit.kind in ("wrapper", UNKNOWN)
 
     def _order(self, hit: _Hit) -> int:
         return self.known.index(hit.signature) if hit.signature else len(self.known)

@@ -84,15 +84,16 @@ def fill(template: str, values: Mapping[str, str], engine: Engine | None) -> str
     def filled(place: re.Match[str]) -> str:
         if place[1]:
             return _flag(place[2], engine)
-        found = _successor(values.get("word")) if place[2] == "successor" else values.get(place[2])
+        found = _successor(values.get("word"), engine) if place[2] == "successor" else values.get(place[2])
         return found or place[3] or ""
 
     return _PLACE.sub(filled, template)
 
 
-def _successor(word: str | None) -> str | None:
+def _successor(word: str | None, engine: Engine | None) -> str | None:
     """What took the place of a flag or a variable, by the renames among the rules."""
-    new = next((rename.new for rename in profiles.rulebook().renames if rename.old == word), None)
+    renames = (each for each in profiles.rulebook().renames if not engine or each.engine == engine.name)
+    new = next((each.new for each in renames if each.old == word), None)
     if new is None:
         return None
     return f"Use {new.replace('{}', 'VALUE')} in its place." if new else "Remove it; it is no longer needed."
