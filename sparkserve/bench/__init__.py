@@ -1,0 +1,1 @@
+"""Measures servers, compares models and tunes settings."""

@@ -1,0 +1,52 @@
+"""Measured subjects as the fields of one result, each held against the first."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sparkserve.bench import noise
+from sparkserve.bench.evaluation import Score
+from sparkserve.bench.load import Result, Workload
+from sparkserve.bench.subjects import Subject
+
+
+def fields(subjects: Sequence[Subject], workload: Workload) -> dict[str, Any]:
+    results, scores = [], []
+    for subject in subjects:
+        first = None if subject is subjects[0] else subjects[0]
+        name = {"model": subject.name}
+        results += [name | each.row(subject.ceiling) | _speed(each, first) for each in subject.results]
+        scores += [name | asdict(each) | _recovery(each, first) for each in subject.scores]
+    method = {"repeats": workload.repeats, "warmup": workload.warmup, "corpus": workload.corpus}
+    return {"models": [_about(subject) for subject in subjects], **method, "results": results, "scores": scores}
+
+
+def _about(subject: Subject) -> dict[str, Any]:
+    facts = subject.plan.facts if subject.plan else None
+    return {
+        "model": subject.name,
+        "commit": facts and facts.checkpoint.snapshot.commit,
+        "size_bytes": facts and sum(tensors.bytes for tensors in facts.checkpoint.tensors),
+        "engine": subject.engine,
+        "machine": facts and facts.machine.name,
+        "decode_ceiling_tok_s": subject.ceiling and round(subject.ceiling, 1),
+    }
+
+
+def _speed(result: Result, first: Subject | None) -> dict[str, Any]:
+    ours = result.values("output_tok_s")
+    theirs = next(
+        (each.values("output_tok_s") for each in (first.results if first else ()) if each.cell == result.cell), []
+    )
+    if not ours or len(ours) != len(theirs):
+        return {"speedup": None, "tie": None}
+    return {"speedup": round(sum(ours) / sum(theirs), 4), "tie": noise.ties(ours, theirs)}
+
+
+def _recovery(ours: Score, first: Subject | None) -> dict[str, Any]:
+    known = {(each.task, each.metric): each for each in (first.scores if first else ())}
+    if not (theirs := known.get((ours.task, ours.metric))):
+        return {"recovery": None, "tie": None}
+    over, under = (ours.score, theirs.score) if ours.higher_is_better else (theirs.score, ours.score)
+    tie = noise.scores_tie(ours.score - theirs.score, ours.error or 0, theirs.error or 0)
+    return {"recovery": round(over / under, 4) if under else None, "tie": tie}

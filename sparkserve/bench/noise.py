@@ -1,0 +1,33 @@
+"""Tells a difference from noise, at 95% confidence."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+LEAST_GAIN = 0.03  # starts of one command differ by more than the repeats within a start show
+_STUDENT = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)  # two-sided, by degrees of freedom
+
+
+def spread(values: Sequence[float]) -> float | None:
+    return statistics.stdev(values) if len(values) > 1 else None
+
+
+def gain(new: Sequence[float], old: Sequence[float]) -> tuple[float, float]:
+    """How much higher `new` is, and the noise, as fractions. Repeats pair up, since they had the same prompts."""
+    ratios = [math.log(ours / theirs) for ours, theirs in zip(new, old, strict=True)]
+    deviation, count = spread(ratios), len(ratios)
+    margin = math.inf if deviation is None else _STUDENT[min(count - 1, len(_STUDENT)) - 1] * deviation / count**0.5
+    return math.expm1(statistics.fmean(ratios)), max(math.expm1(min(margin, 10)), LEAST_GAIN)
+
+
+def beats(new: Sequence[float], old: Sequence[float]) -> bool:
+    difference, noise = gain(new, old)
+    return difference > noise
+
+
+def ties(one: Sequence[float], other: Sequence[float]) -> bool:
+    return not beats(one, other) and not beats(other, one)
+
+
+def scores_tie(difference: float, *errors: float) -> bool:
+    return abs(difference) <= 1.96 * math.hypot(*errors)

@@ -1,0 +1,76 @@
+"""Prompts of a wanted length. They are real prose or code, since a draft cannot guess what follows random tokens."""
+
+import functools
+import inspect
+import os
+import random
+import re
+from dataclasses import dataclass, replace
+from importlib import import_module
+
+from sparkserve.bench.endpoint import CHAT, PLAIN, Endpoint, Refused
+
+_REQUESTS = {
+    "prose": "\n\nExplain the text above to a beginner, at length and with examples of your own.",
+    "code": "\n\nWrite thorough unit tests for the code above.",
+}
+_MODULES = ("argparse", "configparser", "difflib", "inspect", "logging", "mailbox", "pdb", "tarfile", "zipfile")
+_SAMPLE_CHARACTERS = 1200
+_CUTS = 4
+
+
+@dataclass(frozen=True)
+class Writer:
+    endpoint: Endpoint  # as it proved to accept requests
+    corpus: str
+    overhead: int  # tokens of the chat template and the request
+    density: float  # tokens a character
+
+    def passage(self, tokens: int, seed: object) -> str:
+        """The same for the same seed, but for a random opening that keeps it out of the prefix cache."""
+        text = _text(self.corpus)
+        start = text.find("\n", random.Random(str(seed)).randrange(len(text))) + 1
+        opening = f"{int.from_bytes(os.urandom(8)) % 10**8:08}\n"
+
+        def cut(characters: int) -> str:
+            return opening + (text[start:] + text * (characters // len(text) + 1))[:characters]
+
+        characters = max(round(tokens / self.density) - len(opening), 1)
+        for _ in range(_CUTS):
+            counted = self.endpoint.count(cut(characters))
+            if not counted or 0 <= tokens - counted <= tokens // 200:
+                break
+            characters = max(characters * tokens // counted, 1)
+        return cut(characters)
+
+    def prompt(self, tokens: int, seed: object) -> str:
+        return self.passage(max(tokens - self.overhead, 1), seed) + _request(self.endpoint, self.corpus)
+
+
+def writer(endpoint: Endpoint, corpus: str) -> Writer:
+    """Learns from a few short requests what the server accepts, and how it counts."""
+    refusals = []
+    for route, extended in ((CHAT, True), (CHAT, False), (PLAIN, True), (PLAIN, False)):
+        trying = replace(endpoint, route=route, extended=extended)
+        try:
+            empty = trying.complete("." + _request(trying, corpus), 1).prompt_tokens
+        except Refused as refusal:
+            refusals.append(refusal)
+            continue
+        sample = trying.complete(_text(corpus)[:_SAMPLE_CHARACTERS] + _request(trying, corpus), 1).prompt_tokens
+        return Writer(trying, corpus, empty - 1, max(sample - empty + 1, 1) / _SAMPLE_CHARACTERS)
+    raise refusals[0]
+
+
+def _request(endpoint: Endpoint, corpus: str) -> str:
+    return _REQUESTS[corpus] if endpoint.route == CHAT else ""
+
+
+@functools.cache
+def _text(corpus: str) -> str:
+    """Python's own manual and library are on every machine, so nothing is downloaded."""
+    if corpus == "code":
+        return "\n".join(inspect.getsource(import_module(name)) for name in _MODULES)
+    paragraphs = (each for topic in import_module("pydoc_data.topics").topics.values() for each in topic.split("\n\n"))
+    prose = (" ".join(each.split()) for each in paragraphs if re.match(r"[A-Z][a-z ]", each) and len(each) > 150)
+    return "\n\n".join(dict.fromkeys(prose))

@@ -1,0 +1,27 @@
+"""What bench and tune need of a plan before they start it."""
+
+import shlex
+
+from sparkserve.bench import subjects
+from sparkserve.cli import output, plan_view
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.plan import Plan
+from sparkserve.resolve.options import Options
+
+
+class Unfit(SparkserveError):
+    exit_code = plan_view.EXIT_CODES["no"]
+
+
+def require_runnable(plan: Plan, options: Options, force: bool = False) -> None:
+    facts = plan.facts
+    subjects.require_text(plan)
+    if (options.nodes or 1) > 1:
+        raise InputError("Only one machine can be started from here.", "Start the cluster, and use: bench --url URL")
+    if plan.verdict == "no" and not force:
+        output.progress(*plan_view.summary(plan))
+        fault = next(finding for finding in plan.findings if finding.level == "error")
+        raise Unfit(fault.message, fault.fix, code=fault.code)
+    if not facts.release.install and not options.image:
+        by_hand = shlex.join(["sparkserve", "engine", "install", f"{facts.engine.name}=={facts.release.version}"])
+        raise SparkserveError(f"{facts.engine_label} is not installed.", f"Run: {by_hand}", code="no-engine")
