@@ -13,8 +13,7 @@ from sparkserve.core.machine import Machine
 from sparkserve.core.plan import Decision, Plan, Request
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
-from sparkserve.planning import planner
-from sparkserve.resolve import drafts, engines, entries, gather, learned, machines, pinned
+from sparkserve.resolve import drafts, engines, entries, gather, machines, pinned, tuned
 from sparkserve.resolve.options import Options
 
 _VERDICTS = ("fits", "tight", "no")
@@ -91,7 +90,7 @@ def _with(choice: engines.Choice, checkpoint: Checkpoint, options: Options, mach
         trust_remote_code=options.trust_remote_code,
         given=drafts.at_commit(facts, given),
     )
-    made = planner.plan(*learned.applied(facts, request, options))
+    made = tuned.plan(facts, request, options)
     return replace(made, findings=by_weight([*made.findings, *notes]))
 
 

@@ -1,0 +1,96 @@
+"""Brings what `tune` measured on this machine into a plan."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from sparkserve.core.finding import Finding
+from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.core.settings import DRAFT_SETTINGS, SETTING_NAMES
+from sparkserve.planning import planner
+from sparkserve.resolve import learned
+from sparkserve.resolve.options import DRAFT_METHODS, Options
+from sparkserve.store import tunings
+from sparkserve.store.tunings import Circumstances, Winner
+
+SOURCE = "measured here"
+_VERDICTS = ("fits", "tight", "no")
+_on_trial: ContextVar[Mapping[str, Any] | None] = ContextVar("on_trial", default=None)
+
+
+def plan(facts: Facts, request: Request, options: Options) -> Plan:
+    """With the tuned settings, where they hold and cost neither context nor the verdict."""
+    if (changes := _on_trial.get()) is not None:
+        return _with(changes, "On trial.", facts, request, options)
+    plain = _with({}, "", facts, request, options)
+    if options.hardware:
+        return plain
+    if not (winner := tunings.read(plain.facts).winner):
+        old = tunings.outdated(plain.facts)
+        return _noted(plain, "tuning-outdated", f"they were measured for {old.about}") if old else plain
+    then, now = winner.circumstances, circumstances(plain, options)
+    if (then.gpus, then.dummy) != (now.gpus, now.dummy):
+        return _noted(plain, "tuning-unused", "they were measured with other weights or another number of GPUs")
+    changes = {name: value for name, value in winner.changes.items() if name not in DRAFT_SETTINGS or then == now}
+    made = _with(changes, _why(winner), facts, request, options)
+    if is_no_worse(made, plain):
+        return made
+    return _noted(plain, "tuning-unused", "with these options and this much memory they would not fit or not run")
+
+
+@contextlib.contextmanager
+def trying(changes: Mapping[str, Any]) -> Iterator[None]:
+    """Plans made in this block take these changes in place of the stored ones."""
+    token = _on_trial.set(changes)
+    try:
+        yield
+    finally:
+        _on_trial.reset(token)
+
+
+def in_force(made: Plan) -> set[str]:
+    return {decision.setting for decision in made.decisions if decision.source == SOURCE}
+
+
+def is_no_worse(made: Plan, plain: Plan) -> bool:
+    shorter = (made.effective.context or 0) < (plain.effective.context or 0)
+    return not shorter and _VERDICTS.index(made.verdict) <= _VERDICTS.index(plain.verdict)
+
+
+def circumstances(plain: Plan, options: Options) -> Circumstances:
+    settings = plain.settings
+    return Circumstances(settings.gpus, settings.load_format == "dummy", settings.speculation, options.users)
+
+
+def _with(changes: Mapping[str, Any], why: str, facts: Facts, request: Request, options: Options) -> Plan:
+    changes = {name: value for name, value in changes.items() if name in SETTING_NAMES}
+    # A draft goes in as if asked for, since the policy sizes other things by it. So it must yield by itself.
+    recovered = any(change.setting in DRAFT_SETTINGS for change in learned.recall(facts, options).changes)
+    is_open = not (request.draft or request.given.settings.speculation or recovered)
+    draft = changes.pop("speculation", None)
+    draft = draft if is_open and draft in DRAFT_METHODS else None
+    decisions = [Decision(name, None if value == "auto" else value, why, SOURCE) for name, value in changes.items()]
+    request = replace(request, draft=draft or request.draft, learned=(*request.learned, *decisions))
+    made = planner.plan(*learned.applied(facts, request, options))
+
+    def cited(decision: Decision) -> Decision:
+        if draft and decision.setting == "speculation":
+            return replace(decision, why=why, source=SOURCE)
+        if changes.get(decision.setting) == "auto" and decision.value in (None, "auto"):
+            return Decision(decision.setting, "auto", why, SOURCE)
+        return decision
+
+    return replace(made, decisions=tuple(map(cited, made.decisions)))
+
+
+def _why(winner: Winner) -> str:
+    return f"Measured here: tuned for {winner.goal}, the plan was {winner.gain:.0%} faster with {winner.workload}."
+
+
+def _noted(plain: Plan, code: str, reason: str) -> Plan:
+    note = Finding(
+        "note", code, f"The tuned settings are left out: {reason}.", "Measure again with: sparkserve tune MODEL"
+    )
+    return replace(plain, findings=(*plain.findings, note))

@@ -1,0 +1,94 @@
+"""What `tune` tried and what won, in a file for each checkpoint, GPU and engine release."""
+
+import contextlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from sparkserve import disk
+from sparkserve.core.plan import Facts
+from sparkserve.store import formats, lessons
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    setup: str  # a digest of the workload and the baseline
+    changes: dict[str, Any]  # none for the baseline
+    start: int = 1  # 2 for the fresh start that confirms a leader
+    outcome: Literal["measured", "crashed", "wrong", "cut"] = "cut"
+    rates: tuple[float, ...] = ()  # output tokens a second, for each repeat
+    check: str = "skipped"  # the output check's verdict
+    kernels: dict[str, str] = field(default_factory=dict)  # as the log named them
+    detail: str = ""
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What the baseline had that decides where a result holds."""
+
+    gpus: int
+    dummy: bool  # the weights were random, so the answers were not checked
+    speculation: str | None
+    users: int | None
+
+
+@dataclass(frozen=True)
+class Winner:
+    changes: dict[str, Any]
+    goal: str
+    workload: str
+    gain: float  # a fraction, as is the noise
+    noise: float
+    circumstances: Circumstances
+
+
+@dataclass(frozen=True)
+class Tuning:
+    winner: Winner | None = None
+    trials: tuple[Trial, ...] = ()
+    about: str = ""
+    version: int = _VERSION
+
+
+def path_of(facts: Facts) -> Path:
+    """A model's other revisions and releases share the folder, which is how an upgrade is noticed."""
+    snapshot, gpus = facts.checkpoint.snapshot, facts.machine.gpus
+    family = snapshot.repo or str(snapshot.folder), gpus[0].name if gpus else "CPU", facts.engine.name
+    return disk.state_folder() / "tunings" / disk.digest(family) / lessons.path_of(facts).name
+
+
+def read(facts: Facts) -> Tuning:
+    return _read(path_of(facts))
+
+
+def outdated(facts: Facts) -> Tuning | None:
+    """The latest winner for another revision or release, unless this one has been tuned too."""
+    path = path_of(facts)
+    others = [] if path.exists() else sorted(path.parent.glob("*.json"), key=lambda other: -other.stat().st_mtime)
+    return next((tuning for tuning in map(_read, others) if tuning.winner), None)
+
+
+def write(facts: Facts, tuning: Tuning) -> None:
+    about = f"{facts.checkpoint.snapshot.label} with {facts.engine_label}"
+    disk.write(path_of(facts), msgspec.json.format(msgspec.json.encode(replace(tuning, about=about))), 0o600)
+
+
+def forget(facts: Facts) -> None:
+    """For every revision and release."""
+    for path in path_of(facts).parent.glob("*.json"):
+        _read(path)  # refuses a later format
+        path.unlink()
+
+
+def _read(path: Path) -> Tuning:
+    """A damaged file only costs what it knew."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        document = msgspec.json.decode(path.read_bytes(), type=dict)
+        formats.require_known(document, _VERSION, path)
+        return msgspec.convert(document, Tuning)
+    return Tuning()
