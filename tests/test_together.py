@@ -82,8 +82,10 @@ def test_what_the_user_asked_for_is_kept_and_the_rest_gives_way(cli, model):
 
 
 def test_it_says_why_they_do_not_fit(cli, model):
-    result = cli("plan", model("dense-105b-nvfp4"), model("dense-8b"), "--together", "--hardware", "h100", "--json")
+    words = (model("dense-105b-nvfp4"), model("dense-8b"), "--together", "--hardware", "h100")
+    result = cli("plan", *words, "--json")
     assert (result.code, result.json["verdict"], result.codes.count("not-together")) == (3, "no", 1)
+    assert cli("plan", *words).out.startswith("no: dense-105b-nvfp4 + dense-8b on H100")
     assert "dense-105b-nvfp4 6" in result.advice and "is safe to use" in result.advice
 
 

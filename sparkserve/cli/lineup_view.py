@@ -10,7 +10,7 @@ from sparkserve.cli import output, plan_view
 from sparkserve.core.command import Command
 from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.plan import Verdict
-from sparkserve.resolve import lineup, reports, sites
+from sparkserve.resolve import lineup, reports, sites, together
 from sparkserve.resolve.lineup import Member
 
 
@@ -42,6 +42,11 @@ def fields(members: Sequence[Member], *, listed: bool = True) -> dict[str, Any]:
 
 
 def lines(members: Sequence[Member]) -> Iterator[str]:
+    if any(finding.code == together.REFUSAL for finding in findings(members)):  # the shares would only mislead
+        names = output.plain(" + ".join(member.name for member in members))
+        yield f"{click.style('no', fg='red', bold=True)}: {names} on {members[0].plan.facts.machine.name}"
+        yield from ["", *output.finding_lines(findings(members))]
+        return
     for number, (member, command) in enumerate(zip(members, commands(members), strict=True)):
         yield from [""] * bool(number)
         yield from plan_view.summary(member.plan)

@@ -17,6 +17,8 @@ from sparkserve.resolve import machines, plans
 from sparkserve.resolve.lineup import Member
 from sparkserve.resolve.options import Options
 
+REFUSAL = "not-together"
+
 _DISCRETE_SHARE = 0.94
 _SHARED_SHARE = 0.85
 _PROCESS_BYTES = 4 * GIB  # of unified memory, for each engine's own processes; a profile allows for the first's
@@ -176,4 +178,4 @@ def _refused(plan: Plan, needs: dict[str, _Need], room: int) -> Plan:
     )
     fix = "Leave one out, ask for less context or memory, or let them take turns: sparkserve emit llama-swap"
     rest = [finding for finding in plan.findings if finding.code not in fit.CODES]
-    return replace(plan, findings=by_weight([Finding("error", "not-together", message, fix), *rest]))
+    return replace(plan, findings=by_weight([Finding("error", REFUSAL, message, fix), *rest]))

@@ -9,9 +9,9 @@ from typing import Any
 from sparkserve.engines import invocation
 from sparkserve.resolve.imports.source import Source, listed, mapping, text_of
 
-# The rest of the first kind are worked out afresh when the entry is emitted again.
-_UNDERSTOOD = {"cmd", "env", "macros", "ttl", "aliases", "cmdStop", "proxy", "useModelName", "checkEndpoint"}
-_UNDERSTOOD |= {"unloadTimeout", "concurrencyLimit", "healthCheckTimeout"}
+_CARRIED = {"cmd", "env", "macros", "ttl", "aliases"}
+# These are worked out afresh when the entry is emitted again.
+_DERIVED = {"cmdStop", "proxy", "useModelName", "checkEndpoint", "unloadTimeout", "concurrencyLimit"}
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
 _LONGEST = 100_000
 
@@ -32,14 +32,16 @@ def read(document: Mapping[str, Any]) -> Iterator[Source]:
         except ValueError:
             yield Source(name, None, lost=("a quote in its cmd is never closed",))
             continue
-        if found:
-            settings = dict(_expanded(each, macros).partition("=")[::2] for each in listed(entry.get("env")))
-            # In a container the variables reach only the docker client.
-            env = dict(found.env) if found.image else settings | dict(found.env)
-            unknown = tuple(match[0] for match in _MACRO.finditer(command))
-            found = replace(found, env=env, unresolved=(*found.unresolved, *unknown))
+        if not found:
+            yield Source(name, None)
+            continue
+        settings = dict(_expanded(each, macros).partition("=")[::2] for each in listed(entry.get("env")))
+        # In a container the variables reach only the docker client.
+        env = dict(found.env) if found.image else settings | dict(found.env)
+        unknown = tuple(match[0] for match in _MACRO.finditer(command))
+        found = replace(found, env=env, unresolved=(*found.unresolved, *unknown))
         ttl = entry.get("ttl", -1) if entry.get("ttl", -1) != -1 else document.get("globalTTL") or None
-        lost = [f"the key {key}" for key in entry if key not in _UNDERSTOOD]
+        lost = [f"the key {key}" for key in entry if key not in _CARRIED | _DERIVED]
         lost += ["its group (emit --together writes one)"] * (text_of([name])[1:-1] in routed)
         yield Source(name, found, {"ttl": ttl, "aliases": listed(entry.get("aliases"))}, tuple(lost))
 
