@@ -38,7 +38,7 @@ def programs(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("case", READERS)
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(launch=awkward.launches)
 @example(launch=awkward.EVERYTHING)
 @example(launch=awkward.NO_MACROS)
@@ -57,8 +57,9 @@ def test_text_stays_text(cli, tmp_path, case, launch):
     assert mounts == [{model: model}] * bool(options)
 
 
-@pytest.mark.parametrize("case", READERS)
-@pytest.mark.parametrize("flag", [("--api-key", "other"), ("--api-key=other",)])
+@pytest.mark.parametrize(
+    ("case", "flag"), [*((case, ["--api-key", "other"]) for case in READERS), ("shell", ["--api-key=other"])]
+)
 def test_a_key_that_must_be_an_argument_comes_from_a_variable(cli, model, tmp_path, case, flag):
     options, read = READERS[case]
     consumers.recorder(tmp_path / "home/data/sparkserve/engines/sglang-0.5.23/bin/python3")

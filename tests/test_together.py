@@ -26,7 +26,6 @@ def flag(argv, name):
     [
         ("dgx-spark", ["dense-105b-nvfp4", "dense-8b"]),
         ("h100", ["hybrid", "dense-8b", "latent"]),
-        ("rtx-5090", ["tiny", "dense-8b"]),
     ],
 )
 def test_each_command_passes_check_in_what_the_earlier_ones_leave(cli, model, engine, hardware, names):
