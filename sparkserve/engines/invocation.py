@@ -9,7 +9,6 @@ from pathlib import PurePosixPath
 
 from sparkserve.core.engine import Engine
 from sparkserve.engines import registry, shell
-from sparkserve.engines.images import version_in_tag as version_in_tag
 from sparkserve.engines.shell import ASSIGNMENT, Statement
 
 _WRAPPERS = ("exec", "env", "sudo", "nohup", "setsid", "time", "timeout", "nice", "stdbuf", "numactl", "taskset")

@@ -15,7 +15,7 @@ from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.machine import Machine
 from sparkserve.core.plan import Plan
 from sparkserve.core.settings import Given
-from sparkserve.engines import invocation, releases
+from sparkserve.engines import images, invocation, releases
 from sparkserve.engines.invocation import Invocation
 from sparkserve.planning.review import review
 from sparkserve.resolve import engines, gather, machines, models
@@ -50,7 +50,7 @@ def check(words: Sequence[str], options: Options) -> Checked:
         revision = (settings.draft_options or {}).get("revision") or given.value("--speculative-draft-model-revision")
         draft = _at(found.on_host(settings.draft_model), revision)
         facts = replace(facts, draft=models.checkpoint(draft, options, rulebook))
-    if not release.install and not options.engine_version and not invocation.version_in_tag(found.image or ""):
+    if not release.install and not options.engine_version and not images.version_in_tag(found.image or ""):
         message = f"The engine's release is not known, so this is judged for {facts.engine_label}."
         notes.append(Finding("note", "assumed-release", message, "Give --engine-version for another."))
     if not machine.gpus and not options.hardware:
@@ -87,7 +87,7 @@ def _invocation(words: Sequence[str]) -> tuple[Invocation, list[Finding]]:
 def _release(found: Invocation, options: Options, machine: Machine) -> engines.Choice:
     engine = found.engine
     if found.image and not options.engine_path:
-        version = options.engine_version or invocation.version_in_tag(found.image) or releases.newest(engine)
+        version = options.engine_version or images.version_in_tag(found.image) or releases.newest(engine)
         return engine, releases.by_version(engine, version)
     executable = Path(found.launcher[0])
     options = replace(options, engine=engine.name)

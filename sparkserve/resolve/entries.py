@@ -51,8 +51,8 @@ def name_for(repo: str, options: Options) -> str:
 def readers(engine: str | None) -> Iterator[tuple[Engine, Table]]:
     """The engines that flags may be meant for, before one has been chosen."""
     for each in [registry.named(engine)] if engine else registry.engines().values():
-        if engine or not each.demo:
-            yield each, releases.by_version(each, releases.newest(each)).table
+        if engine or (not each.demo and releases.known(each)):
+            yield each, releases.by_version(each, (releases.known(each) or ["0"])[-1]).table
 
 
 def _layer(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
