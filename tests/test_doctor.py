@@ -162,3 +162,8 @@ def test_clock(spark, monkeypatch, busy, mhz, found):
 def test_containers(spark, tmp_path, script, found):
     tool(tmp_path / "bin", "docker", script)
     assert codes(gpu.containers()) == found
+
+
+def test_no_engine(cli, spark, tmp_path):
+    assert cli("doctor", "--engine-path", tmp_path, "--json").code == 2
+    assert "no-engine" in cli("doctor", "--engine", "sglang", "--json").codes

@@ -15,7 +15,7 @@ from sparkserve.cli.commands import ps
 from sparkserve.cli.starting import Started
 from sparkserve.core.units import GIB, size
 from sparkserve.resolve import reports
-from sparkserve.runtime import client
+from sparkserve.runtime import client, exposure
 
 
 def show(started: Started, detached: bool) -> None:
@@ -31,6 +31,7 @@ def show(started: Started, detached: bool) -> None:
         route=route,
         body=json.dumps(body),
         needs_key=bool(launch.key),
+        key_variable=exposure.KEY_VARIABLE if launch.key == exposure.key_from_environment() else "API_KEY",
         tunnel=_tunnel(server.url, server.port),
         observed=observed,
         predicted_kv_gib=launch.plan.memory.kv_bytes / GIB,

@@ -5,8 +5,9 @@ import click
 from sparkserve.cli import options, output
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.release import Install
+from sparkserve.engines import find, registry
 from sparkserve.hardware import detect
-from sparkserve.resolve import engines
 from sparkserve.resolve.options import Options
 
 _STATES = ("error", "warning", "note", "ok")
@@ -40,13 +41,26 @@ def _machine(chosen: Options) -> tuple[Finding, ...]:
             detect.host(),
             [doctor.Check("driver", (Finding("error", error.code, error.message, error.fix),))],
         )
-    installs = [release.install for _, release in engines.choices(chosen, machine) if release.install]
-    checks = [*broken, *doctor.everything(machine, installs)]
+    checks = [*broken, *doctor.everything(machine, _installs(chosen))]
     states = {check.name: min((f.level for f in check.findings), key=_STATES.index, default="ok") for check in checks}
     findings = by_weight(finding for check in checks for finding in check.findings)
     lines = [*output.table(("CHECK", "RESULT"), states.items()), *[""] * bool(findings)]
     output.result({"checks": [{"name": name, "result": state} for name, state in states.items()]}, lines, findings)
     return findings
+
+
+def _installs(chosen: Options) -> list[Install]:
+    """The preferred one of each engine. Their flags are not read, which takes seconds for an unknown release."""
+    engines, path = (
+        [registry.named(chosen.engine)] if chosen.engine else registry.engines().values(),
+        chosen.engine_path,
+    )
+    found = list(filter(None, (find.at(each, path) if path else next(find.installs(each), None) for each in engines)))
+    if path and not found:
+        raise InputError(
+            f"{path} holds no working engine.", "See what is found with: sparkserve engine list", code="no-engine"
+        )
+    return found
 
 
 def _server(url: str, name: str | None) -> tuple[Finding, ...]:
