@@ -167,3 +167,14 @@ def test_an_estimate_leaves_out_the_start_that_compiled(baseline):
     assert timing.expectation(baseline) == "Expect about 42 s; last time, 34 s went on loading weights."
     other = replace(baseline, settings=replace(baseline.settings, context=2048))
     assert timing.expectation(other) == "With other settings, a start took up to 44 s."
+
+
+def test_up_times_its_phases_and_says_what_to_expect(cli, model, child_engine):
+    def start():
+        said = cli("up", model(), "-d", "--engine-path", child_engine, "--port", free_port()).err
+        assert cli("down").code == 0
+        return said
+
+    assert ["Expect up to" in start() for _ in range(2)] == [False, True]
+    latest = starts.read(plans.plan(str(model()), Options(engine_path=child_engine)).facts)[-1]
+    assert list(latest.phases)[-2:] == ["answering a first request", "checking its answers"]

@@ -10,7 +10,7 @@ from sparkserve.core.plan import Plan
 from sparkserve.core.units import size
 from sparkserve.resolve import plans
 from sparkserve.resolve.options import Options
-from sparkserve.runtime import admission, doctor, exposure, guard, launch, recovery, settle, supervisor
+from sparkserve.runtime import admission, doctor, exposure, guard, launch, recovery, settle, supervisor, timing
 from sparkserve.runtime.diagnosis import Failure
 from sparkserve.runtime.recovery import Attempt
 from sparkserve.runtime.supervisor import Running
@@ -32,6 +32,7 @@ class Started:
     running: Running
     report: admission.Report
     findings: tuple[Finding, ...]  # all but the plan's own
+    phases: dict[str, float]  # the seconds that each took
 
 
 def settled(plan: Plan, options: Options) -> Plan:
@@ -61,7 +62,7 @@ def start(serving: contextlib.ExitStack, plan: Plan, options: Options, manner: M
         try:
             with contextlib.ExitStack() as trying:
                 running = trying.enter_context(supervisor.start(attempt.plan, options))
-                report = _until_ready(running, manner)
+                report, phases = _until_ready(running, manner)
                 serving.enter_context(trying.pop_all())
                 break
         except Failure as failure:
@@ -77,7 +78,7 @@ def start(serving: contextlib.ExitStack, plan: Plan, options: Options, manner: M
     with contextlib.suppress(OSError):  # a server that works matters more than the note of it
         recovery.remember(attempt, running.log, options)
     running.mark_ready()
-    return Started(running, report, (*findings, *_told(list(report.findings))))
+    return Started(running, report, (*findings, *_told(list(report.findings))), phases)
 
 
 def _on_host(prepared: launch.Launch) -> launch.Launch:
@@ -89,12 +90,14 @@ def _on_host(prepared: launch.Launch) -> launch.Launch:
     return replace(prepared, plan=replace(prepared.plan, facts=facts))
 
 
-def _until_ready(running: Running, manner: Manner) -> admission.Report:
+def _until_ready(running: Running, manner: Manner) -> tuple[admission.Report, dict[str, float]]:
+    output.progress(*filter(None, [timing.expectation(running.launch.plan)]))
     with activity.steps() as show:
-        running.wait_until_answering(show, manner.timeout)
+        watch = timing.Stopwatch(running.launch.plan, show)
+        running.wait_until_answering(watch, manner.timeout)
         if manner.verify:
-            show("checking its answers")
-        return admission.check(running, manner.verify)
+            watch("checking its answers")
+        return admission.check(running, manner.verify), watch.record()
 
 
 def _retrying(failure: Failure, old: Plan, new: Plan, number: int) -> Finding:

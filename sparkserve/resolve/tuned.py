@@ -65,12 +65,11 @@ def circumstances(plain: Plan, options: Options) -> Circumstances:
 
 
 def _with(changes: Mapping[str, Any], why: str, facts: Facts, request: Request, options: Options) -> Plan:
-    changes = {name: value for name, value in changes.items() if name in SETTING_NAMES}
     # A draft goes in as if asked for, since the policy sizes other things by it. So it must yield by itself.
-    recovered = any(change.setting in DRAFT_SETTINGS for change in learned.recall(facts, options).changes)
-    is_open = not (request.draft or request.given.settings.speculation or recovered)
-    draft = changes.pop("speculation", None)
-    draft = draft if is_open and draft in DRAFT_METHODS else None
+    draft = changes.get("speculation")
+    if draft and not (draft in DRAFT_METHODS and _draft_is_open(facts, request, options)):
+        draft, changes = None, {name: value for name, value in changes.items() if name not in DRAFT_SETTINGS}
+    changes = {name: value for name, value in changes.items() if name in SETTING_NAMES and name != "speculation"}
     decisions = [Decision(name, None if value == "auto" else value, why, SOURCE) for name, value in changes.items()]
     request = replace(request, draft=draft or request.draft, learned=(*request.learned, *decisions))
     made = planner.plan(*learned.applied(facts, request, options))
@@ -83,6 +82,11 @@ def _with(changes: Mapping[str, Any], why: str, facts: Facts, request: Request, 
         return decision
 
     return replace(made, decisions=tuple(map(cited, made.decisions)))
+
+
+def _draft_is_open(facts: Facts, request: Request, options: Options) -> bool:
+    recovered = any(change.setting in DRAFT_SETTINGS for change in learned.recall(facts, options).changes)
+    return not (request.draft or request.given.settings.speculation or recovered)
 
 
 def _why(winner: Winner) -> str:

@@ -2,6 +2,7 @@ import contextlib
 import os
 import shlex
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ Opener = Callable[[], contextlib.AbstractContextManager[Subject]]
 @click.option("--no-verify", is_flag=True, help="Do not check that the answers make sense.")
 @options.force
 @options.planning
+@options.variables
 @options.as_json
 def command(
     models: tuple[str, ...],
@@ -82,7 +84,7 @@ def command(
                 measured.append(subject)
                 findings += _measure(subject, workload, harness)
         except SparkserveError as error:
-            findings.append(Finding("error", error.code, f"{name}: {error.message}", error.fix))
+            findings.append(_about(name, Finding("error", error.code, error.message, error.fix)))
             code = error.exit_code
         except KeyboardInterrupt:
             findings.append(Finding("error", "interrupted", "Interrupted; these are the results so far."))
@@ -100,7 +102,7 @@ def _measure(subject: Subject, workload: load.Workload, harness: evaluation.Harn
     with activity.steps() as show:
         for each in load.sweep(subject.endpoint, workload, show, subject.pool_tokens):
             if isinstance(each, Finding):
-                yield Finding(each.level, each.code, f"{subject.name}: {each.message}", each.fix)
+                yield _about(subject.name, each)
             else:
                 subject.results.append(each)
         if harness:
@@ -116,7 +118,7 @@ def _opener(name: str, values: dict[str, Any], manner: starting.Manner, findings
     model, chosen = entries.resolve(name, values)
     plan = plans.plan(model, chosen)
     measuring.require_runnable(plan, chosen, manner.force)
-    return partial(_started, name, plan, chosen, manner)
+    return partial(_started, name, plan, chosen, manner, findings)
 
 
 def _as_it_is(subject: Subject) -> Opener:
@@ -124,15 +126,22 @@ def _as_it_is(subject: Subject) -> Opener:
 
 
 @contextlib.contextmanager
-def _started(name: str, plan: Plan, chosen: Options, manner: starting.Manner) -> Iterator[Subject]:
+def _started(
+    name: str, plan: Plan, chosen: Options, manner: starting.Manner, findings: list[Finding]
+) -> Iterator[Subject]:
     fetching.for_start(plan, chosen)
     with contextlib.ExitStack() as serving:
         with disk.locked("starting") if plan.facts.machine.gpus else contextlib.nullcontext():
             plan = starting.settled(plans.again(plan, chosen), chosen)
             measuring.require_runnable(plan, chosen, manner.force)
             output.progress(*plan_view.summary(plan), *output.finding_lines(plan.findings))
-            running = starting.start(serving, plan, chosen, manner).running
-        yield subjects.started(name, running)
+            started = starting.start(serving, plan, chosen, manner)
+        findings += [_about(name, finding) for finding in started.report.findings]
+        yield subjects.started(name, started.running)
+
+
+def _about(name: str, finding: Finding) -> Finding:
+    return replace(finding, message=f"{name}: {finding.message}")
 
 
 def _ignored(name: str, values: dict[str, Any]) -> list[Finding]:

@@ -13,6 +13,7 @@ from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.plan import Plan
 from sparkserve.resolve import entries, plans, tuned
 from sparkserve.runtime import launch
+from sparkserve.runtime.diagnosis import Failure
 from sparkserve.store import tunings
 from sparkserve.store.tunings import Trial
 
@@ -28,6 +29,7 @@ _MOST_STREAMS = 64
 @click.option("--forget", is_flag=True, help="Delete this model's trials and tuned settings, and start nothing.")
 @workloads.options(several=False, streams="1 for latency; --users, or up to 64, for throughput")
 @options.planning
+@options.variables
 @options.as_json
 def command(
     model: str, goal: str, budget: str, dry_run: bool, forget: bool, timeout: float | None, **values: Any
@@ -75,8 +77,9 @@ def command(
     try:
         with disk.locked(tunings.path_of(baseline.facts), lambda: output.progress("Waiting for another tune.")):
             outcome = Tuner(baseline, chosen, goal, workload, seconds, measure).run()
-    except (SparkserveError, KeyboardInterrupt):
-        output.progress("Finished trials are kept: the same command goes on from here.")
+    except (SparkserveError, KeyboardInterrupt) as error:
+        untuned = "The untuned plan failed. sparkserve up tries the known fixes, and tune then uses them."
+        output.progress(untuned if isinstance(error, Failure) else "Finished trials are kept: run it again to go on.")
         raise
     return tune_view.show(outcome, goal, workload)
 
