@@ -84,6 +84,11 @@ def test_an_upgrade_outdates_it(cli, model, search):
     assert "--max-num-batched-tokens" not in cli("plan", model("dense-8b"), *RELEASE, "--json").flags
 
 
+def test_memory_that_is_not_back_yet_drops_no_candidate(baseline, search, monkeypatch):
+    monkeypatch.setattr(detect, "machine", lambda: baseline.facts.machine.with_memory(free=2**30))
+    assert search(faster_with(batched_tokens=2048))[0].winner.changes == {"batched_tokens": 2048}
+
+
 def test_luck_does_not_win(search):
     outcome, started = search(lambda trial: 130 if trial.changes.get("batched_tokens") and trial.start == 1 else 100)
     assert (outcome.finished, outcome.winner, [trial.start for trial in started[-2:]]) == (True, None, [2, 2])

@@ -20,26 +20,27 @@ def offered(plan: Plan, goal: str) -> list[tuple[str, Any]]:
     return sorted(found, key=lambda each: (each[0] in DRAFT_SETTINGS) == (goal == "throughput"))
 
 
-def planned(baseline: Plan, changes: Changes, options: Options) -> Plan:
-    """With the memory that is free now."""
-    with tuned.trying(changes):
-        return plans.again(baseline, options)
-
-
 def after(
     baseline: Plan, leader: Changes, goal: str, options: Options, kernels: Mapping[str, str]
 ) -> Iterator[tuple[tuple[str, Any], Changes]]:
     """Each valid step from the leader, with all the changes that it amounts to. `kernels` are those that it ran on."""
-    plan = planned(baseline, leader, options)
+    plan = _planned(baseline, leader, options)
     for setting, value in offered(plan, goal):
         if not _is_news(plan, setting, value, kernels):
             continue
         # A depth is good only for the draft that it was found with.
         changes = {name: old for name, old in leader.items() if (setting, name) != ("speculation", "draft_tokens")}
         changes[setting] = value
-        other = planned(baseline, changes, options)
+        other = _planned(baseline, changes, options)
         if setting in tuned.in_force(other) and other.settings != plan.settings and tuned.is_no_worse(other, baseline):
             yield (setting, value), changes
+
+
+def _planned(baseline: Plan, changes: Changes, options: Options) -> Plan:
+    """With the memory that the baseline saw, since the last trial's engine may not have given it back yet."""
+    facts = baseline.facts
+    with tuned.trying(changes):
+        return plans.for_checkpoint(facts.checkpoint, options, facts.machine, facts.rulebook)
 
 
 def _is_news(plan: Plan, setting: str, value: Any, kernels: Mapping[str, str]) -> bool:

@@ -2,72 +2,70 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from sparkserve import disk
-from sparkserve.bench import candidates, load, subjects
-from sparkserve.bench.load import Workload
+from sparkserve.bench import load, subjects
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
-from sparkserve.resolve import tuned
+from sparkserve.resolve import plans, tuned
 from sparkserve.resolve.options import Options
 from sparkserve.runtime import admission, settle, supervisor
 from sparkserve.runtime.diagnosis import Failure
+from sparkserve.runtime.supervisor import Running
 from sparkserve.store.tunings import Trial
 
+Show = Callable[[str], None]
 _KERNELS = ("attention_backend", "gemm_backend", "moe_backend")
 _ITS_OWN_FAULT = ("timeout", "no-answer", "no-usage")  # unlike a busy port, say
 
 
-def measure(
-    trial: Trial,
-    baseline: Plan,
-    options: Options,
-    workload: Workload,
-    timeout: float | None,
-    show: Callable[[str], None],
-) -> Trial:
-    """A candidate's failure is its result. The baseline's is an error, since nothing can be held against it."""
-    try:
-        return _measured(trial, baseline, options, workload, timeout, show)
-    except SparkserveError as error:
-        if not trial.changes or not (isinstance(error, Failure) or error.code in _ITS_OWN_FAULT):
-            raise
-        cause = error.cause if isinstance(error, Failure) else None
-        detail = f"{cause.code}: {cause.evidence or cause.why}" if cause else error.message
-        return replace(trial, outcome="wrong" if "gibberish" in error.code else "crashed", detail=detail[:300])
+@dataclass(frozen=True)
+class Rig:
+    """Unlike `up`, it tries no fix after a failure, which would measure other settings than the trial's."""
 
+    baseline: Plan
+    options: Options
+    workload: load.Workload
+    timeout: float | None  # for a start
 
-def _measured(
-    trial: Trial,
-    baseline: Plan,
-    options: Options,
-    workload: Workload,
-    timeout: float | None,
-    show: Callable[[str], None],
-) -> Trial:
-    with contextlib.ExitStack() as serving:
-        with disk.locked("starting") if baseline.facts.machine.gpus else contextlib.nullcontext():
-            settle.for_plan(baseline, options, lambda: show("waiting for the last engine's memory"))
-            plan = candidates.planned(baseline, trial.changes, options)
+    def measure(self, trial: Trial, show: Show) -> Trial:
+        """A candidate's failure is its result. The baseline's is an error, since nothing can be held against it."""
+        try:
+            with contextlib.ExitStack() as serving:
+                return self._loaded(trial, self._start(serving, trial, show), show)
+        except SparkserveError as error:
+            if not trial.changes or not (isinstance(error, Failure) or error.code in _ITS_OWN_FAULT):
+                raise
+            cause = error.cause if isinstance(error, Failure) else None
+            detail = f"{cause.code}: {cause.evidence or cause.why}" if cause else error.message
+            return replace(trial, outcome="wrong" if "gibberish" in error.code else "crashed", detail=detail[:300])
+
+    def _start(self, serving: contextlib.ExitStack, trial: Trial, show: Show) -> Running:
+        with disk.locked("starting") if self.baseline.facts.machine.gpus else contextlib.nullcontext():
+            with tuned.trying(trial.changes):
+                plan = plans.again(self.baseline, self.options)
+                if settle.for_plan(plan, self.options, lambda: show("waiting for the last engine's memory")):
+                    plan = plans.again(self.baseline, self.options)
             if plan.verdict == "no" or tuned.in_force(plan) != trial.changes.keys():
                 message = "The plan no longer fits: less memory is free than when tuning began."
                 raise SparkserveError(message, "Stop what else uses the GPU, and run tune again.", code="no-room")
-            running = serving.enter_context(supervisor.start(plan, options))
-            running.wait_until_answering(show, timeout)
+            running = serving.enter_context(supervisor.start(plan, self.options))
+            running.wait_until_answering(show, self.timeout)
+        return running
+
+    def _loaded(self, trial: Trial, running: Running, show: Show) -> Trial:
         show("checking its answers")
-        checked = admission.check(running, ask=True).output
-        subject = subjects.started("", running)
+        check, subject = admission.check(running, ask=True).output.verdict, subjects.started("", running)
         try:
-            found = list(load.sweep(subject.endpoint, workload, show, subject.pool_tokens))
+            found = list(load.sweep(subject.endpoint, self.workload, show, subject.pool_tokens))
         except SparkserveError:
             running.require_alive(after_seconds=2)  # its log says more than a broken connection does
             raise
+        doubts = [each for each in found if isinstance(each, Finding)]
+        if not (result := next((each for each in found if isinstance(each, load.Result)), None)):
+            raise SparkserveError(doubts[0].message, doubts[0].fix, code=doubts[0].code)
         kernels = {name: running.log.figures[name] for name in _KERNELS if name in running.log.figures}
-    doubts = [each for each in found if isinstance(each, Finding)]
-    result = next((each for each in found if isinstance(each, load.Result)), None)
-    if not result:
-        raise SparkserveError(doubts[0].message, doubts[0].fix, code=doubts[0].code)
-    rates, detail = tuple(result.values("output_tok_s")), " ".join(each.message for each in doubts)
-    return replace(trial, outcome="measured", rates=rates, check=checked.verdict, kernels=kernels, detail=detail)
+        rates, detail = tuple(result.values("output_tok_s")), " ".join(each.message for each in doubts)
+        return replace(trial, outcome="measured", rates=rates, check=check, kernels=kernels, detail=detail)

@@ -56,7 +56,8 @@ def in_force(made: Plan) -> set[str]:
 
 def is_no_worse(made: Plan, plain: Plan) -> bool:
     shorter = (made.effective.context or 0) < (plain.effective.context or 0)
-    return not shorter and _VERDICTS.index(made.verdict) <= _VERDICTS.index(plain.verdict)
+    wider = made.settings.gpus > plain.settings.gpus
+    return not shorter and not wider and _VERDICTS.index(made.verdict) <= _VERDICTS.index(plain.verdict)
 
 
 def circumstances(plain: Plan, options: Options) -> Circumstances:

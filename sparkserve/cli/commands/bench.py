@@ -16,11 +16,11 @@ from sparkserve.cli import (
     INTERRUPTED,
     activity,
     bench_view,
-    fetching,
     measuring,
     options,
     output,
     plan_view,
+    providing,
     starting,
     workloads,
 )
@@ -129,7 +129,7 @@ def _as_it_is(subject: Subject) -> Opener:
 def _started(
     name: str, plan: Plan, chosen: Options, manner: starting.Manner, findings: list[Finding]
 ) -> Iterator[Subject]:
-    fetching.for_start(plan, chosen)
+    providing.for_start(plan, chosen, yes=False)
     with contextlib.ExitStack() as serving:
         with disk.locked("starting") if plan.facts.machine.gpus else contextlib.nullcontext():
             plan = starting.settled(plans.again(plan, chosen), chosen)

@@ -8,7 +8,7 @@ from sparkserve import disk
 from sparkserve.bench import candidates, trials
 from sparkserve.bench.load import Workload
 from sparkserve.bench.tuner import Tuner
-from sparkserve.cli import activity, fetching, measuring, options, output, plan_view, starting, tune_view, workloads
+from sparkserve.cli import activity, measuring, options, output, plan_view, providing, starting, tune_view, workloads
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.plan import Plan
 from sparkserve.resolve import entries, plans, tuned
@@ -60,7 +60,7 @@ def command(
         if not next(candidates.after(baseline, {}, goal, chosen, {}), None):
             return tune_view.candidates(baseline, [])
         starting.preflight(launch.prepare(baseline, chosen), starting.Manner())
-        baseline = plans.again(baseline, chosen) if fetching.for_start(baseline, chosen) else baseline
+        baseline = plans.again(baseline, chosen) if providing.for_start(baseline, chosen, yes=False) else baseline
     workload = replace(Workload(streams=(_streams(baseline, goal, chosen.users),)), **given)
     if (length := workload.cells[0].length) > (baseline.effective.context or length):
         message = f"A request takes {length:,} tokens, and the context is {baseline.effective.context:,}."
@@ -70,7 +70,7 @@ def command(
     def measure(trial: Trial) -> Trial:
         output.progress(click.style(f"Trying {tune_view.label(trial)}", bold=True))
         with activity.steps() as show:
-            done = trials.measure(trial, baseline, chosen, workload, timeout, show)
+            done = trials.Rig(baseline, chosen, workload, timeout).measure(trial, show)
         output.progress(f"         {tune_view.result(done)}")
         return done
 
