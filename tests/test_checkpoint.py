@@ -37,6 +37,10 @@ def test_older_key_names(tmp_path):
     assert (shape.attention, shape.context) == ((Attention(6, 12, 128),), 1024)
 
 
+def test_the_smallest_stated_length_counts(tmp_path):
+    assert load(write(tmp_path, max_target_positions=512)).shape.context == 512
+
+
 def test_window_that_is_switched_off(tmp_path):
     assert load(write(tmp_path, model_type="qwen2", sliding_window=64)).layer_kinds == ("full-attention",)
 

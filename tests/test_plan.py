@@ -7,6 +7,7 @@ import pytest
 
 import sparkserve
 from sparkserve.core.units import GIB
+from sparkserve.engines.transformers import Transformers
 from support import checkpoints
 from support.engines import environment
 
@@ -214,6 +215,12 @@ def test_without_a_gpu_the_demo_engine_is_named_as_one(cli, model):
     result = cli("plan", model(), "--json")
     assert (result.json["argv"][:3], result.codes) == (["transformers", "serve", str(model())], ["demo-engine"])
     assert "--served-model-name" not in result.flags
+
+
+def test_older_demo_engine_gets_no_flag_that_it_lacks(cli, model, tmp_path):
+    engine = environment(tmp_path / "old", "transformers", "5.19.0", [f"{name}-1" for name in Transformers.companions])
+    result = cli("plan", model(), "--json", "--engine-path", engine)
+    assert (result.code, "--max-model-len" in result.flags) == (0, False)
 
 
 def test_text_is_one_screen_with_a_command_to_paste(cli, tmp_path):

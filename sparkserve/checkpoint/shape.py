@@ -8,6 +8,11 @@ from sparkserve.core.checkpoint import Attention, Shape, State
 
 _MOST_LAYERS = 10_000
 _ASSUMED_CONTEXT = 2048  # as both engines do
+# vLLM takes the smallest of these.
+_LENGTH_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_target_positions"),
+    *("max_seq_len", "max_seq_length", "max_sequence_length", "seq_length", "seq_len"),
+)
 _FULL, _SLIDING, _STATE, _NO_CACHE = "full", "sliding", "state", "none"
 _KINDS = (
     dict.fromkeys(("full_attention", "attention", "deepseek_sparse_attention", "*"), _FULL)
@@ -143,8 +148,7 @@ def _state(config: Config, layers: int) -> State | None:
 
 def _context(config: Config) -> tuple[int, int] | None:
     """The length that every engine release accepts, and the longest that some do."""
-    keys = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
-    lengths = [length for key in keys if (length := config.optional(key, least=1))]
+    lengths = [length for key in _LENGTH_KEYS if (length := config.optional(key, least=1))]
     stated = min(lengths) if lengths else config.optional("model_max_length")
     if not stated:
         return None

@@ -17,9 +17,9 @@ QUICKLY = ("--", "--enforce-eager")
 
 @pytest.fixture
 def up(real_engines):
-    def start(folder):
+    def start(folder, *flags):
         words = ("-d", "--json", "--engine-path", real_engines / "vllm-cpu", "--port", free_port(), *QUICKLY)
-        return run("up", folder, *words, seconds=900)
+        return run("up", folder, *words, *flags, seconds=900)
 
     return start
 
@@ -57,11 +57,9 @@ def test_scrambled_weights_fail(up, tmp_path):
 
 
 def test_gpt2_passes_after_a_recovery(up, real_engines, tmp_path):
-    """vLLM takes its limit from a key of the config that the planner does not read."""
+    """vLLM takes its limit from a config override, which the planner does not interpret."""
     folder = copy_of("openai-community/gpt2", tmp_path / "gpt2")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_target_positions": 512}))
-    result = up(folder)
+    result = up(folder, "--hf-overrides", '{"max_target_positions": 512}')
     print(result.err, result.json.get("output_check"))
     assert result.code == 0
     assert "Retry 1 of 2, with context 512 (was 1024)" in result.err

@@ -53,7 +53,8 @@ class Transformers(Dialect):
         return Memory(machine.total_bytes, machine.free_bytes, weights, overhead, kv, request, error_bytes=0)
 
     def derive(self, facts: Facts, settings: Settings) -> list[Decision]:
-        return []
+        why = "This release has no flag for it, and takes the model's own length."
+        return [Decision("context", None, why, "transformers 5.19.0")] if facts.release.base < (5, 27) else []
 
     def fraction_base(self, machine: Machine) -> int:
         return machine.total_bytes
