@@ -59,10 +59,11 @@ def cycle(chance, words, mark, cli):
     else:
         up.send_signal(number)
     _, errors = up.communicate(timeout=60)
-    # It may have been handed over before the signal came; and what a SIGKILL leaves, the next command sweeps.
-    if detach or number == signal.SIGKILL:
+    if detach:  # it may have been handed over before the signal came
         cli("down")
     wait_for(lambda: not marked(mark), seconds=20)
+    if number == signal.SIGKILL:  # a killed keeper cannot remove its record; the next command does
+        cli("down")
     return phase, errors
 
 
