@@ -13,7 +13,7 @@ from sparkserve.core.plan import Plan
 from sparkserve.emit import portable
 from sparkserve.emit.job import Container
 from sparkserve.engines import images
-from sparkserve.resolve import sites
+from sparkserve.resolve import nodes, sites
 
 STOP_SECONDS = 30
 
@@ -24,7 +24,8 @@ _INNER_PORT = 8000
 
 def inside(plan: Plan, site: Site) -> Command:
     """The engine's own command. `site` is where it is reached from outside."""
-    return plan.facts.engine.command(sites.movable(plan), replace(site, host="0.0.0.0", port=_inner_port(site)))
+    inner = site if site.head else replace(site, host="0.0.0.0", port=_inner_port(site))
+    return plan.facts.engine.command(sites.movable(plan), inner)
 
 
 def around(command: Command, plan: Plan, site: Site, image: str, name: str) -> Container:
@@ -47,6 +48,8 @@ def around(command: Command, plan: Plan, site: Site, image: str, name: str) -> C
         gpus=bool(machine.gpus),
         runtime="nvidia" if machine.profile == "jetson-thor" else None,  # JetPack does not take --gpus
         stop_seconds=STOP_SECONDS,
+        host_network=bool(site.head),
+        rdma=bool(site.head) and (nodes.RDMA_VARIABLE in command.env or machine.profile == "dgx-spark"),
     )
 
 
@@ -57,7 +60,8 @@ def run_argv(container: Container, tool: str) -> tuple[str, ...]:
         argv += ["--security-opt", "label=disable", *["--device", "nvidia.com/gpu=all"] * container.gpus]
     elif container.gpus:
         argv += ["--runtime", container.runtime] if container.runtime else ["--gpus", "all"]
-    argv += ["--ipc", "host", "-p", container.publish]
+    argv += ["--ipc", "host", *(["--network", "host"] if container.host_network else ["-p", container.publish])]
+    argv += ["--device", "/dev/infiniband", "--ulimit", "memlock=-1"] * container.rdma
     for path in container.mounts:
         # Unlike -v, this fails where the folder is missing, and does not make it as root.
         argv += ["--mount", f"type=bind,{_field(f'source={path}')},{_field(f'target={path}')},readonly"]

@@ -22,6 +22,8 @@ class Container:
     gpus: bool
     runtime: str | None
     stop_seconds: int
+    host_network: bool = False  # as a rank of a cluster needs; nothing is then published
+    rdma: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Server:
     served_name: str  # of the model in its API
     argv: tuple[str, ...]  # it stays in the foreground
     env: Mapping[str, str]
-    url: str
+    url: str  # empty for a node that serves no API
     start_seconds: int  # to allow for a cold start
     stop_seconds: int
     sequences: int

@@ -13,10 +13,12 @@ from sparkserve.core.units import size
 from sparkserve.emit import containers, guarded, portable, words
 from sparkserve.emit.job import Server, Variable
 from sparkserve.engines import images
-from sparkserve.resolve import sites
+from sparkserve.resolve import nodes, sites
 from sparkserve.resolve.lineup import Member
 
 PORT = "\0"  # stands for the port where the target chooses it; no user's word can hold it
+HEAD_VARIABLE = "SPARKSERVE_HEAD"
+_HEAD = "\0\0"  # likewise, for the first node's address
 _Secrets = dict[tuple[str, str], str]  # the variable, by the flag as typed and its value
 _MOST_SEQUENCES = 256
 _HOST = re.compile(r"[\w.:-]+", re.ASCII)
@@ -27,9 +29,9 @@ def server(member: Member, site: Site, tool: str, *, guard: bool) -> Server:
     plan, options, slug = member.plan, member.options, sites.slug(member.name)
     if not _HOST.fullmatch(site.host):
         raise InputError(f"{site.host!r} is not an address.", "Give --host one such as 127.0.0.1.")
-    if (plan.settings.nodes or options.nodes or 1) > 1:
-        fix = "See its settings with: sparkserve plan"
-        raise InputError(f"{member.name} spans several machines, and emit writes for one.", fix)
+    link = [name for name in nodes.link_variables(plan) if site.head and name not in plan.env]
+    if site.head:
+        slug, site = f"{slug}-node{site.rank}", replace(site, head=_HEAD)
     container, stop_argv, path = None, tuple[str, ...](), tuple[str, ...]()
     if guard:
         command = guarded.command(member, site, tool)
@@ -37,11 +39,13 @@ def server(member: Member, site: Site, tool: str, *, guard: bool) -> Server:
     elif options.image:
         command = containers.inside(plan, site)
         container = containers.around(command, plan, site, options.image, f"sparkserve-{slug}")
+        container = replace(container, passed=(*container.passed, *link))
         argv, env, stop_argv = containers.run_argv(container, tool), {}, (tool, "stop", container.name)
     else:
         command = plan.facts.engine.command(sites.movable(plan), site)
         argv, env, path = command.argv, portable.variables(plan) | dict(command.env), portable.path(plan)
     secrets = _secrets(plan)
+    link += [HEAD_VARIABLE] * any(_HEAD in word for word in argv)
     url = url_for(site.host, site.port).replace("http", "https" if plan.given.value("--ssl-certfile") else "http", 1)
     made = Server(
         name=member.name,
@@ -49,13 +53,13 @@ def server(member: Member, site: Site, tool: str, *, guard: bool) -> Server:
         served_name=member.name if guard and site.served_name == plan.facts.checkpoint.name else site.served_name,
         argv=_with_variables(argv, secrets),
         env=env,
-        url=_with_variables([url], {})[0],
+        url="" if site.rank else _with_variables([url], {})[0],
         start_seconds=portable.start_seconds(plan),
         stop_seconds=containers.STOP_SECONDS + 30,
         sequences=plan.effective.sequences or _MOST_SEQUENCES,
-        notes=tuple(_notes(plan, options.image)),
+        notes=(*[f"Node {site.rank} of {nodes.count(plan)}."] * bool(site.head), *_notes(plan, options.image)),
         path=path,
-        secrets=(*command.secret_env, *secrets.values()),
+        secrets=(*command.secret_env, *secrets.values(), *link),
         stop_argv=stop_argv,
         ttl=options.ttl,
         aliases=options.aliases,
@@ -83,9 +87,13 @@ def findings(member: Member, made: Server, host: str, *, guard: bool) -> Iterato
     if not host.startswith(("127.", "localhost", "::1")) and not any("API_KEY" in name for name in made.secrets):
         message = f"{member.name} will listen on {host} with no API key: anyone who can reach this machine can use it."
         yield Finding("warning", "open-to-network", message, "Add --api-key KEY after --, or leave out --host.")
-    if made.secrets:
-        message = f"Secrets are left out. {member.name} needs {' and '.join(made.secrets)} set when it starts."
+    link = [name for name in made.secrets if name in (HEAD_VARIABLE, *nodes.link_variables(plan))]
+    if secrets := [name for name in made.secrets if name not in link]:
+        message = f"Secrets are left out. {member.name} needs {' and '.join(secrets)} set when it starts."
         yield Finding("note", "secrets", message)
+    if link:
+        fix = f"{HEAD_VARIABLE} is node 0's address on the link that joins the nodes; the rest name each one's own end."
+        yield Finding("note", "per-node", f"Each node needs {', '.join(link)} set when it starts.", fix)
 
 
 def _secrets(plan: Plan) -> _Secrets:
@@ -110,6 +118,8 @@ def _with_variables(argv: Sequence[str], secrets: _Secrets) -> tuple[str, ...]:
                 found, word = [*found, flag], value
         if (flag, word) in secrets:
             word = Variable(f"${{{secrets[flag, word]}}}")
+        elif word.startswith(_HEAD):
+            word = Variable(word.replace(_HEAD, f"${{{HEAD_VARIABLE}}}"))
         elif re.fullmatch(rf"[\w.:/\[\]-]*{PORT}(:\d+)?", word, re.ASCII):
             word = Variable(word.replace(PORT, "${PORT}"))
         found.append(word)

@@ -17,8 +17,10 @@ from sparkserve.core.finding import Finding
 from sparkserve.emit import servers
 from sparkserve.emit.job import Job
 from sparkserve.engines import images
-from sparkserve.resolve import lineup, sites, together
+from sparkserve.resolve import lineup, nodes, sites, together
 from sparkserve.resolve.lineup import Member
+
+_FOR_NODES = ("shell", "systemd", "docker", "podman")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class Target:
 
     def members(self, models: Sequence[str], values: Mapping[str, Any], *, at_once: bool) -> list[Member]:
         members = lineup.of(models, {**values, "idle": True}, contained=hasattr(self.emitter, "CONTAINER"))
+        if nodes.is_spread([member.plan for member in members], at_once) and self.name not in _FOR_NODES:
+            message = f"{members[0].name} spans several machines, and the {self.name} target is for one."
+            raise InputError(message, f"Use one of: {', '.join(_FOR_NODES)}.")
         return together.divide(members, any_order=self._on_demand) if at_once else members
 
     def job(self, members: Sequence[Member], *, at_once: bool, guard: bool, system: bool) -> tuple[Job, list[Finding]]:
@@ -44,7 +49,10 @@ class Target:
             members, sites.ports([sites.wanted_port(m.plan, m.options) for m in members]), strict=True
         ):
             site = self._site(member, port)
-            made.append(servers.server(member, site, tool, guard=guard))
+            if site.head and guard:
+                raise InputError("--guard is for one machine.", "For a guard on each node, use: sparkserve up --hosts")
+            for rank in range(nodes.count(member.plan)):
+                made.append(servers.server(member, nodes.site(site, rank), tool, guard=guard))
             findings += servers.findings(member, made[-1], site.host, guard=guard)
             if self._on_demand and (member.options.port or member.options.host):
                 message = f"{self.name} gives {member.name} a port on {LOOPBACK}, so its own host and port are unused."
@@ -52,6 +60,12 @@ class Target:
         return Job(tuple(made), at_once and len(made) > 1, system), findings
 
     def emit(self, job: Job) -> dict[str, str]:
+        """The nodes of a cluster each get files of their own."""
+        is_cluster = not all(server.url for server in job.servers)
+        jobs = [replace(job, servers=(server,)) for server in job.servers] if is_cluster else [job]
+        return {name: text for each in jobs for name, text in self._files(each).items()}
+
+    def _files(self, job: Job) -> dict[str, str]:
         try:
             files = dict(self.emitter.emit(job))
             if not files or not all(

@@ -23,6 +23,8 @@ def machine(options: Options) -> Machine:
         found = replace(found, gpus=chosen)
     if options.idle:
         found = named.idle(found)
+    if options.cluster:  # every rank gets the same settings
+        found = found.with_memory(free=min(found.free_bytes, *(node.free_bytes for node in options.cluster[1:])))
     if options.total_memory is not None or options.free_memory is not None:
         found = found.with_memory(options.total_memory, options.free_memory)
     if found.free_bytes > found.total_bytes:

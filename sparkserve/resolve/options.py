@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from sparkserve.core.errors import InputError, suggest
 from sparkserve.core.units import parse_size, parse_tokens
+from sparkserve.resolve.nodes import Node
 
 DRAFT_METHODS = ("mtp", "ngram", "off")  # the values of `draft` that name no model
 
@@ -39,6 +40,7 @@ class Options:
     args: tuple[str, ...] = ()  # for the engine
     env: Mapping[str, str] = field(default_factory=dict)
     idle: bool = False  # plan as if nothing ran here, and with nothing from the shell's environment
+    cluster: tuple[Node, ...] = ()  # what `up` found at its hosts, this machine first
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], source: str | None = None) -> Self:
@@ -46,7 +48,7 @@ class Options:
 
         `source` names the table of a file that they come from.
         """
-        names = [each.name for each in fields(cls)]
+        names = [each.name for each in fields(cls) if each.name != "cluster"]
         parsed: dict[str, Any] = {}
         for name, value in values.items():
             if name not in names:

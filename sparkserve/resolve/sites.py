@@ -8,6 +8,7 @@ from sparkserve import disk
 from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, Site
 from sparkserve.core.errors import InputError
 from sparkserve.core.plan import Plan
+from sparkserve.resolve import nodes
 from sparkserve.resolve.options import Options
 
 
@@ -22,6 +23,7 @@ def local(plan: Plan, options: Options) -> Site:
         draft=str(plan.draft.snapshot.folder) if plan.draft else None,
         host=given.value("--host") or options.host or LOOPBACK,
         port=wanted_port(plan, options) or DEFAULT_PORT,
+        head=options.cluster[0].address if options.cluster else nodes.HEAD if nodes.count(plan) > 1 else None,
     )
 
 

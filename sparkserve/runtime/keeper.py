@@ -28,7 +28,7 @@ from sparkserve.runtime import guard, journal
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MCL_CURRENT_ON_FAULT = 1 | 4
-_STRAGGLER_SECONDS = 1.0
+STRAGGLER_SECONDS = 1.0
 _STOP_COMMAND_SECONDS = 60
 # Leads the engine's process group, and kills it if the keeper itself is killed.
 _SENTINEL = ["/bin/sh", "-c", "trap '' TERM INT HUP; echo; read _; kill -KILL 0"]
@@ -37,6 +37,8 @@ _UNDERTAKER = ["/bin/sh", "-c", "trap '' TERM INT HUP; read _; exec \"$@\" >/dev
 
 
 class Keeper:
+    largest_log = journal.LARGEST_BYTES
+
     def __init__(self, job: dict[str, Any], pipe: int) -> None:
         self.job = job
         self.inputs = [sys.stdin.fileno(), pipe, _signals_as_bytes()]
@@ -44,7 +46,7 @@ class Keeper:
         self.deadline: float | None = None  # for SIGKILL, once stopping
         self.outcome: dict[str, Any] = {}
         self.guard = guard.Guard(job["floor"]) if job["floor"] else None
-        self.log = journal.Journal(Path(job["log"]), sys.stderr.fileno())
+        self.log = journal.Journal(Path(job["log"]), sys.stderr.fileno(), self.largest_log)
         self.undertaker = subprocess.Popen(
             [*_UNDERTAKER, *job["stop_command"]], env=job["env"], stdin=subprocess.PIPE, process_group=0
         )
@@ -68,14 +70,14 @@ class Keeper:
             )
         except (OSError, ValueError) as error:
             self.log.say(f"{type(error).__name__}: {error}")
-            self.outcome = {"ended": "exited", "code": 127}
+            self.conclude(ended="exited", code=127)
             return
-        _report({"pid": engine.pid})
+        report({"pid": engine.pid})
         if self.guard:
             _brace_for_shortage(engine.pid)
         while self.deadline is None or (time.monotonic() < self.deadline and self._others()):
             if self.guard and (reason := self.guard.look(time.monotonic(), *guard.measure())):
-                self.outcome = self.outcome or {"ended": "guard", "reason": reason}
+                self.conclude(ended="guard", reason=reason)
                 return
             pause = 0.05 if self.deadline else self.guard.pause if self.guard else None
             heard = select.select(self.inputs, [], [], pause)[0]
@@ -84,10 +86,14 @@ class Keeper:
             if heard or self.deadline:
                 self._reap(engine.pid)
 
+    def conclude(self, **outcome: Any) -> None:
+        """The first cause is the one that is reported."""
+        self.outcome = self.outcome or outcome
+
     def stop(self, grace: float, **outcome: Any) -> None:
-        """Ask everything to end. The first cause is the one that is reported."""
+        """Ask everything to end."""
         if self.deadline is None:
-            self.outcome = outcome
+            self.conclude(**outcome)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.sentinel.pid, signal.SIGTERM)
         self.deadline = min(self.deadline or float("inf"), time.monotonic() + grace)
@@ -106,12 +112,14 @@ class Keeper:
     def sign_off(self) -> None:
         os.close(self.output)
         self.copier.join(5)
+        self.log.say(self.epitaph())
+        report(self.outcome)
+
+    def epitaph(self) -> str:
         if reason := self.outcome.get("reason"):
-            self.log.say(f"{guard.STOPPED}: {reason}.")
-        else:
-            code = self.outcome.get("code")
-            self.log.say("the engine was stopped" if code is None else f"the engine exited with code {code}")
-        _report(self.outcome)
+            return f"{guard.STOPPED}: {reason}."
+        code = self.outcome.get("code")
+        return "the engine was stopped" if code is None else f"the engine exited with code {code}"
 
     def _kill_all_but(self, spared: int = 0) -> None:
         while children := set((family := _families()).get(os.getpid(), [])) - {spared}:
@@ -134,14 +142,14 @@ class Keeper:
         elif not message:
             self.inputs.remove(source)
             if not self.detached:
-                self.stop(_STRAGGLER_SECONDS, ended="stopped")
+                self.stop(STRAGGLER_SECONDS, ended="stopped")
 
     def _reap(self, engine: int) -> None:
         # The sentinel stays unreaped to the end, so that its group's id cannot be reused.
         for pid in self._others():
             reaped, status = os.waitpid(pid, os.WNOHANG)
             if reaped == engine:
-                self.stop(_STRAGGLER_SECONDS, ended="exited", code=os.waitstatus_to_exitcode(status))
+                self.stop(STRAGGLER_SECONDS, ended="exited", code=os.waitstatus_to_exitcode(status))
 
     def _others(self) -> list[int]:
         return [pid for pid in _families()[os.getpid()] if pid not in (self.sentinel.pid, self.undertaker.pid)]
@@ -172,19 +180,19 @@ def _signals_as_bytes() -> int:
     return reader
 
 
-def _report(fields: dict[str, Any]) -> None:
+def report(fields: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):  # nobody listens to a detached keeper
         os.write(sys.stdout.fileno(), json.dumps(fields).encode() + b"\n")
 
 
-def main(pipe: str, *leftovers: str) -> None:
+def main(pipe: str, *leftovers: str, kind: type[Keeper] = Keeper) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     keeper = None
     try:
         # Unbuffered, so that a message after the job is not swallowed with it.
         line = os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False).readline()
         if line.endswith(b"\n"):
-            keeper = Keeper(json.loads(line), int(pipe))
+            keeper = kind(json.loads(line), int(pipe))
             keeper.run()
     finally:
         if keeper:

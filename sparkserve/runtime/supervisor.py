@@ -16,8 +16,10 @@ from typing import Any, NoReturn
 from sparkserve import disk
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.plan import Plan
+from sparkserve.resolve import nodes
 from sparkserve.resolve.options import Options
 from sparkserve.runtime import client, diagnosis, journal, launch, logs
+from sparkserve.runtime.cluster import leader, ranks
 from sparkserve.runtime.diagnosis import Failure
 from sparkserve.runtime.launch import Launch
 from sparkserve.store import servers
@@ -121,28 +123,49 @@ class Running:
         """For an engine that is alive but of no use: the same error, with its cause if the log holds a known one."""
         causes = diagnosis.of_file(self.server.log, self.launch.plan.facts.engine)
         known = [cause for cause in causes if cause.level == "error" and cause.code != diagnosis.UNKNOWN]
-        return Failure(error.message, known, self.server.log, code=error.code) if known else error
+        error = Failure(error.message, known, self.server.log, code=error.code) if known else error
+        return self._with_other_logs(error, self.server.log)
 
     def _failure(self) -> SparkserveError:
         name, engine, log = self.server.name, self.launch.plan.facts.engine, self.server.log
+        node, title = self._heard.get("node"), engine.title
+        if self.server.hosts:
+            title += f" on the node {node or self.server.hosts[0]}"
+            log = servers.node_log(log, node) if node else log
         if self._heard["ended"] == "stopped":
             return SparkserveError(f"{name} was stopped before it was ready.", "Start it again.", code="stopped")
+        if self._heard["ended"] == "unlinked":
+            message = f"{name} lost the node {node}: {self._heard['reason']}. Every rank stops."
+            fix = f"Check the cable, and: ssh {node} true. That node's log is {log}"
+            return SparkserveError(message, fix, code="node-lost")
         self.log.catch_up()
         causes = diagnosis.of_file(log, engine, died=True)
         if self._heard["ended"] == "guard":
             doing = "serving" if self.server.state == "ready" else self.log.phase
-            headline = f"{engine.title} was killed while {doing}, to keep the host from freezing:"
+            headline = f"{title} was killed while {doing}, to keep the host from freezing:"
             causes.sort(key=lambda cause: cause.code != "memory-guard")
             return Failure(headline, causes, log, code="memory-guard")
-        headline = f"{engine.title} {_ending(self._heard.get('code'))} while serving {name}:"
-        return Failure(headline, causes, log, code="engine-died")
+        ending = "failed" if self._heard["ended"] == "failed" else _ending(self._heard.get("code"))
+        headline = f"{title} {ending} while serving {name}:"
+        failure = Failure(headline, causes, log, code="engine-died")
+        return failure if self._heard.get("code", 0) < 0 else self._with_other_logs(failure, log)
+
+    def _with_other_logs(self, error: SparkserveError, read: Path) -> SparkserveError:
+        """The rank that fails first is not always the one at fault."""
+        for rank, host in enumerate(self.server.hosts):
+            log = servers.node_log(self.server.log, host) if rank else self.server.log
+            causes = diagnosis.of_file(log, self.launch.plan.facts.engine) if log != read and log.exists() else []
+            if cause := next((each for each in causes if each.level == "error"), None):
+                error.message += f"\nThe node {host} logged, in {log}:\n  {cause.evidence}"
+        return error
 
 
 @contextlib.contextmanager
 def start(plan: Plan, options: Options) -> Iterator[Running]:
+    nodes.require_placed(plan, options.cluster)
     with servers.lock():
         prepared = launch.prepare(plan, options)
-        server = _record(prepared)
+        server = replace(_record(prepared), hosts=tuple(node.host for node in options.cluster))
         keeper = _spawn_keeper(server, prepared)
     running = Running(prepared, server, keeper)
     try:
@@ -156,6 +179,7 @@ def start(plan: Plan, options: Options) -> Iterator[Running]:
             "secrets": prepared.secrets,
             "log": str(server.log),
         }
+        job["peers"] = list(ranks.peers(prepared, job, options.cluster))
         running.tell(json.dumps(job).encode() + b"\n")
         yield running
     finally:
@@ -223,7 +247,7 @@ def _spawn_keeper(server: Server, prepared: Launch) -> "subprocess.Popen[bytes]"
         stack.callback(os.close, log)
         pipe = servers.register(server)
         stack.callback(os.close, pipe)
-        script = Path(__file__).with_name("keeper.py")
+        script = leader.__file__ if server.hosts else Path(__file__).with_name("keeper.py")
         return subprocess.Popen(
             [sys.executable, "-I", "-S", script, str(pipe), *prepared.private_files, server.record, server.pipe],
             stdin=subprocess.PIPE,

@@ -29,6 +29,7 @@ class Server:
     state: Literal["starting", "ready"] = "starting"
     started: float = 0
     pid: int | None = None  # the engine's, for people to look at
+    hosts: tuple[str, ...] = ()  # of a cluster, this machine first
     version: int = 1
 
     @property
@@ -113,13 +114,19 @@ def log_of(name: str) -> Path:
     return disk.state_folder() / "logs" / f"{_stem(name)}.log"
 
 
+def node_log(log: Path, host: str) -> Path:
+    """Another node's log, beside the first node's."""
+    return log.with_stem(f"{log.stem}@{_stem(host)}")
+
+
 def key_file_of(name: str) -> Path:
     return disk.state_folder() / "keys" / f"{_stem(name)}.yaml"
 
 
 def logs() -> list[Path]:
-    """The newest last."""
-    return sorted((disk.state_folder() / "logs").glob("*.log"), key=lambda path: path.stat().st_mtime)
+    """The newest last. Of a cluster, only the first node's."""
+    paths = (path for path in (disk.state_folder() / "logs").glob("*.log") if "@" not in path.name)
+    return sorted(paths, key=lambda path: path.stat().st_mtime)
 
 
 def _folder() -> Path:

@@ -7,6 +7,7 @@ from sparkserve.cli import completion, lineup_view, options, output
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import by_weight
 from sparkserve.emit import files, systemd, targets
+from sparkserve.resolve import nodes
 
 
 @click.command("emit", cls=options.WithModels)
@@ -50,6 +51,8 @@ def command(
     if place and (merge or install):
         raise InputError("-o goes with neither --merge nor --install, which say where to write.", "Leave one out.")
     members = chosen.members(models, values, at_once=together)
+    if install and nodes.count(members[0].plan) > 1:
+        raise InputError("--install is for one machine.", "Write the units with -o FOLDER, and copy each to its node.")
     lineup_view.require_fit(members, force)
     job, notes = chosen.job(members, at_once=together, guard=guard, system=system)
     texts = chosen.emit(job)

@@ -2,8 +2,8 @@ from typing import Any
 
 import click
 
-from sparkserve.cli import lineup_view, options, output, plan_view
-from sparkserve.resolve import lineup
+from sparkserve.cli import cluster_view, lineup_view, options, output, plan_view
+from sparkserve.resolve import lineup, nodes
 from sparkserve.resolve.together import divide
 
 
@@ -21,6 +21,10 @@ def command(models: tuple[str, ...], together: bool, **values: Any) -> int:
     """
     if not together:
         options.require_one(models)
-    members = divide(lineup.of(models, values))
-    output.result(lineup_view.fields(members, listed=together), lineup_view.lines(members))
+    members = lineup.of(models, values)
+    if nodes.is_spread([member.plan for member in members], together):
+        output.result(cluster_view.fields(members[0]), cluster_view.lines(members[0]))
+    else:
+        members = divide(members)
+        output.result(lineup_view.fields(members, listed=together), lineup_view.lines(members))
     return plan_view.EXIT_CODES[lineup_view.verdict(members)]

@@ -2,9 +2,10 @@ from typing import Any
 
 import click
 
-from sparkserve.cli import options, output, serving, starting
+from sparkserve.cli import clustering, options, output, serving, starting
 from sparkserve.core.errors import InputError
-from sparkserve.resolve import lineup
+from sparkserve.resolve import lineup, nodes
+from sparkserve.runtime.cluster import ssh
 
 
 @click.command("up", cls=options.WithModels)
@@ -15,6 +16,7 @@ from sparkserve.resolve import lineup
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="Allowed for the start.")
 @click.option("--min-free", metavar="SIZE", help="Kill the engine when the host has less memory available than this.")
 @click.option("--no-verify", is_flag=True, help="Do not check that the answers make sense.")
+@click.option("--hosts", metavar="A,B", help="Spread the model over these machines, this one among them, by ssh.")
 @options.together
 @options.force
 @options.planning
@@ -27,6 +29,7 @@ def command(
     yes: bool,
     timeout: float | None,
     no_verify: bool,
+    hosts: str | None,
     together: bool,
     force: bool,
     **values: Any,
@@ -42,8 +45,13 @@ def command(
         raise InputError(
             "--exec hands the process over, so it goes with none of -d, --together and --json.", "Leave one out."
         )
-    members = lineup.of(models, values)
-    if any((member.options.nodes or 1) > 1 for member in members):
-        raise InputError("up runs on one machine.", "See the settings for several with: sparkserve plan --nodes N")
+    if hosts is not None:
+        if become or together:
+            raise InputError("--hosts goes with neither --exec nor --together.", "Leave one out.")
+        members = [clustering.joined(models[0], values, ssh.in_order(hosts), force=force, yes=yes)]
+    else:
+        members = lineup.of(models, values)
+        for member in members:
+            nodes.require_placed(member.plan, ())
     manner = starting.Manner(timeout, force, not no_verify, detach)
     serving.serve(members, manner, together=together, become=become, yes=yes)

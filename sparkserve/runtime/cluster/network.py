@@ -1,0 +1,55 @@
+"""Chooses the link that joins the nodes."""
+
+import ipaddress
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from sparkserve.core.errors import SparkserveError
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    address: str  # with its mask
+    speed: int = 0  # in Mb/s, if it is known
+    rdma: Sequence[str] = ()
+
+    @property
+    def ip(self) -> str:
+        return self.address.partition("/")[0]
+
+    @property
+    def subnet(self) -> str:
+        return str(ipaddress.ip_interface(self.address).network)
+
+
+def fastest(nodes: Mapping[str, Sequence[Interface]], wanted: str = "") -> list[Interface]:
+    """Each node's end of the fastest subnet that all are on. `wanted` is the user's own NCCL_SOCKET_IFNAME."""
+    # NVIDIA's guide takes a Spark's enp1s0f0np0 before its twin, enP2p1s0f0np0.
+    usable = [
+        sorted((each for each in interfaces if _matches(each.name, wanted)), key=lambda each: each.name.swapcase())
+        for interfaces in nodes.values()
+    ]
+    links = []
+    for subnet in dict.fromkeys(each.subnet for each in usable[0]):
+        ends = [next((each for each in interfaces if each.subnet == subnet), None) for interfaces in usable]
+        if len({end.ip for end in ends if end}) == len(nodes):  # Docker's bridge has the same address on each
+            links.append([end for end in ends if end])
+    if not links:
+        has = (f"{host} has {', '.join(f'{i.name} ({i.ip})' for i in own) or 'none'}" for host, own in nodes.items())
+        message = f"No subnet{f' on {wanted}' * bool(wanted)} joins all the nodes: {'; '.join(has)}."
+        raise SparkserveError(message, "Give each end of the cable an IPv4 address in one subnet.", code="no-link")
+    best = max(links, key=_merit)
+    # A Spark's port is two RDMA devices, and it takes both to fill the cable.
+    twins = [link for link in links if _merit(link) == _merit(best)]
+    return [replace(end, rdma=[name for link in twins for name in link[n].rdma]) for n, end in enumerate(best)]
+
+
+def _merit(link: list[Interface]) -> tuple[bool, int]:
+    return all(end.rdma for end in link), min(end.speed for end in link)
+
+
+def _matches(name: str, wanted: str) -> bool:
+    """As NCCL reads it: prefixes, or whole names after =, to use, or after ^ to avoid."""
+    words = tuple(wanted.lstrip("^=").split(","))
+    return (name in words if "=" in wanted else name.startswith(words)) != wanted.startswith("^")
