@@ -133,7 +133,7 @@ def test_the_schema_is_valid_and_has_every_option():
     schema = json.loads((folders.shipped("profiles") / "schemas/config.json").read_text())
     jsonschema.Draft202012Validator.check_schema(schema)
     keys = schema["properties"]["models"]["additionalProperties"]["properties"]
-    assert keys.keys() - {"model"} == vars(Options()).keys() - {"idle"}
+    assert keys.keys() - {"model"} == vars(Options()).keys() - {"idle", "cluster"}
 
 
 @pytest.mark.parametrize(("start", "newline"), [("", "\n"), ("\ufeff", "\r\n")])

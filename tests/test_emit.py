@@ -230,7 +230,7 @@ def test_a_plan_that_does_not_fit_is_refused_unless_forced(cli, model):
         (["shell", "M", "--merge", "x"], "only for the llama-swap target"),
         (["docker", "M", "--image=--privileged"], "not the name of an image"),
         (["compose", "M", "--guard"], "cannot be guarded"),
-        (["shell", "M", "--nodes", "2"], "several machines"),
+        (["llama-swap", "M", "--nodes", "2"], "several machines"),
         (["shell", "M", "--host", "a b"], "not an address"),
         (["shell", "M", "--env", "A B=1"], "neither NAME=VALUE"),
         (["llama-swap", "M", "--env", "http_proxy=x"], "in capitals"),

@@ -163,6 +163,7 @@ def test_several_gpus(plan):
     uneven = plan("dense-105b-nvfp4", "--gpus", "3", on="rtx-5090").flags
     assert (uneven.get("--tensor-parallel-size"), uneven["--pipeline-parallel-size"]) == (None, "3")
     assert plan("dense-8b", "--gpus", "2", on="dgx-spark").code == 2
+    assert plan("tiny", "--nodes", "3", on="cpu").codes[0] == "bad-parallel"
 
 
 def test_detected_machine_uses_the_fewest_and_freest(plan, cli, tmp_path):
@@ -258,5 +259,6 @@ def test_python_api(cli, model):
     made = sparkserve.plan(model(), **options)
     assert made == cli("plan", model(), "--json", "--hardware", "h100", "--context", "1K", "--", "--seed", "7").json
     assert sparkserve.check(made["argv"], hardware="h100")["verdict"] == "fits"
+    assert [node["rank"] for node in sparkserve.plan(model(), hardware="dgx-spark", nodes=2)["nodes"]] == [0, 1]
     with pytest.raises(sparkserve.SparkserveError, match="contxt"):
         sparkserve.plan(model(), contxt=1)

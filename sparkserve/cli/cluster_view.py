@@ -1,48 +1,20 @@
 """Shows a plan for several machines, with a command for each."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from sparkserve.cli import output, plan_view
-from sparkserve.core.command import Command
-from sparkserve.core.finding import Finding, by_weight
-from sparkserve.resolve import nodes, reports, sites
+from sparkserve.resolve import spread
 from sparkserve.resolve.lineup import Member
-
-
-def fields(member: Member) -> dict[str, Any]:
-    """`argv` and `env` are the first node's."""
-    commands = _commands(member)
-    return reports.of_plan(member.plan, commands[0]) | {
-        "nodes": [{"rank": n, "argv": each.shown_argv, "env": each.shown_env} for n, each in enumerate(commands)],
-        "findings": [finding.as_json() for finding in _findings(member)],
-    }
 
 
 def lines(member: Member) -> Iterator[str]:
     yield from plan_view.summary(member.plan)
     if member.plan.verdict != "no":
         yield from ["", *plan_view.decisions(member.plan)]
-        for rank, command in enumerate(_commands(member)):
+        for rank, command in enumerate(spread.commands(member)):
             yield from [
                 "",
                 f"  # Node {rank}{', which serves the API' * (not rank)}",
                 *plan_view.command_lines(command),
             ]
-    yield from ["", *output.finding_lines(_findings(member))]
-
-
-def _commands(member: Member) -> list[Command]:
-    plan, first = sites.movable(member.plan), sites.local(member.plan, member.options)
-    return [plan.facts.engine.command(plan, nodes.site(first, rank)) for rank in range(nodes.count(plan))]
-
-
-def _findings(member: Member) -> tuple[Finding, ...]:
-    if member.plan.verdict == "no":
-        return member.plan.findings
-    message = (
-        f"{nodes.HEAD} stands for node 0's address on the link that joins the nodes. "
-        f"On each node, set {', '.join(nodes.link_variables(member.plan))} for its own end of it."
-    )
-    fix = "Or have them found, and every node started: sparkserve up MODEL --hosts A,B"
-    return by_weight([*member.plan.findings, Finding("note", "per-node", message, fix)])
+    yield from ["", *output.finding_lines(spread.findings(member))]

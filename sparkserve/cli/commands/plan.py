@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from sparkserve.cli import cluster_view, lineup_view, options, output, plan_view
-from sparkserve.resolve import lineup, nodes
+from sparkserve.resolve import lineup, nodes, spread
 from sparkserve.resolve.together import divide
 
 
@@ -23,7 +23,7 @@ def command(models: tuple[str, ...], together: bool, **values: Any) -> int:
         options.require_one(models)
     members = lineup.of(models, values)
     if nodes.is_spread([member.plan for member in members], together):
-        output.result(cluster_view.fields(members[0]), cluster_view.lines(members[0]))
+        output.result(spread.fields(members[0]), cluster_view.lines(members[0]))
     else:
         members = divide(members)
         output.result(lineup_view.fields(members, listed=together), lineup_view.lines(members))
