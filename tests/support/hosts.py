@@ -28,7 +28,7 @@ def call(program, *words):
 @contextlib.contextmanager
 def joined(folder):
     if os.geteuid() != 0 or not all(PROGRAMS.values()):
-        pytest.skip("needs root and .ci/cluster-tools")
+        pytest.skip("needs root and .ci/tools")
     with contextlib.closing(Hosts(folder)) as hosts:
         try:
             hosts.make_spaces()
