@@ -113,6 +113,7 @@ def _comparison(fields: dict[str, Any]) -> _Table:
         marks = [*([f"{row['recovery']:.1%}"] if row["recovery"] is not None else []), *["tie"] * bool(row["tie"])]
         cells = columns.setdefault(f"{row['task']} {row['metric']}", {})
         cells[row["model"]] = f"{row['score']:.3f}{error}" + (f" ({', '.join(marks)})" if marks else "")
+    columns = {title: cells for title, cells in columns.items() if cells}
     rows = [[cells.get(model, "") for cells in columns.values()] for model in columns["model"]]
     scored = ", and scores ± their standard error" * bool(fields["scores"])
     against = "; in brackets, against the first model" * (len(rows) > 1)
