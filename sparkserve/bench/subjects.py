@@ -37,11 +37,11 @@ class Subject:
 
 
 def at_url(url: str, name: str | None) -> Subject:
-    base, key = remote._base(url), exposure.key_from_environment()
+    base, key = remote.base_url(url), exposure.key_from_environment()
     if "@" in base.split("/")[2]:
         raise InputError("--url holds a user or a password.", f"Put the key in {exposure.KEY_VARIABLE} instead.")
     with contextlib.closing(Client(base, key, ours=False)) as client:
-        model = name or remote._first_model(client)
+        model = name or remote.first_model(client)
     return Subject(model, Endpoint(base, model, key, ours=False))
 
 

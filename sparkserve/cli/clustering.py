@@ -34,7 +34,7 @@ def joined(model: str, values: Mapping[str, Any], hosts: Sequence[str], *, force
     )
     lineup_view.require_fit([Member(options, replace(plan, findings=(*plan.findings, note)))], force, listed=False)
     launch.prepare(plan, options)  # a taken name or port should not wait for a download
-    if providing.for_start(plan, options, yes):
+    if providing.for_start(plan, options, yes, force):
         plan = plans.again(plan, options)
     missing = {host: survey.missing_files(plan, options.image, host) for host in hosts[1:]}
     for host, paths in missing.items():

@@ -1,8 +1,6 @@
 """Gets checkpoints onto the disk, with progress."""
 
-from collections.abc import Iterable
-
-import click
+from collections.abc import Sequence
 
 from sparkserve.checkpoint import download, exports, files, integrity, read
 from sparkserve.cli import activity, output
@@ -14,12 +12,12 @@ from sparkserve.resolve.options import Options
 from sparkserve.resolve.pinned import Resolved
 
 
-def for_start(plan: Plan, options: Options) -> bool:
+def for_start(plan: Plan, options: Options, force: bool) -> bool:
     """Remember the commits, fetch what is missing and check it. True if anything was downloaded."""
     model, downloaded = plan.facts.checkpoint, False
     checkpoints = [each for each in (model, plan.draft) if each]
     if plan.settings.load_format != "dummy":
-        _require_sound(finding for each in checkpoints for finding in exports.findings(each))
+        _require_sound([finding for each in checkpoints for finding in exports.findings(each)], force)
     for each in checkpoints:
         snapshot = each.snapshot
         if isinstance(snapshot, Resolved):
@@ -27,7 +25,7 @@ def for_start(plan: Plan, options: Options) -> bool:
             if not snapshot.is_fixed or (each is model and not read.has_vocabulary(snapshot)):
                 snapshot = pinned.listed(snapshot, options)
             downloaded |= bool(fetch(snapshot))
-        _require_sound(integrity.survey(snapshot).findings)
+        _require_sound(integrity.survey(snapshot).findings, force)
     return downloaded
 
 
@@ -42,11 +40,8 @@ def fetch(snapshot: Resolved) -> int:
     return sum(snapshot.files[name].size for name in missing)
 
 
-def _require_sound(findings: Iterable[Finding]) -> None:
-    found = list(findings)
-    context = click.get_current_context(silent=True)
-    forced = context and context.params.get("force")
-    fault = None if forced else next((finding for finding in found if finding.level == "error"), None)
+def _require_sound(found: Sequence[Finding], force: bool) -> None:
+    fault = None if force else next((finding for finding in found if finding.level == "error"), None)
     output.progress(*output.finding_lines(finding for finding in found if finding is not fault))
     if fault:
         raise SparkserveError(fault.message, f"{fault.fix} To try all the same, add --force.", code=fault.code)

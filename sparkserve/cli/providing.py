@@ -13,10 +13,10 @@ from sparkserve.engines import images
 from sparkserve.resolve.options import Options
 
 
-def for_start(plan: Plan, chosen: Options, yes: bool) -> bool:
+def for_start(plan: Plan, chosen: Options, yes: bool, force: bool) -> bool:
     """True if anything had to be fetched, after which the plan may be stale."""
     fetched = _pull(chosen.image, chosen) if chosen.image else _install(plan, yes, chosen)
-    return fetched | fetching.for_start(plan, chosen)
+    return fetched | fetching.for_start(plan, chosen, force)
 
 
 def _pull(image: str, chosen: Options) -> bool:

@@ -23,7 +23,7 @@ def serve(alone: Sequence[Member], manner: Manner, *, together: bool, become: bo
     members = _accepted(divide(alone), manner, together)
     for member in members:  # a taken name or port should not wait for a download
         launch.prepare(member.plan, member.options)
-    waited = sum(providing.for_start(member.plan, member.options, yes) for member in members)
+    waited = sum(providing.for_start(member.plan, member.options, yes, manner.force) for member in members)
 
     with contextlib.ExitStack() as serving:
         with contextlib.ExitStack() as turn:

@@ -15,8 +15,8 @@ from sparkserve.runtime.client import Client
 def check(url: str, name: str | None) -> tuple[str, Report]:
     """The model that was asked, and how it did."""
     deadline = time.monotonic() + verify.SECONDS
-    with contextlib.closing(Client(_base(url), exposure.key_from_environment(), ours=False)) as client:
-        model = name or _first_model(client)
+    with contextlib.closing(Client(base_url(url), exposure.key_from_environment(), ours=False)) as client:
+        model = name or first_model(client)
         result = verify.check(client, model, None, deadline - time.monotonic())
         if not any(sample.text or sample.ran_out for sample in result.samples):
             return model, _silent(client, model, result.samples[0])
@@ -25,7 +25,7 @@ def check(url: str, name: str | None) -> tuple[str, Report]:
     return model, Report(result, (*result.findings, *dead), accepted)
 
 
-def _base(text: str) -> str:
+def base_url(text: str) -> str:
     with contextlib.suppress(httpx.InvalidURL, UnicodeError):
         url = httpx.URL(text if "://" in text else f"http://{text}")
         if url.scheme in ("http", "https") and url.host and "%" not in url.host and 0 < (url.port or 80) < 2**16:
@@ -33,7 +33,7 @@ def _base(text: str) -> str:
     raise InputError("--url is not an HTTP address.", "Give one such as http://127.0.0.1:8000.")
 
 
-def _first_model(client: Client) -> str:
+def first_model(client: Client) -> str:
     try:
         return str(client.get("/v1/models", timeout=5).raise_for_status().json()["data"][0]["id"])
     except httpx.HTTPStatusError as error:

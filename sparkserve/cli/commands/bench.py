@@ -129,7 +129,7 @@ def _as_it_is(subject: Subject) -> Opener:
 def _started(
     name: str, plan: Plan, chosen: Options, manner: starting.Manner, findings: list[Finding]
 ) -> Iterator[Subject]:
-    providing.for_start(plan, chosen, yes=False)
+    providing.for_start(plan, chosen, yes=False, force=manner.force)
     with contextlib.ExitStack() as serving:
         with disk.locked("starting") if plan.facts.machine.gpus else contextlib.nullcontext():
             plan = starting.settled(plans.again(plan, chosen), chosen)

@@ -60,7 +60,9 @@ def command(
         if not next(candidates.after(baseline, {}, goal, chosen, {}), None):
             return tune_view.candidates(baseline, [])
         starting.preflight(launch.prepare(baseline, chosen), starting.Manner())
-        baseline = plans.again(baseline, chosen) if providing.for_start(baseline, chosen, yes=False) else baseline
+        baseline = (
+            plans.again(baseline, chosen) if providing.for_start(baseline, chosen, yes=False, force=False) else baseline
+        )
     workload = replace(Workload(streams=(_streams(baseline, goal, chosen.users),)), **given)
     if (length := workload.cells[0].length) > (baseline.effective.context or length):
         message = f"A request takes {length:,} tokens, and the context is {baseline.effective.context:,}."
