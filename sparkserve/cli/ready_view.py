@@ -43,6 +43,7 @@ def show(started: Started, detached: bool) -> None:
     fields = reports.of_plan(launch.plan, launch.command)
     fields["findings"] += [finding.as_json() for finding in started.findings]
     fields |= {"observed": observed, "output_check": report.output.as_json(), "min_free_bytes": launch.floor_bytes}
+    fields |= {"phases": started.phases}
     output.result(ps.fields(server) | fields, [click.style(first, fg="green", bold=True), *rest])
 
 

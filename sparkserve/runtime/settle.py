@@ -22,12 +22,15 @@ def for_plan(plan: Plan, options: Options, on_wait: Callable[[], None]) -> bool:
         return False
     live = {server.log for server in servers.running()}
     just_stopped = any(time.time() - log.stat().st_mtime < _RECENT_SECONDS for log in set(servers.logs()) - live)
+    fits = policy.fits(plan)
+    if fits and not just_stopped:
+        return False
     used = {gpu.index for gpu in machine.gpus}
 
     def free() -> int:
         return min((gpu.free_bytes for gpu in machines.machine(options).gpus if gpu.index in used), default=0)
 
-    quiet = 0.5 if not just_stopped else 2 if policy.fits(plan) else 10
+    quiet = 0.5 if not just_stopped else 2 if fits else 10
     return while_rising(free, machine.free_bytes, quiet, on_wait)
 
 
