@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sparkserve.api import SparkserveError, check, plan
+    from sparkserve.api import Check, Plan, SparkserveError, check, plan
 
 __version__ = "0.1.0"
-__all__ = ["SparkserveError", "__version__", "check", "plan"]
+__all__ = ["Check", "Plan", "SparkserveError", "__version__", "check", "plan"]
 
 
 def __getattr__(name: str) -> Any:

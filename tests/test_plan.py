@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import asdict
 
 import pytest
 
@@ -257,8 +258,13 @@ def test_bad_options(cli, model, words, named):
 def test_python_api(cli, model):
     options = {"hardware": "h100", "context": "1K", "args": ["--seed", 7]}
     made = sparkserve.plan(model(), **options)
-    assert made == cli("plan", model(), "--json", "--hardware", "h100", "--context", "1K", "--", "--seed", "7").json
-    assert sparkserve.check(made["argv"], hardware="h100")["verdict"] == "fits"
-    assert [node["rank"] for node in sparkserve.plan(model(), hardware="dgx-spark", nodes=2)["nodes"]] == [0, 1]
-    with pytest.raises(sparkserve.SparkserveError, match="contxt"):
-        sparkserve.plan(model(), contxt=1)
+    assert isinstance(made, sparkserve.Plan)
+    assert (made.verdict, made.context, made.memory.max_concurrency > 1) == ("fits", 1024, True)
+    printed = cli("plan", model(), "--json", "--hardware", "h100", "--context", "1K", "--", "--seed", "7").json
+    assert json.loads(json.dumps(asdict(made))) | {"schema": 1} == printed | {"nodes": []}
+    checked = sparkserve.check(made.argv, hardware="h100")
+    assert (checked.verdict, checked.corrected_verdict, checked.argv) == ("fits", "fits", made.argv)
+    assert [node.rank for node in sparkserve.plan(model(), hardware="dgx-spark", nodes=2).nodes] == [0, 1]
+    for unknown in ("contxt", "idle"):
+        with pytest.raises(sparkserve.SparkserveError, match=f"{unknown} is not an option"):
+            sparkserve.plan(model(), **{unknown: 1})

@@ -33,7 +33,7 @@ class Target:
         return getattr(self.emitter, "ON_DEMAND", False)
 
     def members(self, models: Sequence[str], values: Mapping[str, Any], *, at_once: bool) -> list[Member]:
-        members = lineup.of(models, {**values, "idle": True}, contained=hasattr(self.emitter, "CONTAINER"))
+        members = lineup.of(models, values, idle=True, contained=hasattr(self.emitter, "CONTAINER"))
         if nodes.is_spread([member.plan for member in members], at_once) and self.name not in _FOR_NODES:
             message = f"{members[0].name} spans several machines, and the {self.name} target is for one."
             raise InputError(message, f"Use one of: {', '.join(_FOR_NODES)}.")

@@ -24,7 +24,9 @@ class Member:
         return sites.server_name(self.plan, self.options)
 
 
-def of(models: Sequence[str], values: Mapping[str, Any], *, contained: bool = False) -> list[Member]:
+def of(
+    models: Sequence[str], values: Mapping[str, Any], *, idle: bool = False, contained: bool = False
+) -> list[Member]:
     """Each is planned as if it ran alone. No models means those of sparkserve.toml.
 
     With `contained`, one that names no image gets the image of the hardware profile.
@@ -35,7 +37,7 @@ def of(models: Sequence[str], values: Mapping[str, Any], *, contained: bool = Fa
     if single := next((key for key in ("name", "aliases") if values.get(key) and len(models) > 1), None):
         fix = f"Give each model its own {single} in sparkserve.toml."
         raise InputError(f"Several models cannot share one {single.removesuffix('es')}.", fix)
-    members = [_member(model, values, contained) for model in models]
+    members = [_member(model, values, idle, contained) for model in models]
     names = [name for member in members for name in dict.fromkeys((member.name, *member.options.aliases))]
     if twice := next((name for name in names if names.count(name) > 1), None):
         fix = "Give each a name of its own: sparkserve add MODEL --name NAME"
@@ -48,8 +50,9 @@ def verdict(made: Iterable[Plan]) -> Verdict:
     return max((plan.verdict for plan in made), key=("fits", "tight", "no").index)
 
 
-def _member(model: str, values: Mapping[str, Any], contained: bool) -> Member:
+def _member(model: str, values: Mapping[str, Any], idle: bool, contained: bool) -> Member:
     model, options = entries.resolve(model, values)
+    options = replace(options, idle=idle)
     if values.get("engine_path") and not values.get("image"):  # it outranks an image in sparkserve.toml
         options = replace(options, image=None)
     is_default = contained and not options.image

@@ -39,6 +39,7 @@ class Options:
     aliases: tuple[str, ...] = ()  # its other names there
     args: tuple[str, ...] = ()  # for the engine
     env: Mapping[str, str] = field(default_factory=dict)
+    # Commands set these; users cannot.
     idle: bool = False  # plan as if nothing ran here, and with nothing from the shell's environment
     cluster: tuple[Node, ...] = ()  # what `up` found at its hosts, this machine first
 
@@ -48,7 +49,7 @@ class Options:
 
         `source` names the table of a file that they come from.
         """
-        names = [each.name for each in fields(cls) if each.name != "cluster"]
+        names = [each.name for each in fields(cls) if each.name not in ("idle", "cluster")]
         parsed: dict[str, Any] = {}
         for name, value in values.items():
             if name not in names:

@@ -33,11 +33,9 @@ def matrix(model, tmp_path):
 
     def plans(engine, version):
         made = (sparkserve.plan(m, hardware=h, engine=engine, engine_version=version, **w) for m, h, w in cases)
-        distinct = {tuple(plan["argv"]): plan for plan in made if plan["verdict"] != "no"}
+        distinct = {tuple(plan.argv): plan for plan in made if plan.verdict != "no"}
         assert len(distinct) > 50
-        return [
-            (plan["argv"][registry.named(engine).recognise(plan["argv"]) :], plan["env"]) for plan in distinct.values()
-        ]
+        return [(plan.argv[registry.named(engine).recognise(plan.argv) :], plan.env) for plan in distinct.values()]
 
     return plans
 
