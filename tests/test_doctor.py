@@ -14,7 +14,10 @@ import pytest
 from sparkserve import disk
 from sparkserve.core.units import GIB
 from sparkserve.hardware import detect, named
+from sparkserve.resolve import plans
+from sparkserve.resolve.options import Options
 from sparkserve.runtime.doctor import gpu, host, toolchain
+from sparkserve.store import lessons
 from support import engines
 from support.engines import free_port, wait_for
 
@@ -81,6 +84,16 @@ def test_observed_overhead_corrects_the_next_plan(cli, spark, model, tmp_path):
     assert cli("plan", *words).codes == ["newer-format"]
     kept.write_text("{damaged")
     assert cli("plan", *words).json["memory"] == first
+
+
+def test_a_shortfall_within_the_error_keeps_the_context(spark, model):
+    options = Options(free_memory=36 * GIB, engine_version="0.25.1")
+    first = plans.plan(str(model("dense-8b")), options)
+    assert first.effective.context < first.facts.checkpoint.shape.context
+    lessons.write(first.facts, lessons.Lesson(overhead_bytes=3 * GIB))
+    second = plans.again(first, options)
+    assert second.memory.overhead_bytes == first.memory.overhead_bytes + 3 * GIB
+    assert (second.verdict, second.settings) == ("fits", first.settings)
 
 
 def test_missing_python_headers(tmp_path):

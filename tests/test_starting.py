@@ -154,6 +154,20 @@ def test_a_fallback_and_a_dead_draft_are_reported(up, monkeypatch, on_gpu):
     assert "kernel-fallback" not in up("--hardware", "h100", "--name", "weight-only", **on_gpu).codes
 
 
+def test_each_precision_and_the_draft_have_their_own_kernels(up, monkeypatch, on_gpu):
+    """As an H100 logged them for a mix of FP8 and NVFP4, with MTP."""
+    said = (
+        "INFO Selected CutlassFP8ScaledMMLinearKernel for ModelOptFp8LinearMethod",
+        "INFO Using 'MARLIN' NvFp4 MoE backend",
+        "INFO Using TRITON Unquantized MoE backend",
+    )
+    monkeypatch.setenv("CHILD_SAY", "\n".join(said))
+    result = up("--hardware", "h100", "--", "--linear-backend", "marlin", "--load-format", "dummy", **on_gpu)
+    assert "kernel-fallback" not in result.codes
+    assert result.json["observed"]["moe_backend"] == "MARLIN + TRITON"
+    assert "checking its answers" not in result.json["phases"]
+
+
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_the_key_is_in_no_argv_output_or_log(up, cli, children, monkeypatch, tmp_path, engine):
     key = "sk-o'pen sesame"

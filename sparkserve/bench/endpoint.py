@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import re
 import ssl
 import time
 from collections.abc import Iterable
@@ -15,6 +14,7 @@ import msgspec
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.runtime.exposure import KEY_VARIABLE
+from sparkserve.runtime.metrics import Metrics
 
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
 _SILENCE_SECONDS = 1800  # a long prompt may wait behind many others
@@ -76,7 +76,7 @@ class Endpoint:
             return next((int(card["max_model_len"]) for card in cards if card["id"] == self.model), None)
         return None
 
-    def metrics(self) -> "Metrics":
+    def metrics(self) -> Metrics:
         return Metrics(self._aside("/metrics"))
 
     def _aside(self, route: str, body: dict[str, Any] | None = None) -> str:
@@ -109,27 +109,6 @@ class Endpoint:
             f"Put its API key in {KEY_VARIABLE}." if locked else "Check the model, and that the tokens fit its context."
         )
         raise Refused(f"The server refused a request ({reply.status}): {said}", fix, code="no-answer")
-
-
-@dataclass(frozen=True)
-class Metrics:
-    text: str  # in Prometheus's format
-
-    def total(self, name: str) -> float:
-        return sum(map(float, re.findall(rf"^{name}(?:\{{.*\}})? (\d+\.?\d*(?:e[+-]?\d+)?)$", self.text, re.MULTILINE)))
-
-    def acceptance_since(self, before: "Metrics") -> float | None:
-        """The mean tokens a step."""
-        names = (f"vllm:spec_decode_num_{what}_total" for what in ("drafts", "accepted_tokens"))
-        drafts, accepted = (self.total(name) - before.total(name) for name in names)
-        return 1 + accepted / drafts if drafts > 0 else self.total("sglang:spec_accept_length") or None
-
-    @property
-    def pool_tokens(self) -> int | None:
-        line = next((line for line in self.text.splitlines() if line.startswith("vllm:cache_config_info")), "")
-        labels = {name: int(value) for name, value in re.findall(r'(\w+)="(\d+)"', line)}
-        in_blocks = labels.get("num_gpu_blocks", 0) * labels.get("block_size", 0)
-        return labels.get("kv_cache_size_tokens") or in_blocks or int(self.total("sglang:max_total_num_tokens")) or None
 
 
 def _timed(lines: Iterable[bytes], sent: float) -> Timing:

@@ -17,7 +17,6 @@ from sparkserve.runtime.supervisor import Running
 from sparkserve.store.tunings import Trial
 
 Show = Callable[[str], None]
-_KERNELS = ("attention_backend", "gemm_backend", "moe_backend")
 _ITS_OWN_FAULT = ("timeout", "no-answer", "no-usage")  # unlike a busy port, say
 
 
@@ -56,8 +55,7 @@ class Rig:
         return running
 
     def _loaded(self, trial: Trial, running: Running, show: Show) -> Trial:
-        show("checking its answers")
-        check, subject = admission.check(running, ask=True).output.verdict, subjects.started("", running)
+        check, subject = admission.check(running, True, show).output.verdict, subjects.started("", running)
         try:
             found = list(load.sweep(subject.endpoint, self.workload, show, subject.pool_tokens))
         except SparkserveError:
@@ -66,6 +64,6 @@ class Rig:
         doubts = [each for each in found if isinstance(each, Finding)]
         if not (result := next((each for each in found if isinstance(each, load.Result)), None)):
             raise SparkserveError(doubts[0].message, doubts[0].fix, code=doubts[0].code)
-        kernels = {name: running.log.figures[name] for name in _KERNELS if name in running.log.figures}
+        kernels = {setting: used[0] for setting, used in running.log.kernels.items()}  # a draft's come later
         rates, detail = tuple(result.values("output_tok_s")), " ".join(each.message for each in doubts)
         return replace(trial, outcome="measured", rates=rates, check=check, kernels=kernels, detail=detail)

@@ -23,6 +23,7 @@ def show(started: Started, detached: bool) -> None:
     launch, server = running.launch, running.server
     route, body = client.example(launch.plan.facts.checkpoint, server.served_name)
     observed = {name: _number(text) for name, text in running.log.figures.items()}
+    observed |= {setting: " + ".join(used) for setting, used in running.log.kernels.items()}
     observed |= {"draft_acceptance": round(report.draft_acceptance, 2)} if report.draft_acceptance else {}
     text = templates.render(
         "ready.txt",

@@ -95,9 +95,7 @@ def _until_ready(running: Running, manner: Manner) -> tuple[admission.Report, di
     with activity.steps() as show:
         watch = timing.Stopwatch(running.launch.plan, show)
         running.wait_until_answering(watch, manner.timeout)
-        if manner.verify:
-            watch("checking its answers")
-        return admission.check(running, manner.verify), watch.record()
+        return admission.check(running, manner.verify, watch), watch.record()
 
 
 def _retrying(failure: Failure, old: Plan, new: Plan, number: int) -> Finding:

@@ -6,7 +6,10 @@ from dataclasses import replace
 from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.plan import Facts, Plan
 from sparkserve.core.settings import Given, Settings
+from sparkserve.core.units import GIB
 from sparkserve.planning import fit, rules, spelling, support
+
+NOISE_BYTES = GIB // 2  # between the KV pools of two starts of one command
 
 
 def judge(facts: Facts, given: Given, settings: Settings, env: Mapping[str, str], *, planned: bool) -> Plan:
@@ -17,6 +20,9 @@ def judge(facts: Facts, given: Given, settings: Settings, env: Mapping[str, str]
     # Rules see what the engine will really use, but for backends, which stay `auto`.
     holding = list(rules.holding(facts, given, effective))
     memory = engine.estimate(facts, effective, rules.overhead(holding) + facts.overhead_correction)
+    # What a start took beyond the estimate is no longer in doubt. So the same context fits, and its compile cache hits.
+    error = max(memory.error_bytes - facts.overhead_correction, min(memory.error_bytes, NOISE_BYTES))
+    memory = replace(memory, error_bytes=error)
     findings = [
         *impossible,
         *rules.findings(facts, holding),

@@ -1,6 +1,7 @@
 """What a server that answers must still show before it is called ready."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sparkserve.core.finding import Finding
@@ -16,12 +17,13 @@ class Report:
     draft_acceptance: float | None = None
 
 
-def check(running: Running, ask: bool) -> Report:
+def check(running: Running, ask: bool, on_phase: Callable[[str], None]) -> Report:
     """Raises a Failure for gibberish. Without `ask`, only the log is read."""
     plan, log = running.launch.plan, running.log
     checkpoint = plan.facts.checkpoint
     result, accepted = verify.Result("skipped"), None
     if ask and checkpoint.task == "generate" and plan.settings.load_format != "dummy":
+        on_phase("checking its answers")
         result = verify.check(running.client, running.server.served_name, bool(checkpoint.chat_template))
         running.require_alive(after_seconds=2 if any(sample.error for sample in result.samples) else 0)
         if result.verdict == "gibberish":

@@ -6,6 +6,7 @@ from pathlib import Path
 from sparkserve.core.engine import Engine
 from sparkserve.runtime.records import COLOUR
 
+KERNELS = {"attention_backend": "attention", "gemm_backend": "linear layers", "moe_backend": "experts"}
 _LONGEST_LINE = 2**16
 
 
@@ -16,7 +17,7 @@ class Reader:
         self.path = path
         self.phase = "starting Python"
         self.figures: dict[str, str] = {}  # the latest of each
-        self.seen: dict[str, set[str]] = {}  # all of each: layers of one model may get different kernels
+        self.kernels: dict[str, list[str]] = {}  # in order: mixed precision and a draft bring several of a kind
         self._phases = [(re.compile(pattern), phase) for pattern, phase in engine.phases]
         self._figures = {name: re.compile(pattern) for name, pattern in engine.figures.items()}
         self._position = 0
@@ -36,8 +37,7 @@ class Reader:
             self._note_phase(line)
             for name, pattern in self._figures.items():
                 if match := pattern.search(line):
-                    self.figures[name] = next(filter(None, match.groups()))
-                    self.seen.setdefault(name, set()).add(self.figures[name])
+                    self._note_figure(name, next(filter(None, match.groups())))
         self._note_phase(self._unfinished)  # a progress bar ends its line only when it is done
 
     def number(self, name: str) -> float | None:
@@ -45,6 +45,12 @@ class Reader:
             return float(self.figures[name].replace(",", ""))
         except (KeyError, ValueError):
             return None
+
+    def _note_figure(self, name: str, text: str) -> None:
+        if name not in KERNELS:
+            self.figures[name] = text
+        elif text not in self.kernels.setdefault(name, []):
+            self.kernels[name].append(text)
 
     def _note_phase(self, line: str) -> None:
         for position, (pattern, phase) in enumerate(self._phases):

@@ -9,9 +9,9 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.core.units import GIB, size
 from sparkserve.runtime.client import Client
-from sparkserve.runtime.logs import Reader
+from sparkserve.runtime.logs import KERNELS, Reader
+from sparkserve.runtime.metrics import Metrics
 
-_KERNELS = {"attention_backend": "attention", "gemm_backend": "linear layers", "moe_backend": "experts"}
 _FAMILIES = re.compile(
     "flashinfer|flashattn|flashmla|triton|marlin|humming|cutlass|trtllm|cudnn|cutedsl|deepgemm|b12x|flex|emulation"
 )
@@ -20,8 +20,8 @@ _FEWEST_DRAFTS = 20
 
 
 def findings(plan: Plan, log: Reader, acceptance: float | None) -> Iterator[Finding]:
-    for setting, part in _KERNELS.items():
-        yield from _kernel(plan, setting, part, log.seen.get(setting, set()))
+    for setting, part in KERNELS.items():
+        yield from _kernel(plan, setting, part, log.kernels.get(setting, []))
     memory, weights = plan.memory, log.number("weights_gib")
     if weights is not None and weights * GIB - memory.weights_bytes > max(GIB, memory.weights_bytes / 10):
         message = f"The weights took {size(weights * GIB)}, where {size(memory.weights_bytes)} was predicted."
@@ -60,26 +60,22 @@ def kv_shortfall(plan: Plan, log: Reader) -> int | None:
 def acceptance(client: Client, timeout: float = 0.8) -> float | None:
     """The mean tokens a step, from the server's metrics, if it has drafted enough to tell."""
     try:
-        text = client.get("/metrics", timeout).text
+        return Metrics(client.get("/metrics", timeout).text).acceptance_since(Metrics(), _FEWEST_DRAFTS)
     except httpx.HTTPError:
         return None
 
-    def values(name: str) -> list[float]:
-        return list(map(float, re.findall(rf"^{name}(?:\{{.*\}})? (\d+\.?\d*(?:e[+-]?\d+)?)$", text, re.MULTILINE)))
 
-    if (drafts := sum(values("vllm:spec_decode_num_drafts_total"))) >= _FEWEST_DRAFTS:
-        return 1 + sum(values("vllm:spec_decode_num_accepted_tokens_total")) / drafts
-    return max(values("sglang:spec_accept_length"), default=0) or None
-
-
-def _kernel(plan: Plan, setting: str, part: str, used: set[str]) -> Iterator[Finding]:
+def _kernel(plan: Plan, setting: str, part: str, used: list[str]) -> Iterator[Finding]:
+    if any("fp4" in scheme for scheme in plan.facts.checkpoint.quantization.schemes):
+        # The choice is about the FP4 layers. FP8 ones beside them get a kernel of their own.
+        used = [kernel for kernel in used if "fp8" not in kernel.lower()]
     chosen = getattr(plan.settings, setting)
     left = next((each.why for each in plan.decisions if each.setting == setting and each.value == "auto"), "")
     expected, got = _families(chosen or left), _families(" ".join(used))
     if expected and got and not expected & got:
         flag = plan.facts.engine.flag_for(setting, plan.facts.release.table)
         wanted = chosen or " or ".join(sorted(expected))
-        message = f"{plan.facts.engine.title} fell back to {', '.join(sorted(used))} for {part}, in place of {wanted}."
+        message = f"{plan.facts.engine.title} fell back to {', '.join(used)} for {part}, in place of {wanted}."
         fix = f"It may be slower. Look for a missing package with: sparkserve doctor{f'; or set {flag}' * bool(flag)}."
         yield Finding("warning", "kernel-fallback", message, fix)
 

@@ -6,8 +6,8 @@ from typing import Any
 from sparkserve.core.plan import Plan
 from sparkserve.core.rules import Rule, Rulebook
 from sparkserve.core.settings import SETTING_NAMES
-from sparkserve.core.units import GIB
 from sparkserve.planning import policy, rules
+from sparkserve.planning.judge import NOISE_BYTES
 from sparkserve.resolve import learned, plans
 from sparkserve.resolve.options import Options
 from sparkserve.runtime import readback, signatures
@@ -18,7 +18,6 @@ from sparkserve.store import lessons
 from sparkserve.store.lessons import Change, Lesson
 
 MOST_RETRIES = 2
-_NOISE_BYTES = GIB // 2  # a smaller correction would only move the context about and spoil the compile cache
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def _corrected(attempt: Attempt, log: Reader) -> Lesson:
     """Never below the estimate: on unified memory, one lucky start must not eat the host's reserve."""
     shortfall = readback.kv_shortfall(attempt.plan, log) or 0
     overhead = max(attempt.plan.facts.overhead_correction + shortfall, 0)
-    return replace(attempt.lesson, overhead_bytes=overhead) if abs(shortfall) > _NOISE_BYTES else attempt.lesson
+    return replace(attempt.lesson, overhead_bytes=overhead) if abs(shortfall) > NOISE_BYTES else attempt.lesson
 
 
 def _values(retry: Retry, cause: Cause, plan: Plan) -> dict[str, Any] | None:
