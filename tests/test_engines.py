@@ -20,7 +20,7 @@ def test_order_of_preference(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "links"))
     monkeypatch.setenv("VIRTUAL_ENV", str(environment(tmp_path / "active", version="0.20.2")))
     found = cli("engine", "list", "--json").json["engines"]
-    assert [each["version"] for each in found] == ["0.20.2", "0.25.1", "0.35.0", "0.9.0"]
+    assert [each["engine_version"] for each in found] == ["0.20.2", "0.25.1", "0.35.0", "0.9.0"]
 
 
 @pytest.mark.parametrize("part", ["", "bin", "bin/vllm", "bin/python"])
@@ -75,7 +75,7 @@ def index(tmp_path):
 
 def test_install_with_real_uv(index):
     result = run("engine", "install", "vllm", "--json", env=index)
-    assert (result.code, result.json["version"]) == (0, "0.35.0"), result.err
+    assert (result.code, result.json["engine_version"]) == (0, "0.35.0"), result.err
     assert os.popen(result.json["path"]).read() == "it runs\n"
     assert list(find.own_folder().rglob("vllm/__pycache__/*.pyc"))
 

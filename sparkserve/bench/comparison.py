@@ -27,8 +27,9 @@ def _about(subject: Subject) -> dict[str, Any]:
         "model": subject.name,
         "commit": facts and facts.checkpoint.snapshot.commit,
         "size_bytes": facts and sum(tensors.bytes for tensors in facts.checkpoint.tensors),
-        "engine": subject.engine,
-        "machine": facts and facts.machine.name,
+        "engine": subject.server and subject.server.engine,
+        "engine_version": subject.server and subject.server.engine_version,
+        "hardware": facts and facts.machine.name,
         "decode_ceiling_tok_s": subject.ceiling and round(subject.ceiling, 1),
     }
 

@@ -22,7 +22,7 @@ class Subject:
     name: str
     endpoint: Endpoint
     plan: Plan | None = None
-    engine: str | None = None
+    server: Server | None = None  # if it is one of ours
     pool_tokens: int | None = None
     results: list[Result] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
@@ -53,13 +53,13 @@ def already_up(name: str, server: Server) -> Subject:
     if plan:
         key = plan.given.value("--api-key") or plan.env.get("VLLM_API_KEY") or key
         pool = _pool(logs.Reader(server.log, plan.facts.engine))
-    return Subject(name, Endpoint(server.url, server.served_name, key), plan, server.engine, pool)
+    return Subject(name, Endpoint(server.url, server.served_name, key), plan, server, pool)
 
 
 def started(name: str, running: Running) -> Subject:
     server, launch = running.server, running.launch
     endpoint = Endpoint(server.url, server.served_name, launch.key)
-    return Subject(name, endpoint, launch.plan, server.engine, _pool(running.log))
+    return Subject(name, endpoint, launch.plan, server, _pool(running.log))
 
 
 def require_text(plan: Plan) -> None:
@@ -74,8 +74,7 @@ def _plan_of(server: Server) -> Plan | None:
     model = f"{server.model}@{server.commit}" if server.commit else server.model
     with contextlib.suppress(SparkserveError):
         _, options = entries.resolve(server.name if server.name in entries.names() else model, {})
-        engine = server.engine.split()[0].lower()
-        return plans.plan(model, replace(options, engine=engine, idle=True, offline=True))
+        return plans.plan(model, replace(options, engine=server.engine, idle=True, offline=True))
     return None
 
 

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from sparkserve import disk
 from sparkserve.bench import load, subjects
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
@@ -42,7 +41,7 @@ class Rig:
             return replace(trial, outcome="wrong" if "gibberish" in error.code else "crashed", detail=detail[:300])
 
     def _start(self, serving: contextlib.ExitStack, trial: Trial, show: Show) -> Running:
-        with disk.locked("starting") if self.baseline.facts.machine.gpus else contextlib.nullcontext():
+        with settle.turn(self.baseline, lambda: show("waiting for another server's start")):
             with tuned.trying(trial.changes):
                 plan = plans.again(self.baseline, self.options)
                 if settle.for_plan(plan, self.options, lambda: show("waiting for the last engine's memory")):

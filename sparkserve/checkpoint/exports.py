@@ -48,9 +48,7 @@ def _activation_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def _needs_scales(declaration: Mapping[str, Any], bits: int) -> list[bool]:
     """For each way in which weights of this width are declared, whether it reads stored activation scales."""
-    layers = [declaration, *section(declaration, "quantized_layers").values()]
-    algorithms = {str(layer.get("quant_algo")).upper() for layer in layers if isinstance(layer, dict)}
-    if named := [name for name in algorithms if f"FP{bits}" in name]:
+    if named := quantization.algorithms(declaration, bits):
         return [name in ("FP8", "NVFP4", "NVFP4_AWQ") for name in named]
     # NVFP4 computes its block scales as it runs, and still reads one stored scale for the whole tensor.
     groups = quantization.groups(declaration, bits)

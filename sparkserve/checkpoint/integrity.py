@@ -1,6 +1,6 @@
 """Checks that a checkpoint's shards, sizes and index agree, and that its files have their hashes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparkserve import disk
 from sparkserve.checkpoint import download, files, headers, weights
@@ -43,7 +43,7 @@ def survey(snapshot: Snapshot) -> Survey:
     except InputError as error:
         if error.code != "damaged":
             raise
-        return Survey((_finding(error),), readable=False)
+        return Survey((error.finding(),), readable=False)
 
 
 def hashes(snapshot: Snapshot, advance: download.Advance) -> list[Finding]:
@@ -55,7 +55,8 @@ def hashes(snapshot: Snapshot, advance: download.Advance) -> list[Finding]:
     names = [name for name, file in snapshot.files.items() if download.has_hash(file)]
     with ThreadPoolExecutor(4) as pool:
         wrong = [name for name, intact in zip(names, pool.map(is_intact, names), strict=True) if not intact]
-    found = [_finding(files.damaged(snapshot, name, "does not match its hash"), "wrong-hash") for name in wrong]
+    faults = (files.damaged(snapshot, name, "does not match its hash") for name in wrong)
+    found = [replace(fault.finding(), code="wrong-hash") for fault in faults]
     if unknown := len(snapshot.files) - len(names):
         message = f"No hash is known for {plural(unknown, 'file')} of {snapshot.label}, so their content is unchecked."
         found.append(Finding("warning", "no-hash", message, "Hashes come from the Hub: use a repo id, and pin it."))
@@ -77,7 +78,7 @@ def _survey(snapshot: Snapshot) -> Survey:
         except InputError as error:
             if error.code != "damaged":
                 raise
-            return _finding(error)
+            return error.finding()
 
     results = list(headers.each(snapshot, names, digest))
     parts = [part for part in results if isinstance(part, _Shard)]
@@ -122,7 +123,3 @@ def _sidecars(snapshot: Snapshot, shards: list[str]) -> list[Finding]:
 
 def _some(tensors: list[str]) -> str:
     return f"{plural(len(tensors), 'tensor')}, such as {tensors[0][:120]}"
-
-
-def _finding(error: InputError, code: str = "damaged") -> Finding:
-    return Finding("error", code, error.message, error.fix)

@@ -41,6 +41,13 @@ def groups(declaration: Mapping[str, Any], bits: int) -> list[dict[str, Any]]:
     return [group for group in found if isinstance(group, dict) and section(group, "weights").get("num_bits") == bits]
 
 
+def algorithms(declaration: Mapping[str, Any], bits: int) -> list[str]:
+    """ModelOpt's names for the ways in which floats of this width are quantized."""
+    layers = [declaration, *section(declaration, "quantized_layers").values()]
+    names = {str(layer.get("quant_algo")).upper() for layer in layers if isinstance(layer, dict)}
+    return [name for name in names if f"FP{bits}" in name]
+
+
 def modules(tensors: Iterable[Tensors], declaration: Mapping[str, Any]) -> Iterator[Module]:
     by_module: defaultdict[str, dict[str, Tensors]] = defaultdict(dict)
     for group in tensors:
@@ -89,9 +96,7 @@ def _scheme(parts: Mapping[str, Tensors], declaration: Mapping[str, Any]) -> str
 
 def _weight_only(declaration: Mapping[str, Any]) -> bool:
     """Whether 4-bit floats meet 16-bit activations. ModelOpt's algorithm names outrank its config groups."""
-    layers = [declaration, *section(declaration, "quantized_layers").values()]
-    algorithms = {str(layer.get("quant_algo")).upper() for layer in layers if isinstance(layer, dict)}
-    if named := [name for name in algorithms if "FP4" in name]:
+    if named := algorithms(declaration, 4):
         return all("A16" in name for name in named)
     four_bit = groups(declaration, 4)
     return bool(four_bit) and not any(group.get("input_activations") for group in four_bit)

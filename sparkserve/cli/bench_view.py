@@ -92,7 +92,8 @@ def _speeds(about: Row, rows: Sequence[Row], repeats: int) -> _Table:
         "tokens a step": [f"{row['draft_acceptance']:.2f}" if row["draft_acceptance"] else "" for row in rows],
     }
     columns = {title: cells for title, cells in columns.items() if any(cells)}
-    where = "".join(f" {word} {about[key]}" for word, key in (("on", "machine"), ("with", "engine")) if about[key])
+    where = f" on {about['hardware']}" if about["hardware"] else ""
+    where += f" with {about['engine']} {about['engine_version']}" if about["engine"] else ""
     title = f"{about['model']}{where}: tok/s{f', ± the deviation of {repeats} repeats' * (repeats > 1)}"
     return _Table(title, list(columns), list(zip(*columns.values(), strict=True)))
 

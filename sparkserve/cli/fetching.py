@@ -15,10 +15,9 @@ from sparkserve.resolve.pinned import Resolved
 def for_start(plan: Plan, options: Options, force: bool) -> bool:
     """Remember the commits, fetch what is missing and check it. True if anything was downloaded."""
     model, downloaded = plan.facts.checkpoint, False
-    checkpoints = [each for each in (model, plan.draft) if each]
     if plan.settings.load_format != "dummy":
-        _require_sound([finding for each in checkpoints for finding in exports.findings(each)], force)
-    for each in checkpoints:
+        _require_sound([finding for each in plan.checkpoints for finding in exports.findings(each)], force)
+    for each in plan.checkpoints:
         snapshot = each.snapshot
         if isinstance(snapshot, Resolved):
             # A cached commit needs no network, unless it came without the tokenizer.

@@ -1,7 +1,5 @@
 """What bench and tune need of a plan before they start it."""
 
-import shlex
-
 from sparkserve.bench import subjects
 from sparkserve.cli import output, plan_view
 from sparkserve.core.errors import InputError, SparkserveError
@@ -23,5 +21,6 @@ def require_runnable(plan: Plan, options: Options, force: bool = False) -> None:
         fault = next(finding for finding in plan.findings if finding.level == "error")
         raise Unfit(fault.message, fault.fix, code=fault.code)
     if not facts.release.install and not options.image:
-        by_hand = shlex.join(["sparkserve", "engine", "install", f"{facts.engine.name}=={facts.release.version}"])
-        raise SparkserveError(f"{facts.engine_label} is not installed.", f"Run: {by_hand}", code="no-engine")
+        raise SparkserveError(
+            f"{facts.engine_label} is not installed.", f"Run: {facts.install_command}", code="no-engine"
+        )

@@ -42,7 +42,7 @@ def _variables(ctx: click.Context, _: click.Parameter, settings: tuple[str, ...]
     return found or None
 
 
-def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+def all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -54,6 +54,9 @@ def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 as_json = click.option("--json", is_flag=True, expose_value=False, help="Print one JSON object.")
 offline = click.option("--offline", is_flag=True, help="Use only what is in the cache.")
 force = click.option("--force", is_flag=True, help="Go ahead even when the verdict is no.")
+no_verify = click.option("--no-verify", is_flag=True, help="Do not check that the answers make sense.")
+timeout = click.option("--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For a start.")
+min_free = click.option("--min-free", metavar="SIZE", help="Kill the engine when the host has less memory than this.")
 together = click.option("--together", is_flag=True, help="Divide the memory so that all the models run at once.")
 model = click.argument("model", shell_complete=completion.models)
 models = click.argument("models", nargs=-1, metavar="[MODEL]...", shell_complete=completion.models)
@@ -62,7 +65,7 @@ variables = click.option(
 )
 engine_flags = click.argument("args", nargs=-1, metavar="[-- ENGINE FLAGS]")
 
-machine = _all_of(
+machine = all_of(
     click.option(
         "--hardware",
         metavar="NAME|FILE",
@@ -72,7 +75,7 @@ machine = _all_of(
     click.option("--total-memory", metavar="SIZE", help="Assume this much memory per GPU."),
     click.option("--free-memory", metavar="SIZE", help="Assume this much of it is free."),
 )
-where = _all_of(
+where = all_of(
     click.option(
         "--engine",
         metavar="NAME",
@@ -86,7 +89,7 @@ where = _all_of(
     click.option("--nodes", metavar="N", help="Machines to spread the model over."),
     offline,
 )
-wishes = _all_of(
+wishes = all_of(
     click.option("--context", metavar="TOKENS", help="Such as 32K. By default, the longest that fits."),
     click.option("--users", metavar="N", help="Requests to serve at once, each with the full context."),
     click.option("--memory", metavar="SIZE|max", help="How much memory the engine takes per GPU."),
@@ -98,8 +101,8 @@ wishes = _all_of(
     click.option("--port", metavar="PORT", help="By default, the first free one from 8000."),
     click.option("--image", metavar="IMAGE", help="Run the engine in this container image."),
 )
-planning = _all_of(wishes, where)
-swapping = _all_of(
+planning = all_of(wishes, where)
+swapping = all_of(
     click.option("--ttl", metavar="SECONDS", help="llama-swap: unload the model after this long idle."),
     click.option("--alias", "aliases", metavar="NAME", multiple=True, help="llama-swap: another name for the model."),
 )

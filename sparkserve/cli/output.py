@@ -56,7 +56,7 @@ def progress(*lines: str) -> None:
 
 
 def failure(error: SparkserveError) -> int:
-    finding = Finding("error", error.code, error.message, error.fix)
+    finding = error.finding()
     progress(*finding_lines([finding]))
     if _run.as_json:
         result({}, [], [finding])

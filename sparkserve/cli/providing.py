@@ -1,15 +1,14 @@
 """Gets what a plan needs onto this machine: the engine or its image, and the checkpoints."""
 
-import shlex
 import sys
 
 import click
 
-from sparkserve.cli import fetching, output
-from sparkserve.cli.commands import engine
+from sparkserve.cli import activity, fetching, output
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.plan import Plan
-from sparkserve.engines import images
+from sparkserve.engines import images, install
+from sparkserve.hardware import detect
 from sparkserve.resolve.options import Options
 
 
@@ -42,7 +41,9 @@ def _install(plan: Plan, yes: bool, chosen: Options) -> bool:
     what = f"{facts.engine_label}{', the demo engine for machines with no NVIDIA GPU,' * facts.engine.demo}"
     asked = not yes and sys.stdin is not None and sys.stdin.isatty()
     if chosen.offline or not (yes or (asked and click.confirm(f"Install {what} now (several GB)?", True, err=True))):
-        by_hand = shlex.join(["sparkserve", "engine", "install", f"{facts.engine.name}=={facts.release.version}"])
-        raise SparkserveError(f"{what} is not installed.", f"Add --yes, or run: {by_hand}", code="no-engine")
-    engine.with_progress(facts.engine, facts.release.version)
+        raise SparkserveError(
+            f"{what} is not installed.", f"Add --yes, or run: {facts.install_command}", code="no-engine"
+        )
+    with activity.steps() as say:
+        install.install(facts.engine, facts.release.version, detect.machine(), say)
     return True

@@ -11,7 +11,6 @@ import click
 
 from sparkserve.catalog import templates
 from sparkserve.cli import output
-from sparkserve.cli.commands import ps
 from sparkserve.cli.starting import Started
 from sparkserve.core.units import GIB, size
 from sparkserve.resolve import reports
@@ -45,7 +44,7 @@ def show(started: Started, detached: bool) -> None:
     fields["findings"] += [finding.as_json() for finding in started.findings]
     fields |= {"observed": observed, "output_check": report.output.as_json(), "min_free_bytes": launch.floor_bytes}
     fields |= {"phases": started.phases}
-    output.result(ps.fields(server) | fields, [click.style(first, fg="green", bold=True), *rest])
+    output.result(server.as_json() | fields, [click.style(first, fg="green", bold=True), *rest])
 
 
 def _tunnel(url: str, port: int) -> str | None:

@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from sparkserve import disk
 from sparkserve.cli import lineup_view, output, plan_view, providing, ready_view, starting
-from sparkserve.cli.commands import ps
 from sparkserve.cli.starting import Manner, Started
 from sparkserve.core.finding import Finding, by_weight
-from sparkserve.core.plan import Plan
 from sparkserve.resolve import lineup, plans, reports, sites
 from sparkserve.resolve.lineup import Member
 from sparkserve.resolve.together import divide, in_turn
@@ -27,7 +24,7 @@ def serve(alone: Sequence[Member], manner: Manner, *, together: bool, become: bo
 
     with contextlib.ExitStack() as serving:
         with contextlib.ExitStack() as turn:
-            if _take_turn(turn, members[0].plan) or waited:
+            if turn.enter_context(starting.turn(members[0].plan)) or waited:
                 alone = [Member(each.options, plans.again(each.plan, each.options)) for each in alone]
                 members = _accepted(divide(alone), manner, together)
             started: list[Started] = []
@@ -71,7 +68,7 @@ def _announce(started: Sequence[Started], manner: Manner, together: bool) -> Non
         return
     launches = [each.running.launch for each in started]
     models = [
-        ps.fields(each.running.server)
+        each.running.server.as_json()
         | reports.of_plan(ran.plan, ran.command)
         | {"output_check": each.report.output.as_json()}
         for each, ran in zip(started, launches, strict=True)
@@ -88,10 +85,3 @@ def _become(prepared: launch.Launch, manner: Manner) -> NoReturn:
         unguarded = Finding("warning", "unguarded", "With --exec there is no memory guard.", "Leave out --exec.")
         output.progress(*output.finding_lines([unguarded]))
     supervisor.become(prepared)
-
-
-def _take_turn(stack: contextlib.ExitStack, plan: Plan) -> bool:
-    """Engines size themselves by the memory that is free, so only one may start on a GPU at a time."""
-    if not plan.facts.machine.gpus or not plan.facts.machine.detected:
-        return False
-    return stack.enter_context(disk.locked("starting", lambda: output.progress("Waiting for another server's start.")))

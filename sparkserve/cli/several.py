@@ -29,8 +29,7 @@ def run(subjects: Sequence[Subject], work: Callable[[Subject], Report]) -> int:
         except SparkserveError as error:
             if len(subjects) == 1:
                 raise
-            finding = Finding("error", error.code, f"{subject.name}: {error.message}", error.fix)
-            reports.append(Report({"repos": []}, [], [finding], error.exit_code))
+            reports.append(Report({"repos": []}, [], [error.finding(f"{subject.name}: ")], error.exit_code))
     output.result(
         {"models": [{"name": each.name, **report.fields} for each, report in zip(subjects, reports, strict=True)]},
         [line for report in reports for line in report.lines],

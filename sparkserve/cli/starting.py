@@ -1,7 +1,7 @@
 """The sequence of a start: check the machine, start, check the answers, and try again where a fix is known."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sparkserve.cli import activity, output, plan_view
 from sparkserve.core.errors import SparkserveError
@@ -35,6 +35,10 @@ class Started:
     phases: dict[str, float]  # the seconds that each took
 
 
+def turn(plan: Plan) -> contextlib.AbstractContextManager[bool]:
+    return settle.turn(plan, lambda: output.progress("Waiting for another server's start."))
+
+
 def settled(plan: Plan, options: Options) -> Plan:
     """The plan, made again if a stopped engine was still giving memory back."""
     rose = settle.for_plan(plan, options, lambda: output.progress("Waiting for a stopped engine's memory."))
@@ -47,7 +51,7 @@ def preflight(prepared: launch.Launch, manner: Manner) -> list[Finding]:
     if prepared.floor_bytes and available <= prepared.floor_bytes:
         message = f"Only {size(available)} of memory is available; the guard's floor is {size(prepared.floor_bytes)}."
         raise SparkserveError(message, "Free some memory, or give a lower --min-free.", code="memory-guard")
-    found = doctor.for_launch(_on_host(prepared), manner.detach)
+    found = doctor.for_launch(prepared, manner.detach)
     if not manner.force and (fault := next((each for each in found if each.level == "error"), None)):
         raise SparkserveError(fault.message, f"{fault.fix} To try all the same, add --force.", code=fault.code)
     return _told([*found, *exposure.findings(prepared.plan, prepared.site.host, prepared.key)])
@@ -79,15 +83,6 @@ def start(serving: contextlib.ExitStack, plan: Plan, options: Options, manner: M
         recovery.remember(attempt, running.log, options)
     running.mark_ready()
     return Started(running, report, (*findings, *_told(list(report.findings))), phases)
-
-
-def _on_host(prepared: launch.Launch) -> launch.Launch:
-    """An engine in an image is not installed here, so this machine's compilers and folders do not bear on it."""
-    if not prepared.image:
-        return prepared
-    facts = prepared.plan.facts
-    facts = replace(facts, release=replace(facts.release, install=None))
-    return replace(prepared, plan=replace(prepared.plan, facts=facts))
 
 
 def _until_ready(running: Running, manner: Manner) -> tuple[admission.Report, dict[str, float]]:

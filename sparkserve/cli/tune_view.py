@@ -20,7 +20,7 @@ def candidates(plan: Plan, steps: Sequence[tuple[str, Any]]) -> None:
     message = f"No other setting is known to try with {plan.facts.engine_label} on {plan.facts.machine.name}."
     nothing = Finding("note", "no-candidates", message, "A rule with `try` in your profiles/rules folder adds some.")
     fields = {"candidates": [{"setting": setting, "value": value} for setting, value in rows]}
-    output.result(fields, output.table(("setting", "value"), rows) if rows else [], [] if rows else [nothing])
+    output.result(fields, output.table(("SETTING", "VALUE"), rows) if rows else [], [] if rows else [nothing])
 
 
 def show(outcome: Outcome, goal: str, workload: Workload) -> None:
@@ -45,7 +45,7 @@ def show(outcome: Outcome, goal: str, workload: Workload) -> None:
     spent = Finding("note", "budget-spent", f"The budget ended the search.{unconfirmed}", "Run it again to go on.")
     fields = {"goal": goal, **asdict(workload.cells[0]), "finished": outcome.finished, "trials": trials}
     fields["winner"] = winner and {name: getattr(winner, name) for name in ("changes", "goal", "gain", "noise")}
-    lines = [*output.table(("trial", "gain", "result"), rows), "", verdict]
+    lines = [*output.table(("TRIAL", "GAIN", "RESULT"), rows), "", verdict]
     output.result(fields, lines, [] if outcome.finished else [spent])
 
 

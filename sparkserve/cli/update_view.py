@@ -7,21 +7,21 @@ from typing import Any
 from sparkserve.cli import diff_view, output
 from sparkserve.cli.several import Report
 from sparkserve.core.finding import Finding
+from sparkserve.resolve import lineup
 from sparkserve.resolve.updates import Step, Update
 
 _VERDICTS = {"fits": "fits", "tight": "is a tight fit on", "no": "does not fit"}
 
 
 def report(update: Update) -> Report:
-    verdicts = [plan.verdict for plan in update.plans.values()]
     fields = {
-        "repos": [fields_of(step) for step in update.steps],
-        "verdict": max(verdicts, key=list(_VERDICTS).index, default=None),
+        "repos": [_fields(step) for step in update.steps],
+        "verdict": lineup.verdict(update.plans.values()) if update.plans else None,
     }
     return Report(fields, list(_lines(update)), [*_refusals(update), *update.findings])
 
 
-def fields_of(step: Step) -> dict[str, Any]:
+def _fields(step: Step) -> dict[str, Any]:
     return {
         "repo": str(step.repo),
         "role": step.role,

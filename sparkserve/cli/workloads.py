@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from sparkserve.cli.options import all_of
 from sparkserve.core.errors import InputError
 from sparkserve.core.units import parse_tokens
 
@@ -43,7 +44,7 @@ def options(several: bool, streams: str) -> Callable[[Any], Any]:
         return click.option(name, type=Counts(least, most, several), metavar=metavar, help=text)
 
     repeats = click.IntRange(1 if several else 2, 1000)
-    decorators = (
+    return all_of(
         counts("--prompt-tokens", 1, MOST_TOKENS, "Tokens in each prompt. By default, 1024."),
         counts("--output-tokens", 1, MOST_TOKENS, "Tokens in each answer. By default, 512."),
         counts("--depth", 0, MOST_TOKENS, "Tokens of cached context before each prompt. By default, 0."),
@@ -51,15 +52,7 @@ def options(several: bool, streams: str) -> Callable[[Any], Any]:
         click.option("--repeats", type=repeats, metavar="N", help="Measured rounds. By default, 3."),
         click.option("--warmup", type=click.IntRange(0, 100), metavar="N", help="Short rounds first. By default, 1."),
         click.option("--corpus", type=click.Choice(["prose", "code"]), help="What prompts hold. By default, prose."),
-        click.option("--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For each start."),
     )
-
-    def decorate(function: Any) -> Any:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return decorate
 
 
 def taken(values: dict[str, Any]) -> dict[str, Any]:

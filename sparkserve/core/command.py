@@ -18,7 +18,6 @@ class Site:
     draft: str | None = None
     host: str = LOOPBACK
     port: int | str = DEFAULT_PORT  # text where another tool fills it in
-    launcher: tuple[str, ...] | None = None  # the words before the model, if not the engine's usual ones
     rank: int = 0
     head: str | None = None  # the address of rank 0
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from sparkserve.core.finding import Finding, Level
+
 
 class SparkserveError(Exception):
     exit_code = 1
@@ -11,6 +13,9 @@ class SparkserveError(Exception):
         self.message = message
         self.fix = fix
         self.code = code
+
+    def finding(self, preface: str = "", level: Level = "error") -> Finding:
+        return Finding(level, self.code, preface + self.message, self.fix)
 
 
 class InputError(SparkserveError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from sparkserve.core.engine import Engine
 
 Verdict = Literal["fits", "tight", "no"]
+VERDICTS: tuple[Verdict, ...] = ("fits", "tight", "no")  # the best first
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Facts:
     @property
     def engine_label(self) -> str:
         return f"{self.engine.title} {self.release.version}"
+
+    @property
+    def install_command(self) -> str:
+        return shlex.join(["sparkserve", "engine", "install", f"{self.engine.name}=={self.release.version}"])
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,11 @@ class Plan:
     def draft(self) -> Checkpoint | None:
         """The separate draft checkpoint, if the plan uses one."""
         return self.facts.draft if self.settings.draft_model else None
+
+    @property
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        """All that the engine loads."""
+        return (self.facts.checkpoint, self.draft) if self.draft else (self.facts.checkpoint,)
 
     @property
     def decode_ceiling(self) -> float | None:

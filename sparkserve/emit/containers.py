@@ -98,7 +98,7 @@ def _address(host: str) -> str:
 
 
 def _mounts(plan: Plan) -> tuple[str, ...]:
-    snapshots = [each.snapshot for each in (plan.facts.checkpoint, plan.draft) if each]
+    snapshots = [each.snapshot for each in plan.checkpoints]
     paths = [path for snapshot in snapshots for path in _holding(snapshot)]
     for flag, path in portable.files(plan):
         if not path.is_absolute():

@@ -40,11 +40,7 @@ def command(member: Member, site: Site, tool: str) -> Command:
     given = facts.engine.conceal([], sites.movable(plan).given.arguments, options.env)
     for setting in (*(f"{name}={value}" for name, value in given.env.items()), *given.secret_env):
         argv += ["--env", setting]
-    env = (
-        {"HF_HUB_CACHE": str(cache.root())}
-        if any(c and c.snapshot.repo for c in (facts.checkpoint, plan.draft))
-        else {}
-    )
+    env = {"HF_HUB_CACHE": str(cache.root())} if any(each.snapshot.repo for each in plan.checkpoints) else {}
     env |= {images.TOOL_VARIABLE: tool} if options.image else {}
     return Command((*argv, *["--"] * bool(given.argv), *given.argv), env, given.secret_env, given.secret_words)
 

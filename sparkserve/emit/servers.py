@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sparkserve.checkpoint import files
-from sparkserve.core.command import Site, url_for
+from sparkserve.core.command import Site
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
@@ -46,14 +46,13 @@ def server(member: Member, site: Site, tool: str, *, guard: bool) -> Server:
         argv, env, path = command.argv, portable.variables(plan) | dict(command.env), portable.path(plan)
     secrets = _secrets(plan)
     link += [HEAD_VARIABLE] * any(_HEAD in word for word in argv)
-    url = url_for(site.host, site.port).replace("http", "https" if plan.given.value("--ssl-certfile") else "http", 1)
     made = Server(
         name=member.name,
         slug=slug,
         served_name=member.name if guard and site.served_name == plan.facts.checkpoint.name else site.served_name,
         argv=_with_variables(argv, secrets),
         env=env,
-        url="" if site.rank else _with_variables([url], {})[0],
+        url="" if site.rank else _with_variables([sites.url(plan, site)], {})[0],
         start_seconds=portable.start_seconds(plan),
         stop_seconds=containers.STOP_SECONDS + 30,
         sequences=plan.effective.sequences or _MOST_SEQUENCES,
@@ -73,12 +72,12 @@ def server(member: Member, site: Site, tool: str, *, guard: bool) -> Server:
 def findings(member: Member, made: Server, host: str, *, guard: bool) -> Iterator[Finding]:
     """What must still be done before the output will run."""
     plan, facts = member.plan, member.plan.facts
-    for snapshot in (each.snapshot for each in (facts.checkpoint, plan.draft) if each):
+    for snapshot in (each.snapshot for each in plan.checkpoints):
         if not guard and files.missing(snapshot):
             fix = f"Before the first start, run: sparkserve pull {snapshot.repo}@{snapshot.commit}"
             yield Finding("warning", "not-downloaded", f"{snapshot.label} is not downloaded yet.", fix)
     if not facts.release.install:
-        fix = f"Put it on PATH, or run: sparkserve engine install {facts.engine.name}=={facts.release.version}"
+        fix = f"Put it on PATH, or run: {facts.install_command}"
         yield Finding("warning", "no-engine", f"{facts.engine_label} is not installed here.", fix)
     for flag, path in portable.files(plan):
         if not path.is_absolute():

@@ -88,8 +88,7 @@ class Dialect:
             ours["draft_model"] = site.draft
         arguments = [*self.spell_place(plan, site), *self.spell(Settings(**ours), plan.facts.release.table)]
         arguments = [argument for argument in arguments if not argument.flag or given.value(argument.flag) is None]
-        launcher = self.launcher(plan.facts.release.install) if site.launcher is None else site.launcher
-        return self.conceal(launcher, [*arguments, *given.arguments], plan.env)
+        return self.conceal(self.launcher(plan.facts.release.install), [*arguments, *given.arguments], plan.env)
 
     def conceal(self, start: Sequence[str], arguments: Sequence[Argument], env: Mapping[str, str]) -> Command:
         argv, secret_words = list(start), set[str]()

@@ -110,8 +110,7 @@ def release(engine: Engine, image: str, version: str | None) -> Release | None:
         how = GUESS
     # The paths are the container's, where the engine is on PATH.
     install = Install(engine.name, found.version, Path(engine.name), Path("python3"), Path(os.devnull), packages, how)
-    libraries = {*packages, *(name.partition("-")[0] for name in packages if name.endswith("-python"))}
-    return replace(found, install=install, packages=frozenset(libraries or engine.usual_packages))
+    return replace(found, install=install, packages=releases.libraries(packages) or engine.usual_packages)
 
 
 def _is_podman(program: Path) -> bool:

@@ -1,6 +1,7 @@
 """Gives an engine release its table: read from the installed source, shipped, or the nearest shipped one."""
 
 import contextlib
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,9 +47,12 @@ def by_version(engine: Engine, version: str) -> Release:
 
 def installed(engine: Engine, install: Install) -> Release:
     release = from_source(engine, install.version, install.package)
-    # Rules ask for a library, whichever of its distributions is there.
-    packages = {*install.packages, *(name.partition("-")[0] for name in install.packages if name.endswith("-python"))}
-    return replace(release, packages=frozenset(packages), install=install)
+    return replace(release, packages=libraries(install.packages), install=install)
+
+
+def libraries(distributions: Collection[str]) -> frozenset[str]:
+    """Rules ask for a library, whichever of its distributions is there."""
+    return frozenset({*distributions, *(name.partition("-")[0] for name in distributions if name.endswith("-python"))})
 
 
 def from_source(engine: Engine, version: str, package: Path) -> Release:

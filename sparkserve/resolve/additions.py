@@ -1,7 +1,7 @@
 """Turns a MODEL argument and its options into an entry of sparkserve.toml."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ from sparkserve.resolve import entries
 from sparkserve.resolve.options import DRAFT_METHODS, Options
 from sparkserve.store import config
 
-_NUMBERS = ("gpus", "nodes", "context", "users", "port")
+_NUMBERS = ("gpus", "nodes", "context", "users", "port", "ttl")
 
 
 def add(model: str, values: Mapping[str, Any]) -> tuple[str, Path, dict[str, Any]]:
-    """Returns the entry's name, its file and the keys that were written. `env` is a list of NAME=VALUE."""
+    """Returns the entry's name, its file and the keys that were written."""
     found = config.load()
-    entry = config.given({**values, "env": _variables(values.get("env", ()))})
+    entry = config.given(values)
     options = Options.parse(entry)
     _require_no_secret(options)
     name = entry.pop("name", None)
@@ -31,12 +31,6 @@ def add(model: str, values: Mapping[str, Any]) -> tuple[str, Path, dict[str, Any
         name = name or (named.name if isinstance(named, Path) else named.id.rpartition("/")[2])
         entry = _portable({"model": model if isinstance(named, Path) else str(named), **entry}, found.path.parent)
     return name, config.add(name, entry, found.path), entry
-
-
-def _variables(settings: Sequence[str]) -> dict[str, str]:
-    if any("=" not in setting for setting in settings):
-        raise InputError("--env takes NAME=VALUE.", "For example: --env MAX_JOBS=2")
-    return dict(setting.split("=", 1) for setting in settings)
 
 
 def _portable(entry: Mapping[str, Any], base: Path) -> dict[str, Any]:

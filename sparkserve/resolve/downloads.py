@@ -16,7 +16,7 @@ def by_engine(model: str, options: Options) -> list[Finding]:
     try:
         return list(_notes(plans.plan(model, replace(options, offline=True))))
     except SparkserveError as error:
-        return [Finding("warning", error.code, f"It cannot be planned here. {error.message}", error.fix)]
+        return [error.finding("It cannot be planned here. ", "warning")]
 
 
 def _notes(plan: Plan) -> Iterator[Finding]:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from sparkserve.core.checkpoint import Checkpoint
-from sparkserve.core.errors import InputError
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Facts
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
@@ -41,6 +42,10 @@ def checkpoint(facts: Facts, given: Given, options: Options) -> Checkpoint | Non
         if error.code != "not-cached":
             raise
         raise InputError(f"{name} is not in the cache.", f"Fetch it with: sparkserve pull {name}") from None
+
+
+def left_out(error: SparkserveError) -> Finding:
+    return Finding("note", "no-draft", f"The known draft is left out. {error.message}", error.fix)
 
 
 def at_commit(facts: Facts, given: Given) -> Given:

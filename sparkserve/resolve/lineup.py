@@ -7,7 +7,7 @@ from typing import Any
 
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
-from sparkserve.core.plan import Plan, Verdict
+from sparkserve.core.plan import VERDICTS, Plan, Verdict
 from sparkserve.engines import images
 from sparkserve.hardware import named
 from sparkserve.resolve import entries, machines, plans, sites
@@ -33,7 +33,7 @@ def of(
     """
     models = models or entries.names()
     if not models:
-        raise InputError("No model was named, and no sparkserve.toml lists any.", "Give a MODEL.", code="no-model")
+        raise InputError("No model was named, and no sparkserve.toml lists any.", "Give a MODEL.", code="no-models")
     if single := next((key for key in ("name", "aliases") if values.get(key) and len(models) > 1), None):
         fix = f"Give each model its own {single} in sparkserve.toml."
         raise InputError(f"Several models cannot share one {single.removesuffix('es')}.", fix)
@@ -47,7 +47,7 @@ def of(
 
 def verdict(made: Iterable[Plan]) -> Verdict:
     """The worst."""
-    return max((plan.verdict for plan in made), key=("fits", "tight", "no").index)
+    return max((plan.verdict for plan in made), key=VERDICTS.index)
 
 
 def _member(model: str, values: Mapping[str, Any], idle: bool, contained: bool) -> Member:

@@ -10,13 +10,11 @@ from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.machine import Machine
-from sparkserve.core.plan import Decision, Plan, Request
+from sparkserve.core.plan import VERDICTS, Decision, Plan, Request
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
 from sparkserve.resolve import drafts, engines, entries, gather, machines, pinned, tuned
 from sparkserve.resolve.options import Options
-
-_VERDICTS = ("fits", "tight", "no")
 
 
 def plan(model: str, options: Options) -> Plan:
@@ -39,7 +37,7 @@ def for_checkpoint(checkpoint: Checkpoint, options: Options, machine: Machine, r
     made = [_with(choice, checkpoint, options, machine, rulebook) for choice in engines.choices(options, machine)]
     best = min(made, key=_merit)
     decision = Decision("engine", best.facts.engine_label, _why_engine(best, made, options), "default policy")
-    snapshots = [each.snapshot for each in (checkpoint, best.draft) if each]
+    snapshots = [each.snapshot for each in best.checkpoints]
     notes = [note for each in snapshots if isinstance(each, pinned.Resolved) for note in each.notes]
     return replace(best, decisions=(decision, *best.decisions), findings=(*best.findings, *notes))
 
@@ -78,7 +76,7 @@ def _with(choice: engines.Choice, checkpoint: Checkpoint, options: Options, mach
     except SparkserveError as error:
         if options.draft or given.settings.draft_model:
             raise
-        notes.append(Finding("note", "no-draft", f"The known draft is left out. {error.message}", error.fix))
+        notes.append(drafts.left_out(error))
     request = Request(
         context=options.context,
         users=options.users,
@@ -103,7 +101,7 @@ def _require_only_flags(given: Given) -> None:
 
 def _merit(plan: Plan) -> tuple[int, int, int]:
     misunderstood = sum(finding.code == "unknown-flag" for finding in plan.findings)
-    return misunderstood, _VERDICTS.index(plan.verdict), -(plan.effective.context or 0)
+    return misunderstood, VERDICTS.index(plan.verdict), -(plan.effective.context or 0)
 
 
 def _why_engine(best: Plan, made: list[Plan], options: Options) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sparkserve import disk
-from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, Site
+from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, Site, url_for
 from sparkserve.core.errors import InputError
 from sparkserve.core.plan import Plan
 from sparkserve.resolve import nodes
@@ -25,6 +25,11 @@ def local(plan: Plan, options: Options) -> Site:
         port=wanted_port(plan, options) or DEFAULT_PORT,
         head=options.cluster[0].address if options.cluster else nodes.HEAD if nodes.count(plan) > 1 else None,
     )
+
+
+def url(plan: Plan, site: Site) -> str:
+    plain = url_for(site.host, site.port)
+    return plain.replace("http", "https", 1) if plan.given.value("--ssl-certfile") else plain
 
 
 def wanted_port(plan: Plan, options: Options) -> int | None:

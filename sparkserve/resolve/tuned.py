@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparkserve.core.finding import Finding
-from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.core.plan import VERDICTS, Decision, Facts, Plan, Request
 from sparkserve.core.settings import DRAFT_SETTINGS, SETTING_NAMES
 from sparkserve.planning import planner
 from sparkserve.resolve import learned
@@ -16,7 +16,6 @@ from sparkserve.store import tunings
 from sparkserve.store.tunings import Circumstances, Winner
 
 SOURCE = "measured here"
-_VERDICTS = ("fits", "tight", "no")
 _on_trial: ContextVar[Mapping[str, Any] | None] = ContextVar("on_trial", default=None)
 
 
@@ -57,7 +56,7 @@ def in_force(made: Plan) -> set[str]:
 def is_no_worse(made: Plan, plain: Plan) -> bool:
     shorter = (made.effective.context or 0) < (plain.effective.context or 0)
     wider = made.settings.gpus > plain.settings.gpus
-    return not shorter and not wider and _VERDICTS.index(made.verdict) <= _VERDICTS.index(plain.verdict)
+    return not shorter and not wider and VERDICTS.index(made.verdict) <= VERDICTS.index(plain.verdict)
 
 
 def circumstances(plain: Plan, options: Options) -> Circumstances:

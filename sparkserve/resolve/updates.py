@@ -13,7 +13,7 @@ from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
-from sparkserve.resolve import entries, machines, models, pinned, plans, subjects
+from sparkserve.resolve import drafts, entries, machines, models, pinned, plans, subjects
 from sparkserve.resolve.options import Options
 from sparkserve.resolve.pinned import Resolved
 from sparkserve.resolve.subjects import Role, Subject
@@ -80,7 +80,7 @@ def _update(subject: Subject, values: Mapping[str, Any], move: bool) -> Update:
         except SparkserveError as error:
             if role != "known draft":
                 raise
-            findings.append(Finding("note", "no-draft", f"The known draft is left out. {error.message}", error.fix))
+            findings.append(drafts.left_out(error))
     for step in steps:
         findings += [*step.new.notes, *(step.changes.new.findings if step.changes else ())]
     moves = {pins.key(step.repo): step.new for step in steps if move and (step.moves or not step.old)}

@@ -20,6 +20,14 @@ def begin(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
 
+def tail(path: Path, count: int) -> bytes:
+    """Empty where there is no log."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - count, 0))
+        return file.read()
+    return b""
+
+
 class Mask:
     """Hides secrets in a stream, wherever its pieces happen to end."""
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sparkserve.core.command import Command, Site, is_secret, url_for
+from sparkserve.core.command import Command, Site, is_secret
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.plan import Plan
 from sparkserve.core.release import Install
@@ -32,8 +32,7 @@ class Launch:
 
     @property
     def url(self) -> str:
-        url = url_for(self.site.host, self.site.port)
-        return url.replace("http", "https", 1) if self.plan.given.value("--ssl-certfile") else url
+        return sites.url(self.plan, self.site)
 
     @property
     def secrets(self) -> list[str]:
@@ -47,9 +46,13 @@ class Launch:
         return portable.start_seconds(self.plan)
 
     @property
+    def install(self) -> Install | None:
+        """An engine in an image is not installed here."""
+        return None if self.image else self.plan.facts.release.install
+
+    @property
     def environment(self) -> dict[str, str]:
-        install = None if self.image else self.plan.facts.release.install
-        return environment_for(install, {**self.command.env, **self.command.secret_env})
+        return environment_for(self.install, {**self.command.env, **self.command.secret_env})
 
 
 def environment_for(install: Install | None, variables: Mapping[str, str]) -> dict[str, str]:
@@ -70,10 +73,10 @@ def prepare(plan: Plan, options: Options) -> Launch:
     command = containers.inside(plan, site) if options.image else plan.facts.engine.command(plan, site)
     command, key, files = exposure.keyed(plan, command, servers.key_file_of(name))
     prepared = Launch(name, plan, site, command, floor_bytes=floor(plan, options), key=key, private_files=files)
-    return _contained(prepared, options.image) if options.image else prepared
+    return contained(prepared, options.image) if options.image else prepared
 
 
-def _contained(prepared: Launch, image: str) -> Launch:
+def contained(prepared: Launch, image: str) -> Launch:
     # A name of its own, so that removing it can never hit a container that someone else started.
     tool, name = images.tool(), f"sparkserve-{sites.slug(prepared.name)}-{os.urandom(3).hex()}"
     container = containers.around(prepared.command, prepared.plan, prepared.site, image, name)

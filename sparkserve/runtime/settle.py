@@ -1,8 +1,10 @@
-"""Waits for memory that a stopped engine is still giving back, which on unified memory outlasts its processes."""
+"""Waits until a GPU's free memory can be trusted: no other engine is starting, and none is still giving memory back."""
 
+import contextlib
 import time
 from collections.abc import Callable
 
+from sparkserve import disk
 from sparkserve.core.plan import Plan
 from sparkserve.core.units import MIB
 from sparkserve.planning import policy
@@ -15,8 +17,14 @@ _RECENT_SECONDS = 180
 _RISE_BYTES = 256 * MIB
 
 
+def turn(plan: Plan, on_wait: Callable[[], None]) -> contextlib.AbstractContextManager[bool]:
+    """Engines size themselves by the memory that is free, so only one may start at a time. Yields whether we waited."""
+    machine = plan.facts.machine
+    return disk.locked("starting", on_wait) if machine.gpus and machine.detected else contextlib.nullcontext(False)
+
+
 def for_plan(plan: Plan, options: Options, on_wait: Callable[[], None]) -> bool:
-    """True if more memory is free than the plan was made for."""
+    """True if more memory is free than the plan was made for. Unified memory outlasts its processes."""
     machine = plan.facts.machine
     if not machine.gpus or not machine.detected or options.hardware or options.free_memory is not None:
         return False

@@ -18,9 +18,8 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.plan import Plan
 from sparkserve.resolve import nodes
 from sparkserve.resolve.options import Options
-from sparkserve.runtime import client, diagnosis, journal, launch, logs
+from sparkserve.runtime import client, endings, journal, launch, logs
 from sparkserve.runtime.cluster import leader, ranks
-from sparkserve.runtime.diagnosis import Failure
 from sparkserve.runtime.launch import Launch
 from sparkserve.store import servers
 from sparkserve.store.servers import Server
@@ -36,7 +35,8 @@ class Running:
     def __init__(self, launch: Launch, server: Server, keeper: "subprocess.Popen[bytes]") -> None:
         self.launch = launch
         self.server = server
-        self.log = logs.Reader(server.log, launch.plan.facts.engine)
+        self._engine = launch.plan.facts.engine
+        self.log = logs.Reader(server.log, self._engine)
         self.client = client.Client(launch.url, launch.key)
         self._keeper = keeper
         self._heard: dict[str, Any] = {}
@@ -52,7 +52,7 @@ class Running:
             if (left := deadline - time.monotonic()) <= 0:
                 message = f"{self.server.name} was not ready within {timeout:.0f} s; it was still {self.log.phase}."
                 fix = f"Allow longer with --timeout, or read {self.server.log}"
-                raise self._explained(SparkserveError(message, fix, code="timeout"))
+                raise endings.explained(SparkserveError(message, fix, code="timeout"), self.server, self._engine)
             if self.client.is_healthy(min(left, _HEALTH_SECONDS)):
                 break
             if self._has_ended(_POLL_SECONDS):
@@ -64,7 +64,7 @@ class Running:
             self.client.ask(route, body | limit, max(deadline - time.monotonic(), 1))
         except SparkserveError as error:
             self.require_alive(after_seconds=2)
-            raise self._explained(error) from None
+            raise endings.explained(error, self.server, self._engine) from None
         self.require_alive()  # or else it was something else that answered
 
     def require_alive(self, after_seconds: float = 0) -> None:
@@ -119,45 +119,9 @@ class Running:
             self._heard |= json.loads(self._keeper.stdout.readline() or b'{"ended": "lost"}')
         return "ended" in self._heard
 
-    def _explained(self, error: SparkserveError) -> SparkserveError:
-        """For an engine that is alive but of no use: the same error, with its cause if the log holds a known one."""
-        causes = diagnosis.of_file(self.server.log, self.launch.plan.facts.engine)
-        known = [cause for cause in causes if cause.level == "error" and cause.code != diagnosis.UNKNOWN]
-        error = Failure(error.message, known, self.server.log, code=error.code) if known else error
-        return self._with_other_logs(error, self.server.log)
-
     def _failure(self) -> SparkserveError:
-        name, engine, log = self.server.name, self.launch.plan.facts.engine, self.server.log
-        node, title = self._heard.get("node"), engine.title
-        if self.server.hosts:
-            title += f" on the node {node or self.server.hosts[0]}"
-            log = servers.node_log(log, node) if node else log
-        if self._heard["ended"] == "stopped":
-            return SparkserveError(f"{name} was stopped before it was ready.", "Start it again.", code="stopped")
-        if self._heard["ended"] == "unlinked":
-            message = f"{name} lost the node {node}: {self._heard['reason']}. Every rank stops."
-            fix = f"Check the cable, and: ssh {node} true. That node's log is {log}"
-            return SparkserveError(message, fix, code="node-lost")
         self.log.catch_up()
-        causes = diagnosis.of_file(log, engine, died=True)
-        if self._heard["ended"] == "guard":
-            doing = "serving" if self.server.state == "ready" else self.log.phase
-            headline = f"{title} was killed while {doing}, to keep the host from freezing:"
-            causes.sort(key=lambda cause: cause.code != "memory-guard")
-            return Failure(headline, causes, log, code="memory-guard")
-        ending = "failed" if self._heard["ended"] == "failed" else _ending(self._heard.get("code"))
-        headline = f"{title} {ending} while serving {name}:"
-        failure = Failure(headline, causes, log, code="engine-died")
-        return failure if self._heard.get("code", 0) < 0 else self._with_other_logs(failure, log)
-
-    def _with_other_logs(self, error: SparkserveError, read: Path) -> SparkserveError:
-        """The rank that fails first is not always the one at fault."""
-        for rank, host in enumerate(self.server.hosts):
-            log = servers.node_log(self.server.log, host) if rank else self.server.log
-            causes = diagnosis.of_file(log, self.launch.plan.facts.engine) if log != read and log.exists() else []
-            if cause := next((each for each in causes if each.level == "error"), None):
-                error.message += f"\nThe node {host} logged, in {log}:\n  {cause.evidence}"
-        return error
+        return endings.failure(self.server, self._engine, self._heard, self.log.phase)
 
 
 @contextlib.contextmanager
@@ -214,12 +178,6 @@ def stop(targets: list[Server]) -> None:
         time.sleep(_POLL_SECONDS / 2)
 
 
-def _ending(code: int | None) -> str:
-    if code is None:
-        return "lost its keeper"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-
-
 def _record(prepared: Launch) -> Server:
     facts = prepared.plan.facts
     snapshot = facts.checkpoint.snapshot
@@ -230,7 +188,8 @@ def _record(prepared: Launch) -> Server:
         port=int(prepared.site.port),
         model=snapshot.repo or str(snapshot.folder),
         commit=snapshot.commit,
-        engine=facts.engine_label,
+        engine=facts.engine.name,
+        engine_version=facts.release.version,
         started=time.time(),
     )
 

@@ -1,10 +1,16 @@
-"""Keeps this release away from files that a later one wrote."""
+"""Reads what was stored, and keeps this release away from files that a later one wrote."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
 
-from sparkserve import __version__
+import msgspec
+
+from sparkserve import __version__, disk
 from sparkserve.core.errors import InputError
+
+T = TypeVar("T")
 
 
 def require_known(document: Mapping[str, object], newest: int, path: Path) -> None:
@@ -15,3 +21,16 @@ def require_known(document: Mapping[str, object], newest: int, path: Path) -> No
             "Upgrade sparkserve. The file was left as it is.",
             code="newer-format",
         )
+
+
+def read_state(path: Path, kind: type[T], newest: int) -> T:
+    """A file that is missing or damaged reads as empty, which only costs what it knew."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        document = msgspec.json.decode(path.read_bytes(), type=dict)
+        require_known(document, newest, path)
+        return msgspec.convert(document, kind)
+    return kind()
+
+
+def write_state(path: Path, state: object) -> None:
+    disk.write(path, msgspec.json.format(msgspec.json.encode(state)), 0o600)

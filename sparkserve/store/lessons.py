@@ -1,11 +1,8 @@
 """What starts on this machine showed, in a file for each checkpoint, GPU and engine release."""
 
-import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from sparkserve import disk
 from sparkserve.core.plan import Facts
@@ -40,15 +37,9 @@ def path_of(facts: Facts) -> Path:
 
 
 def read(facts: Facts) -> Lesson:
-    """A damaged file only costs what it knew."""
-    path = path_of(facts)
-    with contextlib.suppress(OSError, msgspec.DecodeError):
-        document = msgspec.json.decode(path.read_bytes(), type=dict)
-        formats.require_known(document, _VERSION, path)
-        return msgspec.convert(document, Lesson)
-    return Lesson()
+    return formats.read_state(path_of(facts), Lesson, _VERSION)
 
 
 def write(facts: Facts, lesson: Lesson) -> None:
     about = f"{facts.checkpoint.snapshot.label} on {facts.machine.name} with {facts.engine_label}"
-    disk.write(path_of(facts), msgspec.json.format(msgspec.json.encode(replace(lesson, about=about))), 0o600)
+    formats.write_state(path_of(facts), replace(lesson, about=about))

@@ -7,9 +7,9 @@ reader, and is stopped by writing to it, so no pid is ever trusted or signalled.
 import contextlib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -25,6 +25,7 @@ class Server:
     port: int
     model: str
     engine: str
+    engine_version: str
     commit: str | None = None
     state: Literal["starting", "ready"] = "starting"
     started: float = 0
@@ -43,6 +44,13 @@ class Server:
     @property
     def log(self) -> Path:
         return log_of(self.name)
+
+    @property
+    def engine_label(self) -> str:
+        return f"{self.engine} {self.engine_version}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "version"} | {"log": str(self.log)}
 
 
 def lock() -> contextlib.AbstractContextManager[bool]:
@@ -108,6 +116,20 @@ def unknown(name: str) -> InputError:
     names = [server.name for server in running()]
     fix = suggest(name, names) if names else "None is running. Start one with: sparkserve up MODEL"
     return InputError(f"No server is called {name}.", fix, code="no-such-server")
+
+
+def find_log(name: str | None) -> Path:
+    """Of a server that has ended too. With no name, the latest."""
+    if name is None:
+        paths = [server.log for server in sorted(running(), key=lambda s: s.started)] or logs()
+        if not paths:
+            raise InputError("There is no log yet.", "Start a server with: sparkserve up MODEL")
+        return paths[-1]
+    server = named(name)
+    for path in [server.log] if server else [log_of(name), log_of(Path(name).name)]:
+        if path.exists():
+            return path
+    raise unknown(name)
 
 
 def log_of(name: str) -> Path:

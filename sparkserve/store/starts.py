@@ -1,10 +1,7 @@
 """How long the latest starts took, in a file for each checkpoint, GPU and engine release."""
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
-
-import msgspec
 
 from sparkserve import disk
 from sparkserve.core.plan import Facts
@@ -31,16 +28,12 @@ class _History:
 
 
 def read(facts: Facts) -> tuple[Start, ...]:
-    """The newest last. A damaged file only costs what it knew."""
-    with contextlib.suppress(OSError, msgspec.DecodeError):
-        document = msgspec.json.decode(_path(facts).read_bytes(), type=dict)
-        formats.require_known(document, _VERSION, _path(facts))
-        return msgspec.convert(document, _History).starts
-    return ()
+    """The newest last."""
+    return formats.read_state(_path(facts), _History, _VERSION).starts
 
 
 def add(facts: Facts, start: Start) -> None:
-    disk.write(_path(facts), msgspec.json.encode(_History((*read(facts), start)[-_KEPT:])), 0o600)
+    formats.write_state(_path(facts), _History((*read(facts), start)[-_KEPT:]))
 
 
 def _path(facts: Facts) -> Path:

@@ -1,11 +1,8 @@
 """What `tune` tried and what won, in a file for each checkpoint, GPU and engine release."""
 
-import contextlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
-
-import msgspec
 
 from sparkserve import disk
 from sparkserve.core.plan import Facts
@@ -75,7 +72,7 @@ def outdated(facts: Facts) -> Tuning | None:
 
 def write(facts: Facts, tuning: Tuning) -> None:
     about = f"{facts.checkpoint.snapshot.label} with {facts.engine_label}"
-    disk.write(path_of(facts), msgspec.json.format(msgspec.json.encode(replace(tuning, about=about))), 0o600)
+    formats.write_state(path_of(facts), replace(tuning, about=about))
 
 
 def forget(facts: Facts) -> None:
@@ -86,9 +83,4 @@ def forget(facts: Facts) -> None:
 
 
 def _read(path: Path) -> Tuning:
-    """A damaged file only costs what it knew."""
-    with contextlib.suppress(OSError, msgspec.DecodeError):
-        document = msgspec.json.decode(path.read_bytes(), type=dict)
-        formats.require_known(document, _VERSION, path)
-        return msgspec.convert(document, Tuning)
-    return Tuning()
+    return formats.read_state(path, Tuning, _VERSION)

@@ -35,7 +35,7 @@ def assert_serves(line, folder):
         finally:
             supervisor.stop(servers.running())
     assert "Paris" in reply.json()["choices"][0]["message"]["content"]
-    assert (process.returncode, server.engine.split()[0]) == (0, "transformers")
+    assert (process.returncode, server.engine) == (0, "transformers")
 
 
 def test_from_the_readme_a_wheel_and_git(tmp_path, monkeypatch):

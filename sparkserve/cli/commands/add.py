@@ -11,7 +11,9 @@ from sparkserve.resolve import additions
 @options.model
 @options.engine_flags
 @options.planning
-@click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable for the engine. It may be repeated.")
+@options.min_free
+@options.swapping
+@options.variables
 @options.as_json
 def command(model: str, **values: Any) -> None:
     """Write MODEL and these options to sparkserve.toml, under --name or the model's own name.
@@ -20,4 +22,4 @@ def command(model: str, **values: Any) -> None:
     """
     name, path, entry = additions.add(model, values)
     line = f"Wrote {name} to {path}. Serve it with: {shlex.join(['sparkserve', 'up', name])}"
-    output.result({"name": name, "file": str(path), "entry": entry}, [output.plain(line)])
+    output.result({"name": name, "path": str(path), "entry": entry}, [output.plain(line)])

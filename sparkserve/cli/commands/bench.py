@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from sparkserve import disk
 from sparkserve.bench import comparison, evaluation, load, subjects
 from sparkserve.bench.subjects import Subject
 from sparkserve.cli import (
@@ -42,7 +41,9 @@ Opener = Callable[[], contextlib.AbstractContextManager[Subject]]
 @click.option("--eval-args", metavar="WORDS", help="More for the harness, such as '--limit 200'.")
 @click.option("--format", "form", type=click.Choice(bench_view.FORMS), default="table", help="What to print.")
 @click.option("-o", "--output", "files", metavar="FILE", multiple=True, help="Also write a .csv, .md, .html or .json.")
-@click.option("--no-verify", is_flag=True, help="Do not check that the answers make sense.")
+@options.timeout
+@options.min_free
+@options.no_verify
 @options.force
 @options.planning
 @options.variables
@@ -84,7 +85,7 @@ def command(
                 measured.append(subject)
                 findings += _measure(subject, workload, harness)
         except SparkserveError as error:
-            findings.append(_about(name, Finding("error", error.code, error.message, error.fix)))
+            findings.append(error.finding(f"{name}: "))
             code = error.exit_code
         except KeyboardInterrupt:
             findings.append(Finding("error", "interrupted", "Interrupted; these are the results so far."))
@@ -131,7 +132,7 @@ def _started(
 ) -> Iterator[Subject]:
     providing.for_start(plan, chosen, yes=False, force=manner.force)
     with contextlib.ExitStack() as serving:
-        with disk.locked("starting") if plan.facts.machine.gpus else contextlib.nullcontext():
+        with starting.turn(plan):
             plan = starting.settled(plans.again(plan, chosen), chosen)
             measuring.require_runnable(plan, chosen, manner.force)
             output.progress(*plan_view.summary(plan), *output.finding_lines(plan.findings))

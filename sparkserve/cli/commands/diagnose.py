@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from sparkserve.cli import options, output
-from sparkserve.cli.commands import logs
 from sparkserve.core.errors import InputError
 from sparkserve.runtime import diagnosis
+from sparkserve.store import servers
 
 
 @click.command("diagnose")
@@ -28,7 +28,7 @@ def command(log: str | None) -> None:
 
 def _of_file(name: str | None) -> list[diagnosis.Cause]:
     try:
-        path = Path(name) if name and os.path.exists(name) else logs.find(name)  # noqa: PTH110 (never raises)
+        path = Path(name) if name and os.path.exists(name) else servers.find_log(name)  # noqa: PTH110 (never raises)
     except InputError as error:
         if name is None:
             raise

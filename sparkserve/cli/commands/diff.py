@@ -4,14 +4,14 @@ import click
 
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import diff
-from sparkserve.cli import diff_view, options, output
+from sparkserve.cli import completion, diff_view, options, output
 from sparkserve.core.finding import by_weight
 from sparkserve.resolve import lookups
 
 
 @click.command("diff")
-@click.argument("old")
-@click.argument("new")
+@click.argument("old", shell_complete=completion.models)
+@click.argument("new", shell_complete=completion.models)
 @options.offline
 @options.as_json
 def command(old: str, new: str, **values: Any) -> None:

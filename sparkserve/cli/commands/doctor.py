@@ -37,10 +37,7 @@ def _machine(chosen: Options) -> tuple[Finding, ...]:
     try:
         machine, broken = detect.machine(), []
     except SparkserveError as error:
-        machine, broken = (
-            detect.host(),
-            [doctor.Check("driver", (Finding("error", error.code, error.message, error.fix),))],
-        )
+        machine, broken = detect.host(), [doctor.Check("driver", (error.finding(),))]
     checks = [*broken, *doctor.everything(machine, _installs(chosen))]
     states = {check.name: min((f.level for f in check.findings), key=_STATES.index, default="ok") for check in checks}
     findings = by_weight(finding for check in checks for finding in check.findings)
@@ -51,10 +48,8 @@ def _machine(chosen: Options) -> tuple[Finding, ...]:
 
 def _installs(chosen: Options) -> list[Install]:
     """The preferred one of each engine. Their flags are not read, which takes seconds for an unknown release."""
-    engines, path = (
-        [registry.named(chosen.engine)] if chosen.engine else registry.engines().values(),
-        chosen.engine_path,
-    )
+    engines = [registry.named(chosen.engine)] if chosen.engine else registry.engines().values()
+    path = chosen.engine_path
     found = list(filter(None, (find.at(each, path) if path else next(find.installs(each), None) for each in engines)))
     if path and not found:
         raise InputError(

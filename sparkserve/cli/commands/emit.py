@@ -18,6 +18,7 @@ from sparkserve.resolve import nodes
 @click.option("--install", is_flag=True, help="systemd: put the units in place.")
 @click.option("--system", is_flag=True, help="systemd: write system units, not user units.")
 @click.option("--guard", is_flag=True, help="Run through sparkserve up, for its memory guard and output check.")
+@options.min_free
 @options.together
 @options.force
 @options.swapping

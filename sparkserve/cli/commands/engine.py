@@ -3,7 +3,6 @@ from typing import Any
 import click
 
 from sparkserve.cli import activity, options, output
-from sparkserve.core.engine import Engine
 from sparkserve.core.release import Install
 from sparkserve.engines import find, install, registry
 from sparkserve.hardware import detect
@@ -31,14 +30,15 @@ def install_engine(requirement: str) -> None:
     """Build an environment for an engine. By default it gets the newest release that sparkserve has a table for."""
     name, _, version = requirement.partition("==")
     engine = registry.named(name.strip())
-    built = with_progress(engine, version.strip() or None)
+    with activity.steps() as say:
+        built = install.install(engine, version.strip() or None, detect.machine(), say)
     output.result(_fields(built), [f"{engine.title} {built.version} is installed: {built.executable}"])
 
 
-def with_progress(engine: Engine, version: str | None) -> Install:
-    with activity.steps() as say:
-        return install.install(engine, version, detect.machine(), say)
-
-
 def _fields(found: Install) -> dict[str, Any]:
-    return {"engine": found.engine, "version": found.version, "path": str(found.executable), "found_by": found.found_by}
+    return {
+        "engine": found.engine,
+        "engine_version": found.version,
+        "path": str(found.executable),
+        "found_by": found.found_by,
+    }

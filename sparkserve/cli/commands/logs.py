@@ -18,7 +18,7 @@ from sparkserve.store import servers
 @options.as_json
 def command(name: str | None, follow: bool, node: str | None) -> None:
     """Print the engine's log, of a server that has ended too. With no NAME, the latest."""
-    first = find(name)
+    first = servers.find_log(name)
     path = _of_node(first, node) if node else first
     if output.wants_json():
         return output.result({"path": str(path), "text": path.read_text(errors="replace")}, [])
@@ -46,16 +46,3 @@ def _of_node(first: Path, host: str) -> Path:
         fix = "Name it as in --hosts. For this machine's own log, leave out --node."
         raise InputError(f"{first.stem} has no log of a node called {host}.", fix, code="no-such-node")
     return path
-
-
-def find(name: str | None) -> Path:
-    if name is None:
-        paths = [server.log for server in sorted(servers.running(), key=lambda s: s.started)] or servers.logs()
-        if not paths:
-            raise InputError("There is no log yet.", "Start a server with: sparkserve up MODEL")
-        return paths[-1]
-    server = servers.named(name)
-    for path in [server.log] if server else [servers.log_of(name), servers.log_of(Path(name).name)]:
-        if path.exists():
-            return path
-    raise servers.unknown(name)

@@ -8,7 +8,7 @@ from sparkserve.store import pins
 
 
 @click.command("outdated")
-@click.argument("models", nargs=-1, metavar="[MODEL]...")
+@options.models
 @options.planning
 @options.as_json
 def command(models: tuple[str, ...], **values: Any) -> int:

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from sparkserve.cli import options, output, plan_view, several, update_view
+from sparkserve.cli import completion, options, output, plan_view, several, update_view
 from sparkserve.cli.several import Report
 from sparkserve.core.finding import Finding
 from sparkserve.resolve import entries, subjects, updates
@@ -11,7 +11,7 @@ from sparkserve.store import pins
 
 
 @click.command("pin")
-@click.argument("models", nargs=-1, metavar="[MODEL[@COMMIT]]...")
+@click.argument("models", nargs=-1, metavar="[MODEL[@COMMIT]]...", shell_complete=completion.models)
 @click.option("--update", is_flag=True, help="Move pins to what the Hub has now, or to COMMIT.")
 @options.force
 @options.planning
@@ -31,9 +31,9 @@ def command(models: tuple[str, ...], update: bool, force: bool, **values: Any) -
             message = f"The new revision of {subject.name} does not fit or would not work, so the pin stays."
             fix = "To judge it for another machine, add --hardware. To move it all the same, add --force."
             findings = [Finding("error", "does-not-fit", message, fix), *report.findings]
-            return Report(report.fields | {"file": None}, report.lines, findings, plan_view.EXIT_CODES["no"])
+            return Report(report.fields | {"path": None}, report.lines, findings, plan_view.EXIT_CODES["no"])
         path = updates.save(made, move=update)
         lines = [output.plain(f"Pinned {step.repo} at {step.new.commit[:7]} in {path}.") for step in made.steps]
-        return Report(report.fields | {"file": str(path)}, report.lines * update + lines, report.findings)
+        return Report(report.fields | {"path": str(path)}, report.lines * update + lines, report.findings)
 
     return several.run(subjects.chosen(models, values, pinned), pin)

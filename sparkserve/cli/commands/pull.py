@@ -7,22 +7,22 @@ from sparkserve.checkpoint.reference import Repo
 from sparkserve.cli import fetching, options, output, several
 from sparkserve.cli.several import Report
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.finding import Finding
 from sparkserve.core.units import size
-from sparkserve.resolve import downloads, entries, models, pinned, subjects
+from sparkserve.resolve import downloads, drafts, entries, pinned, subjects
+from sparkserve.resolve.models import is_offline
 from sparkserve.resolve.options import Options
 from sparkserve.resolve.subjects import Role, Subject
 from sparkserve.store import pins
 
 
 @click.command("pull")
-@click.argument("names", nargs=-1, metavar="[MODEL]...")
+@options.models
 @options.planning
 @options.as_json
-def command(names: tuple[str, ...], **values: Any) -> int:
+def command(models: tuple[str, ...], **values: Any) -> int:
     """Download each MODEL and its draft as pinned, so that it starts with no network. By default, every entry."""
     locked = [] if entries.names() else pins.load(pins.lock_path())
-    return several.run(subjects.chosen(names, values, locked), _pull)
+    return several.run(subjects.chosen(models, values, locked), _pull)
 
 
 def _pull(subject: Subject) -> Report:
@@ -33,7 +33,7 @@ def _pull(subject: Subject) -> Report:
         except SparkserveError as error:
             if role != "known draft":
                 raise
-            report.findings += [Finding("note", "no-draft", f"The known draft is left out. {error.message}", error.fix)]
+            report.findings += [drafts.left_out(error)]
     report.findings += downloads.by_engine(subject.model, subject.options)
     report.exit_code = int(any(finding.level == "error" for finding in report.findings))
     return report
@@ -41,7 +41,7 @@ def _pull(subject: Subject) -> Report:
 
 def _fetch(role: Role, repo: Repo, chosen: Options, report: Report) -> None:
     snapshot = pinned.listed(pinned.of_repo(repo, chosen), chosen)
-    if models.is_offline(chosen):
+    if is_offline(chosen):
         pinned.require_whole(snapshot)
     fetched, total = fetching.fetch(snapshot), sum(file.size for file in snapshot.files.values())
     place = {"repo": str(repo), "role": role, "commit": snapshot.commit, "folder": str(snapshot.folder)}

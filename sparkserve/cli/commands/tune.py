@@ -28,6 +28,8 @@ _MOST_STREAMS = 64
 @click.option("--dry-run", is_flag=True, help="List the candidates, and start nothing.")
 @click.option("--forget", is_flag=True, help="Delete this model's trials and tuned settings, and start nothing.")
 @workloads.options(several=False, streams="1 for latency; --users, or up to 64, for throughput")
+@options.timeout
+@options.min_free
 @options.planning
 @options.variables
 @options.as_json

@@ -13,9 +13,9 @@ from sparkserve.runtime.cluster import ssh
 @click.option("-d", "--detach", is_flag=True, help="Return once the server is ready, and leave it running.")
 @click.option("--exec", "become", is_flag=True, help="Replace this process with the engine, unsupervised.")
 @click.option("-y", "--yes", is_flag=True, help="Install an engine without asking, if none is found.")
-@click.option("--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="Allowed for the start.")
-@click.option("--min-free", metavar="SIZE", help="Kill the engine when the host has less memory available than this.")
-@click.option("--no-verify", is_flag=True, help="Do not check that the answers make sense.")
+@options.timeout
+@options.min_free
+@options.no_verify
 @click.option("--hosts", metavar="A,B", help="Spread the model over these machines, this one among them, by ssh.")
 @options.together
 @options.force

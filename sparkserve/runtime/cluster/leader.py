@@ -100,7 +100,7 @@ class Leader(keeper.Keeper):
     def _correct_the_blame(self) -> None:
         """A rank whose peer died can exit sooner than the dead one's parent does, but only it complains of a peer."""
         logs = {None: self.job["log"]} | {peer["host"]: peer["log"] for peer in self.job["peers"]}
-        quiet = [node for node, log in logs.items() if not _LEFT_ALONE.search(_tail(log))]
+        quiet = [node for node, log in logs.items() if not _LEFT_ALONE.search(journal.tail(Path(log), _TAIL_BYTES))]
         if len(quiet) == 1 and quiet != [self.outcome.get("node")]:
             self.outcome = {"ended": "failed", "node": quiet[0]}
 
@@ -113,13 +113,6 @@ class Leader(keeper.Keeper):
                 link.ssh.kill()
             if self.deadline is None:
                 self.stop(keeper.STRAGGLER_SECONDS, **link.outcome, node=link.host)
-
-
-def _tail(path: str) -> bytes:
-    with contextlib.suppress(OSError), Path(path).open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-        return file.read()
-    return b""
 
 
 if __name__ == "__main__":

@@ -1,22 +1,21 @@
 """What the leader is told about the other ranks."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sparkserve.emit import containers, portable
-from sparkserve.engines import images
+from sparkserve.emit import portable
 from sparkserve.resolve import nodes, sites
 from sparkserve.resolve.nodes import Node
+from sparkserve.runtime import launch
 from sparkserve.runtime.cluster import ssh
 from sparkserve.runtime.launch import Launch
 from sparkserve.store import servers
 
 SILENCE_SECONDS = 20  # after this, both ends take the link for cut
 FOLLOWER = (  # with all that it imports, each after its own imports
-    *(f"core.{name}" for name in ("errors", "units", "command")),
+    *(f"core.{name}" for name in ("finding", "errors", "units", "command")),
     *(f"runtime.{name}" for name in ("guard", "journal", "keeper", "cluster.follower")),
 )
 
@@ -40,8 +39,5 @@ def _command(first: Launch, rank: int, cluster: Sequence[Node]) -> dict[str, Any
     if not first.image:
         env = {**portable.variables(plan), **command.env, **command.secret_env}
         return {"argv": command.argv, "env": env, "path": portable.path(plan)}
-    tool, name = images.tool(), f"sparkserve-{sites.slug(first.name)}-{os.urandom(3).hex()}"
-    container = containers.around(command, plan, site, first.image, name)
-    container = replace(container, env={"PYTHONUNBUFFERED": "1", **container.env})
-    argv, removal = containers.run_argv(container, tool), containers.removal_argv(container, tool)
-    return {"argv": argv, "env": dict(command.secret_env), "path": (), "stop_command": removal}
+    own = launch.contained(replace(first, site=site, command=command, private_files={}), first.image)
+    return {"argv": own.command.argv, "env": dict(command.secret_env), "path": (), "stop_command": own.stop_command}

@@ -50,7 +50,7 @@ def free_bytes(plan: Plan, host: str, theirs: Mapping[str, Any], ours: Mapping[s
 
 def missing_files(plan: Plan, image: str | None, host: str) -> list[str]:
     """Fails if the node has another engine, or other files under the model's names: those are never overwritten."""
-    snapshots = [each.snapshot for each in (plan.facts.checkpoint, plan.draft) if each]
+    snapshots = [each.snapshot for each in plan.checkpoints]
     paths = [str(snapshot.folder / name) for snapshot in snapshots for name in snapshot.files]
     asking = _asking(plan, image)
     ours, theirs = probe.holdings(asking, paths), ssh.ask(host, "holdings", asking, paths)

@@ -42,7 +42,7 @@ def everything(machine: Machine, installs: list[Install]) -> list[Check]:
 def for_launch(launch: Launch, detached: bool) -> list[Finding]:
     """Only what bears on this launch."""
     plan, env = launch.plan, launch.environment
-    machine, install = plan.facts.machine, plan.facts.release.install
+    machine, install = plan.facts.machine, launch.install
     if not machine.detected:
         return []
     checks = [host.leftovers(machine)] if machine.gpus else []
