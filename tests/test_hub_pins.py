@@ -159,6 +159,20 @@ def test_update_refuses_what_no_longer_fits(hub, cli, planned):
     assert f"sparkserve up {REPO}@{first[:7]}" in refused.json["findings"][0]["fix"]
 
 
+def test_update_says_what_the_plan_gives_up_and_how_to_go_back(hub, cli):
+    first, draft = publish(hub), publish(hub, DRAFT, width=64)
+    cli("add", REPO, "--draft", DRAFT)
+    cli("pin")
+    second = publish(hub, max_position_embeddings=1024)
+    publish(hub, DRAFT, width=128)
+    for words in (("outdated",), ("pin", "--update", f"model@{second}")):
+        result = cli(*words, *SPARK, "--json")
+        (loss,) = (each for each in result.json["findings"] if each["code"] == "smaller-plan")
+        assert "model fits, but its context falls from 2,048 to 1,024 tokens" in loss["message"]
+    assert loss["fix"].endswith(f"sparkserve pin --update model@{first[:7]}")
+    assert {name: pin["commit"] for name, pin in locked().items()} == {REPO: second, DRAFT: draft}
+
+
 def test_update_refuses_a_bad_export(hub, cli, tmp_path):
     publish(hub)
     cli("pin", REPO)

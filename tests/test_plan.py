@@ -55,6 +55,14 @@ def test_context_shrinks_to_the_ladder_unless_it_was_given(plan):
     assert refused.json["memory"]["weights_bytes"] > 57 * GIB
     assert "--context 24576" in refused.advice
     assert "--gpus 2" in refused.advice
+    assert "--context 49152, which turns FP8 KV on" in refused.advice
+    assert plan("dense-105b-nvfp4", "--context", "49152").json["verdict"] == "fits"
+
+
+def test_the_expected_kernel_follows_the_plans_own_variables(plan):
+    made = plan("dense-105b-nvfp4", on="dgx-spark", version="0.20.2").json
+    assert made["env"]["VLLM_NVFP4_GEMM_BACKEND"] == "marlin"
+    assert "picks Marlin" in next(each["why"] for each in made["decisions"] if each["setting"] == "gemm_backend")
 
 
 def test_fp8_kv_only_when_needed_and_enough(plan):

@@ -8,11 +8,13 @@ import click
 from sparkserve.cli import output
 from sparkserve.core.command import Command
 from sparkserve.core.plan import Decision, Plan
+from sparkserve.core.settings import SETTING_NAMES
 from sparkserve.core.units import size
 
 EXIT_CODES = {"fits": 0, "tight": 0, "no": 3}
 _VERDICT_COLOURS = {"fits": "green", "tight": "yellow", "no": "red"}
-_LONGEST_VALUE = 24
+_LONGEST_VALUE = 28
+_ORDER = ("engine", *SETTING_NAMES)
 
 
 def summary(plan: Plan) -> Iterator[str]:
@@ -21,15 +23,17 @@ def summary(plan: Plan) -> Iterator[str]:
     machine = f"{gpus} x {facts.machine.name}" if gpus > 1 else facts.machine.name
     yield f"{verdict}: {output.plain(facts.checkpoint.snapshot.label)} on {machine} with {facts.engine_label}"
     yield from _bar(plan)
-    ceiling = f"; memory bandwidth caps one stream at {plan.decode_ceiling:,.0f} tok/s" if plan.decode_ceiling else ""
+    rate = plan.decode_ceiling
+    ceiling = f"; memory bandwidth caps one stream at {rate:,.{int(rate < 10)}f} tok/s" if rate else ""
     drafted = " before the draft" if ceiling and plan.settings.speculation else ""
     held = f"{memory.max_concurrency:.1f} requests of {plan.effective.context:,} tokens fit"
     yield f"  {held}{ceiling}{drafted}."
 
 
 def decisions(plan: Plan) -> Iterator[str]:
-    """A reason that several decisions share stands once."""
-    rows = [(decision.setting, _value(decision), decision.why) for decision in plan.decisions]
+    """The variables come last. A reason that several decisions share stands once."""
+    ordered = sorted(plan.decisions, key=lambda decision: (*_ORDER, decision.setting).index(decision.setting))
+    rows = [(decision.setting, _value(plan, decision), decision.why) for decision in ordered]
     left = max((len(setting) + len(value) for setting, value, _ in rows), default=0) + 3
     for (setting, value, why), before in zip(rows, [("", "", ""), *rows], strict=False):
         label = f"  {setting} {click.style(value, bold=True)}{' ' * (left - len(setting) - len(value) - 1)}"
@@ -53,13 +57,15 @@ def command_lines(command: Command) -> Iterator[str]:
     yield line
 
 
-def _value(decision: Decision) -> str:
+def _value(plan: Plan, decision: Decision) -> str:
     value = decision.value
-    if isinstance(value, dict):
-        value = ",".join(map(str, value.values()))
-    text = output.plain(
-        {True: "on", False: "off", None: "off"}[value] if value is None or type(value) is bool else str(value)
-    )
+    if decision.setting == "draft_model" and plan.draft:
+        value = plan.draft.name.rpartition("/")[2]
+    elif isinstance(value, dict):
+        value = ",".join(f"{key}={each}" for key, each in value.items())
+    elif value is None or isinstance(value, bool):
+        value = "on" if value else "off"
+    text = output.plain(str(value))
     return text if len(text) <= _LONGEST_VALUE else f"...{text[3 - _LONGEST_VALUE :]}"
 
 

@@ -38,7 +38,7 @@ def claim(facts: Facts, request: Request, effective: Settings, probe: Memory, di
         limit, why = request.memory - probe.outside_bytes, f"You asked for {size(request.memory)}."
     elif machine.shares_host_memory:
         limit = int(min(_UNIFIED_SHARE * machine.total_bytes, free - machine.host_reserve_bytes)) - probe.outside_bytes
-        why = f"The most that is safe: the host keeps {size(free - limit - probe.outside_bytes)}."
+        why = f"The most that is safe: the host keeps at least {size(free - limit - probe.outside_bytes)}."
     else:
         share = _DISCRETE_MOST if request.memory == "max" else _DISCRETE_SHARE
         usable = min(base, free)
@@ -59,7 +59,7 @@ def claim(facts: Facts, request: Request, effective: Settings, probe: Memory, di
     if modest:
         steps = min(steps, math.ceil((need - probe.outside_bytes) / base * scale))
     fraction = min(max(steps, 1), scale) / scale
-    return Decision("memory_fraction", fraction, f"{why} It counts from {engine.fraction_of}.", POLICY)
+    return Decision("memory_fraction", fraction, f"{why} The fraction is of {engine.fraction_of}.", POLICY)
 
 
 def compilers(facts: Facts, memory: Memory) -> Decision:

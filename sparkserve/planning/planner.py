@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.plan import Decision, Facts, Plan, Request
@@ -101,20 +102,23 @@ def _try(facts: Facts, request: Request, advice: str) -> str | None:
 def _alternatives(facts: Facts, request: Request, made: Plan) -> Iterator[tuple[str, Request]]:
     given, context = request.given, made.effective.context
 
-    def without(*names: str) -> Request:
-        return replace(request, given=replace(given, settings=replace(given.settings, **dict.fromkeys(names))))
+    def with_settings(**changes: Any) -> Request:
+        return replace(request, given=replace(given, settings=replace(given.settings, **changes)))
 
     if request.context or given.settings.context:
-        yield "--context {context}", replace(without("context"), context=None)
+        yield "--context {context}", replace(with_settings(context=None), context=None)
+        if made.settings.kv_cache_dtype and not (given.settings.kv_cache_dtype or facts.checkpoint.quantization.kv):
+            smaller = with_settings(context=None, kv_cache_dtype=made.settings.kv_cache_dtype)
+            yield "--context {context}, which turns FP8 KV on", replace(smaller, context=None)
     if not made.effective.kv_cache_dtype:
         yield f"FP8 KV, which --context {context} turns on", replace(request, context=context)
     if made.settings.speculation:
-        undrafted = without("speculation", "draft_model", "draft_tokens")
+        undrafted = with_settings(speculation=None, draft_model=None, draft_tokens=None)
         yield "--draft off", replace(undrafted, draft="off", context=context)
     if facts.checkpoint.weights.vision and not made.settings.text_only:
         yield "--text-only", replace(request, text_only=True, context=context)
     if request.memory or given.settings.memory_fraction or given.settings.kv_cache_bytes:
-        free_choice = replace(without("memory_fraction", "kv_cache_bytes"), memory=None)
+        free_choice = replace(with_settings(memory_fraction=None, kv_cache_bytes=None), memory=None)
         yield "leaving the amount of memory to sparkserve", free_choice
 
 

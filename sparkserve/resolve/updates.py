@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -74,9 +75,10 @@ def save(update: Update, *, move: bool) -> Path:
 def _update(subject: Subject, values: Mapping[str, Any], move: bool) -> Update:
     steps: list[Step] = []
     findings: list[Finding] = []
+    is_aimed = "@" in subject.name and subject.name not in entries.names()  # then the draft stays where it is
     for role, repo in subject.repos.items():
         try:
-            steps.append(_step(subject, role, repo, move))
+            steps.append(_step(subject, role, repo, move and (role == "model" or not is_aimed)))
         except SparkserveError as error:
             if role != "known draft":
                 raise
@@ -84,7 +86,12 @@ def _update(subject: Subject, values: Mapping[str, Any], move: bool) -> Update:
     for step in steps:
         findings += [*step.new.notes, *(step.changes.new.findings if step.changes else ())]
     moves = {pins.key(step.repo): step.new for step in steps if move and (step.moves or not step.old)}
-    return Update(subject, tuple(steps), _plans(subject, moves, values) if moves else {}, tuple(findings))
+    held = replace(subject, name=subject.name.partition("@")[0], repos={step.role: step.repo for step in steps})
+    affected = _affected(held if is_aimed else subject, moves, values) if moves else []
+    made = {each.name: _plan(each, moves) for each in affected}
+    if olds := {pins.key(step.repo): step.old for step in steps if step.old and step.changes}:
+        findings += [finding for each in affected for finding in _losses(each, olds, made[each.name])]
+    return Update(subject, tuple(steps), made, tuple(findings))
 
 
 def _step(subject: Subject, role: Role, repo: Repo, move: bool) -> Step:
@@ -121,11 +128,25 @@ def _held_name(subject: Subject, repo: Repo, commit: str) -> Repo:
     return held
 
 
-def _plans(subject: Subject, moves: Mapping[str, Resolved], values: Mapping[str, Any]) -> dict[str, Plan]:
+def _affected(subject: Subject, moves: Mapping[str, Resolved], values: Mapping[str, Any]) -> list[Subject]:
     """Entries that name the same repo share its pin, so each of them is judged."""
-    sharing = [subjects.one(name, values) for name in entries.names() if name != subject.name.partition("@")[0]]
-    affected = [subject, *(other for other in sharing if other.keys & moves.keys())]
-    return {each.name: _plan(each, moves) for each in affected}
+    sharing = [subjects.one(name, values) for name in entries.names() if name != subject.name]
+    return [subject, *(other for other in sharing if other.keys & moves.keys())]
+
+
+def _losses(subject: Subject, olds: Mapping[str, Resolved], new: Plan) -> Iterator[Finding]:
+    """A larger revision may fit only because the plan gives things up for it."""
+    with contextlib.suppress(SparkserveError):
+        old = _plan(subject, olds)
+        was, now = old.effective.context or 0, new.effective.context or 0
+        lost = [f"its context falls from {was:,} to {now:,} tokens"] * (now < was)
+        lost += ["it loses its draft"] * bool(old.settings.speculation and not new.settings.speculation)
+        if lost and "no" not in (old.verdict, new.verdict):
+            message = f"At the new revision {subject.name} fits, but {' and '.join(lost)}."
+            commit = old.facts.checkpoint.snapshot.commit or ""
+            back = shlex.join(["sparkserve", "pin", "--update", f"{subject.name.partition('@')[0]}@{commit[:7]}"])
+            has_moved = commit and commit != new.facts.checkpoint.snapshot.commit
+            yield Finding("warning", "smaller-plan", message, f"The way back is: {back}" if has_moved else "")
 
 
 def _plan(subject: Subject, moves: Mapping[str, Resolved]) -> Plan:
