@@ -46,7 +46,7 @@ def claim(facts: Facts, request: Request, effective: Settings, probe: Memory, di
         why = f"{limit / usable:.0%} of the {size(free)} that is free."
     modest = machine.shares_host_memory and request.memory is None and need - probe.outside_bytes < limit
     if modest:
-        why = f"Only what it needs, {size(need)}, since the memory is the host's too."
+        why = f"Only what it needs, {size(need)}, since the host shares it."
 
     if not machine.gpus:
         pool = min(limit, need if modest else limit) - fixed + probe.outside_bytes
@@ -59,7 +59,7 @@ def claim(facts: Facts, request: Request, effective: Settings, probe: Memory, di
     if modest:
         steps = min(steps, math.ceil((need - probe.outside_bytes) / base * scale))
     fraction = min(max(steps, 1), scale) / scale
-    return Decision("memory_fraction", fraction, f"{why} The fraction is of {engine.fraction_of}.", POLICY)
+    return Decision("memory_fraction", fraction, f"{why} A fraction of {engine.fraction_of}.", POLICY)
 
 
 def compilers(facts: Facts, memory: Memory) -> Decision:

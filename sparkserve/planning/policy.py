@@ -123,9 +123,9 @@ class _Search:
         if users:
             most, why = users, "One for each user."
         elif point.draft or machine.shares_host_memory:
-            most, why = _FEW_SEQUENCES, "More cost memory and gain little with a draft or on shared memory."
+            most, why = _FEW_SEQUENCES, "With a draft or on shared memory, more would take room and gain little."
         else:
-            most, why = _MOST_SEQUENCES, "More cost memory for sampling and CUDA graphs, and are seldom used."
+            most, why = _MOST_SEQUENCES, "More would take room for sampling and CUDA graphs, and seldom be used."
         yield Decision("sequences", most, why, YOU if users else POLICY)
         if self.facts.checkpoint.shape.state and not self.request.given.settings.sequences:
             for count in itertools.dropwhile(lambda count: count >= most, (512, 256, 128, 64, 32, 16, 8, 4)):

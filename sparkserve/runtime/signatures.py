@@ -1,4 +1,4 @@
-"""The known failures of profiles/failures. docs/troubleshooting.md explains each key."""
+"""The known failures of profiles/failures. docs/extending.md explains each key."""
 
 import functools
 import re

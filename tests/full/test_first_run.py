@@ -1,4 +1,4 @@
-"""A new user's first command, installed each way, with the real demo engine and the real model."""
+"""The README's commands, and the first one installed each way, with the real demo engine and the real model."""
 
 import os
 import re
@@ -41,9 +41,12 @@ def assert_serves(line, folder):
 def test_from_the_readme_a_wheel_and_git(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.base_prefix, 'bin')}:{os.defpath}")
     shell(f"git clone -q '{ROOT}' clone")
-    first = re.search(r"```sh\n(.+?)\n```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    first, tests, tour = re.findall(r"```sh\n(.+?)\n```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert TEST_MODEL in first
     assert_serves(first, tmp_path / "clone")
+    shell(tests, cwd="clone")
+    said = shell(f"set -e\n{tour.replace(' && ', '; ')}", cwd="clone", stdout=subprocess.PIPE, text=True).stdout
+    assert all(part in said for part in ("is intact", "is up to date", "chat is ready", "decode", "shows no failure"))
 
     shell(f"'{sys.executable}' -m build -q -o dist clone")
     shutil.rmtree(tmp_path / "clone")
