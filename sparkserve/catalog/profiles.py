@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from sparkserve import disk
 from sparkserve.catalog import documents, folders
 from sparkserve.catalog.plugins import PluginWarning
 from sparkserve.core.errors import InputError
@@ -42,6 +43,14 @@ def load(kind: str, schema: str | None = None) -> Iterator[tuple[Path, dict[str,
 
 
 def rulebook() -> Rulebook:
+    """Kept on disk while it has only shipped files. Others may have something to warn of at each reading."""
+    found = [*paths("families"), *paths("rules")]
+    if not all(path.is_relative_to(folders.shipped("profiles")) for path in found):
+        return _rulebook()
+    return disk.cached("rules", [(str(path), path.stat().st_mtime_ns) for path in found], Rulebook, _rulebook)
+
+
+def _rulebook() -> Rulebook:
     rules: list[Rule] = []
     renames: list[Rename] = []
     drafts: dict[str, str] = {}

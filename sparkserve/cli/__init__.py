@@ -1,5 +1,6 @@
 """The command line: a thin module per command, each imported only when it is used."""
 
+import gc
 import importlib
 import keyword
 import signal
@@ -90,4 +91,8 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    # Imports make many objects and little garbage. Collecting it, on the way and at exit, is a tenth of a plan's time.
+    gc.set_threshold(100_000)
+    code = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

@@ -1,12 +1,14 @@
 """The JSON form of a plan and of a check, for the command line and the Python API alike."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sparkserve.core.command import Command
 from sparkserve.core.finding import SCHEMA
 from sparkserve.core.plan import Plan
-from sparkserve.resolve.checks import Checked
+
+if TYPE_CHECKING:  # a plan need not load the reader of scripts
+    from sparkserve.resolve.checks import Checked
 
 
 def of_plan(plan: Plan, command: Command) -> dict[str, Any]:
@@ -39,6 +41,6 @@ def of_plan(plan: Plan, command: Command) -> dict[str, Any]:
     }
 
 
-def of_check(checked: Checked) -> dict[str, Any]:
+def of_check(checked: "Checked") -> dict[str, Any]:
     """The verdict and memory are of the command as typed; `argv` and `env` are the corrected one."""
     return of_plan(checked.typed, checked.command) | {"corrected_verdict": checked.corrected.verdict}
