@@ -263,6 +263,12 @@ def test_bad_options(cli, model, words, named):
     assert named in result.advice
 
 
+def test_a_snapshot_given_as_a_folder_goes_by_its_repo(cli, tmp_path):
+    folder = checkpoints.write(tmp_path / "models--org--small" / "snapshots" / ("a" * 40))
+    assert cli("plan", folder, "--hardware", "h100", "--json").flags["--served-model-name"] == "org/small"
+    assert cli("add", folder, "--json").json["name"] == "small"
+
+
 def test_python_api(cli, model):
     options = {"hardware": "h100", "context": "1K", "args": ["--seed", 7]}
     made = sparkserve.plan(model(), **options)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from sparkserve.cli import output
 from sparkserve.core.units import size
 
+_QUIET_SECONDS = 2  # between the lines of a transfer, where there is no terminal
+
 
 @contextlib.contextmanager
 def steps() -> Iterator[Callable[[str], None]]:
@@ -52,13 +54,15 @@ def transfer(title: str, total: int) -> Iterator[Callable[[int], None]]:
             task = bar.add_task(title, total=total)
             yield lambda count: bar.advance(task, count)
         return
-    done, lock = 0, threading.Lock()
+    done, told, lock = 0, time.monotonic(), threading.Lock()
 
     def advance(count: int) -> None:
-        nonlocal done
+        nonlocal done, told
         with lock:
             before, done = done, done + count
-            if total and 10 * done // total > 10 * before // total and done <= total:
+            is_step = total and 10 * done // total > 10 * before // total and done <= total
+            if is_step and (done == total or time.monotonic() - told > _QUIET_SECONDS):
+                told = time.monotonic()
                 output.progress(f"  {done / total:4.0%}  {size(done)}")
 
     output.progress(f"{title} ({size(total)})")

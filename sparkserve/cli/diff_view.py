@@ -60,9 +60,10 @@ def lines(diff: Diff) -> Iterator[str]:
     yield ""
     before, after = contents.bytes_by_dtype(old), contents.bytes_by_dtype(new)
     counts = contents.tensor_count(old), contents.tensor_count(new)
+    added = counts[1] - counts[0]
     amounts = {"weights": (diff.old.bytes, diff.new.bytes)}
     amounts |= {f"  {dtype}": (before.get(dtype, 0), after.get(dtype, 0)) for dtype in before | after}
-    rows = [("tensors", f"{counts[0]:,}", f"{counts[1]:,}", f"{counts[1] - counts[0]:+,}")]
+    rows = [("tensors", f"{counts[0]:,}", f"{counts[1]:,}", f"{added:+,}" if added else "")]
     rows += [(name, _amount(a), _amount(b), _signed(b - a)) for name, (a, b) in amounts.items()]
     rows.append(("integrity", _integrity(diff.old), _integrity(diff.new), ""))
     labels = [each.snapshot.label.removeprefix(f"{old.snapshot.repo}@") for each in (old, new)]

@@ -23,7 +23,15 @@ class Snapshot:
 
     @property
     def name(self) -> str:
-        return self.repo or self.folder.name
+        """A snapshot of the Hub cache goes by its repo, even when it was given as a folder."""
+        cached = self.repo_folder and self.repo_folder.name.removeprefix("models--").replace("--", "/")
+        return self.repo or cached or self.folder.name
+
+    @property
+    def repo_folder(self) -> Path | None:
+        """Of a snapshot in the Hub cache."""
+        top = self.folder.parent.parent
+        return top if self.folder.parent.name == "snapshots" and top.name.startswith("models--") else None
 
     @property
     def label(self) -> str:

@@ -112,10 +112,8 @@ def _mounts(plan: Plan) -> tuple[str, ...]:
 
 def _holding(snapshot: Snapshot) -> Iterator[Path]:
     """The folder, and whatever its links lead to. A snapshot's files are links into its repo's blobs."""
-    folder = snapshot.folder
-    in_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
-    yield (top := folder.parent.parent if in_cache else folder)
-    for path in (folder / name for name in snapshot.files):
+    yield (top := snapshot.repo_folder or snapshot.folder)
+    for path in (snapshot.folder / name for name in snapshot.files):
         while path.is_relative_to(top) and path.is_symlink() and path.exists():
             path = Path(os.path.normpath(path.parent / path.readlink()))
         yield path

@@ -26,9 +26,8 @@ def add(model: str, values: Mapping[str, Any]) -> tuple[str, Path, dict[str, Any
         name, entry = name or model, {**found.models[model], **_portable(entry, found.path.parent)}
     else:
         named = reference.parse(model)
-        if isinstance(named, Path):
-            files.in_folder(named)
-        name = name or (named.name if isinstance(named, Path) else named.id.rpartition("/")[2])
+        own = files.in_folder(named).name if isinstance(named, Path) else named.id
+        name = name or own.rpartition("/")[2]
         entry = _portable({"model": model if isinstance(named, Path) else str(named), **entry}, found.path.parent)
     return name, config.add(name, entry, found.path), entry
 

@@ -47,7 +47,7 @@ def _check(snapshot: Snapshot, hashes: bool, read_scales: bool) -> dict[str, lis
         return results
     checkpoint = read.checkpoint(snapshot, profiles.rulebook().config_defaults)
     results["structure"] += exports.findings(checkpoint)
-    if read_scales:
-        with activity.transfer(f"Reading the scales of {snapshot.label}", scales.total_bytes(checkpoint)) as advance:
+    if read_scales and (total := scales.total_bytes(checkpoint)):
+        with activity.transfer(f"Reading the scales of {snapshot.label}", total) as advance:
             results["scales"] = [*scales.findings(snapshot, advance)]
     return results
