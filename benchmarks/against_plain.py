@@ -5,8 +5,8 @@
 Give a dense model and an FP4 MoE. FLAGs go to every side, as `--load-format dummy` must. What only plain vLLM needs on
 this host goes in `--plain 'FLAG... NAME=VALUE...'`, once for each model. No side has a draft.
 
-Each side starts cold, with compile caches of its own, and is then timed and measured on a warm restart. Every step is
-kept in --out, so the same command goes on after a cut. Your own tuned settings are neither read nor changed.
+A side is started once to fill the compile caches, and is then timed and measured on a restart. Every step is kept in
+--out, so the same command goes on after a cut. Your own tuned settings are neither read nor changed.
 """
 
 import argparse
@@ -27,13 +27,6 @@ from support.engines import free_port
 
 NEVER_BELOW, TUNED_GOAL, RESTART_GOAL = 0.98, 1.2, 0.8
 START_SECONDS = 1800
-CACHES = (
-    "VLLM_CACHE_ROOT",
-    "TRITON_CACHE_DIR",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "FLASHINFER_WORKSPACE_BASE",
-    "CUDA_CACHE_PATH",
-)
 SPARKSERVE = [sys.executable, "-m", "sparkserve"]
 
 
@@ -51,11 +44,12 @@ class Contest:
 
     def run(self):
         sides = {}
-        for side in ("plain", "up", "tuned"):
-            if side == "tuned":
-                self.kept("tune", self.tune)
-            self.kept(f"{side}-cold", lambda side=side: self.serve(side, measure=False))
+        for side in ("plain", "up"):
+            self.kept(f"{side}-first", lambda side=side: self.serve(side, measure=False))
             sides[side] = self.kept(side, lambda side=side: self.serve(side, measure=True))
+        # The winner's trials have filled its caches. With no winner, the tuned plan is the untuned one.
+        has_won = self.kept("tune", self.tune).get("winner")
+        sides["tuned"] = self.kept("tuned", lambda: self.serve("tuned", measure=True)) if has_won else sides["up"]
         return sides
 
     def kept(self, step, do):
@@ -65,10 +59,8 @@ class Contest:
             path.write_text(json.dumps(do(), indent=2))
         return json.loads(path.read_text())
 
-    def environment(self, side):
-        caches = self.folder / ("plain-caches" if side == "plain" else "caches")
-        homes = {f"XDG_{kind}_HOME": str(self.folder / kind.lower()) for kind in ("STATE", "CONFIG")}
-        return os.environ | homes | {name: str(caches / name) for name in CACHES}
+    def environment(self):
+        return os.environ | {f"XDG_{kind}_HOME": str(self.folder / kind.lower()) for kind in ("STATE", "CONFIG")}
 
     def ours(self, verb, *words):
         where = ["--engine", "vllm", "--engine-path", self.given.engine_path, "--port", self.port, "--draft", "off"]
@@ -78,10 +70,10 @@ class Contest:
         words = ["--goal", self.given.goal, "--budget", self.given.budget, *self.sizes, "--json"]
         if self.given.goal == "throughput":
             words += ["--streams", self.given.streams.split(",")[-1]]
-        return json.loads(subprocess.check_output(self.ours("tune", *words), env=self.environment("up")))
+        return json.loads(subprocess.check_output(self.ours("tune", *words), env=self.environment()))
 
     def serve(self, side, measure):
-        env, url = self.environment(side), f"http://127.0.0.1:{self.port}"
+        env, url = self.environment(), f"http://127.0.0.1:{self.port}"
         argv = self.ours("up", "--no-verify")
         if side == "plain":
             variables = [word for word in self.needs if "=" in word and word.partition("=")[0].isupper()]
@@ -90,7 +82,7 @@ class Contest:
             env |= dict(word.split("=", 1) for word in variables)
             argv = [str(programs / "vllm"), "serve", self.model, "--host", "127.0.0.1", "--port", self.port]
             argv += [*self.flags, *(word for word in self.needs if word not in variables)]
-        with serving(argv, env, url, self.folder / f"{side}{'' if measure else '-cold'}.log") as seconds:
+        with serving(argv, env, url, self.folder / f"{side}{'' if measure else '-first'}.log") as seconds:
             bench = [*SPARKSERVE, "bench", "--url", url, "--streams", self.given.streams, *self.sizes, "--json"]
             return {"seconds": seconds, "argv": argv} | (json.loads(subprocess.check_output(bench)) if measure else {})
 
@@ -133,12 +125,10 @@ def report(contest, sides):
         for rows in zip(*(side["results"] for side in sides.values()), strict=True)
     }
     speeds, restarts = list(lines.values()), [side["seconds"] for side in sides.values()]
-    lines["first start, s"] = [contest.kept(f"{side}-cold", None)["seconds"] for side in sides]
     for title, (plain, up, tuned) in (lines | {"warm restart, s": restarts}).items():
         print(f"| {title} | {plain:.1f} | {up:.1f} | {tuned:.1f} | {up / plain:.3f} | {tuned / plain:.3f} |")
     for name, side in sides.items():
         print(*(f"\n{name}: {finding['message']}" for finding in side["findings"]), end="")
-    # With no winner the tuned side is the untuned plan, and whatever it gains is not tuning's.
     best = max(tuned / plain for plain, _, tuned in speeds) if winner else 0
     return min(up / plain for plain, up, _ in speeds), best, restarts[1] / restarts[0]
 
