@@ -171,6 +171,7 @@ def test_update_says_what_the_plan_gives_up_and_how_to_go_back(hub, cli):
         assert "model fits, but its context falls from 2,048 to 1,024 tokens" in loss["message"]
     assert loss["fix"].endswith(f"sparkserve pin --update model@{first[:7]}")
     assert {name: pin["commit"] for name, pin in locked().items()} == {REPO: second, DRAFT: draft}
+    assert f"{DRAFT} stays at {draft[:7]}" in cli("pin", "--update", f"model@{first}", *SPARK).out
 
 
 def test_update_refuses_a_bad_export(hub, cli, tmp_path):

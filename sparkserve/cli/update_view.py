@@ -38,7 +38,7 @@ def _lines(update: Update) -> Iterator[str]:
         if not step.old:
             yield f"{name} is at {commit}, and is neither pinned nor cached."
         elif not step.moves:
-            yield f"{name} is up to date at {commit}."
+            yield f"{name} {'is up to date' if step.may_move else 'stays'} at {commit}."
         else:
             yield f"{name} has moved from {step.old.commit[:7]} to {commit}."
             unread = "The two cannot be compared, since the files of one cannot be read."

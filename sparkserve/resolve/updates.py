@@ -29,6 +29,7 @@ class Step:
     repo: Repo
     old: Resolved | None
     new: Resolved
+    may_move: bool  # otherwise nobody looked for a newer commit
     changes: diff.Diff | None = None  # None if it stays, or if the old commit can no longer be read
 
     @property
@@ -101,7 +102,7 @@ def _step(subject: Subject, role: Role, repo: Repo, move: bool) -> Step:
         read.checkpoint(new, defaults)  # the size of a truncated file must not become the pinned one
     if role == "model" and repo.is_at(new.commit):
         repo = _held_name(subject, repo, new.commit)
-    step = Step(role, repo, pinned.known(repo), new)
+    step = Step(role, repo, pinned.known(repo), new, move)
     if move and step.old and step.moves and not (models.is_offline(options) and files.missing(step.old)):
         with contextlib.suppress(InputError):
             return replace(step, changes=diff.compare(step.old, new, defaults))
