@@ -16,15 +16,14 @@ if TYPE_CHECKING:
 def models(_context: object, _parameter: object, typed: str) -> list[CompletionItem]:
     """The names in sparkserve.toml and the repos in the cache; failing those, folders."""
     from sparkserve.checkpoint import cache
+    from sparkserve.core.checkpoint import repo_of
     from sparkserve.store import config
 
     names: list[str] = []
     with contextlib.suppress(SparkserveError, OSError):
         names += config.load().models
     with contextlib.suppress(OSError):
-        names += sorted(
-            path.name.removeprefix("models--").replace("--", "/") for path in cache.root().glob("models--*")
-        )
+        names += sorted(repo_of(path.name) for path in cache.root().glob("models--*"))
     return _offered(names, typed, otherwise="dir")
 
 

@@ -6,6 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 
+def repo_of(folder_name: str) -> str:
+    """The repo that a folder of the Hub cache holds."""
+    return folder_name.removeprefix("models--").replace("--", "/")
+
+
 @dataclass(frozen=True)
 class File:
     size: int
@@ -24,7 +29,7 @@ class Snapshot:
     @property
     def name(self) -> str:
         """A snapshot of the Hub cache goes by its repo, even when it was given as a folder."""
-        cached = self.repo_folder and self.repo_folder.name.removeprefix("models--").replace("--", "/")
+        cached = self.repo_folder and repo_of(self.repo_folder.name)
         return self.repo or cached or self.folder.name
 
     @property

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sparkserve.core.checkpoint import repo_of
 from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, is_secret
 from sparkserve.core.errors import InputError
 from sparkserve.core.settings import Argument, Given
@@ -16,7 +17,7 @@ from sparkserve.resolve.imports import scripts
 from sparkserve.resolve.imports.source import Source
 
 _MODEL_FLAGS = ("", "--model", "--model-path")
-_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})/?")
+_SNAPSHOT = re.compile(r".*/(models--[^/]+)/snapshots/([0-9a-f]{40})/?")
 _EXPANSION = re.compile(r"\$[({A-Za-z_]|`")
 # sparkserve's own container does what these do.
 _USUAL_OPTIONS = re.compile(
@@ -93,7 +94,7 @@ def _model(found: Invocation, given: Given, folder: Path) -> str:
         raise InputError(f"Its model{f', {model},' if model else ''} is not known without running it.", "")
     model, revision = _path(model, found, folder), given.value("--revision")
     if snapshot := _SNAPSHOT.fullmatch(model):
-        return f"{snapshot[1].replace('--', '/')}@{snapshot[2]}"
+        return f"{repo_of(snapshot[1])}@{snapshot[2]}"
     if not _is_known(model, found) or (revision and not _is_known(revision, found)):
         raise InputError(f"The folder or revision of {model} is not known without running it.", "")
     return f"{model}@{revision}" if revision and not model.startswith("/") else model
