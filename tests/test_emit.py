@@ -240,3 +240,12 @@ def test_a_plan_that_does_not_fit_is_refused_unless_forced(cli, model):
 def test_bad_input(cli, model, words, advice):
     result = cli("emit", *(model() if word == "M" else word for word in words), *SPARK, "--json")
     assert result.code == 2 and advice in result.advice
+
+
+@pytest.mark.parametrize(
+    ("host", "is_open"),
+    [("localhost", False), ("127.0.0.2", False), ("::1", False), ("::1:2", True), ("localhost2", True)],
+)
+def test_only_loopback_goes_without_a_warning(cli, model, host, is_open):
+    result = cli("emit", "shell", model(), "--hardware", "h100", "--host", host, "--json")
+    assert ("open-to-network" in result.codes) == is_open

@@ -53,6 +53,15 @@ def is_secret(variable: str) -> bool:
     return variable.upper().endswith(("_TOKEN", "_KEY", "_SECRET", "_PASSWORD"))
 
 
+def is_loopback(host: str) -> bool:
+    import ipaddress
+
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def url_for(host: str, port: int | str) -> str:
     """Where a client on the same machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": LOOPBACK, "": LOOPBACK, "::": "::1"}.get(host, host)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sparkserve.checkpoint import files
-from sparkserve.core.command import Site
+from sparkserve.core.command import Site, is_loopback
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
@@ -83,7 +83,7 @@ def findings(member: Member, made: Server, host: str, *, guard: bool) -> Iterato
         if not path.is_absolute():
             message = f"{flag} {path} is relative, and the output may run in another folder."
             yield Finding("warning", "relative-path", message, "Give the full path.")
-    if not host.startswith(("127.", "localhost", "::1")) and not any("API_KEY" in name for name in made.secrets):
+    if not is_loopback(host) and not any("API_KEY" in name for name in made.secrets):
         message = f"{member.name} will listen on {host} with no API key: anyone who can reach this machine can use it."
         yield Finding("warning", "open-to-network", message, "Add --api-key KEY after --, or leave out --host.")
     link = [name for name in made.secrets if name in (HEAD_VARIABLE, *nodes.link_variables(plan))]

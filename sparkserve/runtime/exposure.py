@@ -1,13 +1,12 @@
 """Who can reach a server: its API key, and what stays open to the network."""
 
-import ipaddress
 import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from sparkserve import disk
-from sparkserve.core.command import Command
+from sparkserve.core.command import Command, is_loopback
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding, Level
 from sparkserve.core.plan import Plan
@@ -63,7 +62,7 @@ def findings(plan: Plan, host: str, key: str | None) -> Iterator[Finding]:
     if key_from_environment() and not key:
         message = f"{engine.title} takes no API key, so {KEY_VARIABLE} protects nothing."
         yield Finding("warning", "key-ignored", message, "Keep it on 127.0.0.1, or behind a proxy that checks the key.")
-    if _is_loopback(host):
+    if is_loopback(host):
         return
     if not key:
         message = f"The server listens on {host} with no API key: anyone who can reach this machine can use it."
@@ -72,10 +71,3 @@ def findings(plan: Plan, host: str, key: str | None) -> Iterator[Finding]:
         level, routes = _OPEN_ROUTES[engine.name]
         message = f"The server listens on {host}, and {engine.title} asks for no key on {routes}."
         yield Finding(level, "open-routes", message, "On a network that you do not trust, pass only /v1 by a proxy.")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
