@@ -45,6 +45,7 @@ WORDINGS = [
     ("ImportError: libcudart.so.12: cannot open shared object file: No such file or directory", "wrong-cuda-build", "libcudart.so.12"),
     ("ImportError: /v/vllm/_C.abi3.so: undefined symbol: _ZN3c104cuda29c10_cuda_check", "torch-mismatch", "torch"),
     ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", "driver-too-old", "driver"),
+    ("RuntimeError: Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing", "forked-cuda", "METHOD=spawn"),
     ("ValueError: Model architectures ['NewForCausalLM'] are not supported for now.", "model-too-new", "Upgrade"),
     ("AssertionError: Only {'triton', 'fa4'} backends are supported on Blackwell GPUs for hybrid GDN models.", "unfit-attention", "--attention-backend triton"),
     ("ValueError: NvFp4 MoE backend 'FLASHINFER_TRTLLM' does not support the deployment configuration since", "unfit-moe-kernel", "marlin"),

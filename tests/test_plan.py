@@ -116,6 +116,23 @@ def test_text_only_saves_the_tower(plan):
     assert "--language-model-only" not in sglang.flags
 
 
+@pytest.mark.parametrize(
+    ("name", "words", "place"),
+    [
+        ("hybrid", (), {}),  # it has a vision tower
+        ("dense-8b", ("--gpus", 2), {}),
+        ("dense-8b", ("--trust-remote-code",), {}),
+        ("dense-8b", ("--", "--mm-tensor-ipc", "torch_shm"), {}),
+        ("dense-8b", (), {"on": "dgx-spark"}),
+        ("dense-8b", (), {"version": "0.35.0"}),
+    ],
+)
+def test_the_engine_is_forked_only_where_that_was_tried(plan, name, words, place):
+    variable = "VLLM_WORKER_MULTIPROC_METHOD"
+    assert plan("dense-8b", version="0.25.1").json["env"][variable] == "fork"
+    assert variable not in plan(name, *words, **{"version": "0.25.1"} | place).json["env"]
+
+
 def test_kernels_follow_the_release(plan):
     old = plan("dense-105b-nvfp4", on="dgx-spark", version="0.20.2rc1.dev53+g01b9b5af6")
     assert (old.json["env"]["VLLM_NVFP4_GEMM_BACKEND"], old.flags["--attention-backend"]) == ("marlin", "flashinfer")

@@ -143,6 +143,22 @@ def test_a_variable_is_recovered_only_if_the_user_left_it_alone(up, cli, crash, 
     assert [child["env"].get("MAX_JOBS") for child in children()] == [None, "1", "8"]
 
 
+def test_tritons_cache_stays_in_one_place(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("TRITON_HOME", "TRITON_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    given = ({}, {"TRITON_HOME": "/fast"}, {"TRITON_CACHE_DIR": "/mine"})
+    found = [launch.environment_for(None, each)["TRITON_CACHE_DIR"] for each in given]
+    assert found == [f"{tmp_path}/.triton/cache", "/fast/.triton/cache", "/mine"]
+
+
+def test_a_fork_that_fails_is_spawned(up, crash, children, tmp_path):
+    crash("RuntimeError: Cannot re-initialize CUDA in forked subprocess.", "METHOD=spawn")
+    engine = engines.environment(tmp_path / "forking-vllm", version="0.25.1")
+    assert up("--hardware", "h100", engine=engine).code == 0
+    assert [child["env"]["VLLM_WORKER_MULTIPROC_METHOD"] for child in children()] == ["fork", "spawn"]
+
+
 def test_a_fallback_and_a_dead_draft_are_reported(up, monkeypatch, on_gpu):
     monkeypatch.setenv("CHILD_SAY", "INFO Using 'MARLIN' NvFp4 MoE backend")
     counters = {"drafts": 100, "accepted_tokens": 2}

@@ -57,6 +57,8 @@ class Launch:
 
 def environment_for(install: Install | None, variables: Mapping[str, str]) -> dict[str, str]:
     env = {"PYTHONUNBUFFERED": "1", **os.environ, **variables}
+    # Left unset, PyTorch moves it during a first start but not during a second, which then compiles it all again.
+    env.setdefault("TRITON_CACHE_DIR", str(Path(env.get("TRITON_HOME") or Path.home(), ".triton", "cache")))
     # Run-time compiles look for ninja beside the engine, and for nvcc.
     first = [str(install.executable.parent)] if install else []
     cuda = Path(env.get("CUDA_HOME", "/usr/local/cuda"), "bin")
