@@ -2,13 +2,19 @@
 
 import os
 import stat
+from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkserve.core.units import GIB
+from sparkserve.hardware import detect, named
+from sparkserve.resolve import plans
+from sparkserve.resolve.options import Options
 from sparkserve.runtime import journal, settle
 from sparkserve.runtime.guard import Guard
+from sparkserve.store import servers
 
 
 def test_a_fast_fall_hurries_the_guard_but_only_the_floor_trips_it():
@@ -62,3 +68,14 @@ def test_it_waits_while_memory_comes_back():
     assert settle.while_rising(lambda: readings.pop(0) if readings else 90 * GIB, 10 * GIB, 0.3, lambda: told.append(1))
     assert (readings, told) == ([], [1])
     assert not settle.while_rising(lambda: 10 * GIB, 10 * GIB, 0.02, lambda: told.append(2))
+
+
+@pytest.mark.parametrize(("held", "waits"), [(GIB // 2, False), (10 * GIB, True)])
+def test_a_restart_waits_only_if_there_is_memory_to_come_back(model, monkeypatch, tmp_path, held, waits):
+    machine = replace(named.machine("h100"), detected=True)
+    monkeypatch.setattr(detect, "machine", lambda: machine.with_memory(free=machine.total_bytes - held))
+    (tmp_path / "stopped.log").touch()
+    monkeypatch.setattr(servers, "logs", lambda: [tmp_path / "stopped.log"])
+    monkeypatch.setattr(settle, "while_rising", lambda *_: True)
+    options = Options(engine="vllm", engine_version="0.35.0")
+    assert settle.for_plan(plans.plan(str(model("dense-8b")), options), options, print) is waits
