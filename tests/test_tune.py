@@ -10,8 +10,8 @@ from sparkserve.resolve import plans, tuned
 from sparkserve.resolve.options import Options
 from sparkserve.runtime import timing
 from sparkserve.store import lessons, starts, tunings
-from support import commands, tuning
-from support.engines import free_port, is_alive, wait_for
+from support import checkpoints, commands, tuning
+from support.engines import environment, free_port, is_alive, wait_for
 
 RELEASE = ("--engine", "vllm", "--engine-version", "0.35.0")
 OPTIONS = Options(engine="vllm", engine_version="0.35.0")
@@ -99,7 +99,11 @@ def test_the_smallest_budget_still_ends_the_search(search):
     while not runs or not runs[-1][0].finished:
         runs.append(search(faster_with(batched_tokens=2048), budget=0))
     assert {len(started) for _, started in runs} == {1}
-    assert [bool(outcome.winner) for outcome, _ in runs[-2:]] == [False, True]
+    started = [(trial.changes, trial.start) for _, (trial,) in runs]
+    led = started.index(({"batched_tokens": 2048}, 1))
+    assert started[led + 1 : led + 3] == [({}, 2), ({"batched_tokens": 2048}, 2)]
+    assert [bool(outcome.winner) for outcome, _ in runs[led + 1 :]] == [False] + [True] * (len(runs) - led - 2)
+    assert len(runs) > led + 3
 
 
 def test_a_trial_that_twice_took_the_tuner_down_is_left_out(baseline, search):
@@ -123,6 +127,23 @@ def test_what_is_settled_is_no_candidate(cli, model, words, absent):
         return {each["setting"] for each in result.json["candidates"]}
 
     assert settings() - settings(*words) == {absent}
+
+
+def test_fp4_kernels_follow_what_is_installed(cli, tmp_path):
+    shapes = {"blocks": [8, 64, 2, 16], "scales": [8, 64, 2]}
+    experts = {f"model.layers.0.mlp.experts.down_proj_{name}": ("U8", shape) for name, shape in shapes.items()}
+    config = {"num_local_experts": 8, "num_experts_per_tok": 2, "quantization_config": {"quant_method": "mxfp4"}}
+    tensors = checkpoints.tensors_of(checkpoints.MODELS["tiny"][0]) | experts
+    folder = checkpoints.write(tmp_path / "mxfp4", tensors=tensors, **config)
+    bare = ("--engine-path", environment(tmp_path / "bare", version="0.25.1"))
+
+    def tried(*engine):
+        found = cli("tune", folder, *engine, "--hardware", "h100", "--dry-run", "--json").json["candidates"]
+        return {each["value"] for each in found if each["setting"] == "moe_backend"}
+
+    assert (tried(*bare), tried(*RELEASE)) == ({"triton", "marlin"}, {"triton", "marlin", "humming"})
+    made = [cli("plan", folder, *bare, "--hardware", on, "--json") for on in ("h100", "rtx-pro-6000")]
+    assert [each.flags.get("--moe-backend") for each in made] == [None, "marlin"]
 
 
 def test_a_newer_format_is_refused_and_kept(cli, model, baseline):

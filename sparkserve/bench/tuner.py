@@ -62,7 +62,9 @@ class Tuner:
                 continue
             tried.append(change)
             to_confirm = self._missing(({}, 2), (leader.changes, 2)) if leader.changes else 0
-            if self._missing((changes, 1)) and not self._has_time_for(1 + to_confirm):
+            # When time is short, a gain in hand comes before one more candidate.
+            has_time = self._fits_budget(1 + to_confirm) if to_confirm else self._may_start()
+            if self._missing((changes, 1)) and not has_time:
                 return leader, False
             trial = self._trial(changes)
             if trial.outcome == "measured" and noise.beats(trial.rates, leader.rates):
@@ -74,7 +76,7 @@ class Tuner:
         """The best of many is often just the luckiest, so it and the baseline start afresh, and only that counts."""
         pair: list[Trial] = []
         for each in ({}, changes):
-            if self._missing((each, 2)) and not self._has_time_for(1):
+            if self._missing((each, 2)) and not self._may_start():
                 return False, None
             pair.append(self._trial(each, start=2))
         old, new = pair
@@ -120,10 +122,13 @@ class Tuner:
     def _missing(self, *wanted: tuple[Changes, int]) -> int:
         return sum(not self._stored(*each) for each in wanted)
 
-    def _has_time_for(self, trials: int) -> bool:
+    def _may_start(self) -> bool:
         """A run always gets one trial, so that repeating it ends the search whatever the budget."""
+        return not self._has_measured or self._fits_budget(1)
+
+    def _fits_budget(self, trials: int) -> bool:
         usual = statistics.median(each.seconds for each in self._used if each.outcome == "measured")
-        return not self._has_measured or time.monotonic() - self._began + trials * usual <= self.budget
+        return time.monotonic() - self._began + trials * usual <= self.budget
 
     @property
     def _setup(self) -> str:

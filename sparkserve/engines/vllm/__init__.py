@@ -13,7 +13,7 @@ class Vllm(VllmDialect):
     title = "vLLM"
     requirement = "vllm"
     companions: tuple[str, ...] = ()
-    usual_packages = frozenset({"flashinfer"})
+    usual_packages = frozenset({"flashinfer", "humming-kernels"})
     demo = False
     needs_full_request = True
     fraction_of = "total memory"
