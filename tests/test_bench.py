@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sparkserve.bench import evaluation, load, noise
+from sparkserve.bench import evaluation, load, noise, subjects
 from sparkserve.bench.endpoint import Metrics, Timing, _timed
 from support import paced_server, tuning
 from support.engines import free_port, is_alive
@@ -41,6 +41,27 @@ def test_figures_follow_from_the_moments_and_counts():
     assert row["ceiling_share"] is None  # the ceiling is for one stream
     alone = load.Result(load.Cell(100, 64, 0, 1), ((timings[0],), (timings[0],))).row(ceiling=80)
     assert (alone["ceiling_share"], alone["decode_tok_s_sd"]) == (0.25, 0)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "drafted", "rate", "warned"),
+    [
+        ([5, 5.2], None, 100, False),
+        ([0.1, 0.25], None, 5000, False),  # too short to tell from a hiccup
+        ([10, 5], 2.5, 50, False),
+        ([10, 5, 4, 4], None, 125, False),
+        ([10, 5, 4, 8], None, 125, True),
+    ],
+)
+def test_unsteady_rounds_are_measured_once_more(serve, monkeypatch, seconds, drafted, rate, warned):
+    rounds = [(Timing(0, 0.01, each, 60, 500),) for each in seconds]
+    monkeypatch.setattr(
+        load, "_measure", lambda _, cell, __: load.Result(cell, (rounds.pop(0), rounds.pop(0)), drafted)
+    )
+    endpoint = subjects.at_url(serve().url, None).endpoint
+    result, *doubts = load.sweep(endpoint, load.Workload((60,), (500,), streams=(1,)), print)
+    assert (rounds, result.values("output_tok_s")[0]) == ([], rate)
+    assert [each.code for each in doubts] == ["unsteady"] * warned
 
 
 def test_tokens_come_from_usage_and_a_role_is_no_token(cli, serve):

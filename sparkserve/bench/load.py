@@ -17,6 +17,7 @@ from sparkserve.runtime import readback
 
 FIGURES = ("ttft_s", "prefill_tok_s", "prefill_total_tok_s", "decode_tok_s", "decode_total_tok_s", "output_tok_s")
 _WARM_UP_TOKENS = 16
+_UNSTEADY_SHARE, _UNSTEADY_SECONDS = 0.1, 0.5
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,15 @@ class Result:
     def mean_tokens(self, kind: str) -> float:
         return statistics.fmean(getattr(timing, kind) for timings in self.rounds for timing in timings)
 
+    @property
+    def is_unsteady(self) -> bool:
+        """One round was much slower than another, and not because a draft guessed its text less well."""
+        rates = self.values("output_tok_s")
+        if not rates or self.draft_acceptance:
+            return False
+        lost, seconds = 1 - min(rates) / max(rates), self.cell.streams * self.mean_tokens("output_tokens") / min(rates)
+        return lost > _UNSTEADY_SHARE and lost * seconds > _UNSTEADY_SECONDS
+
     def row(self, ceiling: float | None) -> dict[str, Any]:
         row: dict[str, Any] = asdict(self.cell)
         for figure in FIGURES:
@@ -95,6 +105,9 @@ def sweep(
             yield Finding("warning", "beyond-pool", message, fix)
         on_step(str(cell))
         result = _measure(writer, cell, workload)
+        if result.is_unsteady and workload.warmup:  # engines compile some kernels when a batch first needs them
+            on_step(f"{cell}, again: the rounds were unsteady")
+            result = _measure(writer, cell, workload)
         yield result
         yield from _doubts(result)
 
@@ -163,6 +176,11 @@ def _doubts(result: Result) -> Iterator[Finding]:
     if written < 0.9 * cell.output_tokens:
         message = f"With {cell}, the answers ended after {written:.0f} tokens: the server does not honour ignore_eos."
         yield Finding("warning", "short-answers", message, "Compare it only with answers of a like length.")
+    if result.is_unsteady:
+        rates = result.values("output_tok_s")
+        message = f"With {cell}, the rounds gave from {min(rates):,.0f} to {max(rates):,.0f} tok/s."
+        fix = "The server may still be compiling kernels, or have other work. Measure again."
+        yield Finding("warning", "unsteady", message, fix)
     if result.client_load > 0.8:
         message = f"With {cell}, the client used {result.client_load:.0%} of a core, so the server may be faster."
         yield Finding("warning", "client-bound", message, "Use fewer --streams.")
