@@ -3,10 +3,13 @@
     python benchmarks/against_plain.py --engine-path ENVIRONMENT --out FOLDER --model 'FOLDER [FLAG]...'...
 
 Give a dense model and an FP4 MoE. FLAGs go to every side, as `--load-format dummy` must. What only plain vLLM needs on
-this host goes in `--plain 'FLAG... NAME=VALUE...'`, once for each model. No side has a draft.
+this host goes in `--plain 'FLAG... NAME=VALUE...'`. Give that and `--goal` once, or once for each model. No side has a
+draft. With dummy weights, the tokenizer must know every token of the model: vLLM detokenizes unknown ones so slowly
+that it sets the pace.
 
-A side is started once to fill the compile caches, and is then timed and measured on a restart. Every step is kept in
---out, so the same command goes on after a cut. Your own tuned settings are neither read nor changed.
+A side is started once to fill the compile caches. The sides then take turns to be restarted and measured, and the
+medians count. Every step is kept in --out, so the same command goes on after a cut, or adds --turns. Your own tuned
+settings are neither read nor changed.
 """
 
 import argparse
@@ -15,12 +18,15 @@ import json
 import os
 import shlex
 import signal
+import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import httpx
+
+from sparkserve.core.units import plural
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.engines import free_port
@@ -36,44 +42,47 @@ class Contest:
     def __init__(self, given, number):
         self.given, self.port = given, str(free_port())
         self.model, *self.flags = shlex.split(given.model[number])
-        self.needs = shlex.split(given.plain[number]) if given.plain else []
+        self.needs = shlex.split(given.plain[number % len(given.plain)])
+        self.goal = given.goal[number % len(given.goal)]
         self.folder = given.out.resolve() / f"{number}-{Path(self.model).name}"
         self.folder.mkdir(parents=True, exist_ok=True)
         self.sizes = ["--prompt-tokens", given.prompt_tokens, "--output-tokens", given.output_tokens]
         self.sizes += ["--repeats", given.repeats]
 
     def run(self):
-        sides = {}
-        for side in ("plain", "up"):
-            self.kept(f"{side}-first", lambda side=side: self.serve(side, measure=False))
-            sides[side] = self.kept(side, lambda side=side: self.serve(side, measure=True))
-        # The winner's trials have filled its caches. With no winner, the tuned plan is the untuned one.
-        has_won = self.kept("tune", self.tune).get("winner")
-        sides["tuned"] = self.kept("tuned", lambda: self.serve("tuned", measure=True)) if has_won else sides["up"]
-        return sides
+        """Each side's turns. With no winner, the tuned plan is the untuned one."""
+        for side in ("up", "plain"):  # up leaves its Triton kernels where a later start of either looks
+            self.kept(f"{side}-first", self.serve, side, "first")
+        has_won = self.kept("tune", self.tune).get("winner")  # its trials have filled the winner's caches
+        sides = {side: [] for side in ("plain", "up", "tuned")[: 3 if has_won else 2]}
+        for turn in range(1, self.given.turns + 1):
+            for side, turns in sides.items():
+                turns.append(self.kept(f"{side}-{turn}", self.serve, side, turn))
+        return sides if has_won else sides | {"tuned": sides["up"]}
 
-    def kept(self, step, do):
+    def kept(self, step, do, *arguments):
         path = self.folder / f"{step}.json"
         if not path.exists():
             print(f"{self.folder.name}: {step}", file=sys.stderr, flush=True)
-            path.write_text(json.dumps(do(), indent=2))
+            path.write_text(json.dumps(do(*arguments), indent=2))
         return json.loads(path.read_text())
 
-    def environment(self):
-        return os.environ | {f"XDG_{kind}_HOME": str(self.folder / kind.lower()) for kind in ("STATE", "CONFIG")}
+    def environment(self, side):
+        # One config folder for all, since its path is in the key of vLLM's compile cache.
+        return os.environ | {"XDG_STATE_HOME": str(self.folder / side), "XDG_CONFIG_HOME": str(self.folder / "config")}
 
     def ours(self, verb, *words):
         where = ["--engine", "vllm", "--engine-path", self.given.engine_path, "--port", self.port, "--draft", "off"]
         return [*SPARKSERVE, verb, self.model, *where, *words, "--", *self.flags]
 
     def tune(self):
-        words = ["--goal", self.given.goal, "--budget", self.given.budget, *self.sizes, "--json"]
-        if self.given.goal == "throughput":
+        words = ["--goal", self.goal, "--budget", self.given.budget, *self.sizes, "--json"]
+        if self.goal == "throughput":
             words += ["--streams", self.given.streams.split(",")[-1]]
-        return json.loads(subprocess.check_output(self.ours("tune", *words), env=self.environment()))
+        return json.loads(subprocess.check_output(self.ours("tune", *words), env=self.environment("tuned")))
 
-    def serve(self, side, measure):
-        env, url = self.environment(), f"http://127.0.0.1:{self.port}"
+    def serve(self, side, turn):
+        env, url = self.environment(side), f"http://127.0.0.1:{self.port}"
         argv = self.ours("up", "--no-verify")
         if side == "plain":
             variables = [word for word in self.needs if "=" in word and word.partition("=")[0].isupper()]
@@ -82,9 +91,10 @@ class Contest:
             env |= dict(word.split("=", 1) for word in variables)
             argv = [str(programs / "vllm"), "serve", self.model, "--host", "127.0.0.1", "--port", self.port]
             argv += [*self.flags, *(word for word in self.needs if word not in variables)]
-        with serving(argv, env, url, self.folder / f"{side}{'' if measure else '-first'}.log") as seconds:
+        with serving(argv, env, url, self.folder / f"{side}-{turn}.log") as seconds:
             bench = [*SPARKSERVE, "bench", "--url", url, "--streams", self.given.streams, *self.sizes, "--json"]
-            return {"seconds": seconds, "argv": argv} | (json.loads(subprocess.check_output(bench)) if measure else {})
+            measured = {} if turn == "first" else json.loads(subprocess.check_output(bench))
+            return {"seconds": seconds, "argv": argv} | measured
 
 
 @contextlib.contextmanager
@@ -115,21 +125,27 @@ def answers(client):
     return False
 
 
+def medians(turns):
+    speeds = {
+        f"tok/s, {plural(rows[0]['streams'], 'stream')}": statistics.median(row["output_tok_s"] for row in rows)
+        for rows in zip(*(turn["results"] for turn in turns), strict=True)
+    }
+    return speeds | {"warm restart, s": statistics.median(turn["seconds"] for turn in turns)}
+
+
 def report(contest, sides):
     """Prints a table, and returns the ratios to plain: the lowest untuned, the highest tuned, and the restart's."""
     winner = contest.kept("tune", contest.tune).get("winner")
     print(f"\n{contest.folder.name}, tuned: {winner['changes'] if winner else 'nothing won'}\n")
     print("| | plain | up | tuned | up / plain | tuned / plain |\n|---|---|---|---|---|---|")
-    lines = {
-        f"tok/s, {rows[0]['streams']} streams": [row["output_tok_s"] for row in rows]
-        for rows in zip(*(side["results"] for side in sides.values()), strict=True)
-    }
-    speeds, restarts = list(lines.values()), [side["seconds"] for side in sides.values()]
-    for title, (plain, up, tuned) in (lines | {"warm restart, s": restarts}).items():
+    columns = [medians(turns) for turns in sides.values()]
+    lines = {title: [column[title] for column in columns] for title in columns[0]}
+    for title, (plain, up, tuned) in lines.items():
         print(f"| {title} | {plain:.1f} | {up:.1f} | {tuned:.1f} | {up / plain:.3f} | {tuned / plain:.3f} |")
-    for name, side in sides.items():
-        print(*(f"\n{name}: {finding['message']}" for finding in side["findings"]), end="")
-    best = max(tuned / plain for plain, _, tuned in speeds) if winner else 0
+    for name, turns in sides.items():
+        print(*{f"\n{name}: {finding['message']}" for turn in turns for finding in turn["findings"]}, end="")
+    *speeds, restarts = lines.values()
+    best = max(tuned / plain for plain, _, tuned in speeds)
     return min(up / plain for plain, up, _ in speeds), best, restarts[1] / restarts[0]
 
 
@@ -139,12 +155,15 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", action="append", required=True)
     parser.add_argument("--plain", action="append")
+    parser.add_argument("--goal", action="append", choices=("throughput", "latency"), help="default: throughput")
+    parser.add_argument("--turns", type=int, default=3, help="default: 3")
     defaults = {"prompt-tokens": "1024", "output-tokens": "512", "streams": "1,16,64", "repeats": "3"}
-    for name, default in (defaults | {"goal": "throughput", "budget": "30m"}).items():
+    for name, default in (defaults | {"budget": "30m"}).items():
         parser.add_argument(f"--{name}", default=default, help=f"default: {default}")
     given = parser.parse_args()
-    if given.plain and len(given.plain) != len(given.model):
-        parser.error("give --plain once for each --model, or not at all")
+    given.plain, given.goal = given.plain or [""], given.goal or ["throughput"]
+    if {len(given.plain), len(given.goal)} - {1, len(given.model)}:
+        parser.error("give --plain and --goal once, or once for each --model")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a time limit stops the server too
     contests = [Contest(given, number) for number in range(len(given.model))]
     lowest, highest, restarts = zip(*[report(contest, contest.run()) for contest in contests], strict=True)
