@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,13 @@ from support.engines import environment, reports, wait_for
 from support.hosts import ADDRESSES, joined
 
 pytestmark = pytest.mark.full
+
+ASK = """
+import sys, httpx
+body = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 16, "temperature": 0}
+url = sys.argv[1].removesuffix("/v1") + "/v1/chat/completions"
+print(httpx.post(url, json=body, timeout=300, trust_env=False).text)
+"""
 
 
 @pytest.fixture
@@ -189,7 +197,10 @@ def test_real_vllm_answers_across_both(hosts, real_engines, tmp_path):
     assert result.code == 0, result.err
     assert result.flags["--tensor-parallel-size"] == "2"
     assert result.json["output_check"]["verdict"] == "passed"
-    assert "Paris" in str(result.json["output_check"]["samples"])
+    # The output check keeps only what came by its deadline, which on a slow machine ends before the city.
+    (server,) = hosts.run("ps", "--json").json["servers"]
+    ask = hosts.inside("a", sys.executable, "-c", ASK, server["url"])
+    assert "Paris" in subprocess.run(ask, capture_output=True, text=True, check=True).stdout
     (worker,) = (each for each in hosts.processes("b") if "Worker" in " ".join(each.cmdline()))
     worker.kill()
     assert_nothing_left(hosts, 60)
