@@ -58,11 +58,16 @@ class Launch:
 def environment_for(install: Install | None, variables: Mapping[str, str]) -> dict[str, str]:
     env = {"PYTHONUNBUFFERED": "1", **os.environ, **variables}
     # Left unset, PyTorch moves it during a first start but not during a second, which then compiles it all again.
-    env.setdefault("TRITON_CACHE_DIR", str(Path(env.get("TRITON_HOME") or Path.home(), ".triton", "cache")))
+    env["TRITON_CACHE_DIR"] = str(triton_cache(env))
     # Run-time compiles look for ninja beside the engine, and for nvcc.
     first = [str(install.executable.parent)] if install else []
     cuda = Path(env.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     return env | {"PATH": os.pathsep.join([*first, *os.get_exec_path(env), *[str(cuda)] * cuda.is_dir()])}
+
+
+def triton_cache(env: Mapping[str, str]) -> Path:
+    home = env.get("TRITON_HOME") or env.get("HOME") or Path.home()
+    return Path(env.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache"))
 
 
 def prepare(plan: Plan, options: Options) -> Launch:

@@ -17,6 +17,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.plan import Memory
 from sparkserve.core.units import GIB, MIB, size
+from sparkserve.runtime.launch import triton_cache
 
 _ROOM_TO_COMPILE = 5 * GIB
 _WORKERS = ("VLLM::", "sglang::")
@@ -28,7 +29,7 @@ def folders(env: Mapping[str, str], engines: Iterable[str], has_gpu: bool) -> It
     caches = Path(env.get("XDG_CACHE_HOME") or home / ".cache")
     wanted = {"VLLM_CACHE_ROOT": Path(env.get("VLLM_CACHE_ROOT") or caches / "vllm")} if "vllm" in engines else {}
     if has_gpu:
-        wanted["TRITON_CACHE_DIR"] = Path(env.get("TRITON_CACHE_DIR") or home / ".triton" / "cache")
+        wanted["TRITON_CACHE_DIR"] = triton_cache(env)
         wanted["FLASHINFER_WORKSPACE_BASE"] = Path(env.get("FLASHINFER_WORKSPACE_BASE") or home, ".cache", "flashinfer")
     for variable, folder in (wanted | {"HF_HUB_CACHE": cache.root()}).items():
         # A run with sudo or in a container often leaves only a folder inside it to root.
