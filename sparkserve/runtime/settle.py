@@ -15,7 +15,7 @@ from sparkserve.store import servers
 _LONGEST_SECONDS = 30
 _RECENT_SECONDS = 180
 _RISE_BYTES = 256 * MIB
-_EMPTY_BYTES = 768 * MIB  # the driver's own share, which never comes back
+_EMPTY_BYTES = 768 * MIB  # in use; too little to be an engine's
 
 
 def turn(plan: Plan, on_wait: Callable[[], None]) -> contextlib.AbstractContextManager[bool]:
@@ -29,11 +29,12 @@ def for_plan(plan: Plan, options: Options, on_wait: Callable[[], None]) -> bool:
     machine = plan.facts.machine
     if not machine.gpus or not machine.detected or options.hardware or options.free_memory is not None:
         return False
+    if machine.total_bytes - machine.free_bytes < _EMPTY_BYTES:
+        return False
     live = {server.log for server in servers.running()}
     just_stopped = any(time.time() - log.stat().st_mtime < _RECENT_SECONDS for log in set(servers.logs()) - live)
     fits = policy.fits(plan)
-    is_empty = machine.total_bytes - machine.free_bytes < _EMPTY_BYTES
-    if is_empty or (fits and not just_stopped):
+    if fits and not just_stopped:
         return False
     used = {gpu.index for gpu in machine.gpus}
 
