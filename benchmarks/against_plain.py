@@ -145,7 +145,8 @@ def report(contest, sides):
     for name, turns in sides.items():
         print(*{f"\n{name}: {finding['message']}" for turn in turns for finding in turn["findings"]}, end="")
     *speeds, restarts = lines.values()
-    best = max(tuned / plain for plain, _, tuned in speeds)
+    # With no winner the tuned side is the untuned plan, and whatever it gains is not tuning's.
+    best = max(tuned / plain for plain, _, tuned in speeds) if winner else 0
     return min(up / plain for plain, up, _ in speeds), best, restarts[1] / restarts[0]
 
 
