@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sparkserve.store import config, pins
-from support.commands import TEST_MODEL, finish, run, spawn
+from support.commands import ASK, TEST_MODEL, finish, run, spawn
 
 pytestmark = pytest.mark.full
 
@@ -24,12 +24,6 @@ for n in itertools.count(1):
     pins.save(pins.lock_path(), {"org/a": pins.Pin(os.urandom(20).hex(), files)}, move=True)
     print(flush=True)
 """
-ASK = """
-import httpx
-question = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
-print(httpx.post("http://127.0.0.1:8000/v1/chat/completions", json=question | {"max_tokens": 12, "temperature": 0},
-                 timeout=120, trust_env=False).text)
-"""
 
 
 def test_a_pulled_model_is_served_with_only_loopback(real_engines):
@@ -42,7 +36,7 @@ def test_a_pulled_model_is_served_with_only_loopback(real_engines):
     python = shlex.quote(sys.executable)
     script = f"""
         ip link set lo up && ip -brief link && {python} -m sparkserve up smol -d --port 8000 || exit 1
-        {python} -c {shlex.quote(ASK)}
+        {python} -c {shlex.quote(ASK)} http://127.0.0.1:8000 smol
         {python} -m sparkserve down
     """
     done = subprocess.run(["unshare", "-rn", "sh", "-c", script], capture_output=True, text=True, timeout=900)

@@ -9,18 +9,11 @@ from pathlib import Path
 import pytest
 
 from support import checkpoints
-from support.commands import TEST_MODEL, finish, run
+from support.commands import ASK, TEST_MODEL, finish, run
 from support.engines import environment, reports, wait_for
 from support.hosts import ADDRESSES, joined
 
 pytestmark = pytest.mark.full
-
-ASK = """
-import sys, httpx
-body = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 16, "temperature": 0}
-url = sys.argv[1].removesuffix("/v1") + "/v1/chat/completions"
-print(httpx.post(url, json=body, timeout=300, trust_env=False).text)
-"""
 
 
 @pytest.fixture
@@ -199,7 +192,9 @@ def test_real_vllm_answers_across_both(hosts, real_engines, tmp_path):
     assert result.json["output_check"]["verdict"] == "passed"
     # The output check keeps only what came by its deadline, which on a slow machine ends before the city.
     (server,) = hosts.run("ps", "--json").json["servers"]
-    ask = hosts.inside("a", sys.executable, "-c", ASK, server["url"])
+    ask = hosts.inside(
+        "a", sys.executable, "-c", ASK, server["url"].removesuffix("/v1"), result.flags["--served-model-name"]
+    )
     assert "Paris" in subprocess.run(ask, capture_output=True, text=True, check=True).stdout
     (worker,) = (each for each in hosts.processes("b") if "Worker" in " ".join(each.cmdline()))
     worker.kill()

@@ -6,6 +6,14 @@ import sys
 from dataclasses import dataclass
 
 TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For `python -c ASK URL MODEL`, where the server is in another network namespace.
+ASK = """
+import sys, httpx
+url, model = sys.argv[1:]
+question = {"model": model, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+print(httpx.post(f"{url}/v1/chat/completions", json=question | {"max_tokens": 12, "temperature": 0},
+                 timeout=120, trust_env=False).text)
+"""
 
 
 @dataclass
