@@ -5,11 +5,12 @@ import json
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from sparkserve.bench import evaluation, load, noise, subjects
-from sparkserve.bench.endpoint import Metrics, Timing, _timed
+from sparkserve.bench.endpoint import Metrics, Timing, _lines, _timed
 from support import paced_server, tuning
 from support.engines import free_port, is_alive
 
@@ -70,6 +71,12 @@ def test_tokens_come_from_usage_and_a_role_is_no_token(cli, serve):
     assert 60 < row["decode_tok_s"] < 160  # 100; counting chunks would give 37
     assert row["ttft_s"] >= 0.1
     assert (row["counted_output_tokens"], row["draft_acceptance"]) == (31, 2.5)
+
+
+def test_a_line_may_be_split_over_chunks_or_share_one():
+    pieces = iter([b"data: 1\n\nda", b"ta: ", b"2\n\ndata: 3\ndata: 4", b""])
+    lines = _lines(SimpleNamespace(read1=pieces.__next__))
+    assert list(filter(None, lines)) == [b"data: 1", b"data: 2", b"data: 3", b"data: 4"]
 
 
 def test_a_token_with_no_text_counts():

@@ -5,7 +5,7 @@ import http.client
 import json
 import ssl
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -58,7 +58,7 @@ class Endpoint:
                 reply = self._send(
                     connection, self.route, body | asked | ({"ignore_eos": True} if self.extended else {})
                 )
-                return _timed(reply, sent)
+                return _timed(_lines(reply), sent)
         except _FAULTS as error:
             fix = "Check that it is still running; sparkserve logs shows why it ended."
             raise SparkserveError(f"A request to {self.url} failed: {error!r}.", fix, code="no-answer") from None
@@ -109,6 +109,15 @@ class Endpoint:
             f"Put its API key in {KEY_VARIABLE}." if locked else "Check the model, and that the tokens fit its context."
         )
         raise Refused(f"The server refused a request ({reply.status}): {said}", fix, code="no-answer")
+
+
+def _lines(reply: http.client.HTTPResponse) -> Iterator[bytes]:
+    """The reply's own iterator is slow on a chunked body, which is what engines send."""
+    rest = b""
+    while data := reply.read1():
+        *lines, rest = (rest + data).split(b"\n")
+        yield from lines
+    yield rest
 
 
 def _timed(lines: Iterable[bytes], sent: float) -> Timing:

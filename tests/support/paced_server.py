@@ -60,6 +60,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def generate(self, read, tokens):
         self.send_response(200)
+        self.send_header("Transfer-Encoding", "chunked")  # as the engines answer, and dearer to read
         self.end_headers()
         self.send({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
         began = time.monotonic() + self.server.wait
@@ -70,10 +71,14 @@ class Handler(BaseHTTPRequestHandler):
             self.send({"error": {"message": "the engine is dead"}})
         elif self.server.usage:
             self.send({"choices": [], "usage": {"prompt_tokens": read, "completion_tokens": tokens}})
-        self.wfile.write(b"data: [DONE]\n\n")
+        self.write(b"data: [DONE]\n\n")
+        self.write(b"")
 
     def send(self, chunk):
-        self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+        self.write(f"data: {json.dumps(chunk)}\n\n".encode())
+
+    def write(self, data):
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
     def reply(self, status, text):
         self.send_response(status)
