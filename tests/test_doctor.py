@@ -86,6 +86,15 @@ def test_observed_overhead_corrects_the_next_plan(cli, spark, model, tmp_path):
     assert cli("plan", *words).json["memory"] == first
 
 
+def test_a_pool_sized_by_hand_on_a_busy_gpu_teaches_nothing(cli, spark, model, tmp_path, monkeypatch):
+    """As an H100 logged it with --num-gpu-blocks-override, while other servers loaded."""
+    monkeypatch.setenv("CHILD_POOL", "Available KV cache memory: -47.91 GiB\nGPU KV cache size: 9,600 tokens")
+    words = (model("dense-8b"), "--json", "--engine-path", environment(tmp_path / "a", "12.8"))
+    first = cli("up", *words, "-d", "--port", free_port(), "--min-free", "1MiB")
+    assert "kv-differs" not in first.codes
+    assert cli("plan", *words).json["memory"] == first.json["memory"]
+
+
 def test_a_shortfall_within_the_error_keeps_the_context(spark, model):
     options = Options(free_memory=36 * GIB, engine_version="0.25.1")
     first = plans.plan(str(model("dense-8b")), options)

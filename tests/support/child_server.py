@@ -9,6 +9,7 @@ CHILD_TEXT       what it answers; CHILD_BATCH_TEXT, what it answers to all but t
 CHILD_PACE       seconds for each word, which it then streams
 CHILD_METRICS    the text of /metrics
 CHILD_SAY        a line that it logs while it starts
+CHILD_POOL       what it logs about its KV pool
 CHILD_CURE       words in its command line or NAME=value in its environment that stop CHILD_CRASH and CHILD_TEXT
 CHILD_WORKER     a command, as JSON, that it starts as a child of its own
 
@@ -111,7 +112,8 @@ def main():
     time.sleep(float(os.environ.get("CHILD_DELAY", 0)))
     if crash := unless_cured("CHILD_CRASH"):
         sys.exit(Path(crash).read_text())
-    print("INFO Model loading took 0.25 GiB memory\nINFO Available KV cache memory: 1.5 GiB")
+    print("INFO Model loading took 0.25 GiB memory")
+    print(os.environ.get("CHILD_POOL", "INFO Available KV cache memory: 1.5 GiB"))
     signal.alarm(120)  # whatever a failing test leaves behind ends by itself
     ThreadingHTTPServer((flag("--host"), int(flag("--port"))), Handler).serve_forever()
 
