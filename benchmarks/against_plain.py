@@ -142,7 +142,7 @@ def report(contest, sides):
     lines = {title: [column[title] for column in columns] for title in columns[0]}
     for title, (plain, up, tuned) in lines.items():
         print(f"| {title} | {plain:.1f} | {up:.1f} | {tuned:.1f} | {up / plain:.3f} | {tuned / plain:.3f} |")
-    for name, turns in sides.items():
+    for name, turns in list(sides.items())[: 3 if winner else 2]:
         print(*{f"\n{name}: {finding['message']}" for turn in turns for finding in turn["findings"]}, end="")
     *speeds, restarts = lines.values()
     # With no winner the tuned side is the untuned plan, and whatever it gains is not tuning's.
