@@ -50,15 +50,15 @@ class Contest:
         self.sizes += ["--repeats", given.repeats]
 
     def run(self):
-        """Each side's turns. With no winner, the tuned plan is the untuned one."""
+        """Each side's turns, and tuning's winner. With no winner there is no tuned side."""
         for side in ("up", "plain"):  # up leaves its Triton kernels where a later start of either looks
             self.kept(f"{side}-first", self.serve, side, "first")
-        has_won = self.kept("tune", self.tune).get("winner")  # its trials have filled the winner's caches
-        sides = {side: [] for side in ("plain", "up", "tuned")[: 3 if has_won else 2]}
+        winner = self.kept("tune", self.tune).get("winner")  # its trials have filled the winner's caches
+        sides = {side: [] for side in ("plain", "up", "tuned")[: 3 if winner else 2]}
         for turn in range(1, self.given.turns + 1):
             for side, turns in sides.items():
                 turns.append(self.kept(f"{side}-{turn}", self.serve, side, turn))
-        return sides if has_won else sides | {"tuned": sides["up"]}
+        return sides, winner
 
     def kept(self, step, do, *arguments):
         path = self.folder / f"{step}.json"
@@ -133,17 +133,16 @@ def medians(turns):
     return speeds | {"warm restart, s": statistics.median(turn["seconds"] for turn in turns)}
 
 
-def report(contest, sides):
+def report(name, sides, winner):
     """Prints a table, and returns the ratios to plain: the lowest untuned, the highest tuned, and the restart's."""
-    winner = contest.kept("tune", contest.tune).get("winner")
-    print(f"\n{contest.folder.name}, tuned: {winner['changes'] if winner else 'nothing won'}\n")
+    print(f"\n{name}, tuned: {winner['changes'] if winner else 'nothing won'}\n")
     print("| | plain | up | tuned | up / plain | tuned / plain |\n|---|---|---|---|---|---|")
-    columns = [medians(turns) for turns in sides.values()]
+    columns = [medians(sides[side]) for side in ("plain", "up", "tuned" if winner else "up")]
     lines = {title: [column[title] for column in columns] for title in columns[0]}
     for title, (plain, up, tuned) in lines.items():
         print(f"| {title} | {plain:.1f} | {up:.1f} | {tuned:.1f} | {up / plain:.3f} | {tuned / plain:.3f} |")
-    for name, turns in list(sides.items())[: 3 if winner else 2]:
-        print(*{f"\n{name}: {finding['message']}" for turn in turns for finding in turn["findings"]}, end="")
+    for side, turns in sides.items():
+        print(*{f"\n{side}: {finding['message']}" for turn in turns for finding in turn["findings"]}, end="")
     *speeds, restarts = lines.values()
     # With no winner the tuned side is the untuned plan, and whatever it gains is not tuning's.
     best = max(tuned / plain for plain, _, tuned in speeds) if winner else 0
@@ -167,7 +166,7 @@ def main():
         parser.error("give --plain and --goal once, or once for each --model")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a time limit stops the server too
     contests = [Contest(given, number) for number in range(len(given.model))]
-    lowest, highest, restarts = zip(*[report(contest, contest.run()) for contest in contests], strict=True)
+    lowest, highest, restarts = zip(*[report(each.folder.name, *each.run()) for each in contests], strict=True)
     verdicts = {
         f"untuned, the lowest cell: {min(lowest):.3f} (at least {NEVER_BELOW})": min(lowest) >= NEVER_BELOW,
         f"tuned, the highest cell: {max(highest):.3f} (at least {TUNED_GOAL})": max(highest) >= TUNED_GOAL,
