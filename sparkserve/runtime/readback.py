@@ -48,10 +48,9 @@ def kv_shortfall(plan: Plan, log: Reader) -> int | None:
     if plan.settings.kv_cache_bytes or plan.settings.kv_cache_tokens or not plan.facts.machine.gpus:
         return None
     memory, gib, tokens = plan.memory, log.number("kv_gib"), log.number("kv_tokens")
-    if gib is not None and gib < 0 and tokens:
-        return None  # a pool made from less than nothing was sized by hand, and another process took the rest
     if gib is not None:
-        return memory.kv_bytes - int(gib * GIB)
+        # A pool made from less than nothing was sized by hand, and another process took the rest.
+        return None if gib < 0 and tokens else memory.kv_bytes - int(gib * GIB)
     # Tokens stand for bytes only where every layer keeps every token.
     is_uniform = not {"sliding-window", "linear-attention", "mamba2"} & set(plan.facts.checkpoint.layer_kinds)
     if tokens is not None and plan.effective.context and is_uniform:
