@@ -6,7 +6,7 @@ The command line, the schema of sparkserve.toml and the words of `emit --guard` 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from msgspec import Struct
 
@@ -15,6 +15,7 @@ from sparkserve.core.task import TASKS, Task
 from sparkserve.core.units import parse_size, parse_tokens
 
 DRAFT_METHODS = ("mtp", "ngram", "off")  # the values of `draft` that name no model
+Workload = Literal["chat", "code", "batch"]
 Form = Literal["text", "path", "number", "size", "switch", "names", "words", "variables", "named paths"]
 Group = Literal["wishes", "server", "engine", "machine", "spread", "offline", "guard", "swapping", "env", "args"]
 _EMPTY: dict[Form, Callable[[], Any]] = {
@@ -76,10 +77,13 @@ def _read_variables(variables: Mapping[str, object]) -> dict[str, str]:
     return {name: str(value) for name, value in variables.items()}
 
 
-def _read_task(value: str) -> str:
-    if (task := str(value).strip().lower()) not in TASKS:
-        raise InputError(f"{value!r} is not a task.", f"Give one of {', '.join(TASKS)}.")
-    return task
+def _make_choice_reader(noun: str, choices: Sequence[str]) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if (choice := str(value).strip().lower()) not in choices:
+            raise InputError(f"{value!r} is not a {noun}.", f"Give one of {', '.join(choices)}.")
+        return choice
+
+    return read
 
 
 def _read_adapters(adapters: Mapping[str, object] | Sequence[str] | str) -> dict[str, str]:
@@ -115,6 +119,20 @@ class Wishes:
     memory: int | Literal["max"] | None = _declare(
         "wishes", "size", "SIZE|max", "How much memory the engine takes per GPU.", _read_memory
     )
+    workload: Workload | None = _declare(
+        "wishes",
+        "text",
+        "chat|code|batch",
+        "The work to be fast at. `code` is for a coding agent.",
+        _make_choice_reader("workload", get_args(Workload)),
+    )
+    quantize: str | None = _declare(
+        "wishes",
+        "text",
+        "FORMAT",
+        "Shrink the weights as they load, such as to fp8. It changes answers a little.",
+        lambda value: str(value).strip().lower(),
+    )
     draft: str | None = _declare("wishes", "path", "MODEL|mtp|ngram|off", "How to speculate.")
     text_only: bool = _declare("wishes", "switch", "", "Leave out the vision tower.")
     trust_remote_code: bool = _declare("wishes", "switch", "", "Let the engine run the model's own Python.")
@@ -129,7 +147,12 @@ class Wishes:
 @dataclass(frozen=True, kw_only=True)
 class Options(Wishes):
     task: Task | None = _declare(
-        "wishes", "text", "TASK", f"One of {', '.join(TASKS)}. By default, a guess.", _read_task, per_model=True
+        "wishes",
+        "text",
+        "TASK",
+        f"One of {', '.join(TASKS)}. By default, a guess.",
+        _make_choice_reader("task", TASKS),
+        per_model=True,
     )
     lora: Mapping[str, str] = _declare(
         "wishes", "named paths", "NAME=FOLDER|REPO", "A LoRA adapter to serve as NAME.", _read_adapters, per_model=True
