@@ -15,30 +15,51 @@ from sparkserve import __version__
 from sparkserve.cli import output
 from sparkserve.core.errors import InputError, SparkserveError, explain_os_error
 
-COMMANDS = {
-    "up": "Plan, download and serve a model.",
-    "serve": "Serve several models on one address, and swap them on demand.",
-    "ps": "List the running servers.",
-    "logs": "Print a server's log.",
-    "down": "Stop a server.",
-    "plan": "Show how a model would be served, and why.",
-    "check": "Judge and correct an engine's command or a launch file.",
-    "emit": "Write a shell, llama-swap, systemd or Docker config.",
-    "add": "Add a model to sparkserve.toml.",
-    "import": "Turn a launch file or a recipe into sparkserve.toml entries.",
-    "pin": "Pin models to a commit, or move a pin.",
-    "pull": "Download what is pinned.",
-    "outdated": "Say what changed upstream, and whether it still fits.",
-    "inspect": "Show what a checkpoint holds.",
-    "verify": "Check a checkpoint for damage.",
-    "diff": "Compare two checkpoints.",
-    "doctor": "Check this machine, or a server's answers.",
-    "diagnose": "Find the cause of a failure in an engine's log.",
-    "bench": "Measure speed, and compare models.",
-    "tune": "Find faster settings on this machine.",
-    "hardware": "Show the GPUs and memory that plans are made for.",
-    "engine": "List or install engines.",
+_JOBS = {
+    "Use a model": {
+        "up": "Plan, download and serve a model.",
+        "serve": "Serve several models on one address, and swap them on demand.",
+        "chat": "Talk to a model in the terminal.",
+        "launch": "Run a coding agent on a model.",
+    },
+    "Manage servers": {
+        "ps": "List the running servers.",
+        "logs": "Print a server's log.",
+        "restart": "Start a server again, with today's settings.",
+        "down": "Stop a server.",
+    },
+    "Choose a model": {
+        "plan": "Show how a model would be served and why, or which of several fits.",
+        "inspect": "Show what a checkpoint holds.",
+        "diff": "Compare two checkpoints.",
+        "hardware": "Show the GPUs and memory that plans are made for.",
+    },
+    "Keep models and engines": {
+        "list": "List the entries and the cached models.",
+        "add": "Add a model to sparkserve.toml, or change its options.",
+        "rm": "Remove an entry, its pin and, if you wish, its download.",
+        "pin": "Pin models to a commit, or move a pin.",
+        "pull": "Download what is pinned.",
+        "outdated": "Say what changed upstream, and whether it still fits.",
+        "prune": "Delete the snapshots, engines and caches that nothing uses.",
+        "engine": "List, install, upgrade or remove engines.",
+    },
+    "Work with other tools": {
+        "emit": "Write a shell, llama-swap, systemd or Docker config.",
+        "import": "Turn a launch file or a recipe into sparkserve.toml entries.",
+        "check": "Judge and correct an engine's command or a launch file.",
+    },
+    "Measure speed": {
+        "bench": "Measure speed, and compare models.",
+        "tune": "Find faster settings on this machine.",
+    },
+    "Find a fault": {
+        "doctor": "Check this machine, or a server's answers.",
+        "diagnose": "Find the cause of a failure in an engine's log.",
+        "verify": "Check a checkpoint for damage.",
+    },
 }
+COMMANDS = {name: summary for commands in _JOBS.values() for name, summary in commands.items()}
 INTERRUPTED = 130
 
 
@@ -54,8 +75,10 @@ class _Commands(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+        width = max(map(len, COMMANDS))
+        for job, commands in _JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in commands.items()])
 
 
 @click.group("sparkserve", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
