@@ -20,6 +20,7 @@ class Site:
     port: int | str = DEFAULT_PORT  # text where another tool fills it in
     rank: int = 0
     head: str | None = None  # the address of rank 0
+    aliases: tuple[str, ...] = ()  # other names that the model answers to
 
 
 @dataclass(frozen=True)

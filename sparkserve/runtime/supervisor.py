@@ -235,8 +235,9 @@ def _build_job(prepared: Launch, log: Path, cluster: Sequence[Node]) -> KeeperJo
 
 
 def _build_record(prepared: Launch) -> ServerRecord:
-    facts = prepared.plan.facts
+    plan, facts = prepared.plan, prepared.plan.facts
     snapshot = facts.checkpoint.snapshot
+    paths = [*(each.folder for each in plan.snapshots), *([prepared.install.executable] if prepared.install else [])]
     return ServerRecord(
         name=prepared.name,
         served_name=prepared.site.served_name,
@@ -247,6 +248,13 @@ def _build_record(prepared: Launch) -> ServerRecord:
         engine=facts.engine.name,
         engine_version=facts.release.version,
         started=time.time(),
+        aliases=prepared.site.aliases,
+        task=facts.checkpoint.task,
+        context=plan.effective.context,
+        memory_bytes=plan.memory.used_bytes,
+        parses_tools=bool(plan.effective.tool_parser),
+        has_key=bool(prepared.key),
+        paths=tuple(map(str, paths)),
     )
 
 

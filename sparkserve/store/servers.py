@@ -33,6 +33,13 @@ class ServerRecord:
     hosts: tuple[str, ...] = ()  # of a cluster, this machine first
     gateway: str | None = None  # the URL of the gateway that looks after it
     is_gateway: bool = False  # no engine, but `serve` itself
+    aliases: tuple[str, ...] = ()
+    task: str | None = None
+    context: int | None = None
+    memory_bytes: int | None = None  # what its plan takes now, per GPU
+    parses_tools: bool | None = None
+    has_key: bool = False
+    paths: tuple[str, ...] = ()  # the folders of all that it loads, and its engine's executable
     version: int = 1
 
     @property
@@ -113,10 +120,10 @@ def tell_keeper(pipe: Path, message: bytes) -> bool:
 
 
 def find_running(name: str) -> ServerRecord | None:
-    """By its name, or else by the name that it serves under or its model."""
-    servers = list_running()
+    """By its name, or else by a name that it serves under or its model."""
+    servers, spellings = list_running(), {name, os.path.abspath(name)}  # noqa: PTH100
     matches = [server for server in servers if server.name == name]
-    matches = matches or [s for s in servers if {name, os.path.abspath(name)} & {s.served_name, s.model}]  # noqa: PTH100
+    matches = matches or [each for each in servers if spellings & {each.served_name, each.model, *each.aliases}]
     if len(matches) > 1:
         raise InputError(f"Several servers run {name}.", f"Name one: {', '.join(server.name for server in matches)}.")
     return next(iter(matches), None)
