@@ -13,11 +13,26 @@ from sparkserve.planning import policy, rules
 from sparkserve.planning.judge import NOISE_BYTES
 from sparkserve.resolve import past_starts, plans
 from sparkserve.runtime.diagnosis import signatures
-from sparkserve.runtime.diagnosis.causes import Cause
+from sparkserve.runtime.diagnosis.causes import Cause, Failure
 from sparkserve.runtime.diagnosis.signatures import Retry
 from sparkserve.runtime.log_reader import LogReader
 from sparkserve.startup import plan_vs_log
 from sparkserve.store import lessons
+
+_WITHOUT_DRAFT = Retry(set={"speculation": "auto"}, cost="There is no draft.")
+
+
+def find_cause(failure: Failure, failed: PlannedModel, is_last_retry: bool) -> Cause | None:
+    """The cause of a failed start, if anything can be tried against it.
+
+    Whatever went wrong, a draft that sparkserve chose may be to blame. Going without it is the last of the fixes, or
+    the first where only one more start is left.
+    """
+    cause, plan = failure.cause, failed.plan
+    if not plan.settings.speculation or plan.given.settings.speculation or failed.options.draft:
+        return cause if cause and cause.retry else None
+    cause = cause or Cause("symptom", "error", failure.code, "Its log gives no cause.", "", failure.message)
+    return replace(cause, retry=(_WITHOUT_DRAFT, *cause.retry) if is_last_retry else (*cause.retry, _WITHOUT_DRAFT))
 
 
 def plan_retry(failed: PlannedModel, cause: Cause, log: LogReader) -> PlannedModel | None:
