@@ -25,6 +25,7 @@ def place_locally(model: PlannedModel) -> Site:
         host=plan.given.value(plan.flags.host) or options.host or LOOPBACK,
         port=find_wanted_port(model) or DEFAULT_PORT,
         head=cluster[0].address if cluster else nodes.HEAD if nodes.count_nodes(plan) > 1 else None,
+        aliases=options.aliases,
     )
 
 

@@ -83,20 +83,20 @@ def _find_shortcomings(request: Request, made: Plan) -> Iterator[Finding]:
     users, held = request.users, min(made.memory.max_concurrency, made.effective.sequences or 2**31)
     if users and made.verdict != "no" and held < users:
         message = f"Of {users} users, {held:.1f} fit at once with all {made.effective.context:,} tokens in use."
-        yield Finding(
-            "warning", "fewer-users", message, "Shorter requests leave room for more; the rest wait their turn."
-        )
+        each = int(held * (made.effective.context or 0) / users)
+        fix = f"They share one pool, with room for about {each:,} tokens each; beyond that, some wait their turn."
+        yield Finding("warning", "fewer-users", message, fix)
     if request.text_only and made.facts.checkpoint.weights.vision and not made.settings.text_only:
         message = f"{made.facts.engine_label} cannot leave out the vision tower, so it is counted."
         yield Finding("warning", "text-only", message)
 
 
 def _advise_what_would_fit(facts: Facts, request: Request, made: Plan) -> str:
-    ways = [
-        way
-        for advice, other in _list_alternatives(facts, request, made)
-        if (way := _try_alternative(facts, other, advice))
-    ]
+    ways: list[str] = []
+    for advice, other in _list_alternatives(facts, request, made):
+        way = _try_alternative(facts, other, advice)
+        if way and way.partition(",")[0] not in ways:  # FP8 KV may allow no longer a context
+            ways.append(way)
     ways += _suggest_more_gpus(facts, request, made)
     others = [process for gpu in made.facts.machine.gpus for process in gpu.processes if process.used_bytes > GIB]
     ways += [f"free the {size(p.used_bytes)} that {p.name} (pid {p.pid}) holds" for p in others[:2]]
@@ -126,7 +126,8 @@ def _list_alternatives(facts: Facts, request: Request, made: Plan) -> Iterator[t
         yield "--draft off", replace(undrafted, draft="off", context=context)
     if facts.checkpoint.weights.vision and not made.settings.text_only:
         yield "--text-only", replace(request, text_only=True, context=context)
-    if request.memory or given.settings.memory_fraction or given.settings.kv_cache_bytes:
+    asked_memory = request.memory and not request.memory_is_share
+    if asked_memory or given.settings.memory_fraction or given.settings.kv_cache_bytes:
         free_choice = replace(with_settings(memory_fraction=None, kv_cache_bytes=None), memory=None)
         yield "leaving the amount of memory to sparkserve", free_choice
 

@@ -10,6 +10,8 @@ from sparkserve.core.plan import Decision, Plan, Verdict
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.task import Task
 from sparkserve.placement import nodes, sites
+from sparkserve.planning.speed import Speed
+from sparkserve.resolve import speeds
 
 if TYPE_CHECKING:  # a plan need not load the reader of scripts
     from sparkserve.resolve.checks import Checked
@@ -70,6 +72,7 @@ class _Judgement:
 class PlanReport(_Judgement):
     nodes: tuple[NodeReport, ...] = ()  # only for several machines; `argv` and `env` are then the first one's
     task: Task = "generate"
+    expected_speed: Speed | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class CheckReport(_Judgement):
     """The verdict and memory are of the command as typed; `argv` and `env` are the corrected one."""
 
     corrected_verdict: Verdict
+    expected_speed: Speed | None = None
 
 
 def report_plan(plan: Plan, command: Command) -> PlanReport:
@@ -141,6 +145,7 @@ def _list_fields(plan: Plan, command: Command) -> dict[str, Any]:
             max_concurrency=round(memory.max_concurrency, 3),
         ),
         "decode_ceiling_tok_s": ceiling and round(ceiling, 1),
+        "expected_speed": speeds.expect_speed(plan),
         "decisions": plan.decisions,
         "findings": report_findings(plan.findings),
     }

@@ -10,6 +10,7 @@ from sparkserve.core.command import Command
 from sparkserve.core.plan import Decision, Plan
 from sparkserve.core.settings import SETTING_NAMES
 from sparkserve.core.units import size
+from sparkserve.resolve import speeds
 
 EXIT_CODES = {"fits": 0, "tight": 0, "no": 3}
 _VERDICT_COLOURS = {"fits": "green", "tight": "yellow", "no": "red"}
@@ -23,13 +24,16 @@ def summarize_plan(plan: Plan) -> Iterator[str]:
     machine = f"{gpus} x {facts.machine.name}" if gpus > 1 else facts.machine.name
     yield f"{verdict}: {output.sanitize(facts.checkpoint.snapshot.label)} on {machine} with {facts.engine_label}"
     yield from _draw_memory_bar(plan)
-    rate = plan.decode_ceiling
-    ceiling = f"; memory bandwidth caps one stream at {rate:,.{int(rate < 10)}f} tok/s" if rate else ""
-    drafted = " before the draft" if ceiling and plan.settings.speculation else ""
     held = f"{memory.max_concurrency:.1f} requests of {plan.effective.context:,} tokens fit"
     if not memory.request_bytes and memory.kv_bytes >= 0:
         held = f"An encoder needs no KV cache; a request may have {plan.effective.context:,} tokens"
-    yield f"  {held}{ceiling}{drafted}."
+    yield f"  {held}."
+    if pace := _describe_speed(plan):
+        yield from output.hang_text("  ", pace)
+
+
+def format_rate(tok_s: float) -> str:
+    return f"{tok_s:,.{int(tok_s < 10)}f}"
 
 
 def format_decisions(plan: Plan) -> Iterator[str]:
@@ -57,6 +61,18 @@ def format_command(command: Command) -> Iterator[str]:
             line = "   "
         line += f" {piece}"
     yield line
+
+
+def _describe_speed(plan: Plan) -> str:
+    speed, ceiling = speeds.expect_speed(plan), plan.decode_ceiling
+    undrafted = " before the draft" if plan.settings.speculation else ""
+    if not speed:
+        return f"Memory bandwidth caps one stream at {format_rate(ceiling)} tok/s{undrafted}." if ceiling else ""
+    rate, spread = format_rate(speed.tok_s), f"{format_rate(speed.low_tok_s)} to {format_rate(speed.high_tok_s)}"
+    if speed.basis == "measured":
+        return f"One stream: {rate} tok/s ({spread}), measured here with {speed.workload}."
+    cap = f"; bandwidth caps it at {format_rate(ceiling)}" if ceiling else ""
+    return f"One stream: about {rate} tok/s{undrafted} ({spread}, estimated){cap}."
 
 
 def _format_value(plan: Plan, decision: Decision) -> str:
