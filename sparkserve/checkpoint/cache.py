@@ -37,6 +37,12 @@ def list_commits(repo: str) -> list[str]:
     return [path.name for path in sorted(folders, key=lambda path: (-path.stat().st_mtime, path.name))]
 
 
+def list_entries(folder: Path) -> list[str]:
+    """The names of all the files and links in a snapshot's folder, broken links too."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
 def find_commit(repo: Repo) -> str | None:
     """The commit that a revision names, as far as the cache knows."""
     revision = repo.revision or "main"

@@ -30,6 +30,7 @@ class Conditions:
     lessons: Mapping[Path, Lesson] = field(default_factory=dict)  # on trial, each in place of the file that it names
     tuning: Mapping[str, Any] | None = None  # settings on trial, in place of the stored ones
     machine: Machine | None = None  # as it was detected earlier, before the command's own engines took memory
+    releases: Mapping[str, str] = field(default_factory=dict)  # on trial, each in place of an engine's pinned one
 
 
 AS_IT_IS = Conditions()

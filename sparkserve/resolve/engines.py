@@ -24,7 +24,7 @@ def list_choices(options: Options, machine: Machine) -> list[Choice]:
         return [_find_at_path(engines, options, machine)]
     if options.engine_version:
         engine, wanted = real[0], base_version(options.engine_version)
-        same = (each for each in _list_suitable(engine, machine) if base_version(each.version) == wanted)
+        same = (each for each in list_suitable(engine, machine) if base_version(each.version) == wanted)
         install = next(same, None)
         return [
             (
@@ -36,9 +36,7 @@ def list_choices(options: Options, machine: Machine) -> list[Choice]:
         ]
     demo = [] if machine.gpus else [engine for engine in engines if engine not in production]
     for group in (real, demo):
-        found = [
-            (engine, install) for engine in group if (install := next(iter(_list_suitable(engine, machine)), None))
-        ]
+        found = [(engine, install) for engine in group if (install := next(iter(list_suitable(engine, machine)), None))]
         if found:
             return [(engine, releases.describe_install(engine, install)) for engine, install in found]
     engine = (demo or real)[0]
@@ -60,7 +58,7 @@ def _describe_named(engine: Engine, version: str) -> Release:
     return releases.describe_version(engine, version.removeprefix("v"))
 
 
-def _list_suitable(engine: Engine, machine: Machine) -> list[Install]:
+def list_suitable(engine: Engine, machine: Machine) -> list[Install]:
     return [install for install in find.list_installs(engine) if suits_machine(engine, install, machine)]
 
 

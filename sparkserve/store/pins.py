@@ -1,7 +1,9 @@
-"""The commits that models stay at: those in sparkserve.lock, and those remembered from a first start."""
+"""The commits and releases that models and engines stay at: in sparkserve.lock, or remembered from a first start."""
 
 import functools
 import os
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import msgspec
@@ -13,37 +15,52 @@ from sparkserve.checkpoint import adapter, files
 from sparkserve.checkpoint.reference import Repo, is_commit
 from sparkserve.core.checkpoint import File
 from sparkserve.core.errors import InputError
-from sparkserve.store import config, formats
+from sparkserve.store import config, formats, ledger
 
-VERSION = 1
+VERSION = 2
+_RELEASE = re.compile(r"[0-9][\w.!-]*", re.ASCII)
 
 
 class Pin(Struct, frozen=True):
     commit: str
     files: dict[str, File]
     from_cache: bool = False  # the Hub was out of reach, so the list has only the files that were on disk
+    draft: str = ""  # the repo of the trained draft that sparkserve chose when it pinned this model
+
+
+class EnginePin(Struct, frozen=True, forbid_unknown_fields=True):
+    release: str  # without a build's label, such as +cpu
+    previous: str | None = None  # where `engine upgrade --undo` goes
+    on_request: bool = False  # it came after the others, and only a model that names it gets it
+    path: str | None = None  # where it was found; never in a lock, which other machines share
 
 
 class _Document(msgspec.Struct, forbid_unknown_fields=True):
     version: int
     pins: dict[str, Pin] = {}
+    engines: dict[str, EnginePin] = {}
 
 
-def locate_lock() -> Path:
-    return config.locate_file().with_name("sparkserve.lock")
+def locate_lock(config_file: Path | None = None) -> Path:
+    return (config_file or config.locate_file()).with_name("sparkserve.lock")
 
 
 def locate_remembered() -> Path:
     return disk.locate_state_folder() / "pins.toml"
 
 
+def locate_remembered_engines() -> Path:
+    """Apart from the models, so that a release that reads only version 1 can still read those."""
+    return disk.locate_state_folder() / "engines.toml"
+
+
 def make_key(repo: Repo) -> str:
     return repo.id if repo.revision == "main" else str(repo)
 
 
-def find(repo: Repo) -> Pin | None:
+def find(repo: Repo, lock: Path | None = None) -> Pin | None:
     """The lock outranks what is remembered. A commit, or its first digits, finds any pin that is at that commit."""
-    for path in (locate_lock(), locate_remembered()):
+    for path in (lock or locate_lock(), locate_remembered()):
         pins = load(path)
         same = (pin for name, pin in pins.items() if name.partition("@")[0] == repo.id and repo.is_at(pin.commit))
         if pin := pins.get(make_key(repo)) or next(same, None):
@@ -57,25 +74,11 @@ def list_movable(path: Path) -> list[str]:
 
 
 def load(path: Path) -> dict[str, Pin]:
-    return _load_version(path, documents.stamp_file(path)) if os.path.lexists(path) else {}
+    return _load_document(path).pins
 
 
-@functools.lru_cache(maxsize=4)
-def _load_version(path: Path, stamp: object) -> dict[str, Pin]:
-    """A command looks up each of its models in turn, and must not parse the file for each."""
-    fix = "Restore it from version control, or delete it and pin again. It was left as it is."
-    try:
-        document = documents.parse(path)
-    except InputError as error:
-        raise InputError(error.message, fix, code="bad-lock") from None
-    formats.require_known(document, VERSION, path)
-    try:
-        pins = msgspec.convert(document, _Document).pins
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path} is damaged: {error}.", fix, code="bad-lock") from None
-    if unsound := next((name for name, pin in pins.items() if not _is_sound(pin)), None):
-        raise InputError(f"{path} is damaged: {unsound} has a bad commit or list of files.", fix, code="bad-lock")
-    return pins
+def load_engines(path: Path) -> dict[str, EnginePin]:
+    return _load_document(path).engines
 
 
 def save(path: Path, changes: dict[str, Pin], *, move: bool) -> dict[str, Pin]:
@@ -83,9 +86,47 @@ def save(path: Path, changes: dict[str, Pin], *, move: bool) -> dict[str, Pin]:
     with disk.hold_lock(path.resolve()):
         before = load(path)
         taken = {name: pin for name, pin in changes.items() if move or before.get(name, pin).commit == pin.commit}
-        if (after := before | taken) != before:
-            disk.write(path, _render_lock(after))
-        return after
+        _write_changes(path, before | taken, load_engines(path))
+        return before | taken
+
+
+def save_engines(path: Path, changes: Mapping[str, EnginePin], *, move: bool) -> None:
+    """Unless `move` is set, an engine that has a pin keeps it."""
+    with disk.hold_lock(path.resolve()):
+        before = load_engines(path)
+        _write_changes(path, load(path), {**before, **changes} if move else {**changes, **before})
+
+
+def remove(path: Path, *, models: Collection[str] = (), engines: Collection[str] = ()) -> None:
+    with disk.hold_lock(path.resolve()):
+        kept = {name: pin for name, pin in load(path).items() if name not in models}
+        _write_changes(path, kept, {name: pin for name, pin in load_engines(path).items() if name not in engines})
+
+
+def _load_document(path: Path) -> _Document:
+    return _load_version(path, documents.stamp_file(path)) if os.path.lexists(path) else _Document(VERSION)
+
+
+@functools.lru_cache(maxsize=8)
+def _load_version(path: Path, stamp: object) -> _Document:
+    """A command looks up each of its models in turn, and must not parse the file for each."""
+    _note_lock(path)
+    fix = "Restore it from version control, or delete it and pin again. It was left as it is."
+    try:
+        parsed = documents.parse(path)
+    except InputError as error:
+        raise InputError(error.message, fix, code="bad-lock") from None
+    formats.require_known(parsed, VERSION, path)
+    try:
+        document = msgspec.convert(parsed, _Document)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} is damaged: {error}.", fix, code="bad-lock") from None
+    if unsound := next((name for name, pin in document.pins.items() if not _is_sound(pin)), None):
+        raise InputError(f"{path} is damaged: {unsound} has a bad commit or list of files.", fix, code="bad-lock")
+    for name, pin in document.engines.items():
+        if not all(_RELEASE.fullmatch(release) for release in (pin.release, pin.previous or pin.release)):
+            raise InputError(f"{path} is damaged: the engine {name} has a bad release.", fix, code="bad-lock")
+    return document
 
 
 def _is_sound(pin: Pin) -> bool:
@@ -93,18 +134,36 @@ def _is_sound(pin: Pin) -> bool:
     return is_commit(pin.commit) and (files.has_config(pin.files) or adapter.is_adapter(pin.files)) and inside
 
 
-def _render_lock(pins: dict[str, Pin]) -> str:
+def _write_changes(path: Path, pins: dict[str, Pin], engines: dict[str, EnginePin]) -> None:
+    if (pins, engines) != (load(path), load_engines(path)):
+        disk.write(path, _render_lock(pins, engines))
+        _note_lock(path)
+
+
+def _note_lock(path: Path) -> None:
+    if path.suffix == ".lock":
+        ledger.note_files("lock", [path])
+
+
+def _render_lock(pins: dict[str, Pin], engines: dict[str, EnginePin]) -> str:
     """Sorted, with a line for each file, so that a moved pin reads well in a diff."""
     import tomlkit
 
     def quoted(text: str) -> str:
         return tomlkit.string(text).as_string()
 
-    lines = ["# Written by sparkserve. To move a pin, run: sparkserve pin --update", f"version = {VERSION}"]
+    # It has the oldest version that can hold it, so that as many releases as possible can share it.
+    version = VERSION if engines else 1
+    lines = ["# Written by sparkserve. To move a pin, run: sparkserve pin --update", f"version = {version}"]
+    for name, engine in sorted(engines.items()):
+        keys = {key: value for key, value in msgspec.structs.asdict(engine).items() if value}
+        lines += ["", tomlkit.dumps({"engines": {name: keys}}).rstrip()]
     for name, pin in sorted(pins.items()):
         lines += ["", f"[pins.{quoted(name)}]", f'commit = "{pin.commit}"']
         if pin.from_cache:
             lines.append("from_cache = true")
+        if pin.draft:
+            lines.append(f"draft = {quoted(pin.draft)}")
         for path, file in sorted(pin.files.items()):
             digest = f", hash = {quoted(file.hash)}" if file.hash else ""
             lines.append(f"files.{quoted(path)} = {{ size = {file.size}{digest} }}")

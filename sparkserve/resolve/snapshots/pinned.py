@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.rules import Rulebook
 from sparkserve.resolve.snapshots import unpinned
-from sparkserve.store import pins
+from sparkserve.store import ledger, pins
 from sparkserve.store.pins import Pin
 
 _GLANCE_SECONDS = 2  # the wait for an answer that only feeds a note
@@ -32,6 +33,7 @@ class Resolved(Snapshot):
     asked: Repo
     pinned: bool = False
     from_cache: bool = False  # its files are those on disk, and the Hub may have more
+    draft: str = ""  # the trained draft that its pin names, or will name
     notes: tuple[Finding, ...] = ()
 
     @property
@@ -40,7 +42,7 @@ class Resolved(Snapshot):
 
     @property
     def pin(self) -> Pin:
-        return Pin(self.commit, dict(self.files), self.from_cache)
+        return Pin(self.commit, dict(self.files), self.from_cache, self.draft)
 
 
 def load_checkpoint(model: str, options: Options, rulebook: Rulebook) -> Checkpoint:
@@ -74,7 +76,7 @@ def resolve_repo(repo: Repo, options: Options) -> Resolved:
     if not found:
         return fetch_upstream(repo, options)
     found = replace(found, notes=tuple(files.describe_edits(found)))
-    if found.is_fixed or unpinned.is_offline(options) or (head := _glance_at_head(repo)) in (None, found.commit):
+    if found.is_fixed or unpinned.is_offline(options) or (head := glance_at_head(repo)) in (None, found.commit):
         return found
     message = f"{repo} has moved upstream to {str(head)[:7]}; this is {found.commit[:7]}, which is in your cache."
     fix = f"See what changed with: sparkserve outdated {repo}"
@@ -85,7 +87,8 @@ def find_known(repo: Repo) -> Resolved | None:
     """What this machine has for a name, without asking the Hub."""
     if pin := pins.find(repo):
         folder = cache.locate_snapshot(repo.id, pin.commit)
-        return Resolved(folder, pin.files, repo.id, pin.commit, asked=repo, pinned=True, from_cache=pin.from_cache)
+        held = Resolved(folder, pin.files, repo.id, pin.commit, asked=repo, pinned=True)
+        return replace(held, from_cache=pin.from_cache, draft=pin.draft)
     found = cache.find_complete(repo) or adapter.find_cached(repo)
     return _mark_resolved(found, repo, from_cache=True) if found else None
 
@@ -110,12 +113,20 @@ def remember_commit(found: Resolved) -> None:
 
     if found.from_cache and not integrity.survey_headers(found).readable:
         return  # the size of a truncated file must not become the pinned one
+    key, lock = pins.make_key(found.asked), pins.locate_lock()
     if not found.pinned:
-        pins.save(pins.locate_remembered(), {pins.make_key(found.asked): found.pin}, move=False)
+        pins.save(pins.locate_remembered(), {key: found.pin}, move=False)
+    if key not in pins.load(lock):
+        ledger.note_asker(key, lock)
     for path in () if found.from_cache else (pins.locate_lock(), pins.locate_remembered()):
         names = [name for name, pin in pins.load(path).items() if pin.from_cache and pin.commit == found.commit]
         if better := {name: found.pin for name in names if name.partition("@")[0] == found.repo}:
             pins.save(path, better, move=False)
+
+
+def claim_download(found: Resolved, names: Iterable[str]) -> None:
+    """Record that these files are about to become sparkserve's own, which `rm` and `prune` may delete."""
+    ledger.note_download(found, names, cache.list_entries(found.folder))
 
 
 def is_settled(found: Snapshot) -> bool:
@@ -134,7 +145,7 @@ def _mark_resolved(found: Snapshot, repo: Repo, from_cache: bool = False) -> Res
     return Resolved(found.folder, found.files, repo.id, str(found.commit), asked=repo, from_cache=from_cache)
 
 
-def _glance_at_head(repo: Repo) -> str | None:
+def glance_at_head(repo: Repo) -> str | None:
     """The Hub's commit, if it answers at once. The answer is kept a while, so that a repeated plan stays quick."""
     path = disk.locate_cache_folder() / "heads" / disk.digest_key((os.environ.get("HF_ENDPOINT"), repo))
     with contextlib.suppress(OSError, ValueError):

@@ -1,0 +1,165 @@
+"""Keeps plans on the engine releases that are pinned, whatever else gets installed."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sparkserve.core.engine import Engine
+from sparkserve.core.finding import Finding
+from sparkserve.core.machine import Machine
+from sparkserve.core.options import Options
+from sparkserve.core.plan import Facts
+from sparkserve.core.planned import Conditions
+from sparkserve.core.release import Install
+from sparkserve.engines import registry
+from sparkserve.engines.installed import find, releases
+from sparkserve.resolve import engines
+from sparkserve.resolve.engines import Choice
+from sparkserve.store import ledger, pins
+from sparkserve.store.pins import EnginePin
+
+_PUBLISHED = re.compile(r"\d+(\.\d+)+(rc\d+)?(\.post\d+)?")  # as opposed to a nightly, or a build from source
+
+
+def list_choices(options: Options, machine: Machine, conditions: Conditions) -> list[Choice]:
+    """As `engines.list_choices`, but of the pinned engines, each at its release even where that is not installed."""
+    pinned = load_pins()
+    pinned |= {name: replace(pinned.get(name) or EnginePin(v), release=v) for name, v in conditions.releases.items()}
+    if names_release(options) or not pinned:
+        return engines.list_choices(options, machine)
+
+    def choose(engine: Engine) -> Choice | None:
+        return _choose_release(engine, pinned[engine.name], machine) if engine.name in pinned else None
+
+    usual = [each for each in registry.load_engines().values() if each.name in pinned]
+    usual = [each for each in usual if not pinned[each.name].on_request]
+    found = list(filter(None, map(choose, [registry.find_engine(options.engine)] if options.engine else usual)))
+    return found or [choose(engine) or (engine, release) for engine, release in engines.list_choices(options, machine)]
+
+
+def load_pins(lock: Path | None = None) -> dict[str, EnginePin]:
+    """The lock outranks what is remembered, also in which engines a plan may choose from."""
+    locked = pins.load_engines(lock or pins.locate_lock())
+    found = pins.load_engines(pins.locate_remembered_engines())
+    if any(not pin.on_request for pin in locked.values()):
+        found = {name: replace(pin, on_request=True) for name, pin in found.items()}
+    return found | {
+        name: replace(pin, path=found[name].path if name in found else None) for name, pin in locked.items()
+    }
+
+
+def names_release(options: Options) -> bool:
+    """Such a model needs no pin, and ignores any."""
+    return bool(options.image or options.engine_path or options.engine_version)
+
+
+def name_release(version: str) -> str:
+    """A build's label is left out, since another machine needs another build of the same release."""
+    return version.partition("+")[0]
+
+
+def find_install(engine: Engine, pin: EnginePin, machine: Machine) -> Install | None:
+    def list_installs() -> Iterator[Install | None]:
+        yield from find.list_installs(engine)
+        yield find.find_at(engine, Path(pin.path), "its pin") if pin.path else None
+
+    same = (each for each in list_installs() if each and name_release(each.version) == pin.release)
+    return next((each for each in same if engines.suits_machine(engine, each, machine)), None)
+
+
+def find_pinned_release(facts: Facts, options: Options) -> str | None:
+    """The plan's release, if a pin chose it."""
+    pin = None if names_release(options) else load_pins().get(facts.engine.name)
+    return pin.release if pin and pin.release == name_release(facts.release.version) else None
+
+
+def explain_pin(facts: Facts, options: Options) -> str | None:
+    if not find_pinned_release(facts, options):
+        return None
+    where = "by sparkserve.lock" if facts.engine.name in pins.load_engines(pins.locate_lock()) else "on this machine"
+    return f"Pinned {where}; `sparkserve engine upgrade` moves it."
+
+
+def check_pin(facts: Facts, options: Options) -> list[Finding]:
+    """Says so if the pinned release is not here."""
+    engine, pin = facts.engine, None if names_release(options) else load_pins().get(facts.engine.name)
+    if not pin or not facts.machine.detected:
+        return []
+    if pin.release != name_release(facts.release.version):
+        if find_install(engine, pin, facts.machine):
+            return []  # another release is on trial
+        message = f"{engine.title} {pin.release} is pinned, but is not here and cannot be installed for this machine."
+        fix = (
+            f"This plan is for {facts.release.version}. To pin that, run: {_spell_move(engine, facts.release.version)}"
+        )
+        return [Finding("warning", "engine-not-pinned", message, fix)]
+    if facts.release.install:
+        return []
+    other = next(iter(engines.list_suitable(engine, facts.machine)), None)
+    fix = f"`up` offers to install it, or run: {facts.install_command}"
+    fix += f"\nTo move to {other.version}, which is here, run: {_spell_move(engine, other.version)}" if other else ""
+    return [Finding("note", "engine-missing", f"{facts.engine_label} is pinned, and is not installed.", fix)]
+
+
+def remember_releases(machine: Machine) -> None:
+    """Keep this user's plans on the engines that they get now."""
+    path = pins.locate_remembered_engines()
+    if new := _propose_pins(pins.load_engines(path), machine):
+        pins.save_engines(path, new, move=False)
+
+
+def remember_start(facts: Facts, options: Options) -> None:
+    lock = pins.locate_lock()
+    if facts.machine.detected and not names_release(options) and facts.engine.name not in pins.load_engines(lock):
+        remember_releases(facts.machine)
+        ledger.note_asker(make_key(facts.engine.name), lock)
+
+
+def install_beside(engine: Engine, version: str | None, machine: Machine, say: Callable[[str], None]) -> Install:
+    """What is here is pinned first, so that the new release changes no plan."""
+    from sparkserve.engines.installed import install
+
+    remember_releases(machine)
+    return install.install_engine(engine, version, machine, say)
+
+
+def lock_releases(machine: Machine) -> dict[str, EnginePin]:
+    """Write to the lock the releases that plans get now. Returns those that it lacked."""
+    lock, pinned = pins.locate_lock(), load_pins()
+    pinned |= _propose_pins(pinned, machine)
+    new = {name: replace(pin, path=None) for name, pin in pinned.items() if name not in pins.load_engines(lock)}
+    if new:
+        pins.save_engines(lock, new, move=False)
+    return new
+
+
+def make_key(engine_name: str) -> str:
+    """For the ledger, where models' pins go by their names too."""
+    return f"engine:{engine_name}"
+
+
+def _choose_release(engine: Engine, pin: EnginePin, machine: Machine) -> Choice | None:
+    """None if the pin cannot hold on this machine."""
+    if install := find_install(engine, pin, machine):
+        return engine, releases.describe_install(engine, install)
+    can_install = (machine.gpus or engine.traits.abilities.any_device) and _PUBLISHED.fullmatch(pin.release)
+    # What is remembered is about this machine, and says nothing of one that is only planned for.
+    applies = machine.detected or engine.name in pins.load_engines(pins.locate_lock())
+    return (engine, releases.describe_version(engine, pin.release)) if can_install and applies else None
+
+
+def _propose_pins(pinned: Mapping[str, EnginePin], machine: Machine) -> dict[str, EnginePin]:
+    """For the installed engines that have none. The demo engine never keeps a real one out."""
+    is_settled = any(not pin.on_request for pin in pinned.values())
+    proposed = {}
+    for name, engine in registry.load_engines().items():
+        if name not in pinned and (installs := engines.list_suitable(engine, machine)):
+            on_request = is_settled or not engine.traits.abilities.production
+            proposed[name] = EnginePin(name_release(installs[0].version), None, on_request, str(installs[0].executable))
+    return proposed
+
+
+def _spell_move(engine: Engine, version: str) -> str:
+    return f"sparkserve engine upgrade {engine.name}=={name_release(version)}"

@@ -1,0 +1,127 @@
+"""What sparkserve has put on this machine and what it has seen there, which `rm` and `prune` go by.
+
+Each record is a small file of its own, so that two commands at once cannot lose each other's.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sparkserve import disk
+from sparkserve.core.checkpoint import File, Snapshot
+from sparkserve.core.errors import InputError
+from sparkserve.store import formats
+
+_VERSION = 1
+FileKind = Literal["config", "lock", "emitted"]
+
+
+class Record(Struct, frozen=True):
+    key: str = ""  # a path, unless the kind of record says otherwise; empty if the record is missing or damaged
+    version: int = _VERSION
+
+
+class Download(Record, frozen=True):
+    """Of a snapshot's folder in the Hugging Face cache."""
+
+    files: dict[str, File] = {}  # those that sparkserve put there
+    found: tuple[str, ...] = ()  # those that were there before
+
+
+class Use(Record, frozen=True):
+    """Of a model's folder."""
+
+    started: dict[str, float] = {}  # the latest time, by the server's name
+
+
+class Askers(Record, frozen=True):
+    """Its key is the name of a remembered pin."""
+
+    locks: tuple[str, ...] = ()  # where a lock would have had to be to outrank it, each time that it was used
+
+
+class CompileCache(Record, frozen=True):
+    engine: str = ""
+    engine_version: str = ""
+    executables: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()  # their folders
+    label: str = ""
+
+
+R = TypeVar("R", bound=Record)
+
+
+def note_files(kind: FileKind, paths: Iterable[Path]) -> None:
+    """Files that may name a snapshot or an engine. A state folder that cannot be written stops no command."""
+    for path in paths:
+        key = str(path.resolve() if kind == "emitted" else path.absolute())
+        record = _locate_folder(kind) / _name_file(key)
+        with contextlib.suppress(OSError, UnicodeError):
+            if not record.exists() and Path(key).is_file():
+                formats.write_state(record, Record(key))
+
+
+def list_files(kind: FileKind) -> list[Path]:
+    """Those that are gone too. A damaged record is an error, since its file may still refer to something."""
+    found = []
+    for path in sorted(_locate_folder(kind).glob("*.json")):
+        if not (key := formats.read_state(path, Record, _VERSION).key):
+            fix = "Delete it. Then run `sparkserve list` in each project's folder, and emit your files again."
+            raise InputError(f"{path} is damaged, so sparkserve cannot tell what is in use.", fix, code="bad-ledger")
+        found.append(Path(key))
+    return sorted(found)
+
+
+def note_download(snapshot: Snapshot, names: Iterable[str], present: Iterable[str]) -> None:
+    """Call it before the download, so that one that is cut short is known too."""
+    key = str(snapshot.folder.resolve())
+    with contextlib.suppress(OSError, UnicodeError):
+        before = read(Download, key)
+        found = before.found if before.key else tuple(sorted(present))
+        write(Download(key, files=before.files | {n: snapshot.files[n] for n in names if n not in found}, found=found))
+
+
+def note_use(folder: Path, name: str) -> None:
+    key = str(folder.resolve())
+    write(Use(key, started=read(Use, key).started | {name: time.time()}))
+
+
+def note_asker(pin_name: str, lock: Path) -> None:
+    with contextlib.suppress(OSError, UnicodeError):
+        if str(lock) not in (before := read(Askers, pin_name)).locks:
+            write(replace(before, key=pin_name, locks=(*before.locks, str(lock))))
+
+
+def read(kind: type[R], key: str) -> R:
+    return formats.read_state(_locate_record(kind, key), kind, _VERSION)
+
+
+def read_all(kind: type[R]) -> list[R]:
+    """Without those that are damaged: what they were about is then spared."""
+    records = (formats.read_state(path, kind, _VERSION) for path in _locate_folder(kind.__name__).glob("*.json"))
+    return sorted((record for record in records if record.key), key=lambda record: record.key)
+
+
+def write(record: Record) -> None:
+    formats.write_state(_locate_record(type(record), record.key), record)
+
+
+def forget(kind: type[Record], key: str) -> None:
+    _locate_record(kind, key).unlink(missing_ok=True)
+
+
+def _locate_record(kind: type[Record], key: str) -> Path:
+    return _locate_folder(kind.__name__) / _name_file(key)
+
+
+def _locate_folder(kind: str) -> Path:
+    return disk.locate_state_folder() / "ledger" / kind.lower()
+
+
+def _name_file(key: str) -> str:
+    return f"{disk.digest_key(key)}.json"
