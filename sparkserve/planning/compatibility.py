@@ -76,7 +76,7 @@ def _check_model(facts: Facts, settings: Settings) -> Iterator[Finding]:
         return
     what = f"{facts.engine_label} does not list the architecture {checkpoint.architecture or '(none is named)'}"
     if facts.first_release and not facts.release.guessed:
-        fix = f"{facts.engine.title} {facts.first_release} has it: sparkserve engine install {facts.engine.name}"
+        fix = f"{facts.engine.title} {facts.first_release} has it: sparkserve engine upgrade {facts.engine.name}"
         yield Finding(level, "engine-too-old", f"{what}.", fix)
     else:
         message = f"{what}, so the plan assumes a plain transformer that its generic backend can run."
