@@ -43,6 +43,11 @@ def list_entries(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
+def read_link_time(path: Path) -> int:
+    """0 where there is no link."""
+    return path.lstat().st_mtime_ns if path.is_symlink() else 0
+
+
 def find_commit(repo: Repo) -> str | None:
     """The commit that a revision names, as far as the cache knows."""
     revision = repo.revision or "main"

@@ -5,7 +5,7 @@ Each record is a small file of its own, so that two commands at once cannot lose
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sparkserve import disk
+from sparkserve.checkpoint import cache
 from sparkserve.core.checkpoint import File, Snapshot
 from sparkserve.core.errors import InputError
 from sparkserve.store import formats
@@ -31,6 +32,8 @@ class Download(Record, frozen=True):
 
     files: dict[str, File] = {}  # those that sparkserve put there
     found: tuple[str, ...] = ()  # those that were there before
+    # The time on each link, which tells it from one that another tool made later. None while it is being fetched.
+    linked: dict[str, int | None] = {}
 
 
 class Use(Record, frozen=True):
@@ -77,13 +80,23 @@ def list_files(kind: FileKind) -> list[Path]:
     return sorted(found)
 
 
-def note_download(snapshot: Snapshot, names: Iterable[str], present: Iterable[str]) -> None:
-    """Call it before the download, so that one that is cut short is known too."""
-    key = str(snapshot.folder.resolve())
+@contextlib.contextmanager
+def record_download(snapshot: Snapshot, names: Collection[str]) -> Iterator[None]:
+    """Claim the files that are fetched within the block. The record comes first, since a download may be killed."""
+    key, present = str(snapshot.folder.resolve()), cache.list_entries(snapshot.folder)
+    before = read(Download, key)
+    if not (before.key and present):
+        before = Download(key, found=tuple(present))
+    claimed = {name: snapshot.files[name] for name in names if name not in before.found}
+    record = replace(before, files=before.files | claimed, linked=before.linked | dict.fromkeys(claimed))
     with contextlib.suppress(OSError, UnicodeError):
-        before = read(Download, key)
-        found = before.found if before.key else tuple(sorted(present))
-        write(Download(key, files=before.files | {n: snapshot.files[n] for n in names if n not in found}, found=found))
+        write(record)
+    try:
+        yield
+    finally:
+        times = {name: cache.read_link_time(snapshot.folder / name) for name in claimed}
+        with contextlib.suppress(OSError, UnicodeError):
+            write(replace(record, linked=record.linked | times))
 
 
 def note_use(folder: Path, name: str) -> None:

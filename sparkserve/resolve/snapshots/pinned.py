@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 
@@ -122,11 +121,6 @@ def remember_commit(found: Resolved) -> None:
         names = [name for name, pin in pins.load(path).items() if pin.from_cache and pin.commit == found.commit]
         if better := {name: found.pin for name in names if name.partition("@")[0] == found.repo}:
             pins.save(path, better, move=False)
-
-
-def claim_download(found: Resolved, names: Iterable[str]) -> None:
-    """Record that these files are about to become sparkserve's own, which `rm` and `prune` may delete."""
-    ledger.note_download(found, names, cache.list_entries(found.folder))
 
 
 def is_settled(found: Snapshot) -> bool:
