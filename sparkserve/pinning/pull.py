@@ -16,7 +16,7 @@ from sparkserve.pinning.selection import Outcome, Role, SelectedModel
 from sparkserve.resolve import drafts
 from sparkserve.resolve.snapshots import pinned, unpinned
 from sparkserve.resolve.snapshots.pinned import Resolved
-from sparkserve.store import pins
+from sparkserve.store import ledger, pins
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def fetch_snapshot(snapshot: Resolved, reporter: Reporter) -> int:
     pinned.remember_commit(snapshot)  # first, so that a download that is cut resumes at the same commit
     if missing := files.list_missing(snapshot):
         title, total = f"Downloading {snapshot.label}", download.count_bytes_left(snapshot)
-        with report_transfer(reporter, title, total) as advance:
+        with ledger.record_download(snapshot, missing), report_transfer(reporter, title, total) as advance:
             download.fetch(snapshot, advance)
         download.record_ref(snapshot, snapshot.asked)
     return sum(snapshot.files[name].size for name in missing)

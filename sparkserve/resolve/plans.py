@@ -20,7 +20,7 @@ from sparkserve.core.settings import Given
 from sparkserve.planning.adapters import check_adapters
 from sparkserve.planning.budget import POLICY
 from sparkserve.planning.tasks import check_task
-from sparkserve.resolve import adapters, drafts, engines, gather, machines, past_tunings
+from sparkserve.resolve import adapters, drafts, engines, gather, machines, past_tunings, pinned_engines
 from sparkserve.resolve.snapshots import pinned
 
 
@@ -83,15 +83,17 @@ def _find_fitting_commit(repo: str, refused: str | None, setup: _Setup) -> str |
 
 
 def _plan_for_best_engine(checkpoint: Checkpoint, setup: _Setup) -> Plan:
-    choices = engines.list_choices(setup.options, setup.machine)
+    choices = pinned_engines.list_choices(setup.options, setup.machine, setup.conditions)
     made = [_plan_for_engine(choice, checkpoint, setup) for choice in choices]
     best = min(made, key=_rank_plan)
-    decision = Decision("engine", best.facts.engine_label, _explain_engine(best, made, setup.options), POLICY)
+    had_no_rival = len(made) == 1 or not best.facts.release.install
+    why = pinned_engines.explain_pin(best.facts, setup.options) if had_no_rival else None
+    decision = Decision("engine", best.facts.engine_label, why or _explain_engine(best, made, setup.options), POLICY)
     notes = [note for each in best.snapshots if isinstance(each, pinned.Resolved) for note in each.notes]
     return replace(
         best,
         decisions=(decision, *_explain_task(best, setup.options), *best.decisions),
-        findings=(*best.findings, *notes),
+        findings=(*best.findings, *notes, *pinned_engines.check_pin(best.facts, setup.options)),
     )
 
 

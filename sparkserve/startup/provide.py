@@ -11,11 +11,11 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Facts
 from sparkserve.core.planned import PlannedModel
 from sparkserve.engines.installed import find, images
-from sparkserve.engines.installed.install import add_packages, install_engine
+from sparkserve.engines.installed.install import add_packages
 from sparkserve.hardware import detect
 from sparkserve.pinning import pull
 from sparkserve.planning import tasks
-from sparkserve.resolve import plans
+from sparkserve.resolve import pinned_engines, plans
 from sparkserve.resolve.snapshots import pinned
 from sparkserve.resolve.snapshots.pinned import Resolved
 
@@ -72,8 +72,10 @@ def _provide_engine(model: PlannedModel, install: bool, reporter: Reporter) -> b
         raise SparkserveError(f"{label} is not installed.", fix, code="no-engine")
     with report_steps(reporter) as step:
         # A release that nobody named may give way to an older one, if the index lacks what it needs.
-        version = facts.release.version if model.options.engine_version else None
-        install_engine(facts.engine, version, detect.detect_machine(), step)
+        is_named = model.options.engine_version or pinned_engines.find_pinned_release(facts, model.options)
+        pinned_engines.install_beside(
+            facts.engine, facts.release.version if is_named else None, detect.detect_machine(), step
+        )
     return True
 
 
