@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from sparkserve.bench import fidelity
+from sparkserve.core.options import Workload
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.settings import DRAFT_SETTINGS
@@ -12,21 +14,38 @@ from sparkserve.planning import flag_checks, rules
 from sparkserve.resolve import past_tunings, plans
 
 Changes = dict[str, Any]
+_HAZARDS = {"hybrid-lookup", "hybrid-draft-cache"}  # warnings of wrong answers that a short trial would not show
 
 
-def list_offers(plan: Plan, goal: str) -> list[tuple[str, Any]]:
-    """In the order of the rules, but a draft matters most to one stream and least to many."""
+@dataclass(frozen=True)
+class Aim:
+    goal: str
+    lossy: bool = False  # settings that change the answers may be tried
+
+
+def list_offers(plan: Plan, aim: Aim, workload: Workload | None) -> list[tuple[str, Any]]:
+    """The large levers first, and the rest in the order of the rules."""
+
+    def rank(offer: tuple[str, Any]) -> int:
+        if offer[0] not in DRAFT_SETTINGS:
+            return 1 if offer[0] == "quantize" else 3
+        if offer[0] == "speculation" and workload == "code":
+            return 0  # where much is copied, a draft gains most, even under load
+        return 4 if aim.goal == "throughput" and workload != "code" else 2
+
     holding = rules.list_matching(plan.facts, plan.given, plan.effective)
     found = [(setting, value) for rule in holding for setting, values in rule.trials.items() for value in values]
-    return sorted(found, key=lambda each: (each[0] in DRAFT_SETTINGS) == (goal == "throughput"))
+    if plan.facts.machine.gpus:
+        found.append(("quantize", "fp8"))  # an option and no setting, so no rule can offer it
+    return sorted((each for each in found if aim.lossy or not fidelity.list_lossy(dict([each]))), key=rank)
 
 
 def list_next_steps(
-    baseline: PlannedModel, leader: Changes, goal: str, kernels: Mapping[str, str]
+    baseline: PlannedModel, leader: Changes, aim: Aim, kernels: Mapping[str, str]
 ) -> Iterator[tuple[tuple[str, Any], Changes]]:
     """Each valid step from the leader, with all the changes that it amounts to. `kernels` are those that it ran on."""
     plan = _plan_changes(baseline, leader)
-    for setting, value in list_offers(plan, goal):
+    for setting, value in list_offers(plan, aim, baseline.options.workload):
         if not _is_worth_trying(plan, setting, value, kernels):
             continue
         # A depth is good only for the draft that it was found with.
@@ -37,8 +56,13 @@ def list_next_steps(
             setting in other.tuned
             and other.settings != plan.settings
             and past_tunings.is_no_worse(other, baseline.plan)
+            and _list_hazards(other) <= _list_hazards(baseline.plan)
         ):
             yield (setting, value), changes
+
+
+def _list_hazards(plan: Plan) -> set[str]:
+    return {finding.code for finding in plan.findings} & _HAZARDS
 
 
 def _plan_changes(baseline: PlannedModel, changes: Changes) -> Plan:
@@ -50,6 +74,8 @@ def _plan_changes(baseline: PlannedModel, changes: Changes) -> Plan:
 def _is_worth_trying(plan: Plan, setting: str, value: Any, kernels: Mapping[str, str]) -> bool:
     if setting in DRAFT_SETTINGS and plan.settings.load_format == "dummy":
         return False  # random weights accept no draft
+    if setting == "quantize":
+        return plan.settings.quantization is None
     if value in ("auto", "off"):
         return getattr(plan.settings, setting) is not None
     if value == getattr(plan.effective, setting) or _normalize_name(kernels.get(setting, "")).startswith(

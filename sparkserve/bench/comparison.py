@@ -1,29 +1,49 @@
 """Measured subjects as the fields of one result, each held against the first."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from sparkserve.bench import noise
+from msgspec import structs
+
+from sparkserve.bench import fidelity, noise
 from sparkserve.bench.evaluation import Score
-from sparkserve.bench.load import CellResult, Workload
+from sparkserve.bench.load import CellResult
+from sparkserve.bench.measure import Measurements
 from sparkserve.bench.subjects import Subject
+from sparkserve.core.fidelity import Fidelity
 
 
-def compare_subjects(subjects: Sequence[Subject], workload: Workload) -> dict[str, Any]:
+def compare_subjects(measured: Measurements) -> dict[str, Any]:
+    subjects, sweep = measured.subjects, measured.sweep
     results, scores = [], []
     for subject in subjects:
         first = None if subject is subjects[0] else subjects[0]
         name = {"model": subject.name}
         results += [name | each.row(subject.ceiling) | _compare_speed(each, first) for each in subject.results]
         scores += [name | asdict(each) | _compare_score(each, first) for each in subject.scores]
-    method = {"repeats": workload.repeats, "warmup": workload.warmup, "corpus": workload.corpus}
+    method = {"repeats": sweep.repeats, "warmup": sweep.warmup, "corpus": sweep.corpus, "workload": sweep.workload}
     return {
         "models": [_describe_subject(subject) for subject in subjects],
         **method,
         "results": results,
         "scores": scores,
+        "fidelity": list(_compare_fidelity(measured)),
     }
+
+
+def _compare_fidelity(measured: Measurements) -> Iterator[dict[str, Any]]:
+    """The figures are null for a model with another tokenizer."""
+    readings = {subject.name: subject.readings for subject in measured.subjects if subject.readings}
+    if not (baseline := readings.pop(measured.baseline or "", None)):
+        return
+    rows = [(name, "variant", each) for name, each in readings.items()]
+    if measured.second_readings:
+        rows.append((str(measured.baseline), "restart" if measured.restarted else "repeat", measured.second_readings))
+    for name, kind, each in rows:
+        found = fidelity.compare_readings(each, baseline)
+        figures = structs.asdict(found) if found else dict.fromkeys(Fidelity.__struct_fields__)
+        yield {"model": name, "baseline": measured.baseline, "kind": kind, **figures}
 
 
 def _describe_subject(subject: Subject) -> dict[str, Any]:

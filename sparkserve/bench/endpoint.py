@@ -5,7 +5,7 @@ import http.client
 import json
 import ssl
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,13 +14,18 @@ import msgspec
 
 from sparkserve.core.command import HIDDEN
 from sparkserve.core.errors import SparkserveError
-from sparkserve.engines import routes
+from sparkserve.core.task import Task
+from sparkserve.engines import examples, routes
 from sparkserve.engines.metrics import Metrics
 from sparkserve.runtime.api_key import KEY_VARIABLE
 
 _SILENCE_SECONDS = 1800  # a long prompt may wait behind many others
 _ASIDE_SECONDS = 30
 _FAULTS = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError)
+_FIXES = {
+    **dict.fromkeys((401, 403), f"Put its API key in {KEY_VARIABLE}."),
+    404: "Check the address and the model's name. Only a model that writes text can be measured.",
+}
 
 
 class Refused(SparkserveError):
@@ -38,6 +43,8 @@ class Timing:
     output_tokens: int
     first_tokens: int = 1  # those that came in the first chunk
     cached_tokens: int | None = None
+    answer: str = ""  # its reasoning included
+    history_tokens: int | None = None  # of the earlier turns, if this is a later one
 
 
 @dataclass(frozen=True)
@@ -49,20 +56,27 @@ class Endpoint:
     route: str = routes.CHAT
     extended: bool = True  # it takes the request fields that vLLM and SGLang add to OpenAI's
 
-    def complete(self, prompt: str, tokens: int) -> Timing:
-        asked = {"messages": [{"role": "user", "content": prompt}]} if self.route == routes.CHAT else {"prompt": prompt}
+    def complete(self, said: Sequence[str], tokens: int, temperature: float = 0) -> Timing:
+        """`said` is what the user and the model said in turn."""
+        messages = [{"role": "assistant" if turn % 2 else "user", "content": text} for turn, text in enumerate(said)]
+        body: dict[str, Any] = {"messages": messages} if self.route == routes.CHAT else {"prompt": "\n\n".join(said)}
         usage = {"include_usage": True} | ({"continuous_usage_stats": True} if self.extended else {})
-        body = {"model": self.model, "max_tokens": tokens, "temperature": 0, "stream": True, "stream_options": usage}
-        try:
-            with contextlib.closing(self._connect(_SILENCE_SECONDS)) as connection:
-                sent = time.perf_counter()
-                reply = self._send(
-                    connection, self.route, body | asked | ({"ignore_eos": True} if self.extended else {})
-                )
-                return _time_stream(_read_lines(reply), sent)
-        except _FAULTS as error:
-            fix = "Check that it is still running; sparkserve logs shows why it ended."
-            raise SparkserveError(f"A request to {self.url} failed: {error!r}.", fix, code="no-answer") from None
+        body |= {"max_tokens": tokens, "temperature": temperature, "stream": True, "stream_options": usage}
+        body |= {"model": self.model} | ({"ignore_eos": True} if self.extended else {})
+        with self._connect_for_answer() as connection:
+            sent = time.perf_counter()
+            return _time_stream(_read_lines(self._send(connection, self.route, body)), sent)
+
+    def echo(self, text: str, tokens: int) -> Any:
+        """The text and a greedy continuation, with the log-probability of each token and of the likeliest two."""
+        body = {"model": self.model, "prompt": text, "max_tokens": tokens, "temperature": 0}
+        with self._connect_for_answer() as connection:
+            return json.load(self._send(connection, routes.COMPLETIONS, body | {"echo": True, "logprobs": 2}))
+
+    def find_other_task(self) -> Task | None:
+        """What a server that writes no text does instead."""
+        others = (examples.build_usual_example(task, self.model) for task in ("embed", "classify", "rerank"))
+        return next((each.task for each in others if self._aside(each.route, each.body)), None)
 
     def count(self, text: str) -> int | None:
         """Tokens in a text, if the server will say."""
@@ -86,6 +100,15 @@ class Endpoint:
             return self._send(connection, route, body).read().decode()
         return ""
 
+    @contextlib.contextmanager
+    def _connect_for_answer(self) -> Iterator[http.client.HTTPConnection]:
+        try:
+            with contextlib.closing(self._connect(_SILENCE_SECONDS)) as connection:
+                yield connection
+        except _FAULTS as error:
+            fix = "Check that it is still running; sparkserve logs shows why it ended."
+            raise SparkserveError(f"A request to {self.url} failed: {error!r}.", fix, code="no-answer") from None
+
     # Not httpx, which spends several times as long on a chunk, and would be what a fast server is measured by.
     def _connect(self, timeout: float) -> http.client.HTTPConnection:
         place = urlsplit(self.url)
@@ -105,10 +128,7 @@ class Endpoint:
             return reply
         text = reply.read(2000).decode(errors="replace")
         said = (text.replace(self.key, HIDDEN) if self.key else text)[:300]
-        locked = reply.status in (401, 403)
-        fix = (
-            f"Put its API key in {KEY_VARIABLE}." if locked else "Check the model, and that the tokens fit its context."
-        )
+        fix = _FIXES.get(reply.status, "Check the model, and that the tokens fit its context.")
         raise Refused(f"The server refused a request ({reply.status}): {said}", fix, code="no-answer")
 
 
@@ -124,7 +144,7 @@ def _read_lines(reply: http.client.HTTPResponse) -> Iterator[bytes]:
 def _time_stream(lines: Iterable[bytes], sent: float) -> Timing:
     """A chunk may hold several tokens or no text, so chunks give only the moments."""
     first = last = 0.0
-    first_tokens, usage = 1, None
+    first_tokens, usage, pieces = 1, None, []
     for line in lines:
         if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
             continue
@@ -134,14 +154,19 @@ def _time_stream(lines: Iterable[bytes], sent: float) -> Timing:
         usage = chunk.get("usage") or usage
         if not chunk.get("choices"):
             continue
-        last = now
+        last, choice = now, chunk["choices"][0]
+        delta = choice.get("delta") or {}
+        pieces.append(
+            choice.get("text") or delta.get("content") or delta.get("reasoning") or delta.get("reasoning_content")
+        )
         if not first:
-            choice, counted = chunk["choices"][0], usage and usage.get("completion_tokens")
-            written = (value for name, value in (choice.get("delta") or {}).items() if name != "role")
+            counted = usage and usage.get("completion_tokens")
+            written = (value for name, value in delta.items() if name != "role")
             if counted or "text" in choice or any(written) or choice.get("finish_reason"):
                 first, first_tokens = now, counted or 1
     if not first or not usage:
         message = f"The server streamed no {'count of its tokens' if first else 'tokens'}."
         raise Refused(message, "Use a server that streams and honours stream_options.include_usage.", code="no-usage")
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return Timing(sent, first, last, int(usage["prompt_tokens"]), int(usage["completion_tokens"]), first_tokens, cached)
+    counts = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+    return Timing(sent, first, last, *counts, first_tokens, cached, "".join(filter(None, pieces)))

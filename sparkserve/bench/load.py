@@ -5,64 +5,32 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from sparkserve.bench import noise, prompts
+from sparkserve.bench import noise, prompts, traffic
 from sparkserve.bench.endpoint import Endpoint, Timing
+from sparkserve.bench.sweep import Cell, Sweep
+from sparkserve.bench.traffic import Session, Turn
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
-from sparkserve.core.units import plural
 from sparkserve.startup import plan_vs_log
 
 FIGURES = ("ttft_s", "prefill_tok_s", "prefill_total_tok_s", "decode_tok_s", "decode_total_tok_s", "output_tok_s")
-MOST_STREAMS = 1000  # each takes a thread and a file descriptor
 _WARM_UP_TOKENS = 16
 _UNSTEADY_SHARE, _UNSTEADY_SECONDS = 0.1, 0.5
 
 
 @dataclass(frozen=True)
-class Cell:
-    prompt_tokens: int
-    output_tokens: int
-    depth: int  # tokens before the prompt, which the server has already seen
-    streams: int
-
-    @property
-    def length(self) -> int:
-        return self.depth + self.prompt_tokens + self.output_tokens
-
-    def __str__(self) -> str:
-        depth = f" at depth {self.depth:,}" if self.depth else ""
-        return f"{plural(self.streams, 'stream')}, {self.prompt_tokens:,} in and {self.output_tokens:,} out{depth}"
-
-
-@dataclass(frozen=True)
-class Workload:
-    prompt_tokens: tuple[int, ...] = (1024,)
-    output_tokens: tuple[int, ...] = (512,)
-    depth: tuple[int, ...] = (0,)
-    streams: tuple[int, ...] = (1, 16)
-    repeats: int = 3
-    warmup: int = 1
-    corpus: str = "prose"
-
-    @property
-    def cells(self) -> list[Cell]:
-        return [
-            Cell(*each) for each in itertools.product(self.prompt_tokens, self.output_tokens, self.depth, self.streams)
-        ]
-
-
-@dataclass(frozen=True)
 class CellResult:
     cell: Cell
-    rounds: tuple[tuple[Timing, ...], ...]  # a request for each stream, all sent at once
+    rounds: tuple[tuple[Timing, ...], ...]  # the requests of all streams, which began at once
     draft_acceptance: float | None = None
     client_load: float = 0  # of one core
+    copied_share: float | None = None  # of the answers, from their prompts
 
     def values(self, figure: str) -> list[float]:
-        found = (_compute_figures(timings, self.cell.depth)[figure] for timings in self.rounds)
+        found = (_compute_figures(timings, self.cell)[figure] for timings in self.rounds)
         return [value for value in found if value is not None]
 
     def mean_tokens(self, kind: str) -> float:
@@ -74,11 +42,12 @@ class CellResult:
         rates = self.values("output_tok_s")
         if not rates or self.draft_acceptance:
             return False
-        lost, seconds = 1 - min(rates) / max(rates), self.cell.streams * self.mean_tokens("output_tokens") / min(rates)
+        tokens = self.cell.streams * self.cell.turns * self.mean_tokens("output_tokens")
+        lost, seconds = 1 - min(rates) / max(rates), tokens / min(rates)
         return lost > _UNSTEADY_SHARE and lost * seconds > _UNSTEADY_SECONDS
 
     def row(self, ceiling: float | None) -> dict[str, Any]:
-        row: dict[str, Any] = asdict(self.cell)
+        row = self.cell.sizes
         for figure in FIGURES:
             values = self.values(figure)
             row |= {figure: statistics.fmean(values) if values else None, f"{figure}_sd": noise.measure_spread(values)}
@@ -86,95 +55,113 @@ class CellResult:
         row |= {"ceiling_share": alone / ceiling if alone and ceiling else None}
         row |= {"draft_acceptance": self.draft_acceptance}
         row |= {f"counted_{kind}": self.mean_tokens(kind) for kind in ("prompt_tokens", "output_tokens")}
+        if self.cell.workload:
+            waits = self.values("later_ttft_s")
+            row |= {"later_ttft_s": statistics.fmean(waits) if waits else None, "copied_share": self.copied_share}
         return {name: round(value, 4) if isinstance(value, float) else value for name, value in row.items()}
 
 
 def sweep_cells(
-    endpoint: Endpoint, workload: Workload, on_step: Callable[[str], None], pool: int | None = None
+    endpoint: Endpoint, sweep: Sweep, on_step: Callable[[str], None], pool: int | None = None, seed: int = 0
 ) -> Iterator[CellResult | Finding]:
-    """Each result as it comes, so that a failure loses none before it. `pool` is the KV pool in tokens, if known."""
-    writer = prompts.calibrate_writer(endpoint, workload.corpus)
+    """Each result as it comes, so that a failure loses none before it. `pool` is the KV pool in tokens, if known.
+
+    The `seed` decides a workload's texts, so a server must not be measured twice with the same.
+    """
+    writer = prompts.calibrate_writer(endpoint, sweep.corpus)
     context, pool = endpoint.context(), pool or endpoint.metrics().pool_tokens
-    for cell in workload.cells:
+    deck = traffic.Deck(sweep.corpus, seed)
+    for cell in sweep.cells:
         if context and cell.length > context:
             message = f"Skipped {cell}: it needs {cell.length:,} tokens, and the context is {context:,}."
             yield Finding("warning", "beyond-context", message, "Ask for fewer tokens, or serve a longer --context.")
             continue
-        if pool and cell.length * cell.streams > pool:
-            message = f"{cell} needs {cell.length * cell.streams:,} tokens of KV, and the pool holds {pool:,}."
+        if pool and cell.pool_tokens > pool:
+            message = f"{cell} needs {cell.pool_tokens:,} tokens of KV, and the pool holds {pool:,}."
             fix = "Its figures include waiting and recomputing. Use fewer --streams, less --depth or more --memory."
             yield Finding("warning", "beyond-pool", message, fix)
         on_step(str(cell))
-        result = _measure_cell(writer, cell, workload)
-        if result.is_unsteady and workload.warmup:  # engines compile some kernels when a batch first needs them
+        result = _measure_cell(writer, cell, sweep, deck)
+        if result.is_unsteady and sweep.warmup:  # engines compile some kernels when a batch first needs them
             on_step(f"{cell}, again: the rounds were unsteady")
-            result = _measure_cell(writer, cell, workload)
+            result = _measure_cell(writer, cell, sweep, deck)
         yield result
-        yield from _find_doubts(result)
+        yield from find_doubts(result)
 
 
-def _measure_cell(writer: prompts.Writer, cell: Cell, workload: Workload) -> CellResult:
-    endpoint, streams = writer.endpoint, range(cell.streams)
-    histories = [writer.passage(cell.depth, ("depth", stream)) + "\n\n" if cell.depth else "" for stream in streams]
+def _measure_cell(writer: prompts.Writer, cell: Cell, sweep: Sweep, deck: traffic.Deck) -> CellResult:
+    endpoint = writer.endpoint
+    written = traffic.write_rounds(writer, cell, -sweep.warmup, deck)
+    rounds = list(itertools.islice(written, sweep.warmup + sweep.repeats))
     if cell.depth:
-        _send_at_once(endpoint, histories, 1)
+        prefixes = dict.fromkeys(session.prefix for session in rounds[0])
+        send_at_once(endpoint, [Session(prefix, (Turn("", 1),)) for prefix in prefixes])
+    for sessions in rounds[: sweep.warmup]:
+        send_at_once(endpoint, [session.shorten(_WARM_UP_TOKENS) for session in sessions])
+    return measure_rounds(endpoint, cell, rounds[sweep.warmup :])
 
-    def texts(repeat: int) -> list[str]:
-        return [histories[stream] + writer.prompt(cell.prompt_tokens, (repeat, stream)) for stream in streams]
 
-    for repeat in range(-workload.warmup, 0):
-        _send_at_once(endpoint, texts(repeat), min(cell.output_tokens, _WARM_UP_TOKENS))
-    written, before = [texts(repeat) for repeat in range(workload.repeats)], endpoint.metrics()
-    began, spent = time.perf_counter(), time.process_time()
-    rounds = tuple(_send_at_once(endpoint, each, cell.output_tokens) for each in written)
+def measure_rounds(endpoint: Endpoint, cell: Cell, rounds: Sequence[Sequence[Session]]) -> CellResult:
+    before, began, spent = endpoint.metrics(), time.perf_counter(), time.process_time()
+    timings = tuple(send_at_once(endpoint, sessions) for sessions in rounds)
     client_load = (time.process_time() - spent) / (time.perf_counter() - began)
-    return CellResult(cell, rounds, endpoint.metrics().measure_acceptance(before), client_load)
+    asked = (turn.text for sessions in rounds for session in sessions for turn in session.turns)
+    copied = traffic.measure_copied_share(zip(asked, (t.answer for each in timings for t in each), strict=True))
+    return CellResult(cell, timings, endpoint.metrics().measure_acceptance(before), client_load, copied)
 
 
-def _send_at_once(endpoint: Endpoint, texts: Sequence[str], tokens: int) -> tuple[Timing, ...]:
-    timings: list[Timing] = []
+def send_at_once(endpoint: Endpoint, sessions: Sequence[Session]) -> tuple[Timing, ...]:
+    """The timings are in the order of the sessions and their turns."""
+    timings: list[list[Timing]] = [[] for _ in sessions]
     errors: list[SparkserveError] = []
-    gate = threading.Barrier(len(texts))
+    gate = threading.Barrier(len(sessions))
 
-    def ask(text: str) -> None:
+    def ask(session: Session, kept: list[Timing]) -> None:
         gate.wait()
         try:
-            timings.append(endpoint.complete(text, tokens))
+            kept += session.send(endpoint)
         except SparkserveError as error:
             errors.append(error)
 
     # Daemons, so that Ctrl-C does not wait for the answers.
-    threads = [threading.Thread(target=ask, args=[text], daemon=True) for text in texts]
+    threads = [threading.Thread(target=ask, args=each, daemon=True) for each in zip(sessions, timings, strict=True)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
     if errors:
         raise errors[0]
-    return tuple(timings)
+    return tuple(itertools.chain(*timings))
 
 
-def _compute_figures(timings: Sequence[Timing], depth: int) -> dict[str, float | None]:
+def _compute_figures(timings: Sequence[Timing], cell: Cell) -> dict[str, float | None]:
     def rate(tokens: float, seconds: float) -> float | None:
         return tokens / seconds if tokens > 0 and seconds > 0 else None
 
+    def count_cached(timing: Timing) -> int:
+        """As the server says, or else all that it has seen before."""
+        return (timing.history_tokens or cell.depth) if timing.cached_tokens is None else timing.cached_tokens
+
+    later = [each.first - each.sent for each in timings if each.history_tokens]
     began, ended = min(each.sent for each in timings), max(each.last for each in timings)
     waited = sum(each.first - each.sent for each in timings)
-    read = sum(each.prompt_tokens - (depth if each.cached_tokens is None else each.cached_tokens) for each in timings)
+    read = sum(each.prompt_tokens - count_cached(each) for each in timings)
     decoded = sum(each.output_tokens - each.first_tokens for each in timings)
     return {
         "ttft_s": waited / len(timings),
+        "later_ttft_s": statistics.fmean(later) if later else None,
         "prefill_tok_s": rate(read, waited),
-        "prefill_total_tok_s": rate(read, max(each.first for each in timings) - began),
+        # With several turns there is no time in which the streams only read.
+        "prefill_total_tok_s": rate(read, max(each.first for each in timings) - began) if cell.turns == 1 else None,
         "decode_tok_s": rate(decoded, sum(each.last - each.first for each in timings)),
         "decode_total_tok_s": rate(decoded, ended - min(each.first for each in timings)),
         "output_tok_s": rate(sum(each.output_tokens for each in timings), ended - began),
     }
 
 
-def _find_doubts(result: CellResult) -> Iterator[Finding]:
+def find_doubts(result: CellResult) -> Iterator[Finding]:
     cell, written = result.cell, result.mean_tokens("output_tokens")
-    if written < 0.9 * cell.output_tokens:
+    if written < (0.5 if cell.workload == "batch" else 0.9) * cell.output_tokens:
         message = f"With {cell}, the answers ended after {written:.0f} tokens: the server does not honour ignore_eos."
         yield Finding("warning", "short-answers", message, "Compare it only with answers of a like length.")
     if result.is_unsteady:

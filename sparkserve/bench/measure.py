@@ -1,19 +1,21 @@
 """All that `bench` does: reach or start each model in turn, and measure it."""
 
 import contextlib
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sparkserve.bench import load, subjects
+from sparkserve.bench import fidelity, load, subjects
 from sparkserve.bench.evaluation import Harness
-from sparkserve.bench.load import Workload
 from sparkserve.bench.subjects import Subject
+from sparkserve.bench.sweep import Sweep
 from sparkserve.config import entries
-from sparkserve.core.errors import SparkserveError
+from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Reporter, report_steps
+from sparkserve.core.fidelity import Reading
 from sparkserve.core.finding import Finding
-from sparkserve.core.options import spell_flag
+from sparkserve.core.options import Options, Workload, spell_flag
 from sparkserve.core.planned import PlannedModel
 from sparkserve.resolve import plans
 from sparkserve.startup.start import StartOptions, start
@@ -24,28 +26,36 @@ from sparkserve.store import servers
 class Measurements:
     """A failure or an interruption loses nothing that was measured before it."""
 
-    workload: Workload
+    sweep: Sweep
     subjects: list[Subject] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     error: SparkserveError | None = None  # the latest
     interrupted: bool = False
+    baseline: str | None = None  # the subject that fidelity is measured against
+    second_readings: tuple[Reading, ...] = ()  # the baseline's, which show the noise
+    restarted: bool = False  # they come from a second start, and not from the same server
 
 
 @dataclass(frozen=True)
 class Bench:
-    workload: Workload
+    sweep: Sweep
     harness: Harness | None
     how: StartOptions
     reporter: Reporter
+    with_fidelity: bool = False
+    # Every model gets the same texts, and a server that stays up gets new ones at the next run.
+    _seed: int = field(default_factory=lambda: random.getrandbits(64))
 
     def measure_url(self, url: str, values: Mapping[str, Any]) -> Measurements:
+        if self.with_fidelity:
+            raise _explain_missing_baseline()
         subject = subjects.reach_url(url, values.get("name"))
-        result = Measurements(self.workload, findings=_warn_of_unused(subject.name, {**values, "name": None}))
+        result = Measurements(self.sweep, findings=_warn_of_unused(subject.name, {**values, "name": None}))
         return self._measure_each({subject.name: subject}, result)
 
     def measure_models(self, names: Sequence[str], values: Mapping[str, Any]) -> Measurements:
         """A model that is up is measured as it runs. Any other is started, measured and stopped."""
-        result = Measurements(self.workload)
+        result = Measurements(self.sweep)
         # All are planned first, so that a slip in the last name does not wait for the first model.
         found: dict[str, Subject | PlannedModel] = {}
         for name in names:
@@ -55,45 +65,96 @@ class Bench:
             else:
                 found[name] = model = plans.plan_model(*entries.resolve_model(name, values))
                 subjects.require_measurable(model, self.reporter, force=self.how.force)
+        if self.with_fidelity and len(found) == 1:
+            baseline = _plan_without_loss(found[names[0]])
+            subjects.require_measurable(baseline, self.reporter, force=self.how.force)
+            found = {f"{names[0]} (baseline)": baseline, **found}
         return self._measure_each(found, result)
 
     def _measure_each(self, found: Mapping[str, Subject | PlannedModel], result: Measurements) -> Measurements:
-        for name, each in found.items():
-            try:
-                with self._reach_subject(name, each, result) as subject:
+        result.baseline = next(iter(found)) if self.with_fidelity else None
+        try:
+            for name, each in found.items():
+                with _keep_error(name, result), self._reach_subject(name, each, result.findings) as subject:
                     result.subjects.append(subject)
-                    result.findings += self._measure_subject(subject)
-            except SparkserveError as error:
-                result.findings.append(error.finding(f"{name}: "))
-                result.error = error
-            except KeyboardInterrupt:
-                result.findings.append(Finding("error", "interrupted", "Interrupted; these are the results so far."))
-                result.interrupted = True
-                break
+                    result.findings += self._measure_subject(subject, started=subject is not each)
+            if self.with_fidelity:
+                self._measure_noise(*next(iter(found.items())), result)
+        except KeyboardInterrupt:
+            result.findings.append(Finding("error", "interrupted", "Interrupted; these are the results so far."))
+            result.interrupted = True
         return result
 
+    def _measure_noise(self, name: str, baseline: Subject | PlannedModel, result: Measurements) -> None:
+        """Two like starts differ too, and a variant's change means something only beside theirs."""
+        read = [subject.name for subject in result.subjects if subject.readings]
+        if name in read and len(read) > 1:
+            with _keep_error(name, result), self._reach_subject(name, baseline, []) as again:
+                result.second_readings = fidelity.read_passages(again.endpoint)
+                result.restarted = again is not baseline
+
     @contextlib.contextmanager
-    def _reach_subject(self, name: str, found: Subject | PlannedModel, result: Measurements) -> Iterator[Subject]:
+    def _reach_subject(self, name: str, found: Subject | PlannedModel, findings: list[Finding]) -> Iterator[Subject]:
         if isinstance(found, Subject):
             yield found
             return
         with start([plans.replan(found)], self.how, self.reporter) as (ready,):
-            result.findings += [_name_finding(name, finding) for finding in ready.readiness.findings]
+            findings += [_name_finding(name, finding) for finding in ready.readiness.findings]
             yield subjects.reach_started(name, ready)
 
-    def _measure_subject(self, subject: Subject) -> Iterator[Finding]:
-        if any(self.workload.depth) and subject.plan and subject.plan.effective.prefix_caching is False:
+    def _measure_subject(self, subject: Subject, started: bool) -> Iterator[Finding]:
+        repeats_text = any(cell.depth or cell.is_conversation for cell in self.sweep.cells)
+        if repeats_text and subject.plan and subject.plan.effective.prefix_caching is False:
             message = f"{subject.name} has no prefix cache, so at depth its prefill figures are too low."
             yield Finding("warning", "no-prefix-cache", message, "Read the time to first token instead.")
         with report_steps(self.reporter) as step:
-            for each in load.sweep_cells(subject.endpoint, self.workload, step, subject.pool_tokens):
+            for each in load.sweep_cells(subject.endpoint, self.sweep, step, subject.pool_tokens, self._seed):
                 if isinstance(each, Finding):
                     yield _name_finding(subject.name, each)
                 else:
                     subject.results.append(each)
+            if started and subject.plan:
+                subjects.record_rate(subject.plan, subject.results)
+            if self.with_fidelity:
+                step("reading fixed text")
+                subject.readings = fidelity.read_passages(subject.endpoint)
             if self.harness:
                 step(f"scoring {', '.join(self.harness.tasks)}")
                 subject.scores += self.harness.run(subject.endpoint, subject.tokenizer)
+
+
+def find_workload(names: Sequence[str], values: Mapping[str, Any]) -> Workload | None:
+    """All get the same traffic: that of --workload, or else of the first entry that has one."""
+    known = entries.list_names()
+    of_entries = (entries.resolve_model(name, {})[1].workload for name in names if name in known)
+    return Options.parse({"workload": values.get("workload")}).workload or next(filter(None, of_entries), None)
+
+
+def _plan_without_loss(variant: Subject | PlannedModel) -> PlannedModel:
+    """The same model, without the options and flags that shrink its weights or its KV cache."""
+    if isinstance(variant, Subject):
+        raise _explain_missing_baseline()
+    plan, facts = variant.plan, variant.plan.facts
+    lossy = {name: None for name in ("quantization", "kv_cache_dtype") if getattr(plan.given.settings, name)}
+    if not lossy and not variant.options.quantize and not fidelity.list_lossy(dict.fromkeys(plan.tuned)):
+        raise _explain_missing_baseline()
+    words = tuple(word for each in facts.engine.rewrite(plan.given, lossy, facts.release.table) for word in each.words)
+    options = replace(variant.options, quantize=None, args=words)
+    return plans.replan(variant, options=options, conditions=replace(variant.conditions, tuning={}))
+
+
+def _explain_missing_baseline() -> InputError:
+    fix = "Name two models, the baseline first. Or name one that is not up, and give --quantize."
+    return InputError("--fidelity has no baseline to compare with.", fix, code="no-baseline")
+
+
+@contextlib.contextmanager
+def _keep_error(name: str, result: Measurements) -> Iterator[None]:
+    try:
+        yield
+    except SparkserveError as error:
+        result.findings.append(error.finding(f"{name}: "))
+        result.error = error
 
 
 def _name_finding(name: str, finding: Finding) -> Finding:
@@ -101,6 +162,7 @@ def _name_finding(name: str, finding: Finding) -> Finding:
 
 
 def _warn_of_unused(name: str, values: Mapping[str, Any]) -> list[Finding]:
-    given = ["-- FLAGS" if key == "args" else spell_flag(key) for key, value in values.items() if value]
+    unused = [key for key, value in values.items() if value and key != "workload"]  # which chose the traffic
+    given = ["-- FLAGS" if key == "args" else spell_flag(key) for key in unused]
     message = f"{name} is measured as it runs, so {', '.join(given)} did not apply to it."
     return [Finding("warning", "options-ignored", message, "Stop it first to measure it with them.")] if given else []

@@ -1,10 +1,10 @@
 """Lays results out as bar charts, for the HTML page to draw."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
-from sparkserve.bench.load import Cell
+from sparkserve.bench.sweep import Cell
 
 _TITLES = {
     "decode_tok_s": "Decode, tok/s for each stream",
@@ -46,4 +46,4 @@ def lay_out_plots(results: Sequence[Mapping[str, Any]], scores: Sequence[Mapping
 
 
 def read_cell(row: Mapping[str, Any]) -> Cell:
-    return Cell(row["prompt_tokens"], row["output_tokens"], row["depth"], row["streams"])
+    return Cell(**{field.name: row[field.name] for field in fields(Cell) if field.name in row})

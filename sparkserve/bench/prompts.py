@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 
 from sparkserve.bench.endpoint import Endpoint, Refused
+from sparkserve.core.errors import InputError
 from sparkserve.engines.routes import CHAT, COMPLETIONS
 
 _REQUESTS = {
@@ -29,20 +30,20 @@ class Writer:
 
     def passage(self, tokens: int, seed: object) -> str:
         """The same for the same seed, but for a random opening that keeps it out of the prefix cache."""
-        text = _load_corpus(self.corpus)
+        text = load_corpus(self.corpus)
         start = text.find("\n", random.Random(str(seed)).randrange(len(text))) + 1
         opening = f"{int.from_bytes(os.urandom(8)) % 10**8:08}\n"
+        return self.cut(opening + text[start:] + text * (2 * round(tokens / self.density) // len(text) + 1), tokens)
 
-        def cut(characters: int) -> str:
-            return opening + (text[start:] + text * (characters // len(text) + 1))[:characters]
-
-        characters = max(round(tokens / self.density) - len(opening), 1)
+    def cut(self, text: str, tokens: int) -> str:
+        """The text's first tokens, and always its opening line."""
+        characters, least = round(tokens / self.density), text.find("\n") + 2
         for _ in range(_CUTS):
-            counted = self.endpoint.count(cut(characters))
+            counted = self.endpoint.count(text[: max(characters, least)])
             if not counted or 0 <= tokens - counted <= tokens // 200:
                 break
-            characters = max(characters * tokens // counted, 1)
-        return cut(characters)
+            characters = characters * tokens // counted
+        return text[: max(characters, least)]
 
     def prompt(self, tokens: int, seed: object) -> str:
         return self.passage(max(tokens - self.overhead, 1), seed) + _choose_request(self.endpoint, self.corpus)
@@ -54,15 +55,21 @@ def calibrate_writer(endpoint: Endpoint, corpus: str) -> Writer:
     for route, extended in ((CHAT, True), (CHAT, False), (COMPLETIONS, True), (COMPLETIONS, False)):
         trying = replace(endpoint, route=route, extended=extended)
         try:
-            empty = trying.complete("." + _choose_request(trying, corpus), 1).prompt_tokens
+            empty = trying.complete(["." + _choose_request(trying, corpus)], 1).prompt_tokens
         except Refused as refusal:
             refusals.append(refusal)
             continue
-        sample = trying.complete(
-            _load_corpus(corpus)[:_SAMPLE_CHARACTERS] + _choose_request(trying, corpus), 1
-        ).prompt_tokens
+        text = load_corpus(corpus)[:_SAMPLE_CHARACTERS] + _choose_request(trying, corpus)
+        sample = trying.complete([text], 1).prompt_tokens
         return Writer(trying, corpus, empty - 1, max(sample - empty + 1, 1) / _SAMPLE_CHARACTERS)
+    if task := endpoint.find_other_task():
+        raise explain_other_task(endpoint.model, task)
     raise refusals[0]
+
+
+def explain_other_task(model: str, task: str) -> InputError:
+    message = f"{model} is made to {task}, and only generating text is measured."
+    return InputError(message, "Name a model that writes text.")
 
 
 def _choose_request(endpoint: Endpoint, corpus: str) -> str:
@@ -70,7 +77,7 @@ def _choose_request(endpoint: Endpoint, corpus: str) -> str:
 
 
 @functools.cache
-def _load_corpus(corpus: str) -> str:
+def load_corpus(corpus: str) -> str:
     """Python's own manual and library are on every machine, so nothing is downloaded."""
     if corpus == "code":
         return "\n".join(inspect.getsource(import_module(name)) for name in _MODULES)

@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+import shlex
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from sparkserve.bench import prompts
 from sparkserve.bench.endpoint import Endpoint
 from sparkserve.bench.evaluation import Score
 from sparkserve.bench.load import CellResult
@@ -12,14 +16,17 @@ from sparkserve.config import entries
 from sparkserve.core.engine import list_key_variables
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Planned, Reporter
+from sparkserve.core.fidelity import Reading
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.engines import registry
-from sparkserve.resolve import lineup, plans
+from sparkserve.resolve import lineup, past_rates, plans
 from sparkserve.runtime import api_key, log_reader
 from sparkserve.runtime.probe.client import Client
 from sparkserve.startup import url_check
 from sparkserve.startup.start import ReadyServer
+from sparkserve.store import servers
+from sparkserve.store.rates import Rate
 from sparkserve.store.servers import ServerRecord
 
 
@@ -32,6 +39,7 @@ class Subject:
     pool_tokens: int | None = None
     results: list[CellResult] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
+    readings: tuple[Reading, ...] = ()
 
     @property
     def ceiling(self) -> float | None:
@@ -51,9 +59,23 @@ def reach_url(url: str, name: str | None) -> Subject:
     return Subject(model, Endpoint(base, model, key, ours=False))
 
 
+def find_only_server() -> str:
+    """The name of the one model that is up."""
+    names = [server.name for server in servers.list_running() if not server.is_gateway]
+    if len(names) > 1:
+        raise InputError("Several servers are running.", f"Name one or more: {', '.join(names)}.")
+    if not names:
+        raise InputError("No server is running.", "Give a MODEL to start, or --url.")
+    return names[0]
+
+
 def reach_running(name: str, server: ServerRecord) -> Subject:
     if server.state != "ready":
-        raise SparkserveError(f"{server.name} is still starting.", "Wait until it is ready.", code="not-ready")
+        fix = f"Measure it through its gateway: bench --url {server.gateway} --name {shlex.quote(server.name)}"
+        message = f"{server.name} is {server.state}, not ready."
+        raise SparkserveError(message, fix if server.gateway else "Wait until it is ready.", code="not-ready")
+    if server.task not in (None, "generate"):
+        raise prompts.explain_other_task(name, str(server.task))
     plan, engine = _replan_server(server), registry.load_engines().get(server.engine)
     variables = list_key_variables(engine) if engine else []
     keys = [plan.given.value(plan.flags.api_key), *map(plan.env.get, variables)] if plan else []
@@ -72,8 +94,7 @@ def require_measurable(model: PlannedModel, reporter: Reporter, *, force: bool =
     """What `bench` and `tune` need of a plan before they start it."""
     facts = model.plan.facts
     if facts.checkpoint.task != "generate":
-        message = f"{facts.checkpoint.name} is made to {facts.checkpoint.task}, and only generating text is measured."
-        raise InputError(message, "Name a model that writes text.")
+        raise prompts.explain_other_task(facts.checkpoint.name, facts.checkpoint.task)
     if (model.options.nodes or 1) > 1:
         raise InputError("Only one machine can be started from here.", "Start the cluster, and use: bench --url URL")
     if model.plan.verdict == "no" and not force:
@@ -82,6 +103,15 @@ def require_measurable(model: PlannedModel, reporter: Reporter, *, force: bool =
     if not facts.release.install and not model.options.image:
         message = f"{facts.engine_label} is not installed."
         raise SparkserveError(message, f"Run: {facts.install_command}", code="no-engine")
+
+
+def record_rate(plan: Plan, results: Sequence[CellResult]) -> None:
+    """Keeps one stream's decode rate for `plan` to show. Only for a plan that is known to be what really ran."""
+    alone = [each for each in results if each.cell.streams == 1 and each.values("decode_tok_s")]
+    if shortest := min(alone, key=lambda each: each.cell.length, default=None):
+        values = shortest.values("decode_tok_s")
+        with contextlib.suppress(OSError):  # the measurement matters more than the note of it
+            past_rates.record_rate(plan, Rate(statistics.fmean(values), min(values), max(values), str(shortest.cell)))
 
 
 def _replan_server(server: ServerRecord) -> Plan | None:

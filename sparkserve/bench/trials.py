@@ -1,8 +1,11 @@
 """One trial: start a plan, check its answers, and measure it."""
 
+import contextlib
 from dataclasses import dataclass, replace
 
-from sparkserve.bench import load, subjects
+from sparkserve.bench import fidelity, load, subjects
+from sparkserve.bench.budget import Budget
+from sparkserve.bench.sweep import Sweep
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Event, Expected, Noticed, Planned, Reporter, report_steps
 from sparkserve.core.finding import Finding
@@ -13,7 +16,7 @@ from sparkserve.runtime.diagnosis.causes import Failure
 from sparkserve.startup.start import ReadyServer, StartOptions, start
 from sparkserve.store.tunings import Trial
 
-_ITS_OWN_FAULT = ("timeout", "no-answer", "no-usage")  # unlike a busy port, say
+_ITS_OWN_FAULT = ("timeout", "no-answer", "no-usage", "no-logprobs")  # unlike a busy port, say
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class _StepsOnly(Reporter):
 @dataclass(frozen=True)
 class TrialRunner:
     baseline: PlannedModel
-    workload: load.Workload
+    sweep: Sweep
+    budget: Budget
+    with_fidelity: bool  # the baseline and lossy candidates also read the fixed text
     timeout: float | None  # for a start
     reporter: Reporter
 
@@ -64,7 +69,10 @@ class TrialRunner:
         how = StartOptions(timeout=self.timeout, retries=0, learn=False)
         is_first = not trial.changes and trial.start == 1
         try:
-            with start([model], how, self.reporter if is_first else _StepsOnly(self.reporter)) as (ready,):
+            # In this order, so that the end of the budget cannot break into the stopping of the server.
+            with contextlib.ExitStack() as serving, self.budget.enforce():
+                reporter = self.reporter if is_first else _StepsOnly(self.reporter)
+                (ready,) = serving.enter_context(start([model], how, reporter))
                 if ready.model.plan.tuned == trial.changes.keys():
                     return self._apply_load(trial, ready)
         except DoesNotFit:
@@ -76,13 +84,17 @@ class TrialRunner:
         subject = subjects.reach_started("", ready)
         try:
             with report_steps(self.reporter) as step:
-                found = list(load.sweep_cells(subject.endpoint, self.workload, step, subject.pool_tokens))
+                found = list(load.sweep_cells(subject.endpoint, self.sweep, step, subject.pool_tokens))
+                if self.with_fidelity and (not trial.changes or fidelity.list_lossy(trial.changes)):
+                    step("reading fixed text")
+                    trial = replace(trial, readings=fidelity.read_passages(subject.endpoint))
         except SparkserveError:
             ready.process.require_alive(after_seconds=2)  # its log says more than a broken connection does
             raise
         doubts = [each for each in found if isinstance(each, Finding)]
         if not (result := next((each for each in found if isinstance(each, load.CellResult)), None)):
             raise SparkserveError(doubts[0].message, doubts[0].fix, code=doubts[0].code)
+        subjects.record_rate(ready.model.plan, [result])
         kernels = {setting: used[0] for setting, used in ready.process.log.kernels.items()}  # a draft's come later
         rates, detail = tuple(result.values("output_tok_s")), " ".join(each.message for each in doubts)
         check = ready.readiness.output.verdict

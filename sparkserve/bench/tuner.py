@@ -3,23 +3,28 @@
 Every trial is stored, and the search asks the store before it starts anything. To resume is to search again.
 """
 
+import contextlib
 import statistics
 import time
+from collections import namedtuple
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from sparkserve import disk
-from sparkserve.bench import candidates, noise
-from sparkserve.bench.candidates import Changes
-from sparkserve.bench.load import Workload
+from sparkserve.bench import candidates, fidelity, noise
+from sparkserve.bench.budget import Budget, BudgetSpent
+from sparkserve.bench.candidates import Aim, Changes
+from sparkserve.bench.sweep import Sweep
 from sparkserve.core.planned import PlannedModel
 from sparkserve.resolve import past_tunings
 from sparkserve.store import tunings
-from sparkserve.store.tunings import Trial, Winner
+from sparkserve.store.tunings import Trial, Tuning, Winner
 
 _MOST_CUTS = 2  # a trial that took the tuner down with it this often may be what froze the machine
 _DRIFTING = ("context", "memory_fraction", "kv_cache_bytes", "kv_cache_tokens")  # they follow the free memory
+# Stored trials are found by a digest of this tuple's repr, so its name and its fields must stay as they are.
+_StoredSweep = namedtuple("Workload", "prompt_tokens output_tokens depth streams repeats warmup corpus")  # type: ignore[name-match]
 
 
 @dataclass(frozen=True)
@@ -33,29 +38,29 @@ class SearchOutcome:
 @dataclass
 class Tuner:
     baseline: PlannedModel
-    goal: str
-    workload: Workload
-    budget: float  # seconds
+    aim: Aim
+    sweep: Sweep
+    budget: Budget
     measure: Callable[[Trial], Trial]  # starts a server, and fills in how it did
-    _began: float = field(default_factory=time.monotonic)
+    _leader: Changes = field(default_factory=dict)
     _used: list[Trial] = field(default_factory=list)
     _has_measured: bool = False
 
     def run(self) -> SearchOutcome:
-        leader, explored = self._explore()
-        settled, winner = self._confirm(leader.changes) if leader.changes else (True, None)
-        stored = tunings.read(self.baseline.plan.facts)
+        explored, settled, winner = False, False, None
+        with contextlib.suppress(BudgetSpent):
+            explored = self._explore()
+            settled, winner = self._confirm(self._leader) if self._leader else (True, None)
         # Half a search is no reason to give up an earlier winner.
         if winner or (explored and settled):
-            stored = replace(stored, winner=winner)
-            tunings.write(self.baseline.plan.facts, stored)
-        return SearchOutcome(
-            tuple(self._used), stored.winner, explored and settled, None if settled else leader.changes
-        )
+            self._write(replace(self._read(), winner=winner))
+        unconfirmed = None if settled else self._leader or None
+        return SearchOutcome(tuple(self._used), self._read().winner, explored and settled, unconfirmed)
 
-    def _explore(self) -> tuple[Trial, bool]:
+    def _explore(self) -> bool:
+        """Whether every candidate was tried."""
         leader, tried = self._run_trial({}), list[tuple[str, Any]]()
-        steps = candidates.list_next_steps(self.baseline, {}, self.goal, leader.kernels)
+        steps = candidates.list_next_steps(self.baseline, {}, self.aim, leader.kernels)
         while step := next(steps, None):
             change, changes = step
             if change in tried:
@@ -65,12 +70,12 @@ class Tuner:
             # When time is short, confirming the leader comes before trying one more candidate.
             has_time = self._fits_budget(1 + to_confirm) if to_confirm else self._may_start()
             if self._count_missing((changes, 1)) and not has_time:
-                return leader, False
+                return False
             trial = self._run_trial(changes)
             if trial.outcome == "measured" and noise.beats(trial.rates, leader.rates):
-                leader = trial
-                steps = candidates.list_next_steps(self.baseline, changes, self.goal, leader.kernels)
-        return leader, True
+                leader, self._leader = trial, changes
+                steps = candidates.list_next_steps(self.baseline, changes, self.aim, leader.kernels)
+        return True
 
     def _confirm(self, changes: Changes) -> tuple[bool, Winner | None]:
         """The best of many is often just the luckiest, so it and the baseline start afresh, and only that counts."""
@@ -84,58 +89,65 @@ class Tuner:
             return True, None
         gain, margin = noise.measure_gain(new.rates, old.rates)
         circumstances = past_tunings.describe_circumstances(self.baseline.plan, self.baseline.options)
-        return True, Winner(changes, self.goal, str(self.workload.cells[0]), gain, margin, circumstances)
+        load = str(self.sweep.cells[0])
+        return True, Winner(changes, self.aim.goal, load, gain, margin, circumstances, new.fidelity)
 
     def _run_trial(self, changes: Changes, start: int = 1) -> Trial:
         trial = self._find_stored(changes, start)
         if not trial:
-            facts, began = self.baseline.plan.facts, time.monotonic()
-            before = tunings.read(facts)
+            before, began = self._read(), time.monotonic()
             trial = Trial(self._setup, changes, start)
             try:
-                tunings.write(facts, replace(before, trials=(*before.trials, trial)))  # stays if we are killed
+                self._write(replace(before, trials=(*before.trials, trial)))  # stays if we are killed
                 trial = replace(self.measure(trial), seconds=round(time.monotonic() - began, 1))
                 if changes and trial.check == "doubtful" and self._used[0].check == "passed":
                     trial = replace(
                         trial, outcome="wrong", detail="Its answers were doubtful; the baseline's were not."
                     )
+                if trial.readings and self._used:  # only the first baseline's are kept
+                    found = fidelity.compare_readings(trial.readings, self._used[0].readings)
+                    trial = replace(trial, readings=(), fidelity=found)
                 before = replace(before, trials=(*before.trials, trial))
             finally:
-                tunings.write(facts, before)
+                self._write(before)
             self._has_measured = True
         self._used.append(trial)
         return trial
 
     def _find_stored(self, changes: Changes, start: int) -> Trial | None:
         wanted = (self._setup, changes, start)
-        same = [
-            each
-            for each in tunings.read(self.baseline.plan.facts).trials
-            if (each.setup, each.changes, each.start) == wanted
-        ]
+        same = [each for each in self._read().trials if (each.setup, each.changes, each.start) == wanted]
         if same and same[-1].outcome != "cut":
             return same[-1]
         if changes and len(same) >= _MOST_CUTS:
             return replace(same[-1], detail="The tuner or the machine died during this trial, twice.")
         return None
 
+    def _read(self) -> Tuning:
+        return tunings.read(self.baseline.plan.facts, self.baseline.options.workload)
+
+    def _write(self, tuning: Tuning) -> None:
+        tunings.write(self.baseline.plan.facts, tuning, self.baseline.options.workload)
+
     def _count_missing(self, *wanted: tuple[Changes, int]) -> int:
         return sum(not self._find_stored(*each) for each in wanted)
 
     def _may_start(self) -> bool:
-        """A run always gets one trial, so that repeating it ends the search whatever the budget."""
+        """A run always tries one trial, since the last ones may have been slow only because they compiled."""
         return not self._has_measured or self._fits_budget(1)
 
     def _fits_budget(self, trials: int) -> bool:
         usual = statistics.median(each.seconds for each in self._used if each.outcome == "measured")
-        return time.monotonic() - self._began + trials * usual <= self.budget
+        return trials * usual <= self.budget.seconds_left
 
     @property
     def _setup(self) -> str:
         """Trials can be compared only where all of this is the same. Renaming a field here orphans stored ones."""
         chosen = self.baseline.plan.settings.chosen()
         settings = {name: value for name, value in chosen.items() if name not in _DRIFTING}
-        options = self.baseline.options
-        return disk.digest_key((self.workload, settings, options.context, options.args, sorted(options.env.items())))[
-            :12
-        ]
+        options, sweep = self.baseline.options, self.sweep
+        sizes = _StoredSweep(*astuple(sweep)[: len(_StoredSweep._fields)])
+        key: list[object] = [sizes, settings, options.context, options.args, sorted(options.env.items())]
+        if sweep.workload or self.aim.lossy:
+            key += [sweep.workload, sweep.turns, self.aim.lossy]
+        return disk.digest_key(tuple(key))[:12]

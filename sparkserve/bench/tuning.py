@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sparkserve import disk
-from sparkserve.bench import candidates, subjects
-from sparkserve.bench.load import MOST_STREAMS, Cell, Workload
+from sparkserve.bench import candidates, fidelity, subjects
+from sparkserve.bench.budget import Budget
+from sparkserve.bench.candidates import Aim
+from sparkserve.bench.sweep import MOST_STREAMS, Cell, Sweep, choose_sweep
 from sparkserve.bench.trials import TrialRunner
 from sparkserve.bench.tuner import SearchOutcome, Tuner
 from sparkserve.config import entries
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Event, Reporter, Waiting
+from sparkserve.core.options import Workload
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import Conditions, PlannedModel
 from sparkserve.resolve import plans
@@ -25,10 +28,11 @@ _THROUGHPUT_STREAMS = 64
 
 @dataclass(frozen=True)
 class TuneOptions:
-    goal: str
+    goal: str | None  # None leaves it to the workload
     budget: float  # seconds
-    load: Mapping[str, Any]  # the fields of the workload that the user gave
+    load: Mapping[str, Any]  # the fields of the sweep that the user gave
     timeout: float | None = None  # for a start
+    lossy: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Offers:
 
     baseline: Plan
     steps: tuple[tuple[str, Any], ...]
+    withheld: tuple[tuple[str, Any], ...]  # lossy ones that were not asked for
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Tuned:
     goal: str
     cell: Cell
     outcome: SearchOutcome
+    offers: Offers
+    workload: Workload | None
 
 
 @dataclass(frozen=True)
@@ -59,36 +66,40 @@ class SearchBroke(Event):
     baseline_failed: bool
 
 
-def list_offers(name: str, values: Mapping[str, Any], goal: str) -> Offers:
-    return _find_offers(_plan_baseline(name, values, any_machine=True), goal)
+def list_offers(name: str, values: Mapping[str, Any], how: TuneOptions) -> Offers:
+    baseline = _plan_baseline(name, values, any_machine=True)
+    return _find_offers(baseline, _choose_aim(baseline, how))
 
 
 def forget_tuning(name: str, values: Mapping[str, Any]) -> str:
-    """Returns the model's name."""
-    facts = _plan_baseline(name, values).plan.facts
-    tunings.forget(facts)
-    return facts.checkpoint.name
+    """Returns what was forgotten, in words. Only a --workload that was typed narrows it."""
+    baseline = _plan_baseline(name, values)
+    facts, workload = baseline.plan.facts, baseline.options.workload if values.get("workload") else None
+    tunings.forget(facts, workload)
+    return f"{facts.checkpoint.name} with --workload {workload}" if workload else facts.checkpoint.name
 
 
 def tune_model(name: str, values: Mapping[str, Any], how: TuneOptions, reporter: Reporter) -> Tuned | Offers:
     """With nothing to try, it starts nothing and returns the empty offers."""
     baseline = free_memory.replan_if_memory_freed(_plan_baseline(name, values), reporter)
     subjects.require_measurable(baseline, reporter)
-    if not (offers := _find_offers(baseline, how.goal)).steps:
+    aim = _choose_aim(baseline, how)
+    if not (offers := _find_offers(baseline, aim)).steps:
         return offers
     launch.choose_site(baseline)  # a taken name or port should not wait for a download
     if provide.provide_model(baseline, reporter, install=False, force=False):
         baseline = plans.replan(baseline)
-    workload = _choose_workload(baseline, how)
-    reporter.report(SearchBegan(how.goal, workload.cells[0]))
-    runner = TrialRunner(baseline, workload, how.timeout, reporter)
+    sweep = _choose_sweep(baseline, aim, how)
+    reporter.report(SearchBegan(aim.goal, sweep.cells[0]))
     try:
         with disk.hold_lock(tunings.locate_file(baseline.plan.facts), lambda: reporter.report(Waiting("tune"))):
-            outcome = Tuner(baseline, how.goal, workload, how.budget, runner.measure).run()
+            budget = Budget(how.budget)
+            runner = TrialRunner(baseline, sweep, budget, aim.lossy, how.timeout, reporter)
+            outcome = Tuner(baseline, aim, sweep, budget, runner.measure).run()
     except (SparkserveError, KeyboardInterrupt) as error:
         reporter.report(SearchBroke(baseline_failed=isinstance(error, Failure)))
         raise
-    return Tuned(how.goal, workload.cells[0], outcome)
+    return Tuned(aim.goal, sweep.cells[0], outcome, offers, baseline.options.workload)
 
 
 def _plan_baseline(name: str, values: Mapping[str, Any], *, any_machine: bool = False) -> PlannedModel:
@@ -98,16 +109,24 @@ def _plan_baseline(name: str, values: Mapping[str, Any], *, any_machine: bool = 
     return plans.plan_model(name, options, Conditions(tuning={}))
 
 
-def _find_offers(baseline: PlannedModel, goal: str) -> Offers:
-    steps = [step for step, _ in candidates.list_next_steps(baseline, {}, goal, {})]
-    return Offers(baseline.plan, tuple(step for position, step in enumerate(steps) if step not in steps[:position]))
+def _choose_aim(baseline: PlannedModel, how: TuneOptions) -> Aim:
+    return Aim(how.goal or ("throughput" if baseline.options.workload == "batch" else "latency"), how.lossy)
 
 
-def _choose_workload(baseline: PlannedModel, how: TuneOptions) -> Workload:
+def _find_offers(baseline: PlannedModel, aim: Aim) -> Offers:
+    found = [step for step, _ in candidates.list_next_steps(baseline, {}, replace(aim, lossy=True), {})]
+    steps = [step for position, step in enumerate(found) if step not in found[:position]]
+    withheld = [step for step in steps if not aim.lossy and fidelity.list_lossy(dict([step]))]
+    return Offers(baseline.plan, tuple(step for step in steps if step not in withheld), tuple(withheld))
+
+
+def _choose_sweep(baseline: PlannedModel, aim: Aim, how: TuneOptions) -> Sweep:
     settings = baseline.plan.effective
     many = min(baseline.options.users or _THROUGHPUT_STREAMS, settings.sequences or _THROUGHPUT_STREAMS, MOST_STREAMS)
-    workload = replace(Workload(streams=(1 if how.goal == "latency" else many,)), **how.load)
-    if (length := workload.cells[0].length) > (settings.context or length):
+    sweep = choose_sweep(baseline.options.workload, {"streams": (1 if aim.goal == "latency" else many,), **how.load})
+    if (length := sweep.cells[0].length) > (settings.context or length):
         message = f"A request takes {length:,} tokens, and the context is {settings.context:,}."
-        raise InputError(message, "Give fewer --prompt-tokens or --output-tokens.", code="beyond-context")
-    return workload
+        raise InputError(
+            message, "Give fewer --prompt-tokens or --output-tokens, or less --depth.", code="beyond-context"
+        )
+    return sweep

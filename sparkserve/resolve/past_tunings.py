@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from sparkserve.core.finding import Finding
 from sparkserve.core.lesson import Lesson
 from sparkserve.core.options import DRAFT_METHODS, Options
@@ -26,12 +28,14 @@ def plan_with_tuning(facts: Facts, request: Request, options: Options, condition
     plain = _plan_with_changes({}, "", facts, request, lesson)
     if options.hardware:
         return plain
-    if not (winner := tunings.read(plain.facts).winner):
-        old = tunings.find_outdated(plain.facts)
-        return _note_omission(plain, "tuning-outdated", f"they were measured for {old.about}") if old else plain
+    if not (winner := tunings.read(plain.facts, options.workload).winner):
+        return _note_other_tunings(plain, options)
     then, now = winner.circumstances, describe_circumstances(plain, options)
     if (then.gpus, then.dummy) != (now.gpus, now.dummy):
         return _note_omission(plain, "tuning-unused", "they were measured with other weights or another number of GPUs")
+    if now.quantize not in (then.quantize, winner.changes.get("quantize", then.quantize)):
+        return _note_omission(plain, "tuning-unused", "they were measured with another --quantize")
+    now = structs.replace(now, quantize=then.quantize)
     changes = {name: value for name, value in winner.changes.items() if name not in DRAFT_SETTINGS or then == now}
     made = _plan_with_changes(changes, _explain_winner(winner), facts, request, lesson)
     if is_no_worse(made, plain):
@@ -48,8 +52,8 @@ def is_no_worse(made: Plan, plain: Plan) -> bool:
 
 
 def describe_circumstances(plain: Plan, options: Options) -> Circumstances:
-    settings = plain.settings
-    return Circumstances(settings.gpus, settings.load_format == "dummy", settings.speculation, options.users)
+    settings, dummy = plain.settings, plain.settings.load_format == "dummy"
+    return Circumstances(settings.gpus, dummy, settings.speculation, options.users, options.quantize)
 
 
 def _plan_with_changes(changes: Mapping[str, Any], why: str, facts: Facts, request: Request, lesson: Lesson) -> Plan:
@@ -58,19 +62,23 @@ def _plan_with_changes(changes: Mapping[str, Any], why: str, facts: Facts, reque
     draft = changes.get("speculation")
     if draft and (draft not in DRAFT_METHODS or _is_draft_settled(request, lesson)):
         draft, changes = None, {name: value for name, value in changes.items() if name not in DRAFT_SETTINGS}
+    # So does quantizing, which each release spells in its own way.
+    quantize = None if request.quantize or request.given.settings.quantization else changes.get("quantize")
     changes = {name: value for name, value in changes.items() if name in SETTING_NAMES and name != "speculation"}
     ours = [Decision(name, None if value == "auto" else value, why, _SOURCE) for name, value in changes.items()]
     request = replace(request, draft=draft or request.draft, learned=(*request.learned, *ours))
+    request = replace(request, quantize=quantize or request.quantize)
     made = planner.make_plan(*past_starts.apply_lesson(facts, request, lesson))
 
     cited = {each.setting: each for each in made.decisions if each in ours}
     for each in made.decisions:
-        if draft and each.setting == "speculation":
+        if (draft and each.setting == "speculation") or (quantize and each.setting == "quantization"):
             cited[each.setting] = replace(each, why=why, source=_SOURCE)
         elif changes.get(each.setting) == "auto" and each.value in (None, "auto"):
             cited[each.setting] = Decision(each.setting, "auto", why, _SOURCE)
     decisions = tuple(cited.get(each.setting, each) for each in made.decisions)
-    return replace(made, decisions=decisions, tuned=frozenset(cited))
+    tuned = {"quantize" if quantize and setting == "quantization" else setting for setting in cited}
+    return replace(made, decisions=decisions, tuned=frozenset(tuned))
 
 
 def _is_draft_settled(request: Request, lesson: Lesson) -> bool:
@@ -79,11 +87,25 @@ def _is_draft_settled(request: Request, lesson: Lesson) -> bool:
 
 
 def _explain_winner(winner: Winner) -> str:
-    return f"Measured here: tuned for {winner.goal}, the plan was {winner.gain:.0%} faster with {winner.workload}."
+    cost = f" Against the untuned plan it has {winner.fidelity}." if winner.fidelity else ""
+    gain = f"the plan was {winner.gain:.0%} faster with {winner.workload}"
+    return f"Measured here: tuned for {winner.goal}, {gain}.{cost}"
+
+
+def _note_other_tunings(plain: Plan, options: Options) -> Plan:
+    if old := tunings.find_outdated(plain.facts, options.workload):
+        return _note_omission(plain, "tuning-outdated", f"they were measured for {old.about}")
+    if others := tunings.list_tuned_workloads(plain.facts):
+        names = " and ".join(f"--workload {each}" if each else "no --workload" for each in others)
+        return _note_omission(plain, "tuning-unused", f"they were measured with {names}")
+    return plain
 
 
 def _note_omission(plain: Plan, code: str, reason: str) -> Plan:
     note = Finding(
-        "note", code, f"The tuned settings are left out: {reason}.", "Measure again with: sparkserve tune MODEL"
+        "note",
+        code,
+        f"The tuned settings are left out: {reason}.",
+        "Measure again, with these options: sparkserve tune MODEL",
     )
     return replace(plain, findings=(*plain.findings, note))

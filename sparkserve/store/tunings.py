@@ -1,12 +1,14 @@
-"""What `tune` tried and what won, in a file for each checkpoint, GPU and engine release."""
+"""What `tune` tried and what won, in a file for each checkpoint, GPU, engine release and workload."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
 from sparkserve import disk
+from sparkserve.core.fidelity import Fidelity, Reading
+from sparkserve.core.options import Workload
 from sparkserve.core.plan import Facts
 from sparkserve.store import formats, lessons
 
@@ -15,7 +17,7 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Trial:
-    setup: str  # a digest of the workload and the baseline
+    setup: str  # a digest of the load and the baseline
     changes: dict[str, Any]  # none for the baseline
     start: int = 1  # 2 for the fresh start that confirms a leader
     outcome: Literal["measured", "crashed", "wrong", "cut"] = "cut"
@@ -24,6 +26,8 @@ class Trial:
     kernels: dict[str, str] = field(default_factory=dict)  # as the log named them
     detail: str = ""
     seconds: float = 0
+    readings: tuple[Reading, ...] = ()  # of the first baseline, in a search that may try lossy settings
+    fidelity: Fidelity | None = None  # to those readings
 
 
 class Circumstances(Struct, frozen=True):
@@ -33,15 +37,17 @@ class Circumstances(Struct, frozen=True):
     dummy: bool  # the weights were random, so the answers were not checked
     speculation: str | None
     users: int | None
+    quantize: str | None = None
 
 
 class Winner(Struct, frozen=True):
     changes: dict[str, Any]
     goal: str
-    workload: str
+    workload: str  # the load, in words
     gain: float  # a fraction, as is the noise
     noise: float
     circumstances: Circumstances
+    fidelity: Fidelity | None = None  # if a change is lossy
 
 
 @dataclass(frozen=True)
@@ -52,32 +58,40 @@ class Tuning:
     version: int = _VERSION
 
 
-def locate_file(facts: Facts) -> Path:
+def locate_file(facts: Facts, workload: Workload | None = None) -> Path:
     """A model's other revisions and releases share the folder, which is how an upgrade is noticed."""
     snapshot, gpus = facts.checkpoint.snapshot, facts.machine.gpus
     family = snapshot.repo or str(snapshot.folder), gpus[0].name if gpus else "CPU", facts.engine.name
-    return disk.locate_state_folder() / "tunings" / disk.digest_key(family) / lessons.locate_file(facts).name
+    folder = disk.locate_state_folder() / "tunings" / disk.digest_key(family)
+    return folder / (workload or "") / lessons.locate_file(facts).name
 
 
-def read(facts: Facts) -> Tuning:
-    return _read_file(locate_file(facts))
+def read(facts: Facts, workload: Workload | None = None) -> Tuning:
+    return _read_file(locate_file(facts, workload))
 
 
-def find_outdated(facts: Facts) -> Tuning | None:
+def find_outdated(facts: Facts, workload: Workload | None) -> Tuning | None:
     """The latest winner for another revision or release, unless this one has been tuned too."""
-    path = locate_file(facts)
+    path = locate_file(facts, workload)
     others = [] if path.exists() else sorted(path.parent.glob("*.json"), key=lambda other: -other.stat().st_mtime)
     return next((tuning for tuning in map(_read_file, others) if tuning.winner), None)
 
 
-def write(facts: Facts, tuning: Tuning) -> None:
+def list_tuned_workloads(facts: Facts) -> list[Workload | None]:
+    """Those that have a winner. None stands for the plan with no workload."""
+    if not locate_file(facts).parent.exists():
+        return []
+    return [workload for workload in (None, *get_args(Workload)) if read(facts, workload).winner]
+
+
+def write(facts: Facts, tuning: Tuning, workload: Workload | None = None) -> None:
     about = f"{facts.checkpoint.snapshot.label} with {facts.engine_label}"
-    formats.write_state(locate_file(facts), replace(tuning, about=about))
+    formats.write_state(locate_file(facts, workload), replace(tuning, about=about))
 
 
-def forget(facts: Facts) -> None:
-    """For every revision and release."""
-    for path in locate_file(facts).parent.glob("*.json"):
+def forget(facts: Facts, workload: Workload | None) -> None:
+    """For every revision and release; and for every workload, unless one is given."""
+    for path in locate_file(facts, workload).parent.rglob("*.json"):
         _read_file(path)  # refuses a later format
         path.unlink()
 

@@ -11,6 +11,7 @@ import pytest
 
 from sparkserve.bench import evaluation, load, noise, subjects
 from sparkserve.bench.endpoint import Metrics, Timing, _read_lines, _time_stream
+from sparkserve.bench.sweep import Cell, Sweep
 from support import paced_server, tuning
 from support.engines import free_port, is_alive
 
@@ -37,10 +38,10 @@ def engine(tmp_path_factory):
 
 def test_figures_follow_from_the_moments_and_counts():
     timings = (Timing(0, 1, 3, 150, 41), Timing(0, 2, 5, 150, 62, first_tokens=2))
-    row = load.CellResult(load.Cell(100, 64, 50, 2), (timings,)).row(ceiling=100)
+    row = load.CellResult(Cell(100, 64, 50, 2), (timings,)).row(ceiling=100)
     assert [row[name] for name in load.FIGURES] == [1.5, 66.6667, 100, 20, 25, 20.6]
     assert row["ceiling_share"] is None  # the ceiling is for one stream
-    alone = load.CellResult(load.Cell(100, 64, 0, 1), ((timings[0],), (timings[0],))).row(ceiling=80)
+    alone = load.CellResult(Cell(100, 64, 0, 1), ((timings[0],), (timings[0],))).row(ceiling=80)
     assert (alone["ceiling_share"], alone["decode_tok_s_sd"]) == (0.25, 0)
 
 
@@ -57,10 +58,10 @@ def test_figures_follow_from_the_moments_and_counts():
 def test_unsteady_rounds_are_measured_once_more(serve, monkeypatch, seconds, drafted, rate, warned):
     rounds = [(Timing(0, 0.01, each, 60, 500),) for each in seconds]
     monkeypatch.setattr(
-        load, "_measure_cell", lambda _, cell, __: load.CellResult(cell, (rounds.pop(0), rounds.pop(0)), drafted)
+        load, "_measure_cell", lambda _, cell, *__: load.CellResult(cell, (rounds.pop(0), rounds.pop(0)), drafted)
     )
     endpoint = subjects.reach_url(serve().url, None).endpoint
-    result, *doubts = load.sweep_cells(endpoint, load.Workload((60,), (500,), streams=(1,)), print)
+    result, *doubts = load.sweep_cells(endpoint, Sweep((60,), (500,), streams=(1,)), print)
     assert (rounds, result.values("output_tok_s")[0]) == ([], rate)
     assert [each.code for each in doubts] == ["unsteady"] * warned
 

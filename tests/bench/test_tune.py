@@ -3,7 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from sparkserve.bench.load import Workload
+from sparkserve.bench.budget import Budget
+from sparkserve.bench.candidates import Aim
+from sparkserve.bench.sweep import Sweep
 from sparkserve.bench.tuner import Tuner
 from sparkserve.core.lesson import Change
 from sparkserve.core.options import Options
@@ -38,7 +40,7 @@ def search(baseline):
             started.append(trial)
             return replace(trial, outcome="measured", rates=(speed(trial),) * 3)
 
-        return Tuner(baseline, goal, Workload(streams=(1,)), budget, measure).run(), started
+        return Tuner(baseline, Aim(goal), Sweep(streams=(1,)), Budget(budget), measure).run(), started
 
     return run
 
@@ -124,7 +126,7 @@ def test_a_trial_that_twice_took_the_tuner_down_is_left_out(baseline, search):
 )
 def test_what_is_settled_is_no_candidate(cli, model, words, absent):
     def settings(*more):
-        result = cli("tune", model("dense-8b"), *RELEASE, "--hardware", "h100", "--dry-run", "--json", *more)
+        result = cli("tune", model("dense-8b"), *RELEASE, "--hardware", "h100", "--dry-run", "--lossy", "--json", *more)
         return {each["setting"] for each in result.json["candidates"]}
 
     assert settings() - settings(*words) == {absent}

@@ -5,10 +5,9 @@ from typing import Any
 
 import click
 
-from sparkserve.bench import evaluation
-from sparkserve.bench.load import Workload
-from sparkserve.bench.measure import Bench
-from sparkserve.cli import INTERRUPTED, parameters, workload_parameters
+from sparkserve.bench import evaluation, subjects, sweep
+from sparkserve.bench.measure import Bench, find_workload
+from sparkserve.cli import INTERRUPTED, parameters, sweep_parameters
 from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.bench import FORMS, SUFFIXES, show_measurements
 from sparkserve.core.errors import InputError
@@ -18,7 +17,12 @@ from sparkserve.startup.start import StartOptions
 @click.command("bench", cls=parameters.WithModels)
 @parameters.models
 @click.option("--url", metavar="URL", help="Measure the OpenAI-compatible server there. --name picks its model.")
-@workload_parameters.add_options(several=True, streams="1,16")
+@sweep_parameters.add_options(several=True, streams="1,16; 64 for a batch")
+@click.option(
+    "--fidelity",
+    is_flag=True,
+    help="Measure how far predictions lie from those of the first model, or of one without --quantize.",
+)
 @click.option("--eval", "tasks", metavar="TASKS", help="Score these lm-evaluation-harness tasks, parted by commas.")
 @click.option("--eval-args", metavar="WORDS", help="More for the harness, such as '--limit 200'.")
 @click.option("--format", "form", type=click.Choice(FORMS), default="table", help="What to print.")
@@ -33,6 +37,7 @@ from sparkserve.startup.start import StartOptions
 def command(
     models: tuple[str, ...],
     url: str | None,
+    fidelity: bool,
     tasks: str | None,
     eval_args: str | None,
     form: str,
@@ -44,13 +49,17 @@ def command(
 ) -> int:
     """Measure how fast each MODEL reads and writes, and compare the others with the first.
 
-    A model that is up is measured as it runs. Any other is started, measured and stopped.
+    A model that is up is measured as it runs. Any other is started, measured and stopped. With one server up, MODEL
+    may be left out. --workload sends the traffic of that work, and plans for it too.
     """
-    workload = Workload(**workload_parameters.take_workload(values))
-    if bool(models) == (url is not None):
+    sizes = sweep_parameters.take_sizes(values)
+    if models and url is not None:
         raise click.UsageError("Give either a MODEL or --url.")
+    if not models and url is None:
+        models = (subjects.find_only_server(),)
+    load = sweep.choose_sweep(find_workload(models, values), sizes)
     paths, harness = [_parse_output_file(file) for file in files], _parse_harness(tasks, eval_args)
-    bench = Bench(workload, harness, StartOptions(timeout, force, verify=not no_verify), TerminalReporter())
+    bench = Bench(load, harness, StartOptions(timeout, force, verify=not no_verify), TerminalReporter(), fidelity)
     measured = bench.measure_models(models, values) if url is None else bench.measure_url(url, values)
     show_measurements(measured, form, paths)
     if measured.interrupted:

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from sparkserve.bench import tuning
-from sparkserve.cli import output, parameters, workload_parameters
+from sparkserve.cli import output, parameters, sweep_parameters
 from sparkserve.cli.views.tune import TuneReporter, show_tuning
 from sparkserve.core.errors import InputError
 
@@ -12,24 +12,35 @@ from sparkserve.core.errors import InputError
 @click.command("tune")
 @parameters.model
 @parameters.engine_flags
-@click.option("--goal", type=click.Choice(["latency", "throughput"]), default="latency", help="By default, latency.")
+@click.option(
+    "--goal", type=click.Choice(["latency", "throughput"]), help="By default, latency; throughput for a batch."
+)
+@click.option("--lossy", is_flag=True, help="Also try FP8 weights and KV, and measure what each costs in fidelity.")
 @click.option("--budget", metavar="TIME", default="30m", help="Such as 90s, 30m or 2h. By default, 30m.")
 @click.option("--dry-run", is_flag=True, help="List the candidates, and start nothing.")
 @click.option("--forget", is_flag=True, help="Delete this model's trials and tuned settings, and start nothing.")
-@workload_parameters.add_options(several=False, streams="1 for latency; --users, or up to 64, for throughput")
+@sweep_parameters.add_options(several=False, streams="1 for latency; --users, or up to 64, for throughput")
 @parameters.timeout
 @parameters.min_free
 @parameters.planning
 @parameters.variables
 @parameters.as_json
 def command(
-    model: str, goal: str, budget: str, dry_run: bool, forget: bool, timeout: float | None, **values: Any
+    model: str,
+    goal: str | None,
+    lossy: bool,
+    budget: str,
+    dry_run: bool,
+    forget: bool,
+    timeout: float | None,
+    **values: Any,
 ) -> None:
     """Try other settings for MODEL, and keep those that are faster here. plan, up and emit then use them.
 
+    With --workload, it sends that traffic, and only plans for that workload use the result.
     Stop it at any time: the same command goes on from the last finished trial.
     """
-    how = tuning.TuneOptions(goal, _parse_budget(budget), workload_parameters.take_workload(values), timeout)
+    how = tuning.TuneOptions(goal, _parse_budget(budget), sweep_parameters.take_sizes(values), timeout, lossy)
     if dry_run and forget:
         raise click.UsageError("--dry-run and --forget do not go together.")
     if forget:
@@ -37,7 +48,7 @@ def command(
             {}, [f"No tuned settings are kept for {output.sanitize(tuning.forget_tuning(model, values))}."]
         )
     elif dry_run:
-        show_tuning(tuning.list_offers(model, values, goal))
+        show_tuning(tuning.list_offers(model, values, how))
     else:
         show_tuning(tuning.tune_model(model, values, how, TuneReporter()))
 

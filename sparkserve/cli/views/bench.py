@@ -15,7 +15,7 @@ from sparkserve.bench.measure import Measurements
 from sparkserve.catalog import templates
 from sparkserve.cli import output
 from sparkserve.core.finding import SCHEMA, Finding
-from sparkserve.core.units import size
+from sparkserve.core.units import plural, size
 
 FORMS = ("table", "csv", "markdown", "html")
 SUFFIXES = {".csv": "csv", ".md": "markdown", ".html": "html", ".json": "json"}
@@ -27,6 +27,8 @@ _COLUMNS = {
     "decode_total_tok_s": "decode, all",
     "output_tok_s": "output, all",
 }
+FIDELITY_COLUMNS = ("same top token", "log-prob change", "in decoding", "perplexity")
+_NOISE_KINDS = {"restart": "noise: a second start", "repeat": "noise: the same server again"}
 Row = Mapping[str, Any]
 
 
@@ -38,7 +40,7 @@ class _Table:
 
 
 def show_measurements(measured: Measurements, form: str, paths: Sequence[Path]) -> None:
-    fields, findings = comparison.compare_subjects(measured.subjects, measured.workload), measured.findings
+    fields, findings = comparison.compare_subjects(measured), measured.findings
     text = _render_text(form, fields, findings)
     if form != "table" or output.wants_json():
         output.print_progress(*output.format_findings(findings))
@@ -77,6 +79,8 @@ def _build_tables(fields: dict[str, Any]) -> Iterator[_Table]:
             yield _tabulate_speeds(about, rows, fields["repeats"])
     if len(fields["models"]) > 1 or fields["scores"]:
         yield _tabulate_comparison(fields)
+    if fields["fidelity"]:
+        yield _tabulate_fidelity(fields["fidelity"])
 
 
 def _tabulate_speeds(about: Row, rows: Sequence[Row], repeats: int) -> _Table:
@@ -90,6 +94,8 @@ def _tabulate_speeds(about: Row, rows: Sequence[Row], repeats: int) -> _Table:
         "depth": [str(row["depth"]) for row in rows] if any(row["depth"] for row in rows) else [],
         "streams": [str(row["streams"]) for row in rows],
         **{title: [figure(row, name) for row in rows] for name, title in _COLUMNS.items()},
+        "later turns s": [format_number(wait) if (wait := row.get("later_ttft_s")) else "" for row in rows],
+        "copied": ["" if (share := row.get("copied_share")) is None else f"{share:.0%}" for row in rows],
         "of ceiling": [f"{row['ceiling_share']:.0%}" if row["ceiling_share"] else "" for row in rows],
         "tokens a step": [f"{row['draft_acceptance']:.2f}" if row["draft_acceptance"] else "" for row in rows],
     }
@@ -97,7 +103,8 @@ def _tabulate_speeds(about: Row, rows: Sequence[Row], repeats: int) -> _Table:
     where = f" on {about['hardware']}" if about["hardware"] else ""
     where += f" with {about['engine']} {about['engine_version']}" if about["engine"] else ""
     deviation = f", ± the deviation of {repeats} repeats" if repeats > 1 else ""
-    title = f"{about['model']}{where}: tok/s{deviation}"
+    work = f", {rows[0]['workload']} in {plural(rows[0]['turns'], 'turn')}" if "workload" in rows[0] else ""
+    title = f"{about['model']}{where}{work}: tok/s{deviation}"
     return _Table(title, list(columns), list(zip(*columns.values(), strict=True)))
 
 
@@ -122,6 +129,19 @@ def _tabulate_comparison(fields: dict[str, Any]) -> _Table:
     scored = ", and scores ± their standard error" if fields["scores"] else ""
     against = "; in brackets, against the first model" if len(rows) > 1 else ""
     return _Table(f"Output tok/s of all streams{scored}{against}", list(columns), rows)
+
+
+def _tabulate_fidelity(rows: Sequence[Row]) -> _Table:
+    header = ("model", *FIDELITY_COLUMNS)
+    cells = [[_NOISE_KINDS.get(row["kind"]) or row["model"], *format_fidelity(row)] for row in rows]
+    return _Table(f"Fidelity to {rows[0]['baseline']} on fixed text; log-probabilities in nats", header, cells)
+
+
+def format_fidelity(row: Row) -> list[str]:
+    if row["tokens"] is None:
+        return ["another tokenizer", "", "", ""]
+    decoding = "" if row["decode_logprob_change"] is None else f"{row['decode_logprob_change']:.4f}"
+    return [f"{row['top_agreement']:.1%}", f"{row['logprob_change']:.4f}", decoding, f"{row['perplexity_change']:+.2%}"]
 
 
 def _render_csv(rows: Sequence[Row]) -> str:

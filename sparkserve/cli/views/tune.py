@@ -1,19 +1,20 @@
 """Shows what the tuner tried, and what it kept."""
 
 import statistics
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
+from msgspec import structs
 
 from sparkserve.bench import noise
 from sparkserve.bench.trials import TrialBegan, TrialEnded
 from sparkserve.bench.tuning import Offers, SearchBegan, SearchBroke, Tuned
 from sparkserve.cli import output
 from sparkserve.cli.terminal import TerminalReporter
-from sparkserve.cli.views.bench import format_number
+from sparkserve.cli.views.bench import FIDELITY_COLUMNS, format_fidelity, format_number
 from sparkserve.core.events import Event
+from sparkserve.core.fidelity import Fidelity
 from sparkserve.core.finding import Finding
 from sparkserve.store.tunings import Trial
 
@@ -48,9 +49,15 @@ def _show_offers(offers: Offers) -> None:
     message = f"No other setting is known to try with {plan.facts.engine_label} on {plan.facts.machine.name}."
     nothing = Finding("note", "no-candidates", message, "A rule with `try` in your profiles/rules folder adds some.")
     fields = {"candidates": [{"setting": setting, "value": value} for setting, value in rows]}
-    output.print_result(
-        fields, output.format_table(("SETTING", "VALUE"), rows) if rows else [], [] if rows else [nothing]
-    )
+    findings = [*([] if rows else [nothing]), *_note_withheld(offers)]
+    output.print_result(fields, output.format_table(("SETTING", "VALUE"), rows) if rows else [], findings)
+
+
+def _note_withheld(offers: Offers) -> Iterator[Finding]:
+    if offers.withheld:
+        names = ", ".join(_format_changes(dict([step])) for step in offers.withheld)
+        message = f"Settings that change the answers are not tried: {names}."
+        yield Finding("note", "lossy-withheld", message, "To try them and see what each costs, add --lossy.")
 
 
 def _show_search(tuned: Tuned) -> None:
@@ -73,21 +80,44 @@ def _show_search(tuned: Tuned) -> None:
         )
         rate = round(statistics.fmean(trial.rates), 4) if trial.rates else None
         kept = {name: getattr(trial, name) for name in ("changes", "start", "outcome", "detail", "seconds")}
-        trials.append(kept | {"output_tok_s": rate, "gain": gain, "noise": margin})
+        trials.append(
+            kept | {"output_tok_s": rate, "gain": gain, "noise": margin, "fidelity": _as_json(trial.fidelity)}
+        )
     winner = outcome.winner
     if winner:
         verdict = f"Tuned for {winner.goal}: {_format_changes(winner.changes)} is {winner.gain:.0%} faster"
-        verdict += f" (noise {winner.noise:.0%}). plan, up and emit use it."
+        where = f" with --workload {tuned.workload}" if tuned.workload else ""
+        verdict += f" (noise {winner.noise:.0%}). plan, up and emit use it{where}."
+        verdict += f" It changes the answers: {winner.fidelity}." if winner.fidelity else ""
     else:
         verdict = "Nothing has proved faster than the baseline by more than the noise, so the plan stays as it is."
     unconfirmed = (
         f" {_format_changes(outcome.unconfirmed)} leads, and needs a second start." if outcome.unconfirmed else ""
     )
-    spent = Finding("note", "budget-spent", f"The budget ended the search.{unconfirmed}", "Run it again to go on.")
-    fields = {"goal": tuned.goal, **asdict(tuned.cell), "finished": outcome.finished, "trials": trials}
-    fields["winner"] = winner and {name: getattr(winner, name) for name in ("changes", "goal", "gain", "noise")}
-    lines = [*output.format_table(("TRIAL", "GAIN", "RESULT"), rows), "", verdict]
-    output.print_result(fields, lines, [] if outcome.finished else [spent])
+    fix = "Run it again to go on. The budget must be longer than one start with its measurement."
+    spent = Finding("note", "budget-spent", f"The budget ended the search.{unconfirmed}", fix)
+    fields = {"goal": tuned.goal, **tuned.cell.sizes, "finished": outcome.finished, "trials": trials}
+    fields["winner"] = winner and {
+        **{name: getattr(winner, name) for name in ("changes", "goal", "gain", "noise")},
+        "fidelity": _as_json(winner.fidelity),
+    }
+    table = [*output.format_table(("TRIAL", "GAIN", "RESULT"), rows), ""] if rows else []
+    findings = [*([] if outcome.finished else [spent]), *_note_withheld(tuned.offers)]
+    output.print_result(fields, [*table, *_tabulate_costs(outcome.trials), verdict], findings)
+
+
+def _tabulate_costs(trials: Sequence[Trial]) -> list[str]:
+    """The baseline's second start shows how much two like starts differ."""
+    rows = [
+        (_label_trial(trial) if trial.changes else "noise: the baseline, again", *format_fidelity(figures))
+        for trial in trials
+        if (figures := _as_json(trial.fidelity))
+    ]
+    return [*output.format_table(("FIDELITY", *map(str.upper, FIDELITY_COLUMNS)), rows), ""] if rows else []
+
+
+def _as_json(fidelity: Fidelity | None) -> dict[str, Any] | None:
+    return structs.asdict(fidelity) if fidelity else None
 
 
 def _label_trial(trial: Trial) -> str:

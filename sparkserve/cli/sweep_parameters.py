@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from sparkserve.bench.load import MOST_STREAMS
+from sparkserve.bench.sweep import MOST_STREAMS
 from sparkserve.cli.parameters import combine_decorators
 from sparkserve.core.errors import InputError
 from sparkserve.core.units import parse_tokens
@@ -45,17 +45,27 @@ def add_options(several: bool, streams: str) -> Callable[[Any], Any]:
 
     repeats = click.IntRange(1 if several else 2, 1000)
     return combine_decorators(
-        counts("--prompt-tokens", 1, MOST_TOKENS, "Tokens in each prompt. By default, 1024."),
-        counts("--output-tokens", 1, MOST_TOKENS, "Tokens in each answer. By default, 512."),
-        counts("--depth", 0, MOST_TOKENS, "Tokens of cached context before each prompt. By default, 0."),
+        counts("--prompt-tokens", 1, MOST_TOKENS, "Tokens in each prompt. Without --workload, 1024."),
+        counts("--output-tokens", 1, MOST_TOKENS, "Tokens in each answer. Without --workload, 512."),
+        counts("--depth", 0, MOST_TOKENS, "Tokens of cached context before each prompt. Without --workload, 0."),
         counts("--streams", 1, MOST_STREAMS, f"Requests at once. By default, {streams}."),
+        click.option(
+            "--turns",
+            type=click.IntRange(1, 1000),
+            metavar="N",
+            help="With --workload: requests that a stream sends in a round. By default, 3.",
+        ),
         click.option("--repeats", type=repeats, metavar="N", help="Measured rounds. By default, 3."),
         click.option("--warmup", type=click.IntRange(0, 100), metavar="N", help="Short rounds first. By default, 1."),
-        click.option("--corpus", type=click.Choice(["prose", "code"]), help="What prompts hold. By default, prose."),
+        click.option(
+            "--corpus",
+            type=click.Choice(["prose", "code"]),
+            help="Send plain passages of this. Without --workload, prose.",
+        ),
     )
 
 
-def take_workload(values: dict[str, Any]) -> dict[str, Any]:
-    """Removes a workload's fields from a command's values, and returns those that were given."""
-    names = ("prompt_tokens", "output_tokens", "depth", "streams", "repeats", "warmup", "corpus")
+def take_sizes(values: dict[str, Any]) -> dict[str, Any]:
+    """Removes a sweep's fields from a command's values, and returns those that were given."""
+    names = ("prompt_tokens", "output_tokens", "depth", "streams", "turns", "repeats", "warmup", "corpus")
     return {name: value for name in names if (value := values.pop(name)) is not None}

@@ -1,0 +1,38 @@
+"""The time that a search may take."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+
+_STOP_SECONDS, _STOP_SHARE = 10, 0.1  # kept back for stopping the last server: the lesser of the two
+
+
+class BudgetSpent(BaseException):
+    """Like Ctrl-C, it passes every handler of errors, and whatever was started is stopped on its way."""
+
+
+class Budget:
+    def __init__(self, seconds: float) -> None:
+        self._end = time.monotonic() + seconds - min(_STOP_SECONDS, _STOP_SHARE * seconds)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._end - time.monotonic()
+
+    @contextlib.contextmanager
+    def enforce(self) -> Iterator[None]:
+        """Raises BudgetSpent in the block when the time is up. It takes a signal to break into a start or a request."""
+
+        def interrupt(*_: object) -> None:
+            raise BudgetSpent
+
+        if (left := self.seconds_left) <= 0:
+            raise BudgetSpent
+        before = signal.signal(signal.SIGALRM, interrupt)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, left)
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, before)
