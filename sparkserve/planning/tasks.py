@@ -23,6 +23,8 @@ def decide_settings(facts: Facts) -> Iterator[Decision]:
         why = f"An encoder caches nothing, but {facts.engine.title} needs a pool that holds one batch."
         tokens = max(2 * checkpoint.shape.context, _FEWEST_ENCODER_TOKENS)
         yield Decision("kv_cache_tokens", tokens, why, "sglang srt/managers/schedule_policy.py")
+        why = "In an encoder each token depends on those after it, so a cached prefix would give wrong results."
+        yield Decision("prefix_caching", False, why, "sglang srt/configs/embedding_model_spec.py")
 
 
 def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memory:
