@@ -4,6 +4,7 @@ import gc
 import importlib
 import keyword
 import os
+import re
 import signal
 import sys
 import warnings
@@ -63,6 +64,30 @@ COMMANDS = {name: summary for commands in _JOBS.values() for name, summary in co
 INTERRUPTED = 130
 
 
+def _use_config(ctx: click.Context, _: click.Parameter, path: str | None) -> None:
+    if path is not None:
+        from sparkserve.store import config  # --help need not load it
+
+        ctx.find_root().with_resource(config.use_file(path))
+
+
+_CONFIG = click.Option(
+    ["--config"],
+    type=click.Path(readable=False),
+    metavar="FILE",
+    expose_value=False,
+    callback=_use_config,
+    help="Use this sparkserve.toml, and the lock beside it. By default, SPARKSERVE_CONFIG or the nearest.",
+)
+
+
+def _add_config_option(command: click.Command) -> None:
+    if _CONFIG not in command.params:
+        command.params.append(_CONFIG)
+    for child in command.commands.values() if isinstance(command, click.Group) else ():
+        _add_config_option(child)
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -72,6 +97,7 @@ class _Commands(click.Group):
             return None
         module = f"{cmd_name}_" if keyword.iskeyword(cmd_name) else cmd_name
         command: click.Command = importlib.import_module(f"sparkserve.cli.commands.{module}").command
+        _add_config_option(command)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -81,7 +107,7 @@ class _Commands(click.Group):
                 formatter.write_dl([(name.ljust(width), summary) for name, summary in commands.items()])
 
 
-@click.group("sparkserve", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("sparkserve", cls=_Commands, params=[_CONFIG], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="sparkserve")
 def group() -> None:
     """Serve a large model with vLLM or SGLang in one command, with no recipe."""
@@ -99,7 +125,8 @@ def run(words: list[str]) -> int:
         return error.exit_code
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "sparkserve"
-        dashes = " Flags for the engine go after --." if isinstance(error, click.NoSuchOption) else ""
+        takes_flags = error.ctx and re.search("-- (ENGINE|COMMAND)", " ".join(error.ctx.get_usage().split()))
+        dashes = " Flags for the engine go after --." if takes_flags and isinstance(error, click.NoSuchOption) else ""
         return output.print_failure(InputError(error.format_message(), f"See {command} --help.{dashes}", code="usage"))
     except SparkserveError as error:
         return output.print_failure(error)

@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from sparkserve.core.errors import SparkserveError
+from sparkserve.core.errors import FindingWarning, SparkserveError
 from sparkserve.core.finding import SCHEMA, Finding
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
@@ -66,9 +66,19 @@ def print_failure(error: SparkserveError) -> int:
 
 
 def show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
-    if category.__module__.startswith("sparkserve"):
-        _run.warnings.append(Finding("warning", "plugin", str(message)))
-        print_progress(*format_findings(_run.warnings[-1:]))
+    finding = message.finding if isinstance(message, FindingWarning) else Finding("warning", "plugin", str(message))
+    if category.__module__.startswith("sparkserve") and finding not in _run.warnings:
+        _run.warnings.append(finding)
+        print_progress(*format_findings([finding]))
+
+
+def can_ask() -> bool:
+    """Whether a person is there to see a question and answer it. A script must never be kept waiting."""
+    return not _run.as_json and all(each is not None and each.isatty() for each in (sys.stdin, sys.stdout, sys.stderr))
+
+
+def confirm(question: str) -> bool:
+    return click.confirm(sanitize(question), err=True)
 
 
 def format_findings(findings: Iterable[Finding]) -> list[str]:

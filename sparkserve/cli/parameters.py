@@ -26,6 +26,18 @@ class WithModels(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- ENGINE FLAGS]"]
 
 
+class Seconds(click.FloatRange):
+    """A time above zero."""
+
+    name = "seconds"
+
+    def __init__(self) -> None:
+        super().__init__(0, min_open=True)
+
+    def _describe_range(self) -> str:
+        return ""  # click would end the help with [x>0]
+
+
 def require_one(models: tuple[str, ...]) -> None:
     """For a command that takes several models only with --together."""
     if not models:
@@ -74,9 +86,14 @@ def _build_option(name: str) -> Callable[[Any], Any]:
 
 
 as_json = click.option("--json", is_flag=True, expose_value=False, help="Print one JSON object.")
+yes = click.option("-y", "--yes", is_flag=True, help="Go ahead without asking.")
 force = click.option("--force", is_flag=True, help="Go ahead even when the verdict is no.")
 no_verify = click.option("--no-verify", is_flag=True, help="Do not check that the answers make sense.")
-timeout = click.option("--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For a start.")
+timeout = click.option(
+    "--timeout",
+    type=Seconds(),
+    help="How long a start may take. By default, 15 minutes and 20 s for each GiB of weights.",
+)
 together = click.option("--together", is_flag=True, help="Divide the memory so that all the models run at once.")
 model = click.argument("model", shell_complete=completion.complete_model)
 models = click.argument("models", nargs=-1, metavar="[MODEL]...", shell_complete=completion.complete_model)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,21 +27,41 @@ def list_names() -> list[str]:
 def resolve_model(model: str, values: Mapping[str, Any]) -> tuple[str, Options]:
     """The folder or repo that `model` stands for, and its options: the defaults, its entry, then `values`."""
     found = config.load()
-    name, _, revision = (model, "", "") if model in found.models else model.partition("@")
+    word, _, revision = (model, "", "") if find_entry(model, found) else model.partition("@")
     layers = [_read_layer(found.defaults, "defaults", found.path)]
-    if name in found.models:
+    if name := find_entry(word, found):
         layers.append(_read_layer({"name": name, **found.models[name]}, f"models.{name}", found.path))
         model = _set_revision(layers[-1].pop("model"), revision)
     else:
-        _refuse_misspelt_name(name, found)
+        _refuse_misspelt_name(word, found)
     layers.append(config.drop_unset({**values, "lora": Options.parse(values).lora}))
     merged: dict[str, Any] = {key: value for layer in layers for key, value in layer.items()}
     for table in ("env", "lora"):
         merged[table] = {key: value for layer in layers for key, value in layer.get(table, {}).items()}
     merged["args"] = []
     for layer in layers:
-        merged["args"] = _overlay_flags(merged["args"], [*map(str, layer.get("args", ()))], merged.get("engine"))
+        merged["args"] = overlay_flags(merged["args"], [*map(str, layer.get("args", ()))], merged.get("engine"))
     return model, Options.parse(merged)
+
+
+def find_entry(word: str, found: config.ConfigFile | None = None) -> str | None:
+    """The key of the entry that a MODEL argument stands for. A key outranks a folder or a repo; an alias does not."""
+    key = (found or config.load()).find_entry(word)
+    is_other = key and key != word and ("/" in word or os.path.isdir(word) or cache.list_commits(word))  # noqa: PTH112
+    return None if is_other else key
+
+
+def read_table(table: Mapping[str, Any], path: Path) -> Options:
+    """The options in a table of the file at `path`."""
+    return Options.parse({key: value for key, value in _read_layer(table, "", path).items() if key != "model"})
+
+
+def advise_on_clash(word: str) -> str:
+    """What to do about two models that answer to `word`."""
+    found = config.load(config.locate_file())
+    if key := next((key for key in reversed([*found.models]) if word in found.list_names(key)[1:]), None):
+        return f"Take the alias from one: {shlex.join(['sparkserve', 'add', key, '--unset', f'alias.{word}'])}"
+    return f"Name each model once, or give each a name of its own in {found.path}."
 
 
 def find_name(repo: str, options: Options) -> str:
@@ -58,11 +79,11 @@ def list_flag_readers(engine: str | None) -> Iterator[tuple[Engine, Table]]:
 
 def _read_layer(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
     Options.parse({key: value for key, value in table.items() if key != "model"}, f"{path}: {place}")
-    layer = {key: _anchor_path(value, path.parent) if key in PATHS else value for key, value in table.items()}
-    return layer | {"lora": {name: _anchor_path(place, path.parent) for name, place in table.get("lora", {}).items()}}
+    layer = {key: anchor_path(value, path.parent) if key in PATHS else value for key, value in table.items()}
+    return layer | {"lora": {name: anchor_path(place, path.parent) for name, place in table.get("lora", {}).items()}}
 
 
-def _anchor_path(text: str, base: Path) -> str:
+def anchor_path(text: str, base: Path) -> str:
     """A path in the file starts from the file's folder. Anything else is a repo or a profile."""
     path = os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111 (never raises)
     is_path = text.startswith((".", "~", "/")) or (text not in DRAFT_METHODS and os.path.exists(path))  # noqa: PTH110
@@ -79,13 +100,18 @@ def _refuse_misspelt_name(name: str, found: config.ConfigFile) -> None:
     """A few old repos have no organisation, but beside a sparkserve.toml a bare word means an entry."""
     is_word = re.fullmatch(r"\w[\w.-]*(?<!\.gguf)", name)
     if is_word and found.path.exists() and not os.path.lexists(name) and not cache.list_commits(name):
-        meant = closest(name, found.models)
+        meant = closest(name, (each for key in found.models for each in (key, *found.list_names(key))))
         fix = f"Did you mean {meant}?" if meant else "Give a folder or org/name, or name it with: sparkserve add MODEL"
         raise InputError(f"{found.path} has no model called {name}.", fix, code="no-such-model")
 
 
-def _overlay_flags(lower: Sequence[str], upper: Sequence[str], engine: str | None) -> list[str]:
+def overlay_flags(lower: Sequence[str], upper: Sequence[str], engine: str | None) -> list[str]:
     """A flag in `upper` replaces the same flag in `lower`, however each is spelled."""
+    return [*drop_flags(lower, upper, engine), *upper]
+
+
+def drop_flags(lower: Sequence[str], upper: Sequence[str], engine: str | None) -> list[str]:
+    """`lower`, without the flags that `upper` has."""
     for reader, table in list_flag_readers(engine) if lower and upper else ():
         replaced = {
             _identify_argument(argument) for argument in reader.read(upper, {}, table).arguments if argument.flag
@@ -96,7 +122,7 @@ def _overlay_flags(lower: Sequence[str], upper: Sequence[str], engine: str | Non
             if _identify_argument(argument) not in replaced
         )
         lower = [word for argument in kept for word in argument.words]
-    return [*lower, *upper]
+    return [*lower]
 
 
 def _identify_argument(argument: Argument) -> tuple[str, str]:

@@ -27,6 +27,14 @@ class InputError(SparkserveError):
         super().__init__(message, fix, code=code)
 
 
+class FindingWarning(UserWarning):
+    """For code that has no result to put a finding in."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(f"{finding.message} {finding.fix}")
+        self.finding = finding
+
+
 def explain_os_error(error: OSError) -> SparkserveError:
     place = f": {error.filename}" if error.filename else ""
     fix = "Check the path, its permissions and the disk."

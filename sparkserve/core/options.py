@@ -14,7 +14,7 @@ from sparkserve.core.errors import InputError, suggest
 from sparkserve.core.task import TASKS, Task
 from sparkserve.core.units import parse_size, parse_tokens
 
-DRAFT_METHODS = ("mtp", "ngram", "off")  # the values of `draft` that name no model
+DRAFT_METHODS = ("mtp", "ngram", "ngram_gpu", "suffix", "off")  # the values of `draft` that name no model
 Workload = Literal["chat", "code", "batch"]
 Form = Literal["text", "path", "number", "size", "switch", "names", "words", "variables", "named paths"]
 Group = Literal["wishes", "server", "engine", "machine", "spread", "offline", "guard", "swapping", "env", "args"]
@@ -114,7 +114,11 @@ class Wishes:
         "wishes", "number", "TOKENS", "Such as 32K. By default, the longest that fits.", parse_tokens
     )
     users: int | None = _declare(
-        "wishes", "number", "N", "Requests to serve at once, each with the full context.", _make_count_reader(65535)
+        "wishes",
+        "number",
+        "N",
+        "The most requests at once. Each has the full context if there is room; otherwise they share what there is.",
+        _make_count_reader(65535),
     )
     memory: int | Literal["max"] | None = _declare(
         "wishes", "size", "SIZE|max", "How much memory the engine takes per GPU.", _read_memory

@@ -85,10 +85,12 @@ def _list_names(names: Sequence[str], values: Mapping[str, Any]) -> Sequence[str
 
 
 def _require_own_names(models: Sequence[PlannedModel]) -> None:
-    taken = [name for model in models for name in dict.fromkeys((model.name, *model.options.aliases))]
-    if twice := next((name for name in taken if taken.count(name) > 1), None):
-        fix = "Give each a name of its own: sparkserve add MODEL --name NAME"
-        raise InputError(f"Two of the models are called {twice}.", fix, code="name-taken")
+    owners: dict[str, PlannedModel] = {}
+    for model in models:
+        for word in dict.fromkeys((model.name, *model.options.aliases)):
+            if (first := owners.setdefault(word, model)) is not model:
+                who = "Two of the models" if first.name == model.name else f"{first.name} and {model.name} both"
+                raise InputError(f"{who} answer to {word}.", entries.advise_on_clash(word), code="name-taken")
 
 
 def plan_lineup(names: Sequence[str], values: Mapping[str, Any], *, at_once: bool) -> Lineup:

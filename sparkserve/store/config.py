@@ -1,10 +1,11 @@
 """sparkserve.toml: named models, and the defaults that they share."""
 
+import contextlib
 import functools
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,9 @@ from msgspec import Struct
 
 from sparkserve import disk
 from sparkserve.catalog import documents
-from sparkserve.core.errors import InputError
-from sparkserve.store import formats
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.store import config_search, formats
 from sparkserve.store.config_schema import VERSION, build_schema
-
-NAME = "sparkserve.toml"
 
 # What comes along when text is copied from a web page.
 _PASTED = {
@@ -32,29 +31,68 @@ class ConfigFile(Struct, frozen=True):
     defaults: Mapping[str, Any] = {}
     models: Mapping[str, Mapping[str, Any]] = {}
 
+    def find_entry(self, word: str) -> str | None:
+        """The key of the entry that has this key, `name` or alias."""
+        if word in self.models:
+            return word
+        return next((key for key in self.models if word in self.list_names(key)), None)
+
+    def list_names(self, key: str) -> list[str]:
+        """What an entry answers to: the name of its server, then its aliases."""
+        entry = self.models[key]
+        return [entry.get("name", key), *entry.get("aliases", ())]
+
 
 def locate_file() -> Path:
-    """The file in this folder, else the user's. With neither, a new one goes in this folder."""
-    places = Path.cwd() / NAME, disk.locate_config_folder() / NAME
-    return next(filter(os.path.lexists, places), places[0])
+    return config_search.find_named() or config_search.find_nearest()
+
+
+@contextlib.contextmanager
+def use_file(path: str | Path) -> Iterator[None]:
+    """Within the block this is the config, for this process and for those that it starts."""
+    before = os.environ.get(config_search.VARIABLE)
+    os.environ[config_search.VARIABLE] = str(path)
+    try:
+        if named := config_search.find_named():  # in full, since a child may run in another folder
+            os.environ[config_search.VARIABLE] = str(named)
+        yield
+    finally:
+        del os.environ[config_search.VARIABLE]
+        os.environ.update({} if before is None else {config_search.VARIABLE: before})
 
 
 def load(path: Path | None = None) -> ConfigFile:
-    path = path or locate_file()
-    return _load_version(path, documents.stamp_file(path)) if os.path.lexists(path) else ConfigFile(path)
+    """The file at `path` need not exist yet. One that the user named must."""
+    place = path or locate_file()
+    if os.path.lexists(place):
+        return _load_version(place, documents.stamp_file(place))
+    if not path and config_search.find_named():
+        fix = f"Correct --config or {config_search.VARIABLE}, or begin the file with: sparkserve add MODEL"
+        raise InputError(f"The config {place} does not exist.", fix, code="no-config")
+    return ConfigFile(place)
 
 
-def add_entry(name: str, values: Mapping[str, Any], path: Path | None = None) -> Path:
-    """Write an entry, or set these keys in the one that has the same name and model. Unset values are left out."""
-    path = path or locate_file()
+def expand_alias(word: str) -> str:
+    """The name of the server of the entry that answers to `word`. A broken config must not keep one from stopping."""
+    with contextlib.suppress(SparkserveError, OSError):
+        found = load()
+        if key := found.find_entry(word):
+            return found.list_names(key)[0]
+    return word
+
+
+def edit_file(change: Callable[[ConfigFile], ConfigFile]) -> ConfigFile:
+    """Write what `change` makes of the file, which no other sparkserve alters meanwhile. Returns it as it was."""
+    path = locate_file()
     with disk.hold_lock(path.resolve()):
         before = load(path)
-        model = before.models.get(name, {}).get("model")
-        if model and values.get("model", model) != model:
-            message = f"{path} already has a model called {name}, which is {model}."
-            raise InputError(message, "Give this one another --name, or edit that entry.", code="name-taken")
-        _write_entries(before, {name: values})
-    return path
+        if (after := change(before)) != before:
+            _write_changes(before, after)
+    return before
+
+
+def remove_entry(name: str) -> None:
+    edit_file(lambda old: ConfigFile(old.path, old.defaults, {k: v for k, v in old.models.items() if k != name}))
 
 
 def add_new_entries(entries: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
@@ -62,16 +100,28 @@ def add_new_entries(entries: Sequence[tuple[str, Mapping[str, Any]]]) -> list[st
 
     Returns the names. They are chosen under the lock, so that two imports at once cannot choose the same.
     """
-    path, names = locate_file(), []
-    with disk.hold_lock(path.resolve()):
-        before = load(path)
+    names = []
+
+    def add(before: ConfigFile) -> ConfigFile:
         models = dict(before.models)
-        for wanted, values in entries:
+        for wanted, given in entries:
+            values = convert_values(given)
             numbered = (f"{wanted}-{number}" if number > 1 else wanted for number in itertools.count(1))
             names.append(next(name for name in numbered if models.setdefault(name, values) == values))
-        if new := {name: values for name, values in models.items() if name not in before.models}:
-            _write_entries(before, new)
+        return ConfigFile(before.path, before.defaults, models)
+
+    edit_file(add)
     return names
+
+
+def drop_unset(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the options that were left unset."""
+    return {key: v for key, v in values.items() if v is not None and v is not False and v not in ((), [], {})}
+
+
+def convert_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are set, as they would be read back from the file."""
+    return {key: _convert_value(value) for key, value in drop_unset(values).items()}
 
 
 @functools.lru_cache(maxsize=4)
@@ -86,25 +136,19 @@ def _load_version(path: Path, stamp: object) -> ConfigFile:
     return _check_document(document, path)
 
 
-def _write_entries(before: ConfigFile, entries: Mapping[str, Mapping[str, Any]]) -> None:
-    import tomlkit
+def _write_changes(before: ConfigFile, after: ConfigFile) -> None:
+    from sparkserve.store import config_text  # tomlkit is slow to import
 
-    path = before.path
-    entries = {
-        name: {key: _convert_value(v) for key, v in drop_unset(values).items()} for name, values in entries.items()
-    }
+    path, names = before.path, {**before.models, **after.models}
+    entries = {name: after.models.get(name) for name in names if before.models.get(name) != after.models.get(name)}
     data = path.read_bytes() if path.exists() else f"version = {VERSION}\n".encode()
-    document = tomlkit.parse(disk.decode(data, path).rstrip("\n") + "\n")
-    for name, values in entries.items():
-        _set_keys(document, name, values)
-    text = tomlkit.dumps(document)
-    _require_whole(text, entries, before)
+    defaults = None if after.defaults == before.defaults else after.defaults
+    text = config_text.edit_text(disk.decode(data, path), defaults, entries)
+    if _read_back(text, path) != after:  # an edit that disturbs anything else must never reach the disk
+        edited = ", ".join(list(entries)[:5]) or "[defaults]"
+        message = f"The change to {edited} cannot be written to {path}, which was left as it is."
+        raise InputError(message, "Give each model a [models.NAME] table there, and use only UTF-8 text.")
     disk.write(path, disk.encode_like(text, data))
-
-
-def drop_unset(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the options that were left unset."""
-    return {key: v for key, v in values.items() if v is not None and v is not False and v not in ((), [], {})}
 
 
 def _convert_value(value: Any) -> Any:
@@ -113,39 +157,13 @@ def _convert_value(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
 
 
-def _set_keys(document: Any, name: str, values: Mapping[str, Any]) -> None:
-    import tomlkit
-    from tomlkit.items import InlineTable
-
-    if "models" not in document:
-        document["models"] = tomlkit.table(is_super_table=True)
-    models = document["models"]
-    is_new = name not in models
-    entry = (tomlkit.inline_table() if isinstance(models, InlineTable) else tomlkit.table()) if is_new else models[name]
-    for key in sorted(values, key=lambda key: key != "model"):
-        spelling, value = next((old for old in entry if old.replace("-", "_") == key), key), values[key]
-        if isinstance(value, dict):
-            entry.setdefault(spelling, tomlkit.inline_table())
-            entry[spelling].update(value)
-        elif entry.get(spelling) != value:
-            entry[spelling] = value
-    if is_new:
-        models[name] = entry
-
-
-def _require_whole(text: str, entries: Mapping[str, Mapping[str, Any]], before: ConfigFile) -> None:
-    """An edit that does not read back, or that disturbs another entry, must never reach the disk."""
+def _read_back(text: str, path: Path) -> ConfigFile | None:
     import tomllib
 
     try:
-        after = _check_document(tomllib.loads(text.encode().decode()), before.path)
+        return _check_document(tomllib.loads(text.encode().decode()), path)
     except (tomllib.TOMLDecodeError, UnicodeError):
-        after = ConfigFile(before.path)
-    edited = dict.fromkeys(entries)
-    others = {**after.models, **edited} == {**before.models, **edited} and after.defaults == before.defaults
-    if not (others and all(values.keys() <= after.models.get(name, {}).keys() for name, values in entries.items())):
-        message = f"{', '.join(list(entries)[:5])} cannot be written to {before.path}, which was left as it is."
-        raise InputError(message, "Give each model a [models.NAME] table there, and use only UTF-8 text.")
+        return None
 
 
 def _check_document(document: dict[str, Any], path: Path) -> ConfigFile:

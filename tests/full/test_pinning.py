@@ -5,7 +5,6 @@ import shlex
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -20,7 +19,7 @@ from sparkserve.core.checkpoint import File
 from sparkserve.store import config, pins
 files = {"config.json": File(1)} | {f"{n}.safetensors": File(n, "a" * 64) for n in range(50)}
 for n in itertools.count(1):
-    config.add_entry("a", {"model": "org/a", "users": n, "context": n})
+    config.edit_file(lambda old: config.ConfigFile(old.path, {}, {"a": {"model": "org/a", "users": n, "context": n}}))
     pins.save(pins.locate_lock(), {"org/a": pins.Pin(os.urandom(20).hex(), files)}, move=True)
     print(flush=True)
 """
@@ -59,10 +58,10 @@ def test_a_kill_leaves_whole_files():
 
 def test_a_kill_just_before_the_rename_leaves_the_old_file():
     run("add", "org/old")
-    before = Path(config.NAME).read_bytes()
+    before = config.locate_file().read_bytes()
     dying = f"import os; os.fsync = lambda _: os.kill(os.getpid(), 9)\n{WRITER}"
     assert subprocess.run([sys.executable, "-c", dying], check=False).returncode == -9
-    assert Path(config.NAME).read_bytes() == before
+    assert config.locate_file().read_bytes() == before
     assert run("add", "org/new").code == 0  # the lock died with its holder
 
 

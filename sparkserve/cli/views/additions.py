@@ -1,0 +1,40 @@
+"""Shows what `add` changed."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sparkserve.cli import output
+from sparkserve.config.additions import Addition, hide_secrets
+from sparkserve.core.finding import Finding
+
+
+def show_addition(added: Addition, findings: Sequence[Finding]) -> None:
+    name, path = added.name or "[defaults]", added.before.path
+    if not added.changes:
+        title = f"{name} in {path} is like that already."
+    elif added.old_table or not added.name:
+        title = f"Changed {name} in {path}:"
+    else:
+        title = f"Wrote {name} to {path}. Serve it with: {shlex.join(['sparkserve', 'up', name])}"
+    changes = {key: {"from": old, "to": new} for key, old, new in _list_changes(added)}
+    entry = {key: hide_secrets(key, value) for key, value in added.table.items()}
+    fields = {"name": added.name, "path": str(path), "entry": entry, "changes": changes}
+    warnings = [replace(finding, level="warning") if finding.level == "error" else finding for finding in findings]
+    output.print_result(fields, [output.sanitize(title), *format_changes(added)], warnings)
+
+
+def format_changes(added: Addition) -> Iterator[str]:
+    for key, old, new in _list_changes(added):
+        was = "" if old is None else f" (was {_format_value(key, old)})"
+        yield output.sanitize(f"  {key} is unset{was}" if new is None else f"  {key} = {_format_value(key, new)}{was}")
+
+
+def _list_changes(added: Addition) -> list[tuple[str, Any, Any]]:
+    return [(key, hide_secrets(key, old), hide_secrets(key, new)) for key, (old, new) in added.changes.items()]
+
+
+def _format_value(key: str, value: Any) -> str:
+    return shlex.join(map(str, value)) if key == "args" else json.dumps(value, ensure_ascii=False)
