@@ -16,6 +16,7 @@ from sparkserve.emit.writing import Written
 from sparkserve.placement import nodes
 from sparkserve.resolve import lineup
 from sparkserve.resolve.seating import arrange
+from sparkserve.store import ledger
 
 _ONLY_FOR = {
     "merge": "llama-swap",
@@ -59,6 +60,8 @@ def emit_models(name: str, model_names: Sequence[str], values: Mapping[str, Any]
     texts = target.emit(job)
     _require_no_entry_lost(planned, texts, job, how)
     written, steps = _write_texts(texts, job, how), systemd.list_next_steps(job) if how.install else []
+    # `prune` spares what these name. Printed text is followed too, where the shell sends it to a file.
+    ledger.note_files("emitted", [each.path for each in written] or [Path("/dev/stdout")])
     findings = by_weight([*planned.findings, *lineup.gather_findings(models), *notes])
     return Emission(name, models, texts, written, steps, findings, planned.exit_code)
 

@@ -81,9 +81,12 @@ class Dialect:
     def spell_place(self, plan: Plan, site: Site) -> list[Argument]:
         """The model, and the flags that depend on the site."""
         flags = self.traits.flags
+        name_flag = plan.facts.release.table.flags.get(flags.served_name)
+        takes_several = name_flag and name_flag.takes == "many"
+        aliases = [name for name in site.aliases if takes_several and not name.startswith("-")]  # else read as a flag
         return [
             Argument("", (site.model,), (site.model,)),
-            Argument.of(flags.served_name, site.served_name),
+            Argument.of(flags.served_name, *dict.fromkeys((site.served_name, *aliases))),
             Argument.of(flags.host, site.host),
             Argument.of(flags.port, str(site.port)),
         ]

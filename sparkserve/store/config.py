@@ -14,7 +14,7 @@ from msgspec import Struct
 from sparkserve import disk
 from sparkserve.catalog import documents
 from sparkserve.core.errors import InputError, SparkserveError
-from sparkserve.store import config_search, formats
+from sparkserve.store import config_search, formats, ledger
 from sparkserve.store.config_schema import VERSION, build_schema
 
 # What comes along when text is copied from a web page.
@@ -127,6 +127,7 @@ def convert_values(values: Mapping[str, Any]) -> dict[str, Any]:
 @functools.lru_cache(maxsize=4)
 def _load_version(path: Path, stamp: object) -> ConfigFile:
     """A command looks up each of its entries in turn, and must not parse the file for each."""
+    ledger.note_files("config", [path])
     text = disk.read_text(path)
     try:
         document = documents.parse_text(text, path)
@@ -149,6 +150,7 @@ def _write_changes(before: ConfigFile, after: ConfigFile) -> None:
         message = f"The change to {edited} cannot be written to {path}, which was left as it is."
         raise InputError(message, "Give each model a [models.NAME] table there, and use only UTF-8 text.")
     disk.write(path, disk.encode_like(text, data))
+    ledger.note_files("config", [path])
 
 
 def _convert_value(value: Any) -> Any:
