@@ -85,6 +85,7 @@ class Memory:
     sequence_bytes: int = 0  # of the pool, for a sequence however short
     sequence_limit: int | None = None  # the most that the engine starts with or runs
     sequences_at_once: int = 0  # of an encoder, whose requests take nothing from a pool
+    loading_bytes: int = 0  # the peak while the weights load, before there is a pool
 
     @property
     def used_bytes(self) -> int:
@@ -136,13 +137,11 @@ class Plan:
     @property
     def decode_ceiling(self) -> float | None:
         """Tokens a second for one stream with no draft, if reading the active weights were the only cost."""
-        machine, weights, shape = self.facts.machine, self.facts.checkpoint.weights, self.facts.checkpoint.shape
-        generates = self.facts.checkpoint.task == "generate"
-        bandwidth = machine.gpus[0].bandwidth_gb_s if machine.gpus and generates else None
+        machine, checkpoint, shape = self.facts.machine, self.facts.checkpoint, self.facts.checkpoint.shape
+        bandwidth = machine.gpus[0].bandwidth_gb_s if machine.gpus and checkpoint.task == "generate" else None
+        weights = conversion.convert_weights(checkpoint, self.settings)
         experts = weights.experts * shape.active_experts / shape.experts if shape.active_experts else weights.experts
-        layers = (weights.dense + experts) * conversion.scale_layers(self.facts.checkpoint, self.settings)
-        head = (weights.head or weights.embedding) * conversion.scale_tables(self.facts.checkpoint, self.settings)
-        read = (layers + head) / self.settings.tp + weights.replicated
+        read = (weights.dense + experts + (weights.head or weights.embedding)) / self.settings.tp + weights.replicated
         return bandwidth * 1e9 / read if bandwidth and read else None
 
 

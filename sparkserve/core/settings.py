@@ -29,7 +29,10 @@ class Settings:
     nodes: int | None = None
     dtype: str | None = None
     quantization: str | None = None
+    quantization_options: Mapping[str, Any] | None = None  # which layers get which method
     load_format: str | None = None
+    load_strategy: str | None = None  # `eager` reads each file whole, where the engine would map it
+    load_options: Mapping[str, Any] | None = None
     offload_gib: float | None = None
     offload_tables: bool | None = None  # n-gram tables stay off the GPU
     table_backend: str | None = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from sparkserve.core.finding import Level
+from sparkserve.core.quantizing import Quantizer
 from sparkserve.core.sleep import FindSleepMethod
 
 
@@ -104,3 +105,4 @@ class Traits:
     find_sleep_method: FindSleepMethod | None = None
     tasks: TaskNames = field(default_factory=TaskNames)
     adapters: AdapterSlots = field(default_factory=AdapterSlots)
+    quantizer: Quantizer | None = None

@@ -28,17 +28,14 @@ def sees_media(facts: Facts, settings: Settings) -> bool:
 def estimate_weights(facts: Facts, settings: Settings) -> int:
     """What one GPU loads: without the parts that are skipped, with the draft and the kernels' padding."""
     checkpoint = facts.checkpoint
-    parts, shape = checkpoint.weights, checkpoint.shape
+    parts, shape = conversion.convert_weights(checkpoint, settings), checkpoint.shape
     experts = parts.experts / (settings.data_parallel or 1)  # data-parallel ranks share the experts out
     if "mxfp4" in checkpoint.quantization.experts and shape.expert_width:
         width = ceil_div(shape.expert_width, settings.tp)
         experts *= round_up(shape.hidden, 256) / shape.hidden * round_up(width, 128) / width
     stage = ceil_div(shape.layers, settings.pp) / shape.layers
     ends = parts.embedding + parts.head if settings.pp == 1 else max(parts.embedding, parts.head)
-    sharded = (parts.dense + experts) * stage * conversion.scale_layers(checkpoint, settings)
-    sharded += (ends + (parts.vision if sees_media(facts, settings) else 0)) * conversion.scale_tables(
-        checkpoint, settings
-    )
+    sharded = (parts.dense + experts) * stage + ends + (parts.vision if sees_media(facts, settings) else 0)
     sharded += 0 if _keeps_tables_off_gpu(facts, settings) else parts.tables
     if settings.draft_model and facts.draft:
         sharded += facts.draft.weights.language + facts.draft.weights.mtp

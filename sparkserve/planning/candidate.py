@@ -44,11 +44,18 @@ def build_plan(facts: Facts, request: Request, candidate: Candidate) -> Plan:
     claim = budget.claim_memory(facts, request, probe.effective, probe.memory, candidate.digits)
     if claim and getattr(choices.settings, claim.setting) is None:
         choices.choose(claim)
+        _apply_rules_on(claim.setting, facts, request, choices)
     if facts.machine.unified and "MAX_JOBS" not in {*given.env, *choices.env}:
         jobs = choices.decisions["MAX_JOBS"] = budget.limit_compilers(facts, probe.memory)
         choices.env["MAX_JOBS"] = jobs.value
     plan = judge_settings(facts, given, choices.settings, choices.env | dict(given.env), planned=True)
     return replace(plan, decisions=tuple(choices.decisions.values()), expected_kernels=choices.expected_kernels)
+
+
+def _apply_rules_on(setting: str, facts: Facts, request: Request, choices: Choices) -> None:
+    """For a setting that is decided after the rules have had their turn."""
+    if waiting := tuple(rule for rule in facts.rulebook.rules if setting in rule.when):
+        rules.apply_rules(replace(facts, rulebook=replace(facts.rulebook, rules=waiting)), request.given, choices)
 
 
 def _choose_dspark_tokens(facts: Facts, choices: Choices) -> None:

@@ -9,12 +9,15 @@ from sparkserve.core.units import size
 
 NOT_TOGETHER = "not-together"  # the finding for models that fit only one at a time
 # The findings that other amounts of memory, context or sequences would cure.
-CODES = frozenset({"kv-too-small", "kv-tight", "out-of-memory", "host-memory", "fraction-too-high", "state-too-small"})
+CODES = frozenset(
+    {"kv-too-small", "kv-tight", "out-of-memory", "host-memory", "fraction-too-high", "state-too-small", "loading-peak"}
+)
 
 
 def check_fit(facts: Facts, given: Given, settings: Settings, memory: Memory, planned: bool) -> Iterator[Finding]:
     yield from _check_pool(facts, given, settings, memory, planned)
     yield from _check_remaining_memory(facts, memory)
+    yield from _check_loading(facts, memory)
 
 
 def _check_pool(facts: Facts, given: Given, settings: Settings, memory: Memory, planned: bool) -> Iterator[Finding]:
@@ -67,3 +70,14 @@ def _check_remaining_memory(facts: Facts, memory: Memory) -> Iterator[Finding]:
         yield Finding("error", "host-memory", f"{taken}, which can freeze the host.")
     elif left < machine.host_reserve_bytes:
         yield Finding("warning", "host-memory", f"{taken}, leaving the host only {size(left)}.", tight=True)
+
+
+def _check_loading(facts: Facts, memory: Memory) -> Iterator[Finding]:
+    machine, left = facts.machine, memory.free_bytes - memory.loading_bytes
+    floor, reserve = (machine.host_floor_bytes, machine.host_reserve_bytes) if machine.unified else (0, 0)
+    if memory.loading_bytes > memory.used_bytes and left < reserve:  # a smaller peak is covered by the other checks
+        message = (
+            f"Loading peaks at {size(memory.loading_bytes)} of the {size(memory.free_bytes)} that is free, with the "
+            "loader's buffers and the weights that are not quantized yet."
+        )
+        yield Finding("error" if left < floor else "warning", "loading-peak", message, tight=True)

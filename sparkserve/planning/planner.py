@@ -7,13 +7,13 @@ from typing import Any
 from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.units import GIB, plural, size
-from sparkserve.planning import adapters, compatibility, fit, policy, tasks
+from sparkserve.planning import adapters, compatibility, fit, policy, quantizing, tasks
 from sparkserve.planning.budget import POLICY, TYPICAL_CONTEXT
 
 
 def make_plan(facts: Facts, request: Request) -> Plan:
     made = plan_without_advice(facts, request)
-    findings = [*made.findings, *_find_shortcomings(request, made)]
+    findings = [*made.findings, *_find_shortcomings(request, made), *quantizing.list_findings(request, made)]
     if not policy.fits(made):
         fix = _advise_what_would_fit(facts, request, made)
         findings = [replace(finding, fix=fix) if finding.code in fit.CODES else finding for finding in findings]
@@ -50,6 +50,7 @@ def _plan_on_gpus(count: int, facts: Facts, request: Request) -> Plan:
         *_choose_parallelism(facts, request, count),
         *tasks.decide_settings(facts),
         *adapters.decide_settings(facts),
+        *quantizing.decide_settings(facts, request),
     )
     made = policy.choose_plan(replace(facts, machine=machine), request, settled)
     if len(machine.gpus) == len(facts.machine.gpus) or not machine.detected or "CUDA_VISIBLE_DEVICES" in made.env:
@@ -97,6 +98,7 @@ def _advise_what_would_fit(facts: Facts, request: Request, made: Plan) -> str:
         way = _try_alternative(facts, other, advice)
         if way and way.partition(",")[0] not in ways:  # FP8 KV may allow no longer a context
             ways.append(way)
+    ways += _suggest_quantizing(facts, request)
     ways += _suggest_more_gpus(facts, request, made)
     others = [process for gpu in made.facts.machine.gpus for process in gpu.processes if process.used_bytes > GIB]
     ways += [f"free the {size(p.used_bytes)} that {p.name} (pid {p.pid}) holds" for p in others[:2]]
@@ -130,6 +132,14 @@ def _list_alternatives(facts: Facts, request: Request, made: Plan) -> Iterator[t
     if asked_memory or given.settings.memory_fraction or given.settings.kv_cache_bytes:
         free_choice = replace(with_settings(memory_fraction=None, kv_cache_bytes=None), memory=None)
         yield "leaving the amount of memory to sparkserve", free_choice
+
+
+def _suggest_quantizing(facts: Facts, request: Request) -> list[str]:
+    for value in ("fp8", "mxfp4") if quantizing.is_open(request) else ():
+        advice, other = f"--quantize {value}, which changes answers", replace(request, quantize=value)
+        if quantizing.find_offer(facts, value).settings and _try_alternative(facts, other, advice):
+            return [advice]
+    return []
 
 
 def _suggest_more_gpus(facts: Facts, request: Request, made: Plan) -> list[str]:

@@ -30,6 +30,7 @@ class MemoryReport:
     request_bytes: int
     error_bytes: int
     max_concurrency: float
+    loading_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,7 @@ def _list_fields(plan: Plan, command: Command) -> dict[str, Any]:
             request_bytes=memory.request_bytes,
             error_bytes=memory.error_bytes,
             max_concurrency=round(memory.max_concurrency, 3),
+            loading_bytes=max(memory.loading_bytes, memory.weights_bytes),
         ),
         "decode_ceiling_tok_s": ceiling and round(ceiling, 1),
         "expected_speed": speeds.expect_speed(plan),

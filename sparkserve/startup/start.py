@@ -17,7 +17,7 @@ from sparkserve.runtime.diagnosis.causes import Failure
 from sparkserve.runtime.keeper import memory_guard
 from sparkserve.runtime.launch import Launch
 from sparkserve.runtime.supervisor import EngineProcess
-from sparkserve.startup import free_memory, provide, readiness, retry, start_times, usage
+from sparkserve.startup import free_memory, provide, read_ahead, readiness, retry, start_times, usage
 from sparkserve.startup.readiness import Readiness
 from sparkserve.store import servers
 
@@ -115,7 +115,7 @@ def _start_with_retries(
                 if how.gateway:
                     process.server = replace(process.server, gateway=how.gateway)
                     servers.update(process.server)
-                with usage.record_usage(model, process):
+                with usage.record_usage(model, process), read_ahead.read_ahead(model.plan):
                     checked, phases = _wait_until_ready(process, how, reporter)
                 serving.enter_context(trying.pop_all())
                 break

@@ -124,10 +124,10 @@ def test_text_only_saves_the_tower(plan):
         ("dense-8b", ("--trust-remote-code",), {}),
         ("dense-8b", ("--", "--mm-tensor-ipc", "torch_shm"), {}),
         ("dense-8b", (), {"on": "dgx-spark"}),
-        ("dense-8b", (), {"version": "0.35.0"}),
+        ("dense-8b", (), {"version": "0.32.0"}),
     ],
 )
-def test_the_engine_is_forked_only_where_that_was_tried(plan, name, words, place):
+def test_the_engine_is_not_forked_where_that_may_hang(plan, name, words, place):
     variable = "VLLM_WORKER_MULTIPROC_METHOD"
     assert plan("dense-8b", version="0.25.1").json["env"][variable] == "fork"
     assert variable not in plan(name, *words, **{"version": "0.25.1"} | place).json["env"]
@@ -148,7 +148,7 @@ def test_users_flags_win_and_count(plan):
     assert result.json["argv"][-5:] == ["--max_model_len=4K", "--kv-cache-dtype", "fp8", "--novel", "1"]
     assert "--max-model-len" not in result.flags
     assert result.json["memory"]["request_bytes"] == 4096 * 32 * 8 * 256
-    assert (result.code, result.codes) == (0, ["unknown-flag"])
+    assert (result.code, result.codes) == (0, ["unknown-flag", "could-quantize"])
 
 
 def test_shell_variables_are_the_users_too(plan, monkeypatch):

@@ -79,6 +79,8 @@ def _format_value(plan: Plan, decision: Decision) -> str:
     value = decision.value
     if decision.setting == "draft_model" and plan.draft:
         value = plan.draft.name.rpartition("/")[2]
+    elif decision.setting == "quantization_options":
+        value = "by layer"
     elif decision.setting == "adapters":
         value = ",".join(value)
     elif isinstance(value, dict):

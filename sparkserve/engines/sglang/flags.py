@@ -60,6 +60,8 @@ class SglangDialect(Dialect):
         Option("dtype", "--dtype", name),
         Option("quantization", "--quantization", name),
         Option("load_format", "--load-format", name),
+        Option("load_strategy", "--weight-loader-disable-mmap", means="eager"),
+        Option("load_options", "--model-loader-extra-config", mapping),
         Option("offload_gib", "--cpu-offload-gb", number),
         Option("offload_tables", "--ple-offload-embedding", means=True),
         Option("offload_tables", "--no-ple-offload-embedding", means=False),

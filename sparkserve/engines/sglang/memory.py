@@ -7,8 +7,8 @@ from sparkserve.core.machine import Machine
 from sparkserve.core.plan import Decision, Facts, Memory
 from sparkserve.core.settings import Settings
 from sparkserve.core.units import GIB, MIB, size
-from sparkserve.engines import footprint
-from sparkserve.engines.sglang import behaviours, pools
+from sparkserve.engines import footprint, loading
+from sparkserve.engines.sglang import behaviours, pools, quantizing
 
 # By the memory that a GPU stays under: the prefill chunk, and the largest graph below and from four GPUs.
 _TIERS = ((20, 2048, 8, 8), (35, 2048, 24, 80), (60, 4096, 32, 160), (160, 8192, 256, 512), (2**31, 16384, 512, 512))
@@ -65,11 +65,12 @@ def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memor
         request_bytes=(settings.context or 1) * token_bytes,
         sequence_limit=sequence_limit,
         error_bytes=0 if settings.kv_cache_tokens else int((2 if machine.unified else 0.5) * GIB + 0.015 * weights),
+        loading_bytes=_estimate_loading(facts, settings, weights),
     )
 
 
 def derive_settings(facts: Facts, settings: Settings) -> list[Decision]:
-    return list(pools.decide_pools(facts, settings, complete_settings(facts, settings)))
+    return [*pools.decide_pools(facts, settings, complete_settings(facts, settings)), *_choose_loader(facts, settings)]
 
 
 def find_objections(facts: Facts, settings: Settings, memory: Memory) -> list[Finding]:
@@ -112,6 +113,24 @@ def _compute_default_fraction(facts: Facts, settings: Settings) -> float:
     if (work := facts.checkpoint.shape.vision_work) and not settings.text_only:
         fraction *= 0.95 * max(0.8, min(1.05, 1 - 0.1 * (work / (24 * 1024**2) - 1)))
     return max(round(fraction, 3), 0.001)
+
+
+def _choose_loader(facts: Facts, settings: Settings) -> list[Decision]:
+    """With its usual eight threads, the loader would hold ten whole files."""
+    eager = [] if _converts_after_loading(facts, settings) else loading.choose_eager_loading(facts, settings)
+    return eager + [replace(each, setting="load_options", value={"enable_multithread_load": False}) for each in eager]
+
+
+def _converts_after_loading(facts: Facts, settings: Settings) -> bool:
+    return settings.quantization in quantizing.AFTER_LOADING and not facts.checkpoint.quantization.schemes
+
+
+def _estimate_loading(facts: Facts, settings: Settings, weights: int) -> int:
+    if _converts_after_loading(facts, settings):
+        weights = footprint.estimate_weights(facts, replace(settings, quantization=None))
+        weights += loading.measure_wide_layer(facts, settings)
+    threads = loading.count_threads(settings, threaded=facts.release.base > (0, 5, 9))
+    return loading.estimate_peak(facts, settings, weights, threads)
 
 
 def _estimate_expert_growth(facts: Facts, settings: Settings) -> int:

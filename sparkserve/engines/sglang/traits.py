@@ -5,6 +5,7 @@ from dataclasses import replace
 from sparkserve.core.traits import Abilities, AdapterSlots, ImageNames, MetricNames, TaskNames, Traits, VariableNames
 from sparkserve.engines.dialect import USUAL_FLAGS
 from sparkserve.engines.sglang import log
+from sparkserve.engines.sglang.quantizing import QUANTIZER
 from sparkserve.engines.sglang.sleep import find_sleep_method
 
 TRAITS = Traits(
@@ -24,6 +25,7 @@ TRAITS = Traits(
     open_routes="/health, /metrics and the readiness routes",  # from its authentication middleware
     worker_prefix="sglang::",
     find_sleep_method=find_sleep_method,
+    quantizer=QUANTIZER,
     tasks=TaskNames(classify_route="/v1/classify", token_route="/v1/classify"),  # its /classify takes another body
     adapters=AdapterSlots(default_slots=8, base_takes_slot=True, request_name="{model}:{adapter}"),
 )

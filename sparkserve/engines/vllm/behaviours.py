@@ -1,4 +1,4 @@
-"""What changed in vLLM's defaults and memory, and when. Each was looked for in every minor release from 0.20 on."""
+"""What changed in vLLM's defaults, memory and loading, and when. Each was looked for in every minor from 0.20 on."""
 
 from sparkserve.core.plan import Facts
 from sparkserve.core.settings import Settings
@@ -7,6 +7,8 @@ from sparkserve.engines.behaviours import Behaviour
 _CONFIG = "config/vllm.py"
 _RUNNER = "v1/worker/gpu/model_runner.py"
 _STATE_LAYERS = "model_executor/layers/mamba"
+_FORMATS = ("config/quantization.py",)
+_QUANTIZERS = "model_executor/layers/quantization"
 
 V2_FOR_DENSE = Behaviour(
     "dense models run on the V2 model runner",
@@ -79,6 +81,21 @@ DRAFT_WINDOWS_PADDED = Behaviour(
     "0.35",
     ("v1/core/kv_cache_*.py",),
     has="_is_windowed_draft_bucket",
+)
+
+FP8_BY_CHANNEL = Behaviour("it quantizes to FP8 by channel", "0.24", _FORMATS, has='"fp8_per_channel"')
+ONLINE_NVFP4_EXPERTS = Behaviour("it quantizes experts to NVFP4", "0.26", _FORMATS, has='"nvfp4_per_token": Quantiz')
+ONLINE_MXFP4 = Behaviour("it quantizes to MXFP4", "0.28", _FORMATS, has='"mxfp4": QuantizationConfigArgs')
+QUANTIZES_BY_NAME = Behaviour("it quantizes named layers of any checkpoint", "0.30", _FORMATS, has="    targets: ")
+FP8_RENAMED = Behaviour(
+    "quantizing to FP8 is called fp8_per_tensor", "0.31", (f"{_QUANTIZERS}/fp8.py",), has="no longer supports online"
+)
+TOUCHES_PAGES = Behaviour(
+    "mapped weights load quickly on unified memory", "0.34", ("model_executor/utils.py",), has="_is_integrated_gpu"
+)
+ONLINE_NVFP4 = Behaviour("it quantizes linear layers to NVFP4", "0.35", _FORMATS, has='"nvfp4_weight_only"')
+QUANTIZES_HEAD = Behaviour(
+    "it quantizes the output head", "0.35", (f"{_QUANTIZERS}/online/fp8.py",), has="supports_lm_head = True"
 )
 
 ALL = tuple(each for each in [*globals().values()] if isinstance(each, Behaviour))

@@ -6,7 +6,7 @@ from sparkserve.core.finding import Finding, Level
 from sparkserve.core.plan import Decision, Facts, Memory
 from sparkserve.core.settings import Settings
 from sparkserve.core.units import GIB, round_up, size
-from sparkserve.engines import footprint
+from sparkserve.engines import footprint, loading
 from sparkserve.engines.vllm import behaviours, pages
 
 # Fitted to recorded launches; docs/planning.md gives the method and the error.
@@ -61,16 +61,13 @@ def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memor
         sequence_bytes=layout.sequence_blocks * layout.block_bytes if facts.checkpoint.shape.state else 0,
         sequence_limit=max(kv // layout.block_bytes, 0) if has_graphs else None,
         error_bytes=0 if settings.kv_cache_bytes else _estimate_error(facts, weights),
+        loading_bytes=_estimate_loading(facts, settings, weights),
     )
 
 
 def derive_settings(facts: Facts, settings: Settings) -> list[Decision]:
-    full = complete_settings(facts, settings)
-    least = max(_count_drafting_slots(facts, full) + 1024, full.sequences or 0, _measure_aligned_block(facts, full))
-    if least <= (full.batched_tokens or 0):
-        return []
-    why = "A batch must hold every sequence, the draft's slots and a whole cache block."
-    return [Decision("batched_tokens", round_up(least, 2048), why, "vllm config/vllm.py")]
+    loader = [] if behaviours.TOUCHES_PAGES.holds(facts.release) else loading.choose_eager_loading(facts, settings)
+    return [*_choose_batch(facts, settings), *loader]
 
 
 def find_objections(facts: Facts, settings: Settings, memory: Memory) -> list[Finding]:
@@ -99,6 +96,15 @@ def find_objections(facts: Facts, settings: Settings, memory: Memory) -> list[Fi
             Finding("error", "batch-too-small", message, fix, change={"batched_tokens": round_up(least, 2048)})
         )
     return found
+
+
+def _choose_batch(facts: Facts, settings: Settings) -> list[Decision]:
+    full = complete_settings(facts, settings)
+    least = max(_count_drafting_slots(facts, full) + 1024, full.sequences or 0, _measure_aligned_block(facts, full))
+    if least <= (full.batched_tokens or 0):
+        return []
+    why = "A batch must hold every sequence, the draft's slots and a whole cache block."
+    return [Decision("batched_tokens", round_up(least, 2048), why, "vllm config/vllm.py")]
 
 
 def _choose_block_size(facts: Facts, settings: Settings) -> int:
@@ -176,6 +182,13 @@ def _estimate_latent_workspace(facts: Facts, settings: Settings) -> int:
     shape = facts.checkpoint.shape
     tokens = min(8 * (settings.context or 0), 2**16) if shape.attention[0].latent else 0
     return tokens * shape.heads // settings.tp * 256 * 2
+
+
+def _estimate_loading(facts: Facts, settings: Settings, weights: int) -> int:
+    """vLLM quantizes each layer as soon as it has all of it, and the next one may be half read by then."""
+    is_named = settings.quantization and not facts.checkpoint.quantization.schemes
+    converting = 2 * loading.measure_wide_layer(facts, settings) if is_named or settings.quantization_options else 0
+    return loading.estimate_peak(facts, settings, weights + converting, loading.count_threads(settings, threaded=False))
 
 
 def _estimate_error(facts: Facts, weights: int) -> int:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from sparkserve.core.traits import ImageNames, MetricNames, TaskNames, Traits, VariableNames
 from sparkserve.engines.dialect import USUAL_FLAGS
 from sparkserve.engines.vllm import log
+from sparkserve.engines.vllm.quantizing import QUANTIZER
 from sparkserve.engines.vllm.sleep import find_sleep_method
 
 TRAITS = Traits(
@@ -38,5 +39,6 @@ TRAITS = Traits(
     open_routes_level="warning",
     worker_prefix="VLLM::",
     find_sleep_method=find_sleep_method,
+    quantizer=QUANTIZER,
     tasks=TaskNames(audio_packages=("av", "scipy", "soundfile", "soxr"), audio_readers=("av", "soundfile")),
 )

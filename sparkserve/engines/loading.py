@@ -1,0 +1,55 @@
+"""Chooses how the weights are read, and counts the memory that loading takes beyond them."""
+
+from sparkserve.core.plan import Decision, Facts
+from sparkserve.core.settings import Settings
+from sparkserve.core.units import GIB, size
+from sparkserve.engines import footprint
+
+# Several models are planned by what they keep. Up to this much more, for a moment, comes out of the host's reserve.
+_MOST_BUFFER_BYTES = 10 * GIB
+_PLAIN_DTYPES = {"BF16", "F16", "F32", "F8_E4M3", "U8", "I8", "I32", "I64", "BOOL"}  # any safetensors reads these whole
+_BUFFERING_FORMATS = ("fastsafetensors", "instanttensor", "runai_streamer")
+_SOURCE = "https://github.com/vcruz305/vllm-exl3/pull/28"
+
+
+def choose_eager_loading(facts: Facts, settings: Settings) -> list[Decision]:
+    """On unified memory a copy from a mapped file takes its page faults inside the driver, which is very slow."""
+    checkpoint, machine = facts.checkpoint, facts.machine
+    if not machine.unified or settings.load_format or settings.load_strategy or settings.load_options:
+        return []
+    drafts = [facts.draft] if facts.draft and settings.draft_model else []
+    dtypes = {group.dtype for each in (checkpoint, *drafts) for group in each.tensors}
+    buffers, room = _measure_shards(facts, 2), machine.free_bytes - machine.host_reserve_bytes - footprint.UNIFIED_EXTRA
+    fits = buffers <= min(_MOST_BUFFER_BYTES, room - footprint.estimate_weights(facts, settings))
+    if not fits or checkpoint.weights.tables or dtypes - _PLAIN_DTYPES:  # n-gram tables may have to stay mapped
+        return []
+    why = f"Mapped files load slowly on unified memory. Reading them whole takes {size(buffers)} for a while."
+    return [Decision("load_strategy", "eager", why, _SOURCE)]
+
+
+def estimate_peak(facts: Facts, settings: Settings, held_bytes: int, threads: int) -> int:
+    """`held_bytes` is the most that the GPU holds of the weights. Each of the loader's `threads` reads one file."""
+    if not facts.machine.unified:
+        return held_bytes + facts.machine.cuda_context_bytes
+    is_buffered = settings.load_strategy == "eager" or (settings.load_format or "").startswith(_BUFFERING_FORMATS)
+    # A file is held twice while it is parsed.
+    return held_bytes + footprint.UNIFIED_EXTRA + (_measure_shards(facts, 2 + threads) if is_buffered else 0)
+
+
+def count_threads(settings: Settings, *, threaded: bool) -> int:
+    """`threaded` is the engine's default."""
+    options = {key: str(value).lower() for key, value in (settings.load_options or {}).items()}
+    if options.get("enable_multithread_load", str(threaded).lower()) != "true":
+        return 0
+    return int(count) if (count := options.get("num_threads", "")).isdecimal() else 8
+
+
+def measure_wide_layer(facts: Facts, settings: Settings) -> int:
+    """One layer as it is stored, on one GPU."""
+    weights = facts.checkpoint.weights
+    return (weights.dense + weights.experts) // facts.checkpoint.shape.layers // settings.tp
+
+
+def _measure_shards(facts: Facts, count: int) -> int:
+    sizes = [file.size for name, file in facts.checkpoint.snapshot.files.items() if name.endswith(".safetensors")]
+    return min(count * max(sizes, default=0), 2 * sum(sizes))

@@ -1,0 +1,55 @@
+"""Reads the weights into the page cache while the engine imports its libraries, when the disk would be idle."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from sparkserve.core.plan import Plan
+from sparkserve.core.units import GIB, MIB
+from sparkserve.runtime.keeper import memory_guard
+
+_THREADS = 4  # one alone does not keep an NVMe or network disk busy
+_BLOCK_BYTES = 8 * MIB
+_PIECE_BYTES = 256 * MIB
+_ENGINE_BYTES = 8 * GIB  # for the engine's own processes and libraries
+
+
+@contextlib.contextmanager
+def read_ahead(plan: Plan) -> Iterator[None]:
+    """Reads until the block ends."""
+    is_over, pool = threading.Event(), ThreadPoolExecutor(_THREADS, "read-ahead")
+    try:
+        for path, start in list_pieces(plan, memory_guard.measure_memory()[0]):
+            pool.submit(_read_piece, path, start, is_over)
+        yield
+    finally:
+        is_over.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def list_pieces(plan: Plan, available_bytes: int) -> list[tuple[Path, int]]:
+    """In the order in which they load, and no more than the cache can keep until then."""
+    # On unified memory CUDA counts the page cache as used, so filling it can shrink the KV pool or stop the start.
+    if plan.facts.machine.unified or plan.settings.load_format == "dummy":
+        return []
+    room = available_bytes - _ENGINE_BYTES - (0 if plan.facts.machine.gpus else plan.memory.used_bytes)
+    room -= int((plan.settings.offload_gib or 0) * GIB)
+    pieces = []
+    for snapshot in plan.snapshots:
+        for name, file in sorted(snapshot.files.items()):
+            if name.endswith(".safetensors"):
+                pieces += [(snapshot.folder / name, start) for start in range(0, min(file.size, room), _PIECE_BYTES)]
+                room -= file.size
+    return pieces
+
+
+def _read_piece(path: Path, start: int, is_over: threading.Event) -> None:
+    """A fault here is left for the engine to meet and report."""
+    block = bytearray(_BLOCK_BYTES)
+    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+        file.seek(start)
+        for _ in range(_PIECE_BYTES // _BLOCK_BYTES):
+            if is_over.is_set() or not file.readinto(block):
+                return
