@@ -184,7 +184,12 @@ class Checkpoint:
         marks = f"{self.architecture} {self.config.get('speculators_model_type')} {' '.join(self.config)}".lower()
         if "dspark" in marks:
             return "dspark"
-        signs = {"dflash": "dflash", "eagle3": "eagle3", "draft_vocab_size": "eagle3", "eagle": "eagle"}
+        if "backbone_hidden_size" in self.config:  # one of Gemma's assistants
+            return "mtp"
+        if any(each.name.startswith("eagle_linear.") for each in self.tensors):  # Mistral's config gives no sign
+            return "eagle"
+        signs = {"dflash": "dflash", "glimmerassistant": "dflash", "eagle3": "eagle3", "draft_vocab_size": "eagle3"}
+        signs |= {"eagle": "eagle"}
         return next((method for sign, method in signs.items() if sign in marks), "draft_model")
 
     @property

@@ -38,6 +38,7 @@ class Facts:
     overhead_correction: int = 0  # what earlier starts on this machine took beyond the estimate
     gpu_is_known: bool = True
     adapters: tuple[Adapter, ...] = ()
+    workload: str | None = None  # as the user gave it, for rules to go by
 
     @property
     def engine_label(self) -> str:

@@ -83,6 +83,7 @@ class Settings:
 
 SETTING_NAMES = tuple(setting.name for setting in fields(Settings))
 DRAFT_SETTINGS = ("speculation", "draft_model", "draft_tokens", "draft_options")
+LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")  # they guess by finding earlier text, and have no weights
 
 
 @dataclass(frozen=True)

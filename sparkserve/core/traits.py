@@ -62,6 +62,7 @@ class MetricNames(Struct, frozen=True):
     drafts: str = ""
     accepted_tokens: str = ""
     acceptance: str = ""  # a gauge of the tokens that a step yields, where there are no counters
+    prefix_hits: str = ""  # a counter of the tokens that were found in the prefix cache
     pool: str = ""  # a gauge of the KV pool's tokens, or a metric whose labels give them
     pool_labels: tuple[tuple[str, ...], ...] = ()  # the first group that is there is multiplied out
 

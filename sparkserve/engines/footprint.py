@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sparkserve.core import conversion
+from sparkserve.core import conversion, draft_config
 from sparkserve.core.checkpoint import Attention
 from sparkserve.core.plan import Facts
 from sparkserve.core.settings import Settings
@@ -66,6 +66,8 @@ def list_cached_layers(facts: Facts, settings: Settings, *, draft_windows: bool 
     shape = facts.checkpoint.shape
     kinds = [replace(kind, layers=ceil_div(kind.layers, settings.pp)) for kind in shape.attention]
     if settings.draft_model and facts.draft:
+        if draft_config.name_format(facts.draft) == "assistant":  # it reads the model's own cache
+            return kinds
         return kinds + [kind if draft_windows else replace(kind, window=None) for kind in facts.draft.shape.attention]
     if settings.speculation in _OWN_DRAFTS:
         kinds.append(replace(shape.attention[0], layers=max(shape.mtp_layers, 1), window=None))

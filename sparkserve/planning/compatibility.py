@@ -7,7 +7,7 @@ from sparkserve.core.finding import Finding, Level
 from sparkserve.core.plan import Facts
 from sparkserve.core.settings import Given, Settings
 from sparkserve.core.units import plural
-from sparkserve.planning import parsers
+from sparkserve.planning import draft_checks, parsers
 from sparkserve.planning.flag_checks import is_known_draft
 
 _FP8_BLOCK = 128
@@ -133,11 +133,4 @@ def _check_draft(facts: Facts, given: Given, settings: Settings) -> Iterator[Fin
         yield Finding(level, "no-such-draft", f"{facts.engine_label} has no {method} speculation.", "Use --draft off.")
     if method == "draft_model" and not settings.draft_model:
         yield Finding("error", "bad-value", "The speculative config names no method and no model.", "Add a method.")
-    if settings.draft_model and (draft := facts.draft):
-        if method == "draft_model" and draft.draft_method != method:
-            message = f"{draft.name} is a {draft.draft_method} draft, but the engine would take it for a plain model."
-            fix = f'Name the method: "method": "{draft.draft_method}".'
-            yield Finding("warning", "draft-method", message, fix, change={"speculation": draft.draft_method})
-        if draft.draft_method != "draft_model" and draft.shape.hidden != checkpoint.shape.hidden:
-            message = f"{draft.name} has another hidden size than {checkpoint.name}; it may be another model's draft."
-            yield Finding("warning", "draft-mismatch", message, "Check the draft's card.")
+    yield from draft_checks.check_separate_draft(facts, settings)

@@ -120,14 +120,15 @@ def _start_with_retries(
                 serving.enter_context(trying.pop_all())
                 break
         except Failure as failure:
-            if not failure.cause or not failure.cause.retry or retries == how.retries:
+            cause = retry.find_cause(failure, model, is_last_retry=retries + 1 == how.retries)
+            if not cause or retries == how.retries:
                 raise
             free_memory.wait_for_memory(model, reporter)
             failed, retries = model, retries + 1
-            if not (better := retry.plan_retry(failed, failure.cause, process.log)):
+            if not (better := retry.plan_retry(failed, cause, process.log)):
                 raise
             model = better
-            notice = retry.explain_retry(failure.cause, failed, better, retries, how.retries)
+            notice = retry.explain_retry(cause, failed, better, retries, how.retries)
             findings += report_findings(reporter, [notice, *retry.list_costs(better, since=failed)])
             reporter.report(Planned(better.plan))
     if how.learn:

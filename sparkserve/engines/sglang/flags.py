@@ -20,6 +20,8 @@ _ALGORITHMS = {"mtp": "NEXTN", "draft_model": "STANDALONE"}  # the rest are the 
 _ALGORITHM, _MODEL, _STEPS, _TOP_K, _TOKENS = (
     f"--speculative-{part}" for part in ("algorithm", "draft-model-path", "num-steps", "eagle-topk", "num-draft-tokens")
 )
+# A draft's options, by our name for each. With no value, a flag is a switch.
+_DRAFT_OPTIONS = {"adaptive": "--speculative-adaptive", "breadth": "--speculative-ngram-max-bfs-breadth"}
 
 
 def _read_chunk_size(text: str) -> int:
@@ -85,7 +87,7 @@ class SglangDialect(Dialect):
         Option("lora_slots", "--max-loras-per-batch", count),
         Option("adapters", "--lora-paths", named_path),
     )
-    draft_flags = (_ALGORITHM, _MODEL, _STEPS, _TOP_K, _TOKENS)
+    draft_flags = (_ALGORITHM, _MODEL, _STEPS, _TOP_K, _TOKENS, *_DRAFT_OPTIONS.values())
     secret_flags: ClassVar[Mapping[str, str | None]] = {"--api-key": None, "--admin-api-key": None}
 
     def launcher(self, install: Install | None) -> tuple[str, ...]:
@@ -116,7 +118,10 @@ class SglangDialect(Dialect):
                 tokens = max(count(given[flag].value) - extra, 1) if flag in given else tokens
             except ValueError as error:
                 misspelt.append(Misspelt(given[flag], str(error)))
-        return {"speculation": method, "draft_model": None if method == "mtp" else model, "draft_tokens": tokens}
+        options = {key: given[flag].value or True for key, flag in _DRAFT_OPTIONS.items() if flag in given}
+        # With MTP the path is the model's own, unless it is one of Gemma's assistants.
+        model = None if method == "mtp" and "assistant" not in (model or "").lower() else model
+        return {"speculation": method, "draft_model": model, "draft_tokens": tokens, "draft_options": options or None}
 
     def spell_draft(self, settings: Settings) -> list[Argument]:
         method, tokens = settings.speculation or "", settings.draft_tokens
@@ -125,7 +130,11 @@ class SglangDialect(Dialect):
             values |= {_STEPS: str(tokens), _TOP_K: "1"}
         if tokens:
             values[_TOKENS] = str(tokens + 1)
-        return [Argument.of(flag, value) for flag, value in values.items() if value]
+        spelled = [Argument.of(flag, value) for flag, value in values.items() if value]
+        for key, flag in _DRAFT_OPTIONS.items():
+            if value := (settings.draft_options or {}).get(key):
+                spelled.append(Argument.of(flag) if value is True else Argument.of(flag, str(value)))
+        return spelled
 
     def spell(self, settings: Settings, table: Table) -> list[Argument]:
         dtype = "fp8_e4m3" if settings.kv_cache_dtype == "fp8" else settings.kv_cache_dtype

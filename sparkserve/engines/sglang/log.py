@@ -24,6 +24,7 @@ def _match_setting(name: str) -> str:
 FIGURES = {
     "weights_gib": r"Load weight end.*mem usage=([\d.]+) GB",
     "kv_tokens": r"max_total_num_tokens=(\d+)",
+    "cached_tokens": r"#cached-token: (\d+)",
     "draft_acceptance": r"accept len: ([\d.]+)",
     "attention_backend": r"Use (\w+) backend by default|" + _match_setting("attention_backend"),
     "gemm_backend": _match_setting("fp4_gemm_runner_backend"),

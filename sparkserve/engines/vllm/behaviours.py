@@ -57,6 +57,9 @@ V2_FOR_ALL = Behaviour(
 V2_BUDGETS_GRAPHS = Behaviour(
     "the V2 model runner takes its graphs out of the budget", "0.29", (_RUNNER,), has="return _profile_cudagraph_memory"
 )
+V2_LOOKS_UP = Behaviour(
+    "the V2 model runner has n-gram drafts", "0.32", ("v1/worker/gpu/spec_decode/ngram/*.py",), has="class NgramGPUSpec"
+)
 MAMBA2_CHECKPOINTS = Behaviour(
     "Mamba2 takes a block for a checkpoint", "0.32", (f"{_STATE_LAYERS}/mamba_mixer2.py",), has="checkpoint_alignment"
 )

@@ -4,7 +4,7 @@ import math
 
 from sparkserve.core.finding import Finding, Level
 from sparkserve.core.plan import Decision, Facts, Memory
-from sparkserve.core.settings import Settings
+from sparkserve.core.settings import LOOKUP_METHODS, Settings
 from sparkserve.core.units import GIB, round_up, size
 from sparkserve.engines import footprint, loading
 from sparkserve.engines.vllm import behaviours, pages
@@ -126,15 +126,17 @@ def _is_extensible(facts: Facts, settings: Settings) -> bool:
 def _count_drafting_slots(facts: Facts, settings: Settings) -> int:
     if behaviours.DRAFT_SHARES_BATCH.holds(facts.release):
         return 0
-    each = {"dflash": (settings.draft_tokens or 1) - 1, "draft_model": 1}.get(settings.speculation or "", 0)
+    masked = (settings.draft_tokens or 1) - 1
+    each = {"dflash": masked, "dspark": masked, "draft_model": 1}.get(settings.speculation or "", 0)
     return each * (settings.sequences or 0)
 
 
 def _measure_aligned_block(facts: Facts, settings: Settings) -> int:
-    """In older releases, prefix caching on Gated DeltaNet asserts that a block fits in a batch."""
+    """In older releases, a prefix cache that keeps only the last state asserts that a block fits in a batch."""
     state = facts.checkpoint.shape.state
     asserts = not behaviours.BLOCK_MAY_EXCEED_BATCH.holds(facts.release)
-    aligned = asserts and state and state.kind == "linear-attention" and settings.prefix_caching
+    keeps_last = state and (state.kind == "linear-attention" or settings.state_strategy == "align")
+    aligned = asserts and keeps_last and settings.prefix_caching
     return pages.lay_out_pages(facts, settings).block_tokens if aligned else 0
 
 
@@ -143,7 +145,7 @@ def _estimate_overhead(facts: Facts, settings: Settings) -> tuple[int, int]:
     shape, machine, sequences = facts.checkpoint.shape, facts.machine, settings.sequences or 1
     if not machine.gpus:
         return _CPU_PROCESSES + footprint.estimate_activations(facts, settings), 0
-    v2 = _runs_on_v2(facts)
+    v2 = _runs_on_v2(facts, settings)
     sampled = sequences * (1 + (settings.draft_tokens or 0) / 2)
     peak = max(
         int(sampled * shape.vocabulary * 4 * _LOGIT_COPIES["v2" if v2 else "v1"]),
@@ -164,7 +166,9 @@ def _estimate_overhead(facts: Facts, settings: Settings) -> tuple[int, int]:
     return inside + graphs, outside
 
 
-def _runs_on_v2(facts: Facts) -> bool:
+def _runs_on_v2(facts: Facts, settings: Settings) -> bool:
+    if settings.speculation in LOOKUP_METHODS and not behaviours.V2_LOOKS_UP.holds(facts.release):
+        return False
     shape = facts.checkpoint.shape
     is_dense = not shape.state and (not shape.experts or facts.checkpoint.architecture in _V2_MOE)
     return (behaviours.V2_FOR_DENSE if is_dense else behaviours.V2_FOR_ALL).holds(facts.release)

@@ -26,6 +26,7 @@ TRAITS = Traits(
     metrics=MetricNames(
         drafts="vllm:spec_decode_num_drafts_total",
         accepted_tokens="vllm:spec_decode_num_accepted_tokens_total",
+        prefix_hits="vllm:prefix_cache_hits_total",
         pool="vllm:cache_config_info",
         pool_labels=(("kv_cache_size_tokens",), ("num_gpu_blocks", "block_size")),
     ),
