@@ -28,12 +28,32 @@ FORWARDED = frozenset(
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
 # The cache's gauge moves during a long prefill, before any token is counted.
 _WORK_METRICS = re.compile(r"^\w+:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc|token_usage)\b.*", re.M)
+_TOO_LONG = re.compile(r"maximum (?:context|model|allowed) length|model's context length")
+# vLLM's, SGLang's and the gateway's. SGLang repeats its totals by priority.
+_LOAD_METRICS = [
+    re.compile(rf'^(?:{names})(?!.*priority="[^"])(?:\{{.*\}})? (\d{{1,9}})(?:\.0)?$', re.M)
+    for names in (
+        "vllm:num_requests_running|sglang:num_running_reqs|sparkserve_model_in_flight",
+        "vllm:num_requests_waiting|sglang:num_queue_reqs|sparkserve_model_queued",
+    )
+]
 
 
 def read_output_tokens(tail: bytes) -> int | None:
     """From the usage figures at the end of an answer, in OpenAI's format or Anthropic's."""
     found = _OUTPUT_TOKENS.findall(tail)
     return int(found[-1]) if found else None
+
+
+def is_too_long(refusal: str) -> bool:
+    """Whether an engine's error says that a request does not fit the context."""
+    return bool(_TOO_LONG.search(refusal))
+
+
+def read_load(page: str) -> tuple[int, int] | None:
+    """From a page of metrics: the requests that are being answered, and those that wait."""
+    active, queued = (pattern.findall(page) for pattern in _LOAD_METRICS)
+    return (sum(map(int, active)), sum(map(int, queued))) if active else None
 
 
 def list_work_metrics(page: str) -> list[str]:

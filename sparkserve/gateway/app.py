@@ -3,7 +3,7 @@
 import asyncio
 import posixpath
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
@@ -14,10 +14,11 @@ from sparkserve.engines import public_api, routes
 from sparkserve.gateway import access, bodies, status
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.models import Model, Surroundings
+from sparkserve.gateway.orders import LOAD, RESTART, UNLOAD
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.roster import Roster
 
-PAGE, STATUS, LOAD, UNLOAD = "/", "/status", "/load", "/unload"
+PAGE, STATUS = "/", "/status"
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "frame-ancestors 'none'"
@@ -46,12 +47,15 @@ class App:
     async def _respond(self, request: Request, route: str, send: Send) -> Response | None:
         if request.method in ("GET", "HEAD") and (response := self._show(route)):
             return response
-        if request.method != "POST" or route not in (*public_api.FORWARDED, LOAD, UNLOAD):
+        if request.method != "POST" or route not in (*public_api.FORWARDED, LOAD, UNLOAD, RESTART):
             raise Refusal(404, "no-such-route", f"The gateway does not serve {request.method} {route[:200]}.")
         body = await bodies.read_body(request)
         model, adapter = self.roster.find_model(body.model)
-        if route in (LOAD, UNLOAD):
-            await (self._load(model) if route == LOAD else self._unload(model))
+        if route in (LOAD, UNLOAD, RESTART):
+            if route != LOAD:
+                await self._unload(model, "stop" if route == RESTART else "unload")
+            if route != UNLOAD:
+                await self._load(model)
             return JSONResponse({"model": model.name, "state": model.state})
         await Exchange(request, send, route, body, model, adapter, self.around.http).run()
         return None
@@ -78,7 +82,15 @@ class App:
     def _describe_name(self, name: str) -> dict[str, Any]:
         """With the fields of both OpenAI's API and Anthropic's."""
         model, _ = self.roster.find_model(name)
-        ours = {"max_model_len": model.seat.model.plan.effective.context, "root": model.name, "state": model.state}
+        plan = model.seat.model.plan
+        ours = {
+            "max_model_len": plan.effective.context,
+            "root": model.name,
+            "state": model.state,
+            "task": plan.facts.checkpoint.task,
+            "workload": model.seat.alone.options.workload,
+            "parses_tools": bool(plan.effective.tool_parser),
+        }
         anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
         return {"id": name, "object": "model", "created": 0, "owned_by": "sparkserve", **anthropic, **ours}
 
@@ -87,8 +99,8 @@ class App:
         await model.acquire()
         model.release()
 
-    async def _unload(self, model: Model) -> None:
-        model.order, model.preloads = model.order or "unload", False
+    async def _unload(self, model: Model, order: Literal["unload", "stop"]) -> None:
+        model.order, model.preloads = "stop" if model.order == "stop" else order, False
         self.around.on_change()
         while model.order or model.state in ("sleeping", "stopping"):
             await asyncio.sleep(0.02)

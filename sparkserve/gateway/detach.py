@@ -6,14 +6,11 @@ import sys
 import traceback
 from collections.abc import Callable
 
-import httpx
-
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
-from sparkserve.gateway import app
-from sparkserve.gateway.server import Gateway, find_running
-from sparkserve.runtime import api_key
-from sparkserve.store.servers import ServerRecord
+from sparkserve.gateway import orders
+from sparkserve.gateway.server import Gateway
+from sparkserve.store import servers
 
 
 def run_detached(gateway: Gateway) -> None:
@@ -43,24 +40,11 @@ def hold_model(name: str, open_gateway: Callable[[], Gateway]) -> None:
         run_detached(gateway)
         record = gateway.record
     except SparkserveError:
-        if not (running := find_running()):
+        if not (running := servers.find_gateway()):
             raise
         record = running
     try:
-        _send_order(record, app.LOAD, name)
+        orders.send_order(record, orders.LOAD, name)
         signal.pause()
     except KeyboardInterrupt:
-        _send_order(record, app.UNLOAD, name)
-
-
-def _send_order(record: ServerRecord, route: str, name: str) -> None:
-    key = api_key.read_from_environment()
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    fix = "See: sparkserve logs gateway"
-    try:
-        reply = httpx.post(record.url + route, json={"model": name}, headers=headers, timeout=None, trust_env=False)
-    except httpx.HTTPError as error:
-        raise SparkserveError(f"The gateway at {record.url} did not answer: {error!r}.", fix) from None
-    if reply.is_error:
-        error_fields = reply.json()["error"]
-        raise SparkserveError(error_fields["message"], fix, code=error_fields["code"])
+        orders.send_order(record, orders.UNLOAD, name)

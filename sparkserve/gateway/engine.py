@@ -16,10 +16,10 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
 from sparkserve.core.sleep import Call
 from sparkserve.engines import public_api, routes
-from sparkserve.resolve import memory_shares, plans
+from sparkserve.resolve import memory_shares, origins, plans
 from sparkserve.resolve.seating import sleep_levels
 from sparkserve.resolve.seating.seats import Seat, find_sleep_method
-from sparkserve.runtime import exit_errors
+from sparkserve.runtime import api_key, exit_errors
 from sparkserve.startup import wake_check
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers
@@ -57,6 +57,7 @@ class RunningEngine:
         with contextlib.ExitStack() as stack:
             (ready,) = stack.enter_context(start([model], replace(how, gateway=gateway_url), reporter))
             self._process = ready.process
+            ready.process.amend_record(options=origins.digest_options(seat.alone, behind_gateway=True))
             self._method = find_sleep_method(ready.model, seat.level)
             self._verifies = how.verify
             self._sample = wake_check.take_sample(ready.process) if self._method and how.verify else None
@@ -64,7 +65,7 @@ class RunningEngine:
         launch = ready.process.launch
         self.seat = replace(seat, level=seat.level if self._method else 0)
         self.url, self.served_name, self.key = launch.url, launch.site.served_name, launch.key
-        self.headers = {"Authorization": f"Bearer {launch.key}"} if launch.key else {}
+        self.headers = api_key.build_headers(launch.key)
         self.ended: asyncio.Future[None]
         self.failure: SparkserveError | None = None  # why it ended, unless it was simply stopped
         # A first sleep takes about twenty times as long as later ones, and a reload may have to read the disk.
@@ -160,8 +161,10 @@ class RunningEngine:
                 ) from None
 
     def _record_state(self, state: Literal["ready", "asleep"]) -> None:
+        awake = self._process.server
+        held = self.seat.asleep_bytes if state == "asleep" else awake.memory_bytes
         with contextlib.suppress(OSError):  # only `ps` reads it
-            servers.update(replace(self._process.server, state=state))
+            servers.update(replace(awake, state=state, memory_bytes=held))
 
     def _close(self) -> SparkserveError | None:
         try:

@@ -28,12 +28,15 @@ from sparkserve.gateway.history import History
 from sparkserve.gateway.models import Surroundings
 from sparkserve.gateway.scheduler import Scheduler
 from sparkserve.hardware import detect
+from sparkserve.resolve import origins
 from sparkserve.resolve.seating import arrange
 from sparkserve.resolve.seating.seats import Seat, Seating
 from sparkserve.runtime import api_key, ports, supervisor
 from sparkserve.startup import provide
 from sparkserve.startup.start import StartOptions
+from sparkserve.store import origins as stored
 from sparkserve.store import servers
+from sparkserve.store.origins import Origin
 from sparkserve.store.servers import ServerRecord
 
 NAME = "gateway"
@@ -47,6 +50,7 @@ class ServeOptions:
     how: StartOptions = field(default_factory=StartOptions)
     queue_limit: int = 256
     hang_seconds: float = 300
+    is_managed: bool = False  # another program, such as systemd, waits for it
 
 
 class Gateway:
@@ -62,7 +66,7 @@ class Gateway:
         self._conditions = Conditions(machine=detect.detect_machine())
         self._config = roster.read_config()
         self.seating = self._plan_first(reporter)
-        host = asked.host or LOOPBACK
+        origin, host = _capture_origin(names, values, options), asked.host or LOOPBACK
         self.findings = () if is_loopback(host) or self._key else (_warn_of_open_port(host),)
         with servers.hold_lock():
             _refuse_second_gateway()
@@ -83,8 +87,10 @@ class Gateway:
                 state="ready",
                 started=time.time(),
                 is_gateway=True,
+                has_key=bool(self._key),
             )
             self._pipe = servers.register(self.record)
+        stored.save(self.record, origin)
 
     def run(self, reporter: Reporter) -> None:
         """Until a signal or `down`. If this process is killed instead, each keeper sees that and ends its engine."""
@@ -186,12 +192,20 @@ class _Server(uvicorn.Server):
         yield
 
 
-def find_running() -> ServerRecord | None:
-    return next((each for each in servers.list_running() if each.is_gateway), None)
+def _capture_origin(names: Sequence[str], values: Mapping[str, Any], options: ServeOptions) -> Origin:
+    return origins.capture_origin(
+        names,
+        values,
+        is_managed=options.is_managed,
+        timeout=options.how.timeout,
+        verify=options.how.verify,
+        queue_limit=options.queue_limit,
+        hang_seconds=options.hang_seconds,
+    )
 
 
 def _refuse_second_gateway() -> None:
-    if other := find_running():
+    if other := servers.find_gateway():
         fix = f"It takes up changes to sparkserve.toml by itself. To stop it: sparkserve down {other.name}"
         raise SparkserveError(f"A gateway is already running at {other.url}.", fix, code="already-running")
 

@@ -22,6 +22,22 @@ def read_from_environment() -> str | None:
     return key or None
 
 
+def find_own_key(plan: Plan) -> str | None:
+    """A key that the engine is given in its own terms: by its flag, or by its variable."""
+    known = {**os.environ, **plan.env}
+    keys = [plan.given.value(plan.flags.api_key), *map(known.get, list_key_variables(plan.facts.engine))]
+    return next(filter(None, keys), None)
+
+
+def name_variable(key: str | None) -> str:
+    """What stands for a key in a command that is shown."""
+    return KEY_VARIABLE if key == read_from_environment() else "API_KEY"
+
+
+def build_headers(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def pass_key(plan: Plan, command: Command, file: Path) -> tuple[Command, str | None, dict[Path, str]]:
     """The command with the key kept out of its argv, the key in force, and the files that the command then needs."""
     names = plan.flags
@@ -30,8 +46,7 @@ def pass_key(plan: Plan, command: Command, file: Path) -> tuple[Command, str | N
     key, flags = read_from_environment(), plan.facts.release.table.flags
     variables = list_key_variables(plan.facts.engine)
     if not key:
-        known = {**os.environ, **command.secret_env}
-        return command, next((known[name] for name in variables if known.get(name)), None), {}
+        return command, find_own_key(plan), {}
     if variables:
         return replace(command, secret_env={**command.secret_env, **dict.fromkeys(variables, key)}), key, {}
     if names.api_key not in flags or names.config_file not in flags:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve.core.errors import InputError
@@ -17,18 +18,27 @@ _ANSWER_SECONDS = 5
 _TOKEN_SECONDS = 20
 
 
-def check_servers() -> tuple[list[tuple[ServerRecord, str]], list[Finding]]:
+@dataclass(frozen=True)
+class CheckedServer:
+    server: ServerRecord
+    hang: Cause | None
+    load: tuple[int, int] | None  # the requests that it is answering and those that wait, if its metrics tell
+
+    @property
+    def state(self) -> str:
+        return "hung" if self.hang else self.server.state
+
+
+def check_servers() -> tuple[list[CheckedServer], list[Finding]]:
     """Each running server with its state, and what is amiss with them or with those that ended."""
     from concurrent.futures import ThreadPoolExecutor
 
     running = servers.list_running()
     with ThreadPoolExecutor(8) as pool:
-        hangs = list(pool.map(_find_hang, running))
-    states: list[tuple[ServerRecord, str]] = [
-        (server, "hung" if hang else server.state) for server, hang in zip(running, hangs, strict=True)
-    ]
+        checked = list(pool.map(_check_server, running))
     damaged = [_explain_damage(server) for server in running if server.state == "unknown"]
-    return states, [*(hang.finding for hang in hangs if hang), *damaged, *endings.list_unannounced(running)]
+    hangs = [each.hang.finding for each in checked if each.hang]
+    return checked, [*hangs, *damaged, *endings.list_unannounced(running)]
 
 
 def diagnose_named(name: str | None) -> list[Cause]:
@@ -50,6 +60,12 @@ def diagnose_named(name: str | None) -> list[Cause]:
         return endings.diagnose_ended(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+
+
+def _check_server(server: ServerRecord) -> CheckedServer:
+    hang = _find_hang(server)
+    page = _ask(server, routes.METRICS, None, _ANSWER_SECONDS) if server.state == "ready" and not hang else None
+    return CheckedServer(server, hang, public_api.read_load(page or ""))
 
 
 def _find_hang(server: ServerRecord) -> Cause | None:
@@ -100,8 +116,7 @@ def _ask(server: ServerRecord, route: str, body: dict[str, object] | None, secon
     """Whatever it answers: a refusal shows life too. None if it is silent."""
     import httpx
 
-    key = api_key.read_from_environment()
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    headers = api_key.build_headers(api_key.read_from_environment())
     # A proxy must not come between, and our own engine's certificate is for another name.
     with httpx.Client(base_url=server.url, headers=headers, timeout=seconds, trust_env=False, verify=False) as http:
         try:
@@ -114,7 +129,7 @@ def _ask(server: ServerRecord, route: str, body: dict[str, object] | None, secon
 
 def _describe_hang(server: ServerRecord, why: str, evidence: str, fix: str = "") -> Cause:
     name = shlex.quote(server.name)
-    restart = f"See: sparkserve logs {name}, and dmesg for Xid lines. Stop it with: sparkserve down {name}"
+    restart = f"See: sparkserve logs {name}, and dmesg for Xid lines. Then: sparkserve restart {name}"
     return Cause("cause", "error", "engine-hung", why, fix or restart, evidence)
 
 

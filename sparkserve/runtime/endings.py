@@ -43,8 +43,10 @@ def list_unannounced(running: Sequence[ServerRecord]) -> Iterator[Finding]:
 def dismiss_deaths(names: Sequence[str] | None) -> list[str]:
     """Of those names, or of all. Returns the names that had died."""
     dead = {log for log, _ in _list_deaths(servers.list_running())}
-    logs = {log.stem: log for log in dead} if names is None else {name: servers.locate_log(name) for name in names}
-    found = {name: log for name, log in logs.items() if log in dead}
+    found = {log.stem: log for log in dead}
+    if names is not None:
+        ended = (name for name in names if not servers.find_running(name))
+        found = {name: log for name in ended for log in servers.list_possible_logs(name) if log in dead}
     for log in found.values():
         with contextlib.suppress(OSError):
             servers.locate_ending(log).unlink()
@@ -89,5 +91,7 @@ def _describe_death(log: Path, ending: Ending) -> Finding:
     causes = diagnose_ended(log)
     what = "failed" if ending["ended"] == "failed" else describe_exit(ending.get("code"), causes)
     why = next((f" {cause.finding.message}" for cause in causes if cause.level == "error"), "")
-    fix = f"For the fix, see: sparkserve diagnose {name}. To hear no more of it: sparkserve down {name}"
+    fix = (
+        f"See `sparkserve diagnose {name}`; then `sparkserve restart {name}`, or `sparkserve down {name}` to let it be."
+    )
     return Finding("warning", "engine-died", f"{log.stem} is not running: it {what}.{why}", fix)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,10 +13,16 @@ _PIECE_BYTES = 2**16
 _POLL_SECONDS = 0.2
 
 
-def stream_log(path: Path, follow: Path | None = None) -> Iterator[bytes]:
-    """With `follow`, which is the log of a server's first node, it goes on until that server ends."""
+def stream_log(path: Path, follow: Path | None = None, tail: int | None = None) -> Iterator[bytes]:
+    """With `follow`, which is the log of a server's first node, it goes on until that server ends.
+
+    With `tail`, it begins that many lines from the end.
+    """
     while True:
         with path.open("rb") as log:
+            if tail is not None:
+                yield b"".join(deque(log, tail))
+                tail = None
             while True:
                 alive = follow and any(server.log == follow for server in servers.list_running())
                 # The file is replaced when it is full, and when a retry begins.

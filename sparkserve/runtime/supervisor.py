@@ -90,7 +90,10 @@ class EngineProcess:
         self.log.catch_up()
 
     def mark_ready(self) -> None:
-        self.server = replace(self.server, state="ready", pid=self._pid)
+        self.amend_record(state="ready", pid=self._pid)
+
+    def amend_record(self, **changes: Any) -> None:
+        self.server = replace(self.server, **changes)
         servers.update(self.server)
 
     def fileno(self) -> int:
@@ -185,10 +188,14 @@ def wait_for_engines(engines: Sequence[EngineProcess]) -> None:
 def exec_engine(prepared: Launch) -> NoReturn:
     """Replace this process with the engine."""
     _write_private_files(prepared)
+    exec_program(prepared.command.argv, prepared.environment)
+
+
+def exec_program(argv: tuple[str, ...], env: dict[str, str]) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
-    os.execvpe(prepared.command.argv[0], prepared.command.argv, prepared.environment)
+    os.execvpe(argv[0], argv, env)
 
 
 def stop_servers(targets: list[ServerRecord]) -> None:
@@ -196,20 +203,22 @@ def stop_servers(targets: list[ServerRecord]) -> None:
     for server in sorted(targets, key=lambda each: not each.is_gateway):  # or it would start its models again
         servers.tell_keeper(server.pipe, b"stop\n")
     deadline = time.monotonic() + _STOP_SECONDS
-    mine = {(server.name, server.started) for server in targets}
-    while left := [server.name for server in servers.list_running() if (server.name, server.started) in mine]:
+    while left := [server.name for server in targets if servers.is_running(server)]:
         if time.monotonic() > deadline:
             fix = "It is probably stuck in the GPU driver: see nvidia-smi and dmesg."
             raise SparkserveError(f"{left[0]} was killed, but has not ended.", fix, code="stuck")
         time.sleep(_POLL_SECONDS / 2)
 
 
-def stop_named(names: Sequence[str], *, everything: bool) -> list[ServerRecord]:
-    """With no names, the only server that is running; with `everything`, all. One that died is only dismissed."""
+def stop_named(names: Sequence[str], *, everything: bool) -> tuple[list[ServerRecord], list[str]]:
+    """With no names, the only server that is running; with `everything`, all. One that died is only dismissed.
+
+    Returns those that were stopped, and the names of those that had died.
+    """
     with contextlib.suppress(OSError), servers.hold_lock():  # a read-only folder must not keep a server running
         servers.sweep()
-    dead = endings.dismiss_deaths(None if everything else names)
     running = servers.list_running()
+    dead = endings.dismiss_deaths(None if everything or not (names or running) else names)
     targets = [servers.require_running(name) for name in names if name not in dead] if names else running
     separate = [server.name for server in targets if not server.gateway]
     if len(separate) > 1 and not names and not everything:
@@ -217,7 +226,7 @@ def stop_named(names: Sequence[str], *, everything: bool) -> list[ServerRecord]:
     gateways = {server.url for server in targets if server.is_gateway}
     targets += [server for server in running if server.gateway in gateways and server not in targets]
     stop_servers(targets)
-    return targets
+    return targets, dead
 
 
 def _build_job(prepared: Launch, log: Path, cluster: Sequence[Node]) -> KeeperJob:

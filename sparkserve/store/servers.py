@@ -7,7 +7,8 @@ reader, and is stopped by writing to it, so no pid is ever trusted or signalled.
 import contextlib
 import os
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ import msgspec
 
 from sparkserve import disk
 from sparkserve.core.errors import InputError, SparkserveError, suggest
+from sparkserve.store import config
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class ServerRecord:
     parses_tools: bool | None = None
     has_key: bool = False
     paths: tuple[str, ...] = ()  # the folders of all that it loads, and its engine's executable
+    options: Mapping[str, str] = field(default_factory=dict)  # a digest of each, to tell when its entry has changed
     version: int = 1
 
     @property
@@ -59,7 +62,8 @@ class ServerRecord:
         return f"{self.engine} {self.engine_version}"
 
     def as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "version"} | {"log": str(self.log)}
+        shown = {name: value for name, value in asdict(self).items() if name not in ("options", "version")}
+        return shown | {"log": str(self.log)}
 
 
 def hold_lock() -> contextlib.AbstractContextManager[bool]:
@@ -120,22 +124,32 @@ def tell_keeper(pipe: Path, message: bytes) -> bool:
 
 
 def find_running(name: str) -> ServerRecord | None:
-    """By its name, or else by a name that it serves under or its model."""
+    """By its name, or else by a name that it serves under, its model or its entry."""
     servers, spellings = list_running(), {name, os.path.abspath(name)}  # noqa: PTH100
     matches = [server for server in servers if server.name == name]
     matches = matches or [each for each in servers if spellings & {each.served_name, each.model, *each.aliases}]
+    matches = matches or [server for server in servers if server.name == config.expand_alias(name)]
     if len(matches) > 1:
         raise InputError(f"Several servers run {name}.", f"Name one: {', '.join(server.name for server in matches)}.")
     return next(iter(matches), None)
 
 
+def find_gateway() -> ServerRecord | None:
+    return next((server for server in list_running() if server.is_gateway), None)
+
+
+def is_running(server: ServerRecord) -> bool:
+    """This very server, and not a later one of its name."""
+    return any((each.name, each.started) == (server.name, server.started) for each in list_running())
+
+
 def require_running(name: str) -> ServerRecord:
     if server := find_running(name):
         return server
-    raise _explain_unknown(name)
+    raise explain_unknown(name)
 
 
-def _explain_unknown(name: str) -> InputError:
+def explain_unknown(name: str) -> InputError:
     names = [server.name for server in list_running()]
     fix = suggest(name, names) if names else "None is running. Start one with: sparkserve up MODEL"
     return InputError(f"No server is called {name}.", fix, code="no-such-server")
@@ -149,10 +163,15 @@ def find_log(name: str | None) -> Path:
             raise InputError("There is no log yet.", "Start a server with: sparkserve up MODEL")
         return paths[-1]
     server = find_running(name)
-    for path in [server.log] if server else [locate_log(name), locate_log(Path(name).name)]:
+    for path in [server.log] if server else list_possible_logs(name):
         if path.exists():
             return path
-    raise _explain_unknown(name)
+    raise explain_unknown(name)
+
+
+def list_possible_logs(name: str) -> list[Path]:
+    """Of a server that has ended, which may be named by its model or an alias."""
+    return [locate_log(each) for each in (name, Path(name).name, config.expand_alias(name))]
 
 
 def locate_log(name: str) -> Path:

@@ -13,12 +13,15 @@ CHILD_POOL       what it logs about its KV pool
 CHILD_CURE       words in its command line or NAME=value in its environment that stop CHILD_CRASH and CHILD_TEXT
 CHILD_ROUTES     by route, as JSON, its answer there; it then has no other routes to post to
 CHILD_TOOLS      as JSON, its two messages in reply to a request with tools: unstreamed, and streamed
+CHILD_CHAT       as JSON, the deltas that it streams when asked for usage figures, CHILD_PACE apart
+CHILD_TURNS      the most messages that fit its context
 CHILD_REQUESTS   a file to which it appends the body of each request
 CHILD_WORKER     a command, as JSON, that it starts as a child of its own
 
 It appends a line of JSON about itself, and one about any grandchild, to the file CHILD_REPORT.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -31,6 +34,13 @@ from pathlib import Path
 
 def flag(name):
     return sys.argv[sys.argv.index(name) + 1] if name in sys.argv else None
+
+
+def list_served_names():
+    if "--served-model-name" not in sys.argv:
+        return [sys.argv[2]]
+    following = sys.argv[sys.argv.index("--served-model-name") + 1 :]
+    return list(itertools.takewhile(lambda word: not word.startswith("--"), following))
 
 
 def unless_cured(variable):
@@ -67,7 +77,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/metrics":
             return self.stream([os.environ.get("CHILD_METRICS", "")], "text/plain")
+        if self.path == "/v1/models" and self.lacks_key():
+            return self.reply(401, {"error": "no key"})
         return self.reply(200, {"data": [{"id": flag("--served-model-name")}]})
+
+    def lacks_key(self):
+        key = os.environ.get("VLLM_API_KEY")
+        return key and self.headers["Authorization"] != f"Bearer {key}"
 
     def do_POST(self):
         sent = self.rfile.read(int(self.headers["Content-Length"]))
@@ -77,14 +93,12 @@ class Handler(BaseHTTPRequestHandler):
         if "CHILD_REQUESTS" in os.environ:
             with Path(os.environ["CHILD_REQUESTS"]).open("a") as file:
                 file.write(json.dumps(body) + "\n")
-        key = os.environ.get("VLLM_API_KEY")
-        if key and self.headers["Authorization"] != f"Bearer {key}":
+        if self.lacks_key():
             return self.reply(401, {"error": "no key"})
-        if body["model"] not in (
-            flag("--served-model-name") or sys.argv[2],
-            (flag("--lora-modules") or "").split("=")[0],
-        ):
+        if body["model"] not in (*list_served_names(), (flag("--lora-modules") or "").split("=")[0]):
             return self.reply(404, {"error": "no such model"})
+        if "stream_options" in body and "CHILD_CHAT" in os.environ:
+            return self.chat(body["messages"], json.loads(os.environ["CHILD_CHAT"]))
         if "tools" in body and "CHILD_TOOLS" in os.environ:
             return self.answer_with_tools(json.loads(os.environ["CHILD_TOOLS"])[body["stream"]], body["stream"])
         text = unless_cured("CHILD_TEXT") or "The capital of France is Paris."
@@ -96,6 +110,14 @@ class Handler(BaseHTTPRequestHandler):
         choice = {"text": text, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         return self.reply(int(os.environ.get("CHILD_STATUS", 200)), {"choices": [choice]})
 
+    def chat(self, messages, deltas):
+        if len(messages) > int(os.environ.get("CHILD_TURNS", 1000)):
+            return self.reply(400, {"error": {"message": "This model's maximum context length is 2048 tokens."}})
+        events = [{"choices": [{"delta": delta}]} for delta in deltas]
+        events.append({"choices": [{"delta": {}, "finish_reason": "stop"}]})
+        events.append({"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 2 * len(deltas)}})
+        return self.stream((f"data: {json.dumps(event)}\n\n" for event in events), "text/event-stream")
+
     def answer_with_tools(self, message, streamed):
         if message is None:
             return self.reply(400, {"error": "tools are off"})
@@ -106,12 +128,14 @@ class Handler(BaseHTTPRequestHandler):
         return self.stream((f"data: {json.dumps({'choices': [each]})}\n\n" for each in choices), "text/event-stream")
 
     def stream(self, pieces, kind):
+        pieces = [piece.encode() for piece in pieces]
         self.send_response(200)
+        self.send_header("Content-Length", str(sum(map(len, pieces))))  # so that a client can tell that it broke off
         self.send_header("Content-Type", kind)
         self.end_headers()
         for piece in pieces:
             time.sleep(float(os.environ.get("CHILD_PACE", 0)))
-            self.wfile.write(piece.encode())
+            self.wfile.write(piece)
 
     def reply(self, status, document):
         body = json.dumps(document).encode()

@@ -4,7 +4,8 @@ import click
 
 from sparkserve.cli import parameters
 from sparkserve.cli.views.doctor import show_host_checks, show_server_check
-from sparkserve.core.errors import InputError
+from sparkserve.config import entries
+from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.options import Options
 from sparkserve.runtime import doctor
 
@@ -24,9 +25,18 @@ def command(url: str | None, **values: Any) -> int:
     if (chosen.engine or chosen.engine_path) if url is not None else chosen.name:
         raise InputError("--name goes with --url; --engine and --engine-path go without it.", "Leave one out.")
     if url is None:
-        findings = show_host_checks(doctor.examine_machine(chosen.engine, chosen.engine_path))
+        findings = show_host_checks(_examine_machine(chosen))
     else:
         from sparkserve.startup import url_check
 
         findings = show_server_check(*url_check.check_url(url, chosen.name))
     return int(any(finding.level == "error" for finding in findings))
+
+
+def _examine_machine(chosen: Options) -> list[doctor.HostCheck]:
+    """A broken config is one more finding, and does not keep the machine from being checked."""
+    try:
+        listed, broken = [entries.resolve_model(name, {})[1] for name in entries.list_names()], []
+    except SparkserveError as error:
+        listed, broken = [], [doctor.HostCheck("config", (error.finding(level="warning"),))]
+    return [*broken, *doctor.examine_machine(chosen.engine, chosen.engine_path, listed)]

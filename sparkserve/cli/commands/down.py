@@ -10,6 +10,7 @@ from sparkserve.runtime import supervisor
 @parameters.as_json
 def command(names: tuple[str, ...], everything: bool) -> None:
     """Stop a server and all of its processes. With one running, NAME may be left out."""
-    stopped = [server.name for server in supervisor.stop_named(names, everything=everything)]
-    lines = [f"Stopped {output.sanitize(name)}." for name in stopped] or ["No server is running."]
-    output.print_result({"stopped": stopped}, lines)
+    targets, dead = supervisor.stop_named(names, everything=everything)
+    stopped = [server.name for server in targets]
+    lines = [*(f"Stopped {name}." for name in stopped), *(f"{name} had died already." for name in dead)]
+    output.print_result({"stopped": stopped, "dead": dead}, map(output.sanitize, lines or ["No server is running."]))

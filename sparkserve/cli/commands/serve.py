@@ -2,27 +2,24 @@ from typing import Any
 
 import click
 
-from sparkserve.cli import output, parameters
+from sparkserve.cli import output, parameters, start_parameters
 from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.seating import show_gateway
 
 
 @click.command("serve", cls=parameters.WithModels)
 @parameters.models
-@click.option("-d", "--detach", is_flag=True, help="Return once the port is open, and leave it running.")
-@click.option("-y", "--yes", is_flag=True, help="Install an engine without asking, if none is found.")
+@start_parameters.detach
+@start_parameters.starting
 @click.option("--queue", type=click.IntRange(1), default=256, metavar="N", help="Requests that may wait for a model.")
 @click.option(
     "--hang-timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=parameters.Seconds(),
     default=300,
-    metavar="SECONDS",
     help="Restart an engine that makes no token for this long.",
 )
 @click.option("--hold", metavar="NAME", help="For llama-swap: keep this model loaded until this command is stopped.")
-@parameters.timeout
 @parameters.min_free
-@parameters.no_verify
 @parameters.swapping
 @parameters.planning
 @parameters.variables
@@ -30,12 +27,9 @@ from sparkserve.cli.views.seating import show_gateway
 def command(
     models: tuple[str, ...],
     detach: bool,
-    yes: bool,
     queue: int,
     hang_timeout: float,
     hold: str | None,
-    timeout: float | None,
-    no_verify: bool,
     **values: Any,
 ) -> None:
     """Serve each MODEL, by default all of sparkserve.toml, on one address.
@@ -45,9 +39,9 @@ def command(
     """
     from sparkserve.gateway import detach as detaching  # the web server is slow to import
     from sparkserve.gateway.server import Gateway, ServeOptions
-    from sparkserve.startup.start import StartOptions
 
-    options = ServeOptions(StartOptions(timeout, verify=not no_verify, install=yes), queue, hang_timeout)
+    is_managed = start_parameters.is_managed(detach=detach or bool(hold))
+    options = ServeOptions(start_parameters.take_start_options(values), queue, hang_timeout, is_managed)
     if hold:
         detaching.hold_model(hold, lambda: Gateway(models, values, options, TerminalReporter()))
         return

@@ -3,26 +3,26 @@ from typing import Any
 
 import click
 
-from sparkserve.cli import output, parameters
+from sparkserve.cli import output, parameters, start_parameters
 from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.lineup import show_refusal
 from sparkserve.cli.views.ready import show_ready
 from sparkserve.core.errors import InputError
 from sparkserve.core.events import report_findings
-from sparkserve.resolve import lineup
+from sparkserve.core.planned import PlannedModel
+from sparkserve.resolve import lineup, origins
 from sparkserve.runtime import supervisor
-from sparkserve.startup import cluster
-from sparkserve.startup.start import StartOptions, hand_over, start
+from sparkserve.startup import cluster, restart
+from sparkserve.startup.start import hand_over
+from sparkserve.store.servers import ServerRecord
 
 
 @click.command("up", cls=parameters.WithModels)
 @parameters.models
-@click.option("-d", "--detach", is_flag=True, help="Return once the server is ready, and leave it running.")
+@start_parameters.detach
 @click.option("--exec", "become", is_flag=True, help="Replace this process with the engine, unsupervised.")
-@click.option("-y", "--yes", is_flag=True, help="Install an engine without asking, if none is found.")
-@parameters.timeout
+@start_parameters.starting
 @parameters.min_free
-@parameters.no_verify
 @click.option("--hosts", metavar="A,B", help="Spread the model over these machines, this one among them, by ssh.")
 @parameters.together
 @parameters.force
@@ -33,12 +33,8 @@ def command(
     models: tuple[str, ...],
     detach: bool,
     become: bool,
-    yes: bool,
-    timeout: float | None,
-    no_verify: bool,
     hosts: str | None,
     together: bool,
-    force: bool,
     **values: Any,
 ) -> int:
     """Plan, download and serve MODEL, and print how to reach it once it has answered a request.
@@ -53,17 +49,24 @@ def command(
         raise InputError(message, "Leave one out.")
     if hosts is not None and (become or together):
         raise InputError("--hosts goes with neither --exec nor --together.", "Leave one out.")
-    how, reporter = StartOptions(timeout, force, verify=not no_verify, detach=detach, install=yes), TerminalReporter()
+    how, reporter = start_parameters.take_start_options(values, detach=detach), TerminalReporter()
+    origin = origins.capture_origin(models, values, is_managed=start_parameters.is_managed(detach=detach))
+    port = None
     with show_refusal(listed=together):
         if hosts is None:
             planned = lineup.plan_entries(models, values)
+            if not together and (old := _ask_to_replace(planned.models[0])):
+                restart.make_way(old, models[0], values, how, reporter)
+                planned, port = lineup.plan_entries(models, values), old.port
         else:
             planned = lineup.Lineup([cluster.prepare_cluster(models[0], values, hosts, how, reporter)])
         report_findings(reporter, planned.findings)
+        restart.refuse_twins(planned.models)
         if become:
             hand_over(planned.models[0], how, reporter)
         # Once the servers are ready, Ctrl-C is the ordinary way to stop them.
-        with start(planned.models, how, reporter) as ready, contextlib.suppress(KeyboardInterrupt):
+        starting = restart.start_from_origin(planned.models, origin, how, reporter, port)
+        with starting as ready, contextlib.suppress(KeyboardInterrupt):
             show_ready(ready, listed=together, detached=detach, left_out=planned.findings)
             if detach:
                 for each in ready:
@@ -72,3 +75,11 @@ def command(
             supervisor.wait_for_engines([each.process for each in ready])
     output.print_progress(*(f"Stopped {output.sanitize(each.model.name)}." for each in ready))
     return planned.exit_code
+
+
+def _ask_to_replace(model: PlannedModel) -> ServerRecord | None:
+    if not output.can_ask() or not (found := restart.find_replaceable(model)):
+        return None
+    server, changes = found
+    is_wanted = output.confirm(f"{server.name} is running with other settings: {', '.join(changes)}. Restart it?")
+    return server if is_wanted else None

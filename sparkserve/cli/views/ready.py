@@ -22,6 +22,7 @@ from sparkserve.resolve import lineup, reports
 from sparkserve.runtime import api_key
 from sparkserve.runtime.probe import tasks
 from sparkserve.startup.start import ReadyServer
+from sparkserve.store.servers import ServerRecord
 
 
 def show_ready(
@@ -35,6 +36,20 @@ def show_ready(
     else:
         for each in servers:
             output.print_result(_encode_server(each), _format_server(each, detached))
+
+
+def show_restarted(servers: Sequence[ReadyServer | ServerRecord]) -> None:
+    """What a gateway starts, and the gateway itself, come as bare records."""
+    encoded, lines = [], [] if servers else ["No server is running."]
+    for each in servers:
+        if isinstance(each, ReadyServer):
+            encoded.append(_encode_server(each))
+            lines += _format_server(each, detached=True)
+        else:
+            encoded.append(each.as_json())
+            lines.append(output.sanitize(f"{each.name} is ready at {each.gateway or each.url}/v1."))
+    findings = [finding for each in encoded for finding in each.get("findings", ())]
+    output.print_result({"servers": encoded, "findings": findings}, lines)
 
 
 def _encode_server(ready: ReadyServer) -> dict[str, Any]:
@@ -65,7 +80,7 @@ def _format_server(ready: ReadyServer, detached: bool) -> list[str]:
         adapters=examples.name_adapters(launch.plan.facts, server.served_name),
         parsed=ready.readiness.parsed,
         needs_key=bool(launch.key),
-        key_variable=api_key.KEY_VARIABLE if launch.key == api_key.read_from_environment() else "API_KEY",
+        key_variable=api_key.name_variable(launch.key),
         tunnel=_build_tunnel_command(server.url, server.port),
         observed=_list_observed(ready),
         predicted_kv_gib=launch.plan.memory.kv_bytes / GIB,

@@ -1,7 +1,7 @@
 """Looks for what would make a start fail. It never uses sudo, and changes nothing."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.machine import Machine
+from sparkserve.core.options import Options
 from sparkserve.core.release import Install
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find
@@ -23,12 +24,22 @@ class HostCheck:
     findings: tuple[Finding, ...]
 
 
-def examine_machine(engine: str | None, engine_path: Path | None) -> list[HostCheck]:
+def examine_machine(engine: str | None, engine_path: Path | None, entries: Sequence[Options] = ()) -> list[HostCheck]:
+    """The engines and images that `entries` name count too, unless one path is asked for."""
     try:
         machine, broken = detect.detect_machine(), []
     except SparkserveError as error:
         machine, broken = detect.detect_host(), [HostCheck("driver", (error.finding(),))]
-    return [*broken, *_check_machine(machine, _find_installs(engine, engine_path))]
+    installs, entries = _find_installs(engine, engine_path), () if engine_path else entries
+    faults: list[Finding] = []
+    for path in dict.fromkeys(entry.engine_path for entry in entries if entry.engine_path):
+        try:
+            installs += [each for each in _find_installs(None, path) if engine in (None, each.engine)]
+        except InputError as error:
+            faults.append(error.finding("sparkserve.toml: ", "warning"))
+    if not any(entry.image for entry in entries):
+        faults += toolchain.check_presence(installs)
+    return [*broken, *_check_machine(machine, list({each.executable: each for each in installs}.values()), faults)]
 
 
 def _find_installs(name: str | None, path: Path | None) -> list[Install]:
@@ -42,14 +53,16 @@ def _find_installs(name: str | None, path: Path | None) -> list[Install]:
     return installs
 
 
-def _check_machine(machine: Machine, installs: list[Install]) -> list[HostCheck]:
+def _check_machine(machine: Machine, installs: list[Install], faults: list[Finding]) -> list[HostCheck]:
     """The checks that apply to this machine. They are generators, so each runs only when its thread reads it."""
     checks: dict[str, Iterable[Finding]] = {
         "GPU": gpu.check_presence(machine),
-        "engines": toolchain.check_presence(installs),
+        "engines": faults,
     }
     for install in installs:
         label, env = f"{install.engine} {install.version}", build_environment(install, {})
+        if any(name.startswith(f"{label}: ") for name in checks):
+            label += f" at {install.executable}"
         checks |= {f"{label}: {name}": check for name, check in _list_engine_checks(machine, install, env)}
     checks |= {
         "cache folders": host.check_folders(os.environ, [install.engine for install in installs], bool(machine.gpus)),

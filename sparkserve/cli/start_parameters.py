@@ -1,0 +1,27 @@
+"""The options of the commands that start a server."""
+
+import sys
+from typing import Any
+
+import click
+
+from sparkserve.cli import parameters
+from sparkserve.startup.start import StartOptions
+
+detach = click.option("-d", "--detach", is_flag=True, help="Return once it takes requests, and leave it running.")
+starting = parameters.combine_decorators(
+    click.option("-y", "--yes", is_flag=True, help="Install an engine without asking, if none is found."),
+    parameters.timeout,
+    parameters.no_verify,
+)
+
+
+def take_start_options(values: dict[str, Any], *, detach: bool = False) -> StartOptions:
+    """Removes the values of `starting`, and of --force if the command has it."""
+    force, verify = values.pop("force", False), not values.pop("no_verify")
+    return StartOptions(values.pop("timeout"), force, verify=verify, detach=detach, install=values.pop("yes"))
+
+
+def is_managed(*, detach: bool) -> bool:
+    """Whether a program waits for this command, as systemd and llama-swap do."""
+    return not detach and not sys.stderr.isatty()

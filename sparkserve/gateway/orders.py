@@ -1,0 +1,44 @@
+"""Talks to a running gateway. It does not load the web server."""
+
+from typing import Any
+
+import httpx
+
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.engines import routes
+from sparkserve.runtime import api_key
+from sparkserve.store.servers import ServerRecord
+
+LOAD, UNLOAD, RESTART = "/load", "/unload", "/restart"
+_LIST_SECONDS = 30
+
+
+def send_order(gateway: ServerRecord, route: str, name: str) -> None:
+    """Returns once it is done."""
+    _ask(gateway, route, {"model": name}, None)
+
+
+def list_models(gateway: ServerRecord) -> dict[str, dict[str, Any]]:
+    """By each name that a request may use."""
+    return {model["id"]: model for model in _ask(gateway, routes.MODELS, None, _LIST_SECONDS)["data"]}
+
+
+def _ask(gateway: ServerRecord, route: str, body: dict[str, str] | None, seconds: float | None) -> Any:
+    fix, headers = "See: sparkserve logs gateway", api_key.build_headers(api_key.read_from_environment())
+    try:
+        reply = httpx.request(
+            "POST" if body else "GET", gateway.url + route, json=body, headers=headers, timeout=seconds, trust_env=False
+        )
+        answer = reply.json()
+    except (httpx.HTTPError, ValueError) as error:
+        raise SparkserveError(f"The gateway at {gateway.url} did not answer: {error!r}.", fix) from None
+    if reply.status_code == httpx.codes.UNAUTHORIZED:
+        raise explain_refused_key(gateway)
+    if reply.is_error:
+        raise SparkserveError(answer["error"]["message"], fix, code=answer["error"]["code"])
+    return answer
+
+
+def explain_refused_key(server: ServerRecord) -> InputError:
+    fix = f"Set {api_key.KEY_VARIABLE} to the key that it was started with."
+    return InputError(f"{server.name} needs an API key that this shell does not have.", fix, code="no-key")

@@ -1,0 +1,143 @@
+"""What the command that started a server would start today, and how that differs from what runs."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from sparkserve import disk
+from sparkserve.config import entries
+from sparkserve.core import secrets
+from sparkserve.core.errors import InputError, SparkserveError, explain_os_error
+from sparkserve.core.finding import Finding
+from sparkserve.core.options import DECLARATIONS
+from sparkserve.core.planned import IDLE, PlannedModel
+from sparkserve.resolve import lineup
+from sparkserve.store import config, config_search, origins, servers
+from sparkserve.store.origins import Origin
+from sparkserve.store.servers import ServerRecord
+
+_GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
+_OF_NO_ENGINE = ("offline", "ttl", "resident")
+_OF_A_GATEWAY = ("host", "port", "aliases")  # it acts on these itself
+_OF_A_CLUSTER = ("env", "nodes")  # `up --hosts` fills these in
+
+
+def capture_origin(models: Sequence[str], values: Mapping[str, Any], **more: Any) -> Origin:
+    """Of the command that is running now. `more` holds the fields that only the command knows."""
+    typed = config.drop_unset(values)
+    texts = {
+        "args": " ".join(typed.get("args", ())),
+        "env": "\n".join(f"{name}={value}" for name, value in typed.get("env", {}).items()),
+    }
+    withheld = tuple(name for name, text in texts.items() if secrets.redact_document(text) != text)
+    return Origin(
+        folder=os.getcwd(),  # noqa: PTH109 (it is stored as text)
+        config=os.environ.get(config_search.VARIABLE) or None,
+        models=tuple(models),
+        values={name: value for name, value in typed.items() if name not in withheld},
+        withheld=withheld,
+        variables={name: value for name, value in os.environ.items() if name == _GPU_VARIABLE},
+        **more,
+    )
+
+
+@contextlib.contextmanager
+def revisit(origin: Origin) -> Iterator[None]:
+    """Within the block, names and paths mean what they meant to that command."""
+    if not os.path.isdir(origin.folder):  # noqa: PTH112 (never raises)
+        fix = "Stop it with `sparkserve down`, and start it from another folder."
+        raise InputError(f"The folder that it was started in is gone: {origin.folder}.", fix, code="no-origin")
+    wanted = {config_search.VARIABLE: origin.config, _GPU_VARIABLE: origin.variables.get(_GPU_VARIABLE)}
+    before = {name: os.environ.get(name) for name in wanted}
+    _set_variables(wanted)
+    try:
+        with contextlib.chdir(origin.folder):
+            yield
+    finally:
+        _set_variables(before)
+
+
+def find_typed_name(origin: Origin, name: str) -> str:
+    """Which of the command's models stands for the server of this name. Call it within `revisit`."""
+    if len(origin.models) == 1:
+        return origin.models[0]
+    found = config.load()
+    for word in origin.models or found.models:
+        if (entries.resolve_model(word, origin.values)[1].name or _plan_idle(word, origin).name) == name:
+            return word
+    raise InputError(f"{found.path} no longer has {name}.", f"Stop it with: sparkserve down {shlex.quote(name)}")
+
+
+def digest_options(model: PlannedModel, *, behind_gateway: bool = False) -> dict[str, str]:
+    """The options that a running engine depends on. They are kept as digests, since some hold secrets."""
+    ignored = {*_OF_NO_ENGINE, *(_OF_A_GATEWAY if behind_gateway else ["sleep_level"])}
+    ignored.update(_OF_A_CLUSTER if model.conditions.cluster else ())
+    values = {name: getattr(model.options, name) for name in DECLARATIONS if name not in ignored}
+    return {name: disk.digest_key(sorted(v.items()) if isinstance(v, Mapping) else v) for name, v in values.items()}
+
+
+def list_changes(server: ServerRecord, model: PlannedModel) -> list[str]:
+    """What would differ if this model took the server's place."""
+    now, facts = digest_options(model, behind_gateway=bool(server.gateway)), model.plan.facts
+    changes = [name for name, then in server.options.items() if now.get(name, then) != then]
+    snapshot, release = facts.checkpoint.snapshot, facts.release
+    if (snapshot.repo or str(snapshot.folder)) != server.model:
+        changes.append("model")
+    elif snapshot.commit != server.commit:
+        changes.append("commit")
+    # A shell that lacks the engine, or prefers another, says nothing about the settings.
+    if release.install and facts.engine.name == server.engine and release.version != server.engine_version:
+        changes.append(f"{facts.engine.title} release")
+    return changes
+
+
+def plan_again(server: ServerRecord) -> PlannedModel | None:
+    """What its command would start on an idle machine now, if the command is known. It never asks the Hub."""
+    if not (origin := _find_origin(server)):
+        return None
+    try:
+        with revisit(origin):
+            return _plan_idle(find_typed_name(origin, server.name), origin)
+    except OSError as error:
+        raise explain_os_error(error) from error
+
+
+def check_server(server: ServerRecord) -> Finding | None:
+    """A warning if its entry, its pin or its engine has changed since it started."""
+    try:
+        model = plan_again(server) if server.options else None
+    except SparkserveError as error:
+        message = f"{server.name} keeps the settings that it started with, but could not start so now: {error.message}"
+        return Finding("warning", "out-of-date", message, error.fix)
+    if not model or not (origin := _find_origin(server)):
+        return None
+    if not (changes := [change for change in list_changes(server, model) if change not in origin.withheld]):
+        return None
+    message = f"{server.name} runs with settings that are out of date. Changed since its start: {', '.join(changes)}."
+    return Finding("warning", "out-of-date", message, f"To take them up: sparkserve restart {shlex.quote(server.name)}")
+
+
+def list_outdated() -> list[Finding]:
+    """Of the servers that `up` started. A gateway takes up changes by itself."""
+    with contextlib.suppress(SparkserveError):
+        return [found for server in servers.list_running() if not server.gateway and (found := check_server(server))]
+    return []
+
+
+def _find_origin(server: ServerRecord) -> Origin | None:
+    owner = servers.find_gateway() if server.gateway else server
+    return origins.find(owner) if owner else None
+
+
+def _plan_idle(word: str, origin: Origin) -> PlannedModel:
+    return lineup.plan_models([word], {**origin.values, "offline": True}, IDLE)[0]
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
