@@ -1,0 +1,1 @@
+"""What talks to a model for the user: coding agents and the chat."""

@@ -1,0 +1,182 @@
+"""From a model's name to an address that answers: a running server's, the gateway's, or that of a new server."""
+
+import contextlib
+import shlex
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import httpx
+
+from sparkserve.config import entries
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.events import Happened, Reporter, report_findings
+from sparkserve.core.finding import Finding
+from sparkserve.core.options import Workload, spell_flag
+from sparkserve.core.planned import PlannedModel
+from sparkserve.engines import routes
+from sparkserve.gateway import orders
+from sparkserve.placement import sites
+from sparkserve.resolve import lineup, origins
+from sparkserve.runtime import api_key, launch
+from sparkserve.runtime.probe.client import Client
+from sparkserve.startup import restart
+from sparkserve.startup.start import StartOptions
+from sparkserve.store import config, servers
+from sparkserve.store.origins import Origin
+from sparkserve.store.servers import ServerRecord
+
+_ANSWER_SECONDS = 30
+_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Connection:
+    name: str  # of the server, or of the gateway's entry
+    url: str
+    model: str  # the name to give in requests
+    context: int | None
+    parses_tools: bool | None  # None where it is not known
+    key: str | None = field(repr=False)
+    gateway: ServerRecord | None = None
+    is_loaded: bool = True
+    unstarted: tuple[PlannedModel, Origin] | None = None  # no server runs, and the other fields are a forecast
+
+
+def find_connection(
+    name: str | None, values: Mapping[str, Any], reporter: Reporter, workload: Workload | None = None
+) -> Connection:
+    """It starts nothing. `values`, and `workload` if the entry has none, shape the plan of a model that is not up."""
+    name = name or _choose_model(values, workload)
+    if not (found := _find_served(name, reporter)):
+        if workload and not entries.resolve_model(name, values)[1].workload:
+            values = {**values, "workload": workload}
+        (model,) = lineup.plan_models([name], values)
+        if not (found := _find_served(model.name, reporter, like=model)):
+            return _forecast_connection(model, origins.capture_origin([name], values))
+    if unused := [spell_flag(key) for key in config.drop_unset(values) if key not in ("workload", "offline")]:
+        message = f"{found.name} is served already, so {', '.join(unused)} changes nothing."
+        report_findings(reporter, [Finding("warning", "already-running", message, advise_change(found, "OPTIONS"))])
+    return found
+
+
+def open_connection(found: Connection, how: StartOptions, reporter: Reporter) -> Connection:
+    """Returns once the model answers. A server that this starts is left running."""
+    if found.unstarted:
+        process = restart.start_detached(*found.unstarted, how, reporter).process
+        server, name = process.server, shlex.quote(found.name)
+        reporter.report(Happened(f"{server.name} is ready at {server.url}/v1, until: sparkserve down {name}"))
+        return _describe_server(server, process.launch.key)
+    if found.gateway and not found.is_loaded:  # a client would time out while it starts
+        reporter.report(Happened(f"The gateway is loading {found.name}."))
+        orders.send_order(found.gateway, orders.LOAD, found.model)
+    return replace(found, is_loaded=True)
+
+
+def advise_change(connection: Connection, options: str) -> str:
+    """How to give the model these options, however it is served."""
+    if connection.unstarted:
+        return f"Add {options}."
+    return f"Run: sparkserve {'add' if connection.gateway else 'restart'} {shlex.quote(connection.name)} {options}"
+
+
+def _choose_model(values: Mapping[str, Any], workload: Workload | None) -> str:
+    """Of the models that write text: the one that is meant for the work, else the one that is up, else the only one."""
+    meant, loaded, known = set(), set(), set()
+    for server in servers.list_running():
+        if server.is_gateway:
+            listed = [each for each in orders.list_models(server).values() if each.get("task") == "generate"]
+            known |= {each["root"] for each in listed}
+            meant |= {each["root"] for each in listed if each["workload"] == (workload or "chat")}
+        elif server.task in ("generate", None) and server.state != "asleep":
+            loaded.add(server.name)
+    if not (loaded or known) and entries.list_names():
+        planned = lineup.plan_entries((), values).models
+        writers = [model for model in planned if model.plan.facts.checkpoint.task == "generate"]
+        known = {model.name for model in writers}
+        meant = {model.name for model in writers if model.options.workload == (workload or "chat")}
+    if not (names := sorted(meant or loaded or known)):
+        fix = "Give a MODEL: a folder, org/name, or a name in sparkserve.toml."
+        raise InputError("No model was named, and none that writes text is running or listed.", fix, code="no-models")
+    if len(names) > 1:
+        raise InputError(f"{len(names)} models could be meant.", f"Name one: {', '.join(names)}.", code="no-models")
+    return names[0]
+
+
+def _find_served(name: str, reporter: Reporter, like: PlannedModel | None = None) -> Connection | None:
+    """With `like`, a server of that name counts only if it runs the same checkpoint."""
+    server = servers.find_running(name)
+    if like and not (server and {str(like.plan.facts.checkpoint.snapshot.folder)} & {*server.paths}):
+        return None
+    if server and not server.gateway and not server.is_gateway:
+        return _reach_server(_wait_until_ready(server, reporter), reporter)
+    gateway = servers.find_gateway()
+    listed = orders.list_models(gateway) if gateway else {}
+    word = next((each for each in (name, server and server.name, config.expand_alias(name)) if each in listed), None)
+    if not gateway or not word:
+        return None
+    model, key = listed[word], api_key.read_from_environment()
+    _require_writer(word, model.get("task"))
+    context, is_loaded = model["max_model_len"], model["state"] == "ready"
+    return Connection(model["root"], gateway.url, word, context, model.get("parses_tools"), key, gateway, is_loaded)
+
+
+def _wait_until_ready(server: ServerRecord, reporter: Reporter) -> ServerRecord:
+    name = server.name
+    if server.state == "starting":
+        reporter.report(Happened(f"Waiting for {name}, which is starting."))
+    while (now := servers.find_running(name)) and now.state == "starting":
+        time.sleep(_POLL_SECONDS)
+    if not now or now.state != "ready":
+        fix = f"See: sparkserve ps, and sparkserve diagnose {shlex.quote(name)}"
+        raise SparkserveError(f"{name} is not ready.", fix, code="not-ready")
+    return now
+
+
+def _reach_server(server: ServerRecord, reporter: Reporter) -> Connection:
+    """The server is asked, which tries the key and finds the context that a record of an earlier release lacks."""
+    _require_writer(server.name, server.task)
+    for key in _list_keys(server):
+        with contextlib.closing(Client(server.url, key)) as client:
+            try:
+                reply = client.get(routes.MODELS, _ANSWER_SECONDS)
+            except httpx.HTTPError as error:
+                message = f"{server.name} did not answer at {server.url}: {error!r}."
+                raise SparkserveError(message, "See: sparkserve ps", code="no-answer") from None
+        if reply.status_code != httpx.codes.UNAUTHORIZED:
+            report_findings(reporter, filter(None, [origins.check_server(server)]))
+            return _describe_server(replace(server, context=server.context or _read_context(reply)), key)
+    raise orders.explain_refused_key(server)
+
+
+def _list_keys(server: ServerRecord) -> Iterator[str | None]:
+    yield api_key.read_from_environment()
+    with contextlib.suppress(SparkserveError):
+        if model := origins.plan_again(server):
+            yield api_key.find_own_key(model.plan)
+
+
+def _read_context(reply: httpx.Response) -> int | None:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return int(reply.json()["data"][0]["max_model_len"])
+    return None
+
+
+def _describe_server(server: ServerRecord, key: str | None) -> Connection:
+    return Connection(server.name, server.url, server.served_name, server.context, server.parses_tools, key)
+
+
+def _forecast_connection(model: PlannedModel, origin: Origin) -> Connection:
+    plan = model.plan
+    _require_writer(model.name, plan.facts.checkpoint.task)
+    site, key = launch.choose_site(model), api_key.find_own_key(plan) or api_key.read_from_environment()
+    url, settings = sites.build_url(plan, site), plan.effective
+    forecast = Connection(model.name, url, site.served_name, settings.context, bool(settings.tool_parser), key)
+    return replace(forecast, is_loaded=False, unstarted=(model, origin))
+
+
+def _require_writer(name: str, task: str | None) -> None:
+    if task not in ("generate", None):
+        message = f"{name} writes no text: its task is {task}."
+        raise InputError(message, "Name a chat or coding model. See: sparkserve list", code="wrong-task")
