@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, urlsplit
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode, urlsplit
 
 import huggingface_hub.utils
 import msgspec
@@ -23,6 +23,8 @@ from sparkserve.checkpoint.outages import Busy, Unreachable
 from sparkserve.checkpoint.reference import Repo, is_commit
 from sparkserve.core.checkpoint import File, Snapshot
 from sparkserve.core.errors import InputError
+
+T = TypeVar("T")
 
 # huggingface_hub 2 moved to another HTTP library, and exports the one that it uses.
 _http: Any = getattr(huggingface_hub.utils, "httpx", None) or __import__("httpx")
@@ -53,6 +55,14 @@ class Sibling(msgspec.Struct, rename={"name": "rfilename", "blob": "blobId"}):
     lfs: _Lfs | None = None
 
 
+class Listing(msgspec.Struct):
+    """A repo as the Hub's search gives it."""
+
+    id: str
+    downloads: int = 0
+    tags: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class _Revision:
     sha: str
@@ -68,6 +78,16 @@ def fetch_listing(repo: Repo) -> tuple[str, dict[str, Sibling]]:
     """The commit that a revision names now, and its files."""
     revision = outages.retry_while_busy(lambda: _fetch_revision(repo))
     return revision.sha, {sibling.name: sibling for sibling in revision.siblings}
+
+
+def search_models(about: Repo, **query: str | int) -> list[Listing]:
+    """One page of the Hub's search, the most downloaded first. `query` is as huggingface_hub's list_models sends it."""
+    path = f"?{urlencode({**query, 'sort': 'downloads'})}"
+    return outages.retry_while_busy(lambda: _fetch_json(about, path, list[Listing]))
+
+
+def fetch_tags(repo: Repo) -> tuple[str, ...]:
+    return outages.retry_while_busy(lambda: _fetch_json(repo, f"/{repo.id}", Listing)).tags
 
 
 def describe_files(repo: Repo, commit: str, siblings: Mapping[str, Sibling]) -> dict[str, File]:
@@ -135,14 +155,19 @@ def _build_headers() -> dict[str, str]:
 
 
 def _fetch_revision(repo: Repo, patience: float | None = None) -> _Revision:
-    url = f"{constants.ENDPOINT}/api/models/{repo.id}/revision/{quote(repo.revision or 'main', safe='')}?blobs=true"
+    path = f"/{repo.id}/revision/{quote(repo.revision or 'main', safe='')}?blobs=true"
+    revision = _fetch_json(repo, path, _Revision, patience)
     with _explain_failures(repo):
-        reply = _get_url(url, patience or _choose_timeout())
-        hf_raise_for_status(reply)
-        revision = msgspec.json.decode(reply.content, type=_Revision)
         if not is_commit(revision.sha):
             raise msgspec.DecodeError("no commit")
-        return revision
+    return revision
+
+
+def _fetch_json(repo: Repo, path: str, kind: type[T], patience: float | None = None) -> T:
+    with _explain_failures(repo):
+        reply = _get_url(f"{constants.ENDPOINT}/api/models{path}", patience or _choose_timeout())
+        hf_raise_for_status(reply)
+        return msgspec.json.decode(reply.content, type=kind)
 
 
 def _get_url(url: str, patience: float) -> Any:
@@ -200,7 +225,7 @@ def _explain_failures(repo: Repo) -> Iterator[None]:
         status = error.response.status_code
         if status in (401, 403, 404):
             message = f"{repo} was not found: it is no folder here, and {host} has no such repo for you ({status})."
-            elsewhere = "" if "/" in repo.id else "A name from a sparkserve.toml works only in that file's folder. "
+            elsewhere = "" if "/" in repo.id else "No sparkserve.toml was found in or above this folder. "
             fix = f"Check the spelling. {elsewhere}If it is private or gated, {login}"
             raise InputError(message, fix, code="no-such-model") from None
         asked = _read_asked_wait(error.response.headers, status)

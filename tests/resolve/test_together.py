@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sparkserve.core.units import GIB
+from sparkserve.core.units import GIB, size
 from support import consumers
 from support.commands import finish, run, spawn
 from support.engines import free_port, is_alive, wait_for
@@ -97,9 +97,15 @@ def test_models_spread_over_the_gpus(cli, model):
     assert sorted(plan["env"]["CUDA_VISIBLE_DEVICES"] for plan in result["models"]) == ["0", "1"]
 
 
-def test_several_models_need_the_option(cli, model):
-    result = cli("plan", model(), model("dense-8b"), "--json")
-    assert result.code == 2 and "--together" in result.advice
+def test_the_summary_names_each_model_and_gives_what_is_really_left(cli, model):
+    words = ("plan", model("dense-8b"), model("hybrid"), "--together", "--hardware", "dgx-spark")
+    memories = [plan["memory"] for plan in cli(*words, "--json").json["models"]]
+    taken = sum(each[f"{part}_bytes"] for each in memories for part in ("weights", "overhead", "kv", "state"))
+    lines = cli(*words).out.splitlines()
+    assert lines[0] == "fits: dense-8b + hybrid on DGX Spark"
+    assert [line.split()[0] for line in lines[2:5]] == ["MODEL", "dense-8b", "hybrid"]
+    assert lines[5].startswith(f"Together they take {size(taken)} of")
+    assert lines[5].endswith(f"{size(memories[0]['free_bytes'] - taken)} is left to the host.")
 
 
 @pytest.fixture

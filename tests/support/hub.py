@@ -6,7 +6,7 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_granted"  # opens the gated repos
 
@@ -20,6 +20,8 @@ class Hub(ThreadingHTTPServer):
         self.commits = {}  # (repo, commit): {name: bytes}
         self.heads = {}
         self.gated = set()
+        self.cards = {}  # by repo: its tags and downloads
+        self.searches = []
         self.status = None  # every reply's, if set
         self.refusal_headers = {}  # sent with that status
         self.cut_after = None  # long files stop at this offset
@@ -72,6 +74,10 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
         hub.before_reply(path)
+        if path == "/api/models" and not hub.status:
+            return self.search(parse_qs(urlsplit(self.path).query))
+        if (repo := path.removeprefix("/api/models/")) in hub.heads and not hub.status:
+            return self.reply(200, json.dumps({"id": repo, **hub.cards.get(repo, {})}).encode())
         match = re.fullmatch(r"(?:/api/models)?/(.+?)/(?:revision|resolve)/([^/]+)(?:/(.+))?", path)
         repo, revision, name = match.groups() if match else (None, None, None)
         if hub.status:
@@ -93,6 +99,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.do_GET()
+
+    def search(self, query):
+        self.server.searches.append(query)
+        listings = [{"id": repo, "tags": [], **self.server.cards.get(repo, {})} for repo in self.server.heads]
+        found = [each for each in listings if {*query.get("filter", ())} <= {*each["tags"]}]
+        found = [each for each in found if query.get("search", [""])[0].lower() in each["id"].lower()]
+        return self.reply(200, json.dumps(found).encode())
 
     def send_file(self, commit, name, data):
         hub = self.server

@@ -7,9 +7,13 @@ from typing import Any
 import click
 
 from sparkserve.cli import output
+from sparkserve.cli.views.plan import _VERDICT_COLOURS as VERDICT_COLOURS
 from sparkserve.cli.views.plan import format_command, format_decisions, summarize_plan
+from sparkserve.cli.views.plan_row import PLAN_COLUMNS, format_plan_cells
 from sparkserve.core.finding import Finding
+from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
+from sparkserve.core.units import size
 from sparkserve.placement import nodes, sites
 from sparkserve.planning import fit
 from sparkserve.resolve import reports
@@ -50,17 +54,46 @@ def encode_lineup(models: Sequence[PlannedModel], *, listed: bool) -> dict[str, 
 def _format_lineup(models: Sequence[PlannedModel]) -> Iterator[str]:
     findings = gather_findings(models)
     if any(finding.code == fit.NOT_TOGETHER for finding in findings):  # the shares would only mislead
-        names = output.sanitize(" + ".join(model.name for model in models))
-        yield f"{click.style('no', fg='red', bold=True)}: {names} on {models[0].plan.facts.machine.name}"
+        yield _format_headline(models)
     else:
+        yield from _summarize_lineup(models) if len(models) > 1 else summarize_plan(models[0].plan)
+    if judge_lineup(models) != "no":
         for model, command in zip(models, sites.build_commands(models), strict=True):
-            if model is not models[0]:
-                yield ""
-            yield from summarize_plan(model.plan)
-            if judge_lineup(models) != "no":
-                yield from ["", *format_decisions(model.plan), "", *format_command(command)]
+            yield ""
+            if len(models) > 1:
+                facts = model.plan.facts
+                yield click.style(output.sanitize(f"{model.name}: {facts.checkpoint.snapshot.label}"), bold=True)
+            yield from [*format_decisions(model.plan), "", *format_command(command)]
     if findings:
         yield from ["", *output.format_findings(findings)]
+
+
+def _format_headline(models: Sequence[PlannedModel]) -> str:
+    names = output.sanitize(" + ".join(model.name for model in models))
+    verdict = judge_lineup(models)
+    word = click.style(verdict, fg=VERDICT_COLOURS[verdict], bold=True)
+    return f"{word}: {names} on {models[0].plan.facts.machine.name}"
+
+
+def _summarize_lineup(models: Sequence[PlannedModel]) -> Iterator[str]:
+    rows = [[each.name, size(each.plan.memory.used_bytes), *format_plan_cells(each.plan)] for each in models]
+    yield from [_format_headline(models), "", *output.format_table(("MODEL", "TAKES", *PLAN_COLUMNS), rows)]
+    if judge_lineup(models) != "no":
+        yield from _sum_memory(models)
+
+
+def _sum_memory(models: Sequence[PlannedModel]) -> Iterator[str]:
+    """A line for each GPU. The first model on one was planned with all of its free memory."""
+    plans_by_gpu: dict[int, list[Plan]] = {}
+    for plan in (model.plan for model in models):
+        for index in [gpu.index for gpu in plan.facts.machine.gpus] or [0]:
+            plans_by_gpu.setdefault(index, []).append(plan)
+    for index, plans in sorted(plans_by_gpu.items()):
+        taken, first = sum(plan.memory.used_bytes for plan in plans), plans[0].memory
+        where = f"On GPU {index}" if len(plans_by_gpu) > 1 else "Together"
+        rest = "left to the host" if plans[0].facts.machine.shares_host_memory else "free"
+        left = first.free_bytes - taken
+        yield f"{where} they take {size(taken)} of the {size(first.free_bytes)} available; {size(left)} is {rest}."
 
 
 def _format_cluster(model: PlannedModel) -> Iterator[str]:

@@ -1,0 +1,49 @@
+"""Finds a model's quantized builds on the Hub, by what their cards declare and by their names."""
+
+import re
+from collections.abc import Sequence
+
+from sparkserve.checkpoint import hub
+from sparkserve.checkpoint.hub import Listing
+from sparkserve.checkpoint.reference import Repo
+
+_QUANTIZED = "base_model:quantized:"
+_RETRAINED = ("base_model:finetune:", "base_model:merge:", "base_model:adapter:")
+_PAGE = 500  # most of a popular model's builds are GGUF, and the search cannot leave those out
+_OTHER_RUNTIME = re.compile(r"(^|[-_./])(gguf|mlx|onnx|exl[23]|mlc|mnn|openvino|ov|coreml|litert|rkllm)($|[-_.])", re.I)
+_FORMAT = r"(nv|mx)?fp[48](a16)?|int[48]|[48]bit|w[48]a(4|8|16)|awq|gptq|autoround|bnb|nf4"
+_DETAIL = r"quantized|dynamic|static|block|mixed|kv|g\d+|hf"
+
+
+def find_original(repo: Repo) -> Repo:
+    """The model that a build was made from; for any other repo, itself."""
+    parents = _list_parents(hub.fetch_tags(repo), _QUANTIZED)
+    return Repo(parents[0]) if len(parents) == 1 else repo
+
+
+def list_builds(original: Repo) -> list[Listing]:
+    """The most downloaded first. Many publishers declare no parent, so a name such as MODEL-FP8 counts too."""
+    declared = hub.search_models(original, filter=f"{_QUANTIZED}{original.id}", limit=_PAGE)
+    named = hub.search_models(original, search=original.id.rpartition("/")[2], limit=_PAGE)
+    found = {each.id: each for each in (*declared, *(each for each in named if _is_named_build(each, original)))}
+    return sorted(found.values(), key=lambda each: -each.downloads)
+
+
+def is_for_other_runtime(build: Listing) -> bool:
+    return bool(_OTHER_RUNTIME.search(build.id.rpartition("/")[2])) or not {"gguf", "mlx"}.isdisjoint(build.tags)
+
+
+def is_declared(build: Listing, original: Repo) -> bool:
+    return original.id.lower() in map(str.lower, _list_parents(build.tags, _QUANTIZED))
+
+
+def _is_named_build(listing: Listing, original: Repo) -> bool:
+    """The model's name and then only words for formats: MODEL-Instruct-FP8 is a build of another model."""
+    name = re.escape(original.id.rpartition("/")[2])
+    pattern = rf"[^/]+/{name}([-_.]({_DETAIL}))*[-_.]({_FORMAT})([-_.]({_FORMAT}|{_DETAIL}))*"
+    others = {parent.lower() for parent in _list_parents(listing.tags, _QUANTIZED, *_RETRAINED)} - {original.id.lower()}
+    return bool(re.fullmatch(pattern, listing.id, re.IGNORECASE)) and not others
+
+
+def _list_parents(tags: Sequence[str], *relations: str) -> list[str]:
+    return [tag.rpartition(":")[2] for tag in tags if tag.startswith(relations)]

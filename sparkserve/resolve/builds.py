@@ -1,0 +1,99 @@
+"""Ranks a model's quantized builds for this machine, from their configs and tensor headers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sparkserve.checkpoint import builds, reference
+from sparkserve.checkpoint.reference import Repo
+from sparkserve.config import entries
+from sparkserve.core.errors import InputError
+from sparkserve.core.finding import Finding
+from sparkserve.core.options import DECLARATIONS, Options
+from sparkserve.core.plan import VERDICTS
+from sparkserve.core.planned import PlannedModel
+from sparkserve.core.units import plural
+from sparkserve.resolve import speeds, survey
+from sparkserve.resolve.snapshots import unpinned
+from sparkserve.resolve.survey import Row
+
+_MOST_BUILDS = 16  # each takes a few requests for each of its shards, and the Hub limits those
+_NOT_PASSED_ON = ("name", "aliases", "lora", "quantize")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    original: str
+    rows: list[Row]  # the best first, the original among them
+    findings: tuple[Finding, ...]  # of the search
+
+
+def rank_builds(name: str, values: Mapping[str, Any]) -> Ranking:
+    """An entry's options, such as its context, apply to every build."""
+    model, options = entries.resolve_model(name, values)
+    named = _require_searchable(model, options)
+    original = builds.find_original(named)
+    found = builds.list_builds(original)
+    usable = [each for each in found if not builds.is_for_other_runtime(each)]
+    read = {each.id: each for each in usable[:_MOST_BUILDS]}
+    shared = {key: getattr(options, key) for key in DECLARATIONS if key not in _NOT_PASSED_ON}
+    rows = survey.survey_models([original.id, named.id, *read], shared)
+    rows = [replace(row, downloads=read[row.name].downloads) if row.name in read else row for row in rows]
+    unlike = _list_unlike(rows)
+    left_out = {
+        "made for other programs, such as llama.cpp": len(found) - len(usable),
+        "less often downloaded than these": len(usable) - len(read),
+        f"of another shape than {original.id} ({', '.join(unlike)})": len(unlike),
+    }
+    by_name = [each.id for each in read.values() if not builds.is_declared(each, original) and each.id not in unlike]
+    kept = sorted((row for row in rows if row.name not in unlike), key=_rank_row)
+    return Ranking(original.id, kept, tuple(_explain_search(original, len(kept) - 1, left_out, by_name)))
+
+
+def _require_searchable(model: str, options: Options) -> Repo:
+    repo = reference.parse(model)
+    if isinstance(repo, Path):
+        raise InputError(f"{model} is a folder, and builds are found on the Hub.", "Give the model's org/name there.")
+    if unpinned.is_offline(options):
+        fix = "Leave out --offline and HF_HUB_OFFLINE; or compare cached models with: sparkserve plan A B C"
+        raise InputError("Builds are found on the Hub, and sparkserve is offline.", fix, code="offline")
+    return Repo(repo.id)
+
+
+def _list_unlike(rows: Sequence[Row]) -> list[str]:
+    """Drafts and pruned models declare the same parent as real builds do. The original comes first."""
+    shapes = {
+        row.name: row.outcome.plan.facts.checkpoint.shape for row in rows if isinstance(row.outcome, PlannedModel)
+    }
+    sizes = {name: (shape.layers, shape.hidden, shape.experts) for name, shape in shapes.items()}
+    return [name for name, each in sizes.items() if each != sizes.get(rows[0].name, each)]
+
+
+def _rank_row(row: Row) -> tuple[float, ...]:
+    """Lower is better: by verdict, then freedom from warnings, context, speed and downloads."""
+    if not isinstance(row.outcome, PlannedModel):
+        return (len(VERDICTS),)
+    plan = row.outcome.plan
+    if plan.verdict == "no":
+        return VERDICTS.index("no"), plan.memory.weights_bytes
+    warnings = sum(finding.level == "warning" for finding in plan.findings)
+    speed = speeds.expect_speed(plan)
+    tok_s = float(f"{speed.tok_s:.2g}") if speed else 0  # an estimate is no finer than this
+    return VERDICTS.index(plan.verdict), warnings, -(plan.effective.context or 0), -tok_s, -(row.downloads or 0)
+
+
+def _explain_search(original: Repo, count: int, left_out: Mapping[str, int], by_name: list[str]) -> Iterator[Finding]:
+    if not count:
+        message = f"The Hub lists no build of {original.id} that these engines read."
+        yield Finding(
+            "note", "no-builds", message, f"Quantize it as it loads: sparkserve plan {original.id} --quantize fp8"
+        )
+    else:
+        message = "Headers show what fits and how fast it runs, not how well a build answers."
+        yield Finding("note", "quality-unknown", message, "Measure that with: sparkserve bench A B")
+    if reasons := [f"{plural(number, 'repo')} {why}" for why, number in left_out.items() if number]:
+        yield Finding("note", "builds-left-out", f"Left out: {'; '.join(reasons)}.")
+    if by_name:
+        message = f"Known as builds only by name and shape, since they declare no parent: {', '.join(by_name)}."
+        yield Finding("note", "builds-by-name", message)

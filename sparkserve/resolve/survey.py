@@ -1,0 +1,67 @@
+"""Plans several models, each as if it ran alone, so that they can be compared."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from sparkserve.core.errors import InputError, SparkserveError, explain_os_error
+from sparkserve.core.finding import Finding
+from sparkserve.core.plan import VERDICTS, Verdict
+from sparkserve.core.planned import PlannedModel
+from sparkserve.resolve import lineup
+
+_AT_ONCE = 4  # a model that is not cached spends its time waiting for the Hub
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str  # as it was typed or found
+    outcome: PlannedModel | SparkserveError
+    downloads: int | None = None  # in the last month, of a build on the Hub
+
+    @property
+    def verdict(self) -> Verdict:
+        return "no" if isinstance(self.outcome, SparkserveError) else self.outcome.plan.verdict
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        found = self.outcome.plan.findings if isinstance(self.outcome, PlannedModel) else (self.outcome.finding(),)
+        return tuple(
+            each if each.message.startswith(self.name) else replace(each, message=f"{self.name}: {each.message}")
+            for each in found
+        )
+
+
+def survey_models(names: Sequence[str], values: Mapping[str, Any]) -> list[Row]:
+    """One that cannot be planned does not stop the others. No names means those of sparkserve.toml."""
+    names = list(dict.fromkeys(lineup._list_names(names, values)))
+    with ThreadPool(_AT_ONCE) as pool:  # unlike an executor, it does not make Ctrl-C wait for its threads
+        rows = pool.map(lambda name: _plan_row(name, values), names, chunksize=1)
+    faults = [row.outcome for row in rows if isinstance(row.outcome, SparkserveError)]
+    if len(faults) == len(rows) and len({fault.message for fault in faults}) == 1:  # such as an unknown --hardware
+        raise faults[0]
+    return rows
+
+
+def judge_rows(rows: Sequence[Row]) -> Verdict:
+    return max((row.verdict for row in rows), key=VERDICTS.index)
+
+
+def _plan_row(name: str, values: Mapping[str, Any]) -> Row:
+    try:
+        return Row(name, _plan_from_cache_first(name, values))
+    except SparkserveError as error:
+        return Row(name, error)
+    except OSError as error:
+        return Row(name, explain_os_error(error))
+
+
+def _plan_from_cache_first(name: str, values: Mapping[str, Any]) -> PlannedModel:
+    """A cached model would ask the Hub only about a draft, which changes neither its verdict nor its context."""
+    try:
+        return lineup.plan_models([name], {**values, "offline": True})[0]
+    except InputError as error:
+        if error.code != "not-cached":
+            raise
+    return lineup.plan_models([name], values)[0]
