@@ -5,8 +5,6 @@ import signal
 import time
 from collections.abc import Iterator
 
-_STOP_SECONDS, _STOP_SHARE = 10, 0.1  # kept back for stopping the last server: the lesser of the two
-
 
 class BudgetSpent(BaseException):
     """Like Ctrl-C, it passes every handler of errors, and whatever was started is stopped on its way."""
@@ -14,7 +12,7 @@ class BudgetSpent(BaseException):
 
 class Budget:
     def __init__(self, seconds: float) -> None:
-        self._end = time.monotonic() + seconds - min(_STOP_SECONDS, _STOP_SHARE * seconds)
+        self._end = time.monotonic() + seconds
 
     @property
     def seconds_left(self) -> float:

@@ -75,7 +75,7 @@ def _is_worth_trying(plan: Plan, setting: str, value: Any, kernels: Mapping[str,
     if setting in DRAFT_SETTINGS and plan.settings.load_format == "dummy":
         return False  # random weights accept no draft
     if setting == "quantize":
-        return plan.settings.quantization is None
+        return not plan.settings.quantization and not plan.settings.quantization_options
     if value in ("auto", "off"):
         return getattr(plan.settings, setting) is not None
     if value == getattr(plan.effective, setting) or _normalize_name(kernels.get(setting, "")).startswith(

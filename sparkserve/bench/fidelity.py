@@ -16,7 +16,7 @@ from sparkserve.core.fidelity import Fidelity, Reading
 
 # Reading a prompt may pass by the KV cache and the kernels for one token, so each passage is also continued.
 _WRITTEN_TOKENS = 16
-_LOSSY_SETTINGS = ("quantize", "quantization", "kv_cache_dtype", "state_dtype", "dtype")
+_LOSSY_SETTINGS = ("quantize", "quantization", "quantization_options", "kv_cache_dtype", "state_dtype", "dtype")
 
 
 def list_lossy(changes: Mapping[str, Any]) -> list[str]:

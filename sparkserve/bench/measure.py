@@ -21,6 +21,8 @@ from sparkserve.resolve import plans
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers
 
+_SHRINKING = ("quantization", "quantization_options", "kv_cache_dtype")
+
 
 @dataclass
 class Measurements:
@@ -135,8 +137,8 @@ def _plan_without_loss(variant: Subject | PlannedModel) -> PlannedModel:
     if isinstance(variant, Subject):
         raise _explain_missing_baseline()
     plan, facts = variant.plan, variant.plan.facts
-    lossy = {name: None for name in ("quantization", "kv_cache_dtype") if getattr(plan.given.settings, name)}
-    if not lossy and not variant.options.quantize and not fidelity.list_lossy(dict.fromkeys(plan.tuned)):
+    lossy = {name: None for name in _SHRINKING if getattr(plan.given.settings, name)}
+    if not lossy and variant.options.quantize in (None, "off") and not fidelity.list_lossy(dict.fromkeys(plan.tuned)):
         raise _explain_missing_baseline()
     words = tuple(word for each in facts.engine.rewrite(plan.given, lossy, facts.release.table) for word in each.words)
     options = replace(variant.options, quantize=None, args=words)

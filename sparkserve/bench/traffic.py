@@ -1,4 +1,4 @@
-"""The requests of each kind of work. No text is sent twice, since a draft that remembers answers would copy them."""
+"""The requests of each kind of work. No prompt is sent twice, since a draft that remembers answers would copy them."""
 
 import functools
 import random
@@ -39,7 +39,7 @@ _OPENINGS = {
 }
 _TEMPERATURES = {"chat": 0.7, "code": 0, "batch": 0.7}  # greedy prose runs into loops, which flatter a draft
 _ASK_TOKENS = 20
-_MOST_CHARACTERS_A_TOKEN = 6
+_MOST_CHARACTERS_A_TOKEN = 8
 _FUNCTION = re.compile(r"^( *)def .+:\n(?:\1 .*\n)+(?=\n\1?\S)", re.MULTILINE)
 COPIED_RUN = 4  # words or signs
 
@@ -48,6 +48,7 @@ COPIED_RUN = 4  # words or signs
 class Turn:
     text: str
     output_tokens: int
+    temperature: float = 0
 
 
 @dataclass(frozen=True)
@@ -57,21 +58,21 @@ class Session:
     prefix: str  # the server has seen it
     turns: tuple[Turn, ...]
     is_conversation: bool = False
-    temperature: float = 0
 
     def send(self, endpoint: Endpoint) -> list[Timing]:
         timings: list[Timing] = []
         said: list[str] = []
         for turn in self.turns:
             said = [*said, turn.text] if said and self.is_conversation else [self.prefix + turn.text]
-            timing = endpoint.complete(said, turn.output_tokens, self.temperature)
+            timing = endpoint.complete(said, turn.output_tokens, turn.temperature)
             history = timings[-1].prompt_tokens + timings[-1].output_tokens if len(said) > 1 else None
             timings.append(replace(timing, history_tokens=history))
             said.append(timing.answer)
         return timings
 
     def shorten(self, tokens: int) -> "Session":
-        return replace(self, turns=tuple(Turn(turn.text, min(turn.output_tokens, tokens)) for turn in self.turns))
+        turns = (replace(turn, output_tokens=min(turn.output_tokens, tokens)) for turn in self.turns)
+        return replace(self, turns=tuple(turns))
 
 
 def write_rounds(writer: prompts.Writer, cell: Cell, first: int, deck: "Deck") -> Iterator[list[Session]]:
@@ -96,11 +97,13 @@ def _write_work(writer: prompts.Writer, cell: Cell, work: str, deck: "Deck") -> 
         scale = BATCH_SCALES[position % len(BATCH_SCALES)] if work == "batch" else 1
         text = write_text(max(round(cell.prompt_tokens * scale) - _ASK_TOKENS, 1))
         quoted = f"```python\n{text}\n```" if work == "code" else text
-        return Turn(f"{quoted}\n\n{deck.choose(_ASKS[work])}", max(round(cell.output_tokens * scale), 1))
+        return Turn(
+            f"{quoted}\n\n{deck.choose(_ASKS[work])}", max(round(cell.output_tokens * scale), 1), _TEMPERATURES[work]
+        )
 
     def write_session(stream: int) -> Session:
         turns = tuple(write_turn(stream + turn) for turn in range(cell.turns))
-        return Session(prefix, turns, cell.is_conversation, _TEMPERATURES[work])
+        return Session(prefix, turns, cell.is_conversation)
 
     prefix = f"{_OPENINGS[work]}\n\n{write_text(cell.depth)}\n\n" if cell.depth else ""
     while True:

@@ -24,6 +24,7 @@ from sparkserve.startup import free_memory, provide
 from sparkserve.store import tunings
 
 _THROUGHPUT_STREAMS = 64
+_STOP_SECONDS = 10  # of the budget, kept back for stopping the last server
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def tune_model(name: str, values: Mapping[str, Any], how: TuneOptions, reporter:
     reporter.report(SearchBegan(aim.goal, sweep.cells[0]))
     try:
         with disk.hold_lock(tunings.locate_file(baseline.plan.facts), lambda: reporter.report(Waiting("tune"))):
-            budget = Budget(how.budget)
+            budget = Budget(how.budget - min(_STOP_SECONDS, how.budget / 4))
             runner = TrialRunner(baseline, sweep, budget, aim.lossy, how.timeout, reporter)
             outcome = Tuner(baseline, aim, sweep, budget, runner.measure).run()
     except (SparkserveError, KeyboardInterrupt) as error:

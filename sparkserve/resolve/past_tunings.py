@@ -18,6 +18,7 @@ from sparkserve.store import tunings
 from sparkserve.store.tunings import Circumstances, Winner
 
 _SOURCE = "measured here"
+_QUANTIZING = ("quantization", "quantization_options")  # the settings that the option `quantize` turns into
 
 
 def plan_with_tuning(facts: Facts, request: Request, options: Options, conditions: Conditions) -> Plan:
@@ -33,7 +34,7 @@ def plan_with_tuning(facts: Facts, request: Request, options: Options, condition
     then, now = winner.circumstances, describe_circumstances(plain, options)
     if (then.gpus, then.dummy) != (now.gpus, now.dummy):
         return _note_omission(plain, "tuning-unused", "they were measured with other weights or another number of GPUs")
-    if now.quantize not in (then.quantize, winner.changes.get("quantize", then.quantize)):
+    if now.quantize not in (then.quantize, winner.changes.get("quantize") or then.quantize or "off"):
         return _note_omission(plain, "tuning-unused", "they were measured with another --quantize")
     now = structs.replace(now, quantize=then.quantize)
     changes = {name: value for name, value in winner.changes.items() if name not in DRAFT_SETTINGS or then == now}
@@ -72,12 +73,12 @@ def _plan_with_changes(changes: Mapping[str, Any], why: str, facts: Facts, reque
 
     cited = {each.setting: each for each in made.decisions if each in ours}
     for each in made.decisions:
-        if (draft and each.setting == "speculation") or (quantize and each.setting == "quantization"):
+        if (draft and each.setting == "speculation") or (quantize and each.setting in _QUANTIZING):
             cited[each.setting] = replace(each, why=why, source=_SOURCE)
         elif changes.get(each.setting) == "auto" and each.value in (None, "auto"):
             cited[each.setting] = Decision(each.setting, "auto", why, _SOURCE)
     decisions = tuple(cited.get(each.setting, each) for each in made.decisions)
-    tuned = {"quantize" if quantize and setting == "quantization" else setting for setting in cited}
+    tuned = {"quantize" if quantize and setting in _QUANTIZING else setting for setting in cited}
     return replace(made, decisions=decisions, tuned=frozenset(tuned))
 
 

@@ -1,9 +1,7 @@
-import contextlib
 import csv
 import io
 import json
 import sys
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,28 +10,9 @@ import pytest
 from sparkserve.bench import evaluation, load, noise, subjects
 from sparkserve.bench.endpoint import Metrics, Timing, _read_lines, _time_stream
 from sparkserve.bench.sweep import Cell, Sweep
-from support import paced_server, tuning
 from support.engines import free_port, is_alive
 
 SMALL = ("--prompt-tokens", 60, "--output-tokens", 10, "--repeats", 2)
-
-
-@pytest.fixture
-def serve():
-    with contextlib.ExitStack() as stack:
-
-        def start(**traits):
-            server = stack.enter_context(paced_server.Server(**traits))
-            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-            stack.callback(server.shutdown)
-            return server
-
-        yield start
-
-
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    return tuning.paced_engine(tmp_path_factory.mktemp("paced"))
 
 
 def test_figures_follow_from_the_moments_and_counts():

@@ -10,7 +10,7 @@ from sparkserve.bench.tuner import Tuner
 from sparkserve.core.lesson import Change
 from sparkserve.core.options import Options
 from sparkserve.core.planned import Conditions
-from sparkserve.hardware import detect, named
+from sparkserve.hardware import detect
 from sparkserve.resolve import plans
 from sparkserve.startup import start_times
 from sparkserve.store import lessons, starts, tunings
@@ -19,14 +19,6 @@ from support.engines import environment, free_port, is_alive, wait_for
 
 RELEASE = ("--engine", "vllm", "--engine-version", "0.35.0")
 OPTIONS = Options(engine="vllm", engine_version="0.35.0")
-
-
-@pytest.fixture
-def baseline(model, monkeypatch):
-    """The plan on a machine that passes for an H100."""
-    machine = replace(named.load_machine("h100"), detected=True)
-    monkeypatch.setattr(detect, "detect_machine", lambda: machine)
-    return plans.plan_model(str(model("dense-8b")), OPTIONS)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 PACED_SECONDS  JSON: seconds a token, by text in its command line; the last that matches wins
 PACED_CRASH    it exits at once if this is in its command line; PACED_GIBBERISH, it then answers nonsense
 PACED_HANG     it never gets ready if this is in its command line
+PACED_SKEW     if this is in its command line, each token is 0.1 nats less likely, and a tenth lose first place
 
 It appends a line of JSON about itself to the file CHILD_REPORT.
 """
@@ -20,6 +21,8 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 256
     pace, wait, pool = 0.002, 0, 100_000
     key = dies_at = None
+    route = None  # the only one that it answers, if it writes no text
+    skewed, echoes = False, True
     usage, tokenizes, strict, drafts, gibberish = True, True, False, False, False
 
     def __init__(self, port=0, **traits):
@@ -45,18 +48,32 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        text = body.get("prompt") or body["messages"][0]["content"]
+        if server.route:
+            return self.reply(200 if self.path == server.route else 404, '{"data": [1]}')
+        text = body.get("prompt") or "\n".join(message["content"] for message in body.get("messages", ()))
+        if not text:
+            return self.reply(404, "no such route")
         if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
             return self.reply(401, f"{self.headers['Authorization']} is wrong")
         if self.path == "/tokenize":
             return self.reply(200 if server.tokenizes else 404, json.dumps({"tokens": text.split()}))
         if server.strict and ("ignore_eos" in body or "messages" in body):
             return self.reply(422, "unknown field")
+        if body.get("echo") and server.echoes:
+            return self.echo(text.split(), body["max_tokens"])
         if "stream_options" not in body:
             answer = "!" * 60 if server.gibberish else "The capital of France is Paris."
             return self.reply(200, json.dumps({"choices": [{"message": {"content": answer}, "text": answer}]}))
         server.requests.append(text)
         return self.generate(len(text.split()), min(body["max_tokens"], 4 if server.strict else 10**6))
+
+    def echo(self, words, count):
+        tokens, skewed = [*words, *["word"] * count], self.server.skewed
+        logprob = -1.1 if skewed else -1
+        tops = [{token: logprob, "rival": -0.5 if skewed and n % 10 == 0 else -2} for n, token in enumerate(tokens)]
+        figures = {"token_logprobs": [None, *[logprob] * (len(tokens) - 1)], "top_logprobs": [None, *tops[1:]]}
+        answer = {"choices": [{"logprobs": {"tokens": tokens, **figures}}], "usage": {"completion_tokens": count}}
+        self.reply(200, json.dumps(answer))
 
     def generate(self, read, tokens):
         self.send_response(200)
@@ -101,7 +118,8 @@ def main():
     time.sleep(120 * hang)
     paces = [pace for text, pace in json.loads(os.environ.get("PACED_SECONDS", "{}")).items() if text in line]
     port = int(sys.argv[sys.argv.index("--port") + 1])
-    Server(port, pace=paces[-1] if paces else Server.pace, gibberish=gibberish).serve_forever()
+    skewed = os.environ.get("PACED_SKEW", "\0") in line
+    Server(port, skewed=skewed, pace=paces[-1] if paces else Server.pace, gibberish=gibberish).serve_forever()
 
 
 if __name__ == "__main__":
