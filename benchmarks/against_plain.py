@@ -158,7 +158,7 @@ def list_sides(given):
         yield side(name, given.model, options, given.flags, blocks)
     # The size of a hybrid's block depends on the plan, so its pool is given in bytes.
     pool = ["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", str(given.hybrid_pool_gib * GIB)]
-    flags = ["--load-format", "dummy", "--max-model-len", str(2 * given.turn_tokens), "--max-num-seqs", "16"]
+    flags = ["--load-format", "dummy", "--max-model-len", str(2 * given.turn_tokens), "--max-num-seqs", "8"]
     for name in ("plain", "code"):
         yield side(f"hybrid-{name}", given.hybrid, plans[name], [*flags, *given.flags, *given.hybrid_flags], pool)
 
