@@ -12,7 +12,7 @@ from sparkserve.catalog import documents, folders
 from sparkserve.catalog.plugins import PluginWarning
 from sparkserve.core.chat import WireFormat
 from sparkserve.core.errors import InputError
-from sparkserve.core.rules import Rename, Rule, Rulebook
+from sparkserve.core.rules import DraftTarget, KnownDraft, Rename, Rule, Rulebook
 from sparkserve.core.table import Table
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ def load_by_name(kind: str) -> dict[str, dict[str, Any]]:
 
 
 def load_rulebook() -> Rulebook:
-    return _cache_shipped(["rules", "families", "formats"], Rulebook, _read_rulebook)
+    return _cache_shipped(["rules", "families", "formats", "drafts"], Rulebook, _read_rulebook)
 
 
 def _cache_shipped(kinds: list[str], result_type: type[T], read_all: Callable[[], T]) -> T:
@@ -64,7 +64,7 @@ def _cache_shipped(kinds: list[str], result_type: type[T], read_all: Callable[[]
 def _read_rulebook() -> Rulebook:
     rules: list[Rule] = []
     renames: list[Rename] = []
-    drafts: dict[str, str] = {}
+    targets: list[DraftTarget] = []
     defaults: dict[str, dict[str, Any]] = {}
     files = [*load("families", "rules"), *load("rules")]
     files.sort(key=lambda file: file[0].is_relative_to(folders.locate_users("profiles")))
@@ -73,9 +73,15 @@ def _read_rulebook() -> Rulebook:
             when = document.get("when", {}) | entry.get("when", {})
             rules.append(msgspec.convert(entry | {"when": when, "trials": entry.get("try", {})}, Rule))
         renames += msgspec.convert(document.get("rename", []), list[Rename])
-        drafts |= document.get("drafts", {})
+        targets[:0] = [DraftTarget(model, (KnownDraft(repo),)) for model, repo in document.get("drafts", {}).items()]
         defaults |= document.get("config_defaults", {})
-    return Rulebook(tuple(rules), tuple(renames), drafts, defaults, tuple(_read_formats()))
+    return Rulebook(tuple(rules), tuple(renames), (*targets, *_read_draft_targets()), defaults, tuple(_read_formats()))
+
+
+def _read_draft_targets() -> Iterator[DraftTarget]:
+    """Later files come first, so that the user's drafts are tried before the shipped ones."""
+    for _, document in reversed(list(load("drafts"))):
+        yield from msgspec.convert(document.get("target", []), list[DraftTarget])
 
 
 def _read_formats() -> Iterator[WireFormat]:

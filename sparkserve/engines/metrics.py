@@ -29,12 +29,30 @@ class Metrics:
     def pool_tokens(self) -> int | None:
         return next(filter(None, map(self._read_pool, _list_metric_names())), None)
 
+    @property
+    def block_tokens(self) -> int | None:
+        labels = (self._read_pool_labels(names) for names in _list_metric_names() if names.pool_labels)
+        return next(filter(None, (each.get("block_size") for each in labels)), None)
+
+    @property
+    def prefix_hits(self) -> float | None:
+        """The tokens found in the prefix cache so far, if they are counted."""
+        found = [value for names in _list_metric_names() for value in self._read_values(names.prefix_hits)]
+        return sum(found) if found else None
+
+    @property
+    def counts_drafts(self) -> bool:
+        return any(self._read_values(names.drafts) for names in _list_metric_names())
+
     def _read_pool(self, names: MetricNames) -> int:
         if not names.pool_labels:
             return int(max(self._read_values(names.pool), default=0))
-        line = next((line for line in self.text.splitlines() if line.startswith(names.pool)), "")
-        labels = {name: int(value) for name, value in re.findall(r'(\w+)="(\d+)"', line)}
+        labels = self._read_pool_labels(names)
         return next(filter(None, (math.prod(labels.get(name, 0) for name in group) for group in names.pool_labels)), 0)
+
+    def _read_pool_labels(self, names: MetricNames) -> dict[str, int]:
+        line = next((line for line in self.text.splitlines() if line.startswith(names.pool)), "")
+        return {name: int(value) for name, value in re.findall(r'(\w+)="(\d+)"', line)}
 
     def _read_values(self, name: str) -> list[float]:
         found = re.findall(rf"^{name}(?:\{{.*\}})? (\d+\.?\d*(?:e[+-]?\d+)?)$", self.text, re.MULTILINE)
@@ -42,4 +60,5 @@ class Metrics:
 
 
 def _list_metric_names() -> list[MetricNames]:
-    return [traits.metrics for traits in registry.list_traits()]
+    """Each set once, though an engine from a plug-in may share another's."""
+    return list(dict.fromkeys(traits.metrics for traits in registry.list_traits()))

@@ -12,6 +12,7 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter, report_transfer
 from sparkserve.core.finding import Finding
 from sparkserve.pinning import offline_notes, selection
+from sparkserve.pinning.draft_pins import choose_draft, name_draft
 from sparkserve.pinning.selection import Outcome, Role, SelectedModel
 from sparkserve.resolve import drafts
 from sparkserve.resolve.snapshots import pinned, unpinned
@@ -37,7 +38,7 @@ def pull_models(names: Sequence[str], values: Mapping[str, Any], reporter: Repor
     """By default, every entry; with no entries, all that the lock has."""
     locked = [] if entries.list_names() else pins.load(pins.locate_lock())
     with outages.wait_patiently():
-        chosen = selection.select_models(names, values, locked)
+        chosen = [choose_draft(model, anew=False) for model in selection.select_models(names, values, locked)]
         return selection.work_on_each(chosen, lambda model: _pull_model(model, reporter))
 
 
@@ -53,10 +54,11 @@ def fetch_snapshot(snapshot: Resolved, reporter: Reporter) -> int:
 
 
 def _pull_model(model: SelectedModel, reporter: Reporter) -> Pulled:
-    options, repos, findings = model.options, [], list[Finding]()
+    options, repos, findings = model.options, [], list(model.notes)
     for role, repo in model.repos.items():
         try:
             snapshot = pinned.complete_listing(pinned.resolve_repo(repo, options), options)
+            snapshot = name_draft(model, role, snapshot)
             if unpinned.is_offline(options):
                 pinned.require_whole(snapshot)
             repos.append(PulledRepo(role, repo, snapshot, fetch_snapshot(snapshot, reporter)))

@@ -9,9 +9,10 @@ from sparkserve.checkpoint import reference
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.config import entries
 from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.settings import Given
-from sparkserve.resolve import drafts
+from sparkserve.resolve import drafts, known_drafts
 from sparkserve.store import config, pins
 
 T = TypeVar("T")
@@ -25,6 +26,8 @@ class SelectedModel:
     options: Options
     repos: Mapping[Role, Repo]  # none for folders
     error: SparkserveError | None = None  # of an entry that cannot be read
+    known_draft: str = ""  # the trained draft that the model's pin names, or is to name
+    notes: tuple[Finding, ...] = ()
 
     @property
     def keys(self) -> set[str]:
@@ -63,15 +66,18 @@ def select_model(name: str, values: Mapping[str, Any]) -> SelectedModel:
     model, options = entries.resolve_model(name, values)
     typed = (engine.read(options.args, {}, table) for engine, table in entries.list_flag_readers(options.engine))
     given = next((each for each in typed if each.settings.speculation), Given()) if options.args else Given()
+    repo = None if model.startswith("/") else reference.parse(model)
+    held = known_drafts.find_held(repo, profiles.load_rulebook()) if isinstance(repo, Repo) else None
     wanted: dict[Role, str | None] = {
         "model": model,
         "draft": drafts.find_named(given, options),
-        "known draft": drafts.find_known(model.partition("@")[0], given, options, profiles.load_rulebook()),
+        "known draft": None if given.settings.speculation or options.draft else held,
         **{f"adapter {label}": place for label, place in options.lora.items()},
     }
     # A folder has nothing to pin or fetch, and may be on a disk that is not mounted now.
     named = {role: reference.parse(text) for role, text in wanted.items() if text and not text.startswith("/")}
-    return SelectedModel(name, model, options, {role: repo for role, repo in named.items() if isinstance(repo, Repo)})
+    repos = {role: repo for role, repo in named.items() if isinstance(repo, Repo)}
+    return SelectedModel(name, model, options, repos, known_draft=held or "")
 
 
 def select_entries(values: Mapping[str, Any]) -> list[SelectedModel]:

@@ -70,6 +70,8 @@ def _is_registered(facts: Facts, draft: Checkpoint) -> bool:
 
 
 def _needs_own_code(facts: Facts, draft: Checkpoint) -> bool:
+    if not facts.library_model_types:  # with no list, every type would look unknown
+        return False
     known = {*facts.release.table.model_types, *facts.library_model_types}
     return (
         "AutoConfig" in draft.own_code and draft_config.name_format(draft) == "plain" and draft.model_type not in known

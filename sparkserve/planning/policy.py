@@ -7,17 +7,23 @@ from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
+from sparkserve.core.options import DRAFT_METHODS
 from sparkserve.core.plan import VERDICTS, Decision, Facts, Plan, Request, Verdict
-from sparkserve.planning import budget, draft_length, fit, flag_checks, rules
+from sparkserve.core.settings import LOOKUP_METHODS
+from sparkserve.core.units import GIB
+from sparkserve.planning import budget, draft_choice, draft_length, fit, rules
 from sparkserve.planning.budget import POLICY
 from sparkserve.planning.candidate import YOU, Candidate, build_plan
 
 # Few and fixed, so that compile caches keep hitting when free memory drifts.
 LADDER = (2048, *(step * 2**power for power in range(12) for step in (4096, 6144)))
 _SMALL_BATCH = 2048
-_MOST_SEQUENCES = 256
+_AMPLE_CONTEXT = 65536
+_BATCH_SEQUENCES = 1024
+_USUAL_SEQUENCES = 256
+_LOOKUP_SEQUENCES = 64
 _FEW_SEQUENCES = 32
-_MOST_USERS_FOR_A_DRAFT = 8
+_LARGE_GPU_BYTES = 70 * GIB
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class _Point:
 
 def choose_plan(facts: Facts, request: Request, parallel: tuple[Decision, ...]) -> Plan:
     """The best plan on the GPUs that `facts` has."""
+    if request.workload == "batch" and facts.machine.unified:  # the pool sets how many requests share a step
+        request = replace(request, memory=request.memory or "max")
     search = _Search(rules.narrow_rulebook(facts), request, parallel)
     plan = search.run()
     return replace(plan, facts=facts)
@@ -64,6 +72,8 @@ class _Search(Struct, frozen=True):
         if not asked_context and not fits(plan):
             point = self._find_longest(point)
             plan = self._find_best(point)
+        if not asked_context and request.workload == "batch" and point.context > budget.TYPICAL_CONTEXT:
+            point, plan = self._trade_context_for_sequences(point, plan)
 
         if (asked_context or request.users) and not self._suffices(plan) and self._may_use_fp8(plan):
             smaller = self._find_best(replace(point, fp8=True))
@@ -72,16 +82,34 @@ class _Search(Struct, frozen=True):
             if _has_no_new_fault(smaller, plan) and (helps or judge_memory(plan) == "no"):
                 point, plan = replace(point, fp8=True), smaller
 
-        if fits(plan) and (method := self._find_unasked_draft(plan)):
-            if (limit := draft_length.find_draft_limit(self.facts, method)) and limit < point.context:
-                why = f"The known draft has a context of only {limit:,} tokens."
-                return replace(plan, decisions=(*plan.decisions, Decision("speculation", "off", why, POLICY)))
-            drafted = self._find_best(replace(point, draft=method))
-            if self._suffices(drafted) and _has_no_new_fault(drafted, plan):
-                return drafted
-            why = f"There is no room for the {method} draft, or this release cannot run it here."
-            return replace(plan, decisions=(*plan.decisions, Decision("speculation", "off", why, POLICY)))
-        return plan
+        return self._add_draft(point, plan) if fits(plan) else plan
+
+    def _trade_context_for_sequences(self, point: _Point, plan: Plan) -> tuple[_Point, Plan]:
+        """Room for one request of a hybrid's full length may leave state for only a few sequences."""
+        shorter = replace(point, context=budget.TYPICAL_CONTEXT)
+        wider = self._find_best(shorter)
+        if not fits(wider) or (wider.effective.sequences or 0) <= (plan.effective.sequences or 0):
+            return point, plan
+        return shorter, wider
+
+    def _add_draft(self, point: _Point, plain: Plan) -> Plan:
+        """With the first of the drafts that nobody asked for which fits and brings no fault."""
+        refusals: dict[str, str] = {}
+        for method in draft_choice.list_methods(self.facts, self.request, plain):
+            drafted = self._fit_draft(replace(point, draft=method))
+            has_room = self._suffices(drafted) or (method in LOOKUP_METHODS and fits(drafted))
+            if not (why := draft_choice.find_objection(drafted, plain, has_room)):
+                return draft_choice.explain_refusals(drafted, refusals)
+            refusals[method] = why
+        return draft_choice.explain_refusals(plain, refusals)
+
+    def _fit_draft(self, point: _Point) -> Plan:
+        """For a workload, a draft is worth some of a context that nobody asked for."""
+        drafted = self._find_best(point)
+        if fits(drafted) or not self.request.workload or self.request.context or self.request.given.settings.context:
+            return drafted
+        shorter = self._find_longest(point)
+        return self._find_best(shorter) if shorter.context >= min(_AMPLE_CONTEXT, point.context * 2 // 3) else drafted
 
     def _find_longest(self, point: _Point) -> _Point:
         """The longest context on the ladder that fits, or else the shortest."""
@@ -137,18 +165,27 @@ class _Search(Struct, frozen=True):
         return (plan.effective.sequences or 1) * memory.sequence_bytes <= memory.kv_bytes
 
     def _list_sequence_counts(self, point: _Point) -> Iterator[Decision]:
-        machine, users = self.facts.machine, self.request.users
-        if users:
-            most, why = users, "One for each user."
-        elif point.draft or machine.shares_host_memory:
-            most, why = _FEW_SEQUENCES, "With a draft or on shared memory, more would take room and gain little."
-        else:
-            most, why = _MOST_SEQUENCES, "More would take room for sampling and CUDA graphs, and seldom be used."
-        yield Decision("sequences", most, why, YOU if users else POLICY)
+        most, why = self._choose_most_sequences(point)
+        yield Decision("sequences", most, why, YOU if self.request.users else POLICY)
         if not self.request.given.settings.sequences:
             kept = "recurrent state" if self.facts.checkpoint.shape.state else "room in the window pool"
             for count in itertools.dropwhile(lambda count: count >= most, (512, 256, 128, 64, 32, 16, 8, 4)):
                 yield Decision("sequences", count, f"As many as there is {kept} for.", POLICY)
+
+    def _choose_most_sequences(self, point: _Point) -> tuple[int, str]:
+        machine = self.facts.machine
+        is_large = not machine.shares_host_memory and machine.total_bytes >= _LARGE_GPU_BYTES
+        if self.request.users:
+            return self.request.users, "One for each user."
+        if self.request.workload == "batch" and machine.gpus and not point.draft:
+            why = "For batch work, many requests share each reading of the weights."
+            return _BATCH_SEQUENCES if is_large else _USUAL_SEQUENCES, why
+        if point.draft:
+            why = "With a draft, more would take room and gain little."
+            return _LOOKUP_SEQUENCES if is_large and point.draft in LOOKUP_METHODS else _FEW_SEQUENCES, why
+        if machine.shares_host_memory:
+            return _FEW_SEQUENCES, "On memory that the host shares, more would take room and gain little."
+        return _USUAL_SEQUENCES, "More would take room for sampling and CUDA graphs, and seldom be used."
 
     def _list_asked(self, point: _Point) -> Iterator[Decision]:
         request = self.request
@@ -169,6 +206,8 @@ class _Search(Struct, frozen=True):
             why = "The model's own length."
         elif point.context == draft_length.find_draft_limit(self.facts, point.draft):
             why = f"The draft's length; the model's is {own:,}."
+        elif self.request.workload == "batch" and point.context == budget.TYPICAL_CONTEXT:
+            why = f"For batch work, the room goes to more sequences; the model's length is {own:,}."
         else:
             why = f"The longest that fits; the model's is {own:,}."
         yield Decision("context", point.context, why, POLICY)
@@ -177,8 +216,9 @@ class _Search(Struct, frozen=True):
         elif checkpoint.quantization.kv and self.facts.machine.gpus:
             yield Decision("kv_cache_dtype", "fp8", "The checkpoint declares it.", "the checkpoint")
         if point.draft and not self.request.draft:
-            why = "A draft is known for this model" if self.facts.draft else "The checkpoint holds MTP tensors"
-            yield from self._decide_draft(point, f"{why}, and it fits.", POLICY)
+            yield from self._decide_draft(point, draft_choice.explain_method(self.facts, point.draft), POLICY)
+        if (draft := self.facts.draft) and point.draft == draft.draft_method:
+            yield from draft_choice.decide_tokens(draft)
         if self.request.text_only and checkpoint.weights.vision:  # here, so that a rule can say where it cannot be had
             yield Decision("text_only", True, "You asked to leave out the vision tower.", YOU)
         if small_batch:
@@ -193,19 +233,11 @@ class _Search(Struct, frozen=True):
         named = self.request.draft
         if self.request.given.settings.speculation or named in (None, "off"):
             return self.request.given.settings.speculation
-        return named if named in ("mtp", "ngram") or not self.facts.draft else self.facts.draft.draft_method
+        return named if named in DRAFT_METHODS or not self.facts.draft else self.facts.draft.draft_method
 
     def _may_use_fp8(self, plan: Plan) -> bool:
         is_open = plan.effective.kv_cache_dtype is None
         return is_open and bool(self.facts.machine.gpus) and rules.accepts(self.facts, "kv_cache_dtype", "fp8")
-
-    def _find_unasked_draft(self, plan: Plan) -> str | None:
-        facts, users = self.facts, self.request.users or self.request.given.settings.sequences or 1
-        decided = self.request.draft or any(decision.setting == "speculation" for decision in plan.decisions)
-        if decided or users > _MOST_USERS_FOR_A_DRAFT or not facts.machine.gpus or plan.settings.pp > 1:
-            return None
-        method = facts.draft.draft_method if facts.draft else facts.checkpoint.own_draft_method
-        return method if method and flag_checks.is_known_draft(facts, method) else None
 
 
 def _has_no_new_fault(new: Plan, old: Plan) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from sparkserve.core import draft_config
 from sparkserve.core.engine import Engine, list_names
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Decision, Facts
@@ -65,10 +66,15 @@ def list_matching(facts: Facts, given: Given, settings: Settings) -> Iterator[Ru
 
 
 def list_preferred(facts: Facts, setting: str) -> list[str]:
-    """The parsers that family rules would choose, a later rule's first."""
+    """The parsers or look-up drafts that rules would choose, a later rule's first."""
     subject = _describe_facts(facts) | _describe_choices(Given(), Settings())
     holding = (rule for rule in reversed(facts.rulebook.rules) if setting in rule.prefer and _holds(rule, subject))
-    return [parser for rule in holding for parser in rule.prefer[setting]]
+    return [name for rule in holding for name in rule.prefer[setting]]
+
+
+def meets_conditions(facts: Facts, conditions: Mapping[str, Any]) -> bool:
+    """Before any setting is chosen."""
+    return _matches_all(conditions, _describe_facts(facts) | _describe_choices(Given(), Settings()))
 
 
 def apply_rules(facts: Facts, given: Given, choices: Choices) -> None:
@@ -79,7 +85,7 @@ def apply_rules(facts: Facts, given: Given, choices: Choices) -> None:
         if not (rule.set or rule.env or rule.expect) or not _holds(rule, subject):
             continue
         for setting, value in choose_settings(facts, rule).items():
-            choices.choose(Decision(setting, value, rule.why, rule.source))
+            choices.choose(_combine_options(choices, Decision(setting, value, rule.why, rule.source)))
         for name, value in rule.env.items():
             if name not in given.env and not is_dead(name, facts.engine, table):
                 choices.env[name] = value
@@ -90,6 +96,14 @@ def apply_rules(facts: Facts, given: Given, choices: Choices) -> None:
                 why = f"Left to {facts.engine.title}, which picks {' or '.join(kernels)}. {rule.why}".strip()
                 choices.decisions[setting] = Decision(setting, "auto", why, rule.source)
         subject |= _describe_choices(given, choices.settings)
+
+
+def _combine_options(choices: Choices, decision: Decision) -> Decision:
+    """Several rules may each have an option for the draft."""
+    earlier = choices.decisions.get(decision.setting)
+    if decision.setting != "draft_options" or not earlier or not earlier.value or not decision.value:
+        return decision
+    return replace(decision, value={**earlier.value, **decision.value}, why=f"{earlier.why} {decision.why}")
 
 
 def choose_settings(facts: Facts, rule: Rule) -> dict[str, Any]:
@@ -105,6 +119,8 @@ def choose_settings(facts: Facts, rule: Rule) -> dict[str, Any]:
 
 def accepts(facts: Facts, setting: str, value: Any) -> bool:
     table = facts.release.table
+    if setting == "draft_options" and table.speculative_keys and not set(value) <= set(table.speculative_keys):
+        return False
     if setting in DRAFT_SETTINGS:
         return facts.engine.flag_for(setting, table) is not None
     spelled = facts.engine.spell(Settings(**{setting: value}), table)
@@ -156,7 +172,17 @@ def _describe_facts(facts: Facts) -> dict[str, Any]:
         "template": _Template(checkpoint.chat_template),
         "from_hub": checkpoint.snapshot.repo is not None,
         "borrows_code": "--" in str(checkpoint.config.get("auto_map")),  # as in org/repo--module.Class
-        "short_draft": facts.draft is not None and facts.draft.shape.longest_context < checkpoint.shape.longest_context,
+        "workload": facts.workload or "none",
+    } | _describe_draft(facts)
+
+
+def _describe_draft(facts: Facts) -> dict[str, Any]:
+    draft = facts.draft
+    return {
+        "short_draft": draft is not None and draft.shape.longest_context < facts.checkpoint.shape.longest_context,
+        "mixed_draft": draft is not None and {"sliding-window", "full-attention"} <= set(draft.layer_kinds),
+        "draft_format": draft_config.name_format(draft) if draft else "none",
+        "draft_architecture": draft.architecture if draft else "none",
     }
 
 

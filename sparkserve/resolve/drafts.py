@@ -1,17 +1,17 @@
-"""Finds the draft that goes with a model: one in the engine's flags, the one named, or the one known for the repo."""
+"""Finds the draft that the user named, with --draft or in the engine's own flags."""
 
 from dataclasses import replace
 
 from sparkserve.core.checkpoint import Checkpoint
-from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import DRAFT_METHODS, Options
 from sparkserve.core.plan import Facts
-from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
 from sparkserve.engines import registry
+from sparkserve.engines.installed import releases
+from sparkserve.planning import draft_choice
 from sparkserve.resolve import gather
-from sparkserve.resolve.snapshots import pinned
 
 
 def find_named(given: Given, options: Options) -> str | None:
@@ -23,29 +23,13 @@ def find_named(given: Given, options: Options) -> str | None:
     return f"{model}@{revision}" if model and revision and not model.startswith(("/", ".")) else model
 
 
-def find_known(repo: str | None, given: Given, options: Options, rulebook: Rulebook) -> str | None:
-    return None if given.settings.speculation or options.draft else rulebook.drafts.get(repo or "")
-
-
-def read_draft(facts: Facts, given: Given, options: Options) -> Checkpoint | None:
-    if name := find_named(given, options):
-        return pinned.load_checkpoint(name, options, facts.rulebook)
-    snapshot = facts.checkpoint.snapshot
-    if not facts.machine.gpus or not (name := find_known(snapshot.repo, given, options, facts.rulebook)):
-        return None
-    # A pinned, cached model makes no network call, not even for a draft that nobody asked for.
-    try:
-        return pinned.load_checkpoint(
-            name, replace(options, offline=options.offline or pinned.is_settled(snapshot)), facts.rulebook
-        )
-    except InputError as error:
-        if error.code != "not-cached":
-            raise
-        raise InputError(f"{name} is not in the cache.", f"Fetch it with: sparkserve pull {name}") from None
+def add_draft(facts: Facts, draft: Checkpoint) -> Facts:
+    library = releases.list_library_model_types(facts.release) if draft.own_code else facts.library_model_types
+    return replace(facts, draft=draft, library_model_types=library)
 
 
 def explain_omission(error: SparkserveError) -> Finding:
-    return Finding("note", "no-draft", f"The known draft is left out. {error.message}", error.fix)
+    return Finding("note", draft_choice.LEFT_OUT, f"The trained draft is left out. {error.message}", error.fix)
 
 
 def pin_typed_draft(facts: Facts, given: Given) -> Given:

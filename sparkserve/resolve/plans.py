@@ -20,7 +20,7 @@ from sparkserve.core.settings import Given
 from sparkserve.planning.adapters import check_adapters
 from sparkserve.planning.budget import POLICY
 from sparkserve.planning.tasks import check_task
-from sparkserve.resolve import adapters, drafts, engines, gather, machines, past_tunings, pinned_engines
+from sparkserve.resolve import adapters, drafts, engines, gather, known_drafts, machines, past_tunings, pinned_engines
 from sparkserve.resolve.snapshots import pinned
 
 
@@ -111,16 +111,14 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
     _require_only_flags(given, engine)
     facts = gather.collect_facts(_settle_task(checkpoint, options, given), machine, choice, setup.rulebook)
     found, faults = adapters.read_adapters(given, options)
-    facts = replace(facts, adapters=found)
-    try:
-        facts = replace(facts, draft=drafts.read_draft(facts, given, options))
-    except SparkserveError as error:
-        if options.draft or given.settings.draft_model:
-            raise
-        notes.append(drafts.explain_omission(error))
+    facts = replace(facts, adapters=found, workload=options.workload)
+    if draft := drafts.find_named(given, options):
+        facts = drafts.add_draft(facts, pinned.load_checkpoint(draft, options, setup.rulebook))
     given = drafts.pin_typed_draft(facts, given)
     request = Request(given, memory_is_share=setup.conditions.shares_memory, **options.wishes)
-    made = past_tunings.plan_with_tuning(facts, request, options, setup.conditions)
+    made = known_drafts.plan_with_known_draft(
+        facts, request, options, lambda each: past_tunings.plan_with_tuning(each, request, options, setup.conditions)
+    )
     faults += check_task(made, options.image)
     faults += check_adapters(made, given.value(made.flags.served_name) or options.name or checkpoint.name)
     return replace(made, findings=by_weight([*made.findings, *faults, *notes]))

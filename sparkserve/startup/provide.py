@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from sparkserve.checkpoint import read
 from sparkserve.checkpoint.verify import export_faults, integrity
+from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter, report_findings, report_steps
 from sparkserve.core.finding import Finding
@@ -15,7 +16,7 @@ from sparkserve.engines.installed.install import add_packages
 from sparkserve.hardware import detect
 from sparkserve.pinning import pull
 from sparkserve.planning import tasks
-from sparkserve.resolve import pinned_engines, plans
+from sparkserve.resolve import known_drafts, pinned_engines, plans
 from sparkserve.resolve.snapshots import pinned
 from sparkserve.resolve.snapshots.pinned import Resolved
 
@@ -101,13 +102,26 @@ def _provide_checkpoints(model: PlannedModel, force: bool, reporter: Reporter) -
     if plan.settings.load_format != "dummy":
         faults = [finding for each in plan.checkpoints for finding in export_faults.find_faults(each)]
         refuse_errors(faults, reporter, force=force)
+    chosen = known_drafts.get_chosen(plan, model.options)
     for snapshot in plan.snapshots:
-        if isinstance(snapshot, Resolved):
-            # A cached commit needs no network, unless it came without the tokenizer.
-            if not snapshot.is_fixed or (
-                snapshot is plan.facts.checkpoint.snapshot and not read.has_vocabulary(snapshot)
-            ):
-                snapshot = pinned.complete_listing(snapshot, model.options)
-            downloaded |= bool(pull.fetch_snapshot(snapshot, reporter))
-        refuse_errors(integrity.survey_headers(snapshot).findings, reporter, force=force)
+        try:
+            downloaded |= _provide_snapshot(snapshot, model, force, reporter)
+        except SparkserveError as error:
+            if not chosen or snapshot is not chosen.snapshot:
+                raise
+            fix = f"{error.fix} To start without this draft, add --draft off.".strip()
+            raise SparkserveError(error.message, fix, code=error.code) from None
+    return downloaded
+
+
+def _provide_snapshot(snapshot: Snapshot, model: PlannedModel, force: bool, reporter: Reporter) -> bool:
+    is_model, downloaded = snapshot is model.plan.facts.checkpoint.snapshot, False
+    if isinstance(snapshot, Resolved):
+        # A cached commit needs no network, unless it came without the tokenizer.
+        if not snapshot.is_fixed or (is_model and not read.has_vocabulary(snapshot)):
+            snapshot = pinned.complete_listing(snapshot, model.options)
+        if is_model and not snapshot.pinned:
+            snapshot = replace(snapshot, draft=known_drafts.name_chosen(model.plan, model.options))
+        downloaded = bool(pull.fetch_snapshot(snapshot, reporter))
+    refuse_errors(integrity.survey_headers(snapshot).findings, reporter, force=force)
     return downloaded

@@ -8,11 +8,11 @@ from functools import partial
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
-from sparkserve.core.settings import Settings
+from sparkserve.core.settings import LOOKUP_METHODS, Settings
 from sparkserve.engines import examples
 from sparkserve.runtime.diagnosis import signatures
 from sparkserve.runtime.diagnosis.causes import Cause, Failure, diagnose_file
-from sparkserve.runtime.probe import output_check, parsing, tasks
+from sparkserve.runtime.probe import fast_path, output_check, parsing, tasks
 from sparkserve.runtime.probe.warm_up import warm_up
 from sparkserve.runtime.supervisor import EngineProcess
 from sparkserve.startup import parser_advice, plan_vs_log
@@ -24,6 +24,8 @@ class Readiness:
     findings: tuple[Finding, ...] = ()
     draft_acceptance: float | None = None
     parsed: parsing.Parsing = field(default_factory=parsing.Parsing)
+    prefix_hit: fast_path.PrefixHit | None = None
+    lookup: fast_path.Lookup | None = None
 
 
 def check_readiness(process: EngineProcess, ask: bool, on_phase: Callable[[str], None]) -> Readiness:
@@ -38,16 +40,30 @@ def check_readiness(process: EngineProcess, ask: bool, on_phase: Callable[[str],
         on_phase("checking its answers")
         deadline = time.monotonic() + output_check.SECONDS
         result = _check_output(process)
-        if plan.settings.speculation:
+        # These questions give a look-up nothing to find, so it gets one of its own below.
+        if plan.settings.speculation not in (None, *LOOKUP_METHODS):
             accepted = plan_vs_log.fetch_acceptance(process.client) or log.number("draft_acceptance")
         if is_starting:
             parsed = _check_parsing(process, deadline - time.monotonic())
         findings += [*result.findings, *parser_advice.list_findings(parsed, plan)]
         process.require_alive()
+    hit, lookup = _prove_fast_path(process) if ask and is_starting else (None, None)
+    findings += [finding for proof in (hit, lookup) if proof for finding in proof.list_findings()]
     logged = diagnose_file(log.path, plan.facts.engine)
     fallbacks = [cause.finding for cause in logged if cause.kind == "warning"]
     findings += [*plan_vs_log.compare_with_log(plan, log, accepted), *fallbacks]
-    return Readiness(result, tuple(findings), accepted, parsed)
+    return Readiness(result, tuple(findings), lookup.acceptance if lookup else accepted, parsed, hit, lookup)
+
+
+def _prove_fast_path(process: EngineProcess) -> tuple[fast_path.PrefixHit | None, fast_path.Lookup | None]:
+    plan, model = process.launch.plan, process.server.served_name
+    if plan.facts.checkpoint.task != "generate":
+        return None, None
+    looks_up = plan.settings.speculation in LOOKUP_METHODS and plan.settings.load_format != "dummy"
+    hit = fast_path.check_prefix_cache(process.client, model, plan, process.log)
+    lookup = fast_path.check_lookup(process.client, model) if looks_up else None
+    process.require_alive()
+    return hit, lookup
 
 
 def _warm_up(process: EngineProcess, on_phase: Callable[[str], None]) -> Iterator[Finding]:

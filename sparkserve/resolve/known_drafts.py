@@ -1,0 +1,121 @@
+"""Plans with the best draft of the catalogue that can be checked and fits, or else tells of it."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+
+from sparkserve.checkpoint import files, reference
+from sparkserve.checkpoint.reference import Repo
+from sparkserve.core.checkpoint import Checkpoint
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.finding import Finding
+from sparkserve.core.options import Options
+from sparkserve.core.plan import Facts, Plan, Request
+from sparkserve.core.rules import Rulebook
+from sparkserve.core.units import size
+from sparkserve.planning import draft_catalogue, draft_choice
+from sparkserve.resolve import drafts
+from sparkserve.resolve.snapshots import pinned, unpinned
+from sparkserve.resolve.snapshots.pinned import Resolved
+from sparkserve.store import pins
+
+_MOST_RELATIVES = 3
+
+
+def plan_with_known_draft(facts: Facts, request: Request, options: Options, plan: Callable[[Facts], Plan]) -> Plan:
+    """Where no trained draft is used, the plan has a note on the best one."""
+    if not draft_choice.is_open(facts, request) or request.given.settings.load_format == "dummy":
+        return plan(facts)
+    repos, snapshot = draft_catalogue.list_drafts(facts), facts.checkpoint.snapshot
+    if isinstance(snapshot, Resolved) and snapshot.pinned:
+        if not (held := find_held(snapshot.asked, facts.rulebook)) and repos:
+            return _add_notes(plan(facts), [_explain_pinned(snapshot, repos[0])])
+        if held and not draft_catalogue.suits_plan(facts, held):
+            return plan(facts)
+        repos = [held] if held else []
+    refused, unread = list[Finding](), list[Finding]()
+    for repo in repos:
+        try:
+            draft = _read_draft(repo, facts, options)
+        except SparkserveError as error:
+            unread.append(_explain_unread(repo, error))
+            continue
+        made = plan(drafts.add_draft(facts, draft))
+        if made.draft:
+            return _add_notes(made, _announce_download(draft))
+        refused += [each for each in made.findings if each.code == draft_choice.LEFT_OUT]
+    return _add_notes(plan(facts), [*refused[:1], *unread[:1]] if repos else _tell_of_relatives(facts))
+
+
+def find_held(model: Repo, rulebook: Rulebook) -> str | None:
+    """The draft that a model was pinned with."""
+    if not (pin := pins.find(model)):
+        return None
+    # Pins of the first release name no draft. It knew drafts only by the model's repo, and pinned each on its own.
+    named = (draft.repo for each in draft_catalogue.list_named_targets(rulebook, model.id) for draft in each.drafts)
+    return pin.draft or next((repo for repo in named if _is_pinned(repo)), None)
+
+
+def get_chosen(plan: Plan, options: Options) -> Checkpoint | None:
+    """The separate draft of a plan, if sparkserve chose it."""
+    return None if options.draft or plan.given.settings.speculation else plan.draft
+
+
+def name_chosen(plan: Plan, options: Options) -> str:
+    """For the model's pin. It is empty where sparkserve chose no separate draft."""
+    if not (draft := get_chosen(plan, options)):
+        return ""
+    return str(draft.snapshot.asked if isinstance(draft.snapshot, Resolved) else draft.snapshot.folder)
+
+
+def _is_pinned(name: str) -> bool:
+    return isinstance(repo := reference.parse(name), Repo) and pins.find(repo) is not None
+
+
+def _read_draft(name: str, facts: Facts, options: Options) -> Checkpoint:
+    """A draft that nobody asked for must not make a plan wait for the Hub, nor a settled model call it at all."""
+    repo = reference.parse(name)
+    options = replace(options, offline=options.offline or pinned.is_settled(facts.checkpoint.snapshot))
+    if isinstance(repo, Repo) and not pinned.find_known(repo):
+        if unpinned.is_offline(options):
+            raise InputError("It is not in the cache.", "")
+        if not pinned.glance_at_head(repo):
+            raise InputError("It is not in the cache, and the Hub did not give it.", "")
+    return pinned.load_checkpoint(name, options, facts.rulebook)
+
+
+def _add_notes(plan: Plan, notes: list[Finding]) -> Plan:
+    return replace(plan, findings=(*plan.findings, *notes))
+
+
+def _announce_download(draft: Checkpoint) -> list[Finding]:
+    snapshot = draft.snapshot
+    if not (missing := files.list_missing(snapshot)):
+        return []
+    amount = size(sum(snapshot.files[name].size for name in missing))
+    message = f"A start will download the trained draft {snapshot.label} ({amount}), and pin it."
+    return [Finding("note", "draft-download", message, "To go without it, add: --draft off")]
+
+
+def _explain_unread(repo: str, error: SparkserveError) -> Finding:
+    why = "It is not wholly in the cache." if error.code == "not-cached" else error.message
+    return draft_choice.explain_omission(repo, why, f"With a network, turn it on with: --draft {repo}")
+
+
+def _explain_pinned(model: Resolved, repo: str) -> Finding:
+    fix = (
+        f"Add it with: sparkserve pin --update {shlex.quote(str(model.asked))}; or for one start, with: --draft {repo}"
+    )
+    return draft_choice.explain_omission(repo, f"{model.asked} was pinned without it.", fix)
+
+
+def _tell_of_relatives(facts: Facts) -> list[Finding]:
+    if not (relatives := list(draft_catalogue.list_relatives(facts).items())[:_MOST_RELATIVES]):
+        return []
+    offers = "; ".join(f"{draft} for {model}" for model, draft in relatives)
+    message = f"A draft was trained for a model of this shape: {offers}. By its name, this is another model."
+    fix = (
+        f"If it is a copy, add: --draft {relatives[0][1]}. "
+        "For a base model or a fine-tune the draft changes no answer, but guesses worse and may slow it down."
+    )
+    return [Finding("note", "related-draft", message, fix)]
