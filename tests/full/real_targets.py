@@ -10,15 +10,16 @@ from real_parser import vllm_parser
 
 
 def list_methods(parser, words, names):
-    from vllm.config.quantization import resolve_quantization_config
+    from vllm.config.quantization import _ONLINE_SHORTHANDS, resolve_quantization_config
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     arguments = parser.parse_args(words)
-    options = arguments.quantization_config
-    config = OnlineQuantizationConfig(resolve_quantization_config(arguments.quantization, options or {}))
+    # A name that a checkpoint may have too is looked up only once the model proves to be unquantized.
+    resolved = resolve_quantization_config(arguments.quantization, arguments.quantization_config)
+    config = OnlineQuantizationConfig(resolved or _ONLINE_SHORTHANDS[arguments.quantization])
     config.packed_modules_mapping = {
         "qkv_proj": ["q_proj", "k_proj", "v_proj"],
         "gate_up_proj": ["gate_proj", "up_proj"],

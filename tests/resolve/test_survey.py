@@ -56,7 +56,9 @@ def family(hub, tmp_path):
 
     def publish(repo, *tags, downloads=1, scheme="bf16", **changes):
         config = wide | changes | ({"quantization_config": checkpoints.nvfp4()} if scheme == "nvfp4" else {})
-        folder = checkpoints.write(tmp_path / "published" / repo, tensors=checkpoints.tensors_of(config, scheme), **config)
+        folder = checkpoints.write(
+            tmp_path / "published" / repo, tensors=checkpoints.tensors_of(config, scheme), **config
+        )
         hub.publish(repo, folder)
         hub.cards[repo] = {"tags": list(tags), "downloads": downloads}
 
