@@ -160,7 +160,6 @@ class Checkpoint:
     model_type: str
     task: Task
     is_encoder: bool = field(default=False, kw_only=True)  # it caches nothing
-    pooling: str | None = field(default=None, kw_only=True)  # how an embedder was trained to make one vector
     shape: Shape
     weights: Weights
     quantization: Quantization

@@ -18,7 +18,6 @@ class Abilities(Struct, frozen=True):
     sized_pool: bool = True  # its KV cache can be held to a share of the memory
     builds_kernels: bool = True  # it compiles or downloads code as it starts
     pools_encoders: bool = False  # it keeps a KV pool even for a model that caches nothing
-    reads_pooling: bool = True  # it makes an embedder's vector as the checkpoint's 1_Pooling/config.json says
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import click
 
 from sparkserve.cli import output
 from sparkserve.core.command import Command
-from sparkserve.core.plan import Decision, Plan
+from sparkserve.core.plan import Decision, Plan, Verdict
 from sparkserve.core.settings import SETTING_NAMES
 from sparkserve.core.units import size
 from sparkserve.resolve import speeds
@@ -20,7 +20,7 @@ _ORDER = ("engine", "task", *SETTING_NAMES)
 
 def summarize_plan(plan: Plan) -> Iterator[str]:
     facts, memory, gpus = plan.facts, plan.memory, plan.settings.gpus
-    verdict = click.style(plan.verdict, fg=_VERDICT_COLOURS[plan.verdict], bold=True)
+    verdict = format_verdict(plan.verdict)
     machine = f"{gpus} x {facts.machine.name}" if gpus > 1 else facts.machine.name
     yield f"{verdict}: {output.sanitize(facts.checkpoint.snapshot.label)} on {machine} with {facts.engine_label}"
     yield from _draw_memory_bar(plan)
@@ -30,6 +30,10 @@ def summarize_plan(plan: Plan) -> Iterator[str]:
     yield f"  {held}."
     if pace := _describe_speed(plan):
         yield from output.hang_text("  ", pace)
+
+
+def format_verdict(verdict: Verdict) -> str:
+    return click.style(verdict, fg=_VERDICT_COLOURS[verdict], bold=True)
 
 
 def format_rate(tok_s: float) -> str:

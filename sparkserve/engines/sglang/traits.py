@@ -10,7 +10,7 @@ from sparkserve.engines.sglang.sleep import find_sleep_method
 
 TRAITS = Traits(
     family="sglang",
-    abilities=Abilities(pools_encoders=True, reads_pooling=False),
+    abilities=Abilities(pools_encoders=True),
     flags=replace(USUAL_FLAGS, draft_revision="--speculative-draft-model-revision"),
     # It reads many variables where it needs them, so its table cannot list them all.
     variables=VariableNames(
