@@ -1,7 +1,7 @@
 """The options that commands share. Their values stay text here; `Options.parse` reads and checks them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import click
@@ -10,6 +10,21 @@ from sparkserve.cli import completion
 from sparkserve.core.options import DECLARATIONS, Group, spell_flag
 
 F = TypeVar("F", bound=Callable[..., Any])
+_PLANNING: tuple[Group, ...] = ("wishes", "server", "engine", "machine", "spread", "offline")
+_ADDRESS = ("name", "aliases", "host", "port")
+_SIZING = (
+    "context",
+    "users",
+    "memory",
+    "quantize",
+    "text_only",
+    "trust_remote_code",
+    "task",
+    "total_memory",
+    "free_memory",
+    "gpus",
+    "nodes",
+)
 _COMPLETERS = {"hardware": completion.complete_hardware, "engine": completion.complete_plugin("engines")}
 
 
@@ -65,19 +80,23 @@ def combine_decorators(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def declare_options(*groups: Group) -> Callable[[Any], Any]:
-    """The options of these groups, as core/options.py declares them."""
+def declare_options(*groups: Group, hidden: Collection[str] = ()) -> Callable[[Any], Any]:
+    """The options of these groups, as core/options.py declares them.
+
+    The `hidden` ones mean nothing to the command, which still takes them, so that old scripts keep working.
+    """
     names = (name for group in groups for name, declaration in DECLARATIONS.items() if declaration.group == group)
-    return combine_decorators(*map(_build_option, names))
+    return combine_decorators(*(_build_option(name, name in hidden) for name in names))
 
 
-def _build_option(name: str) -> Callable[[Any], Any]:
+def _build_option(name: str, hidden: bool) -> Callable[[Any], Any]:
     declaration = DECLARATIONS[name]
     return click.option(
         spell_flag(name),
         name,
         metavar=declaration.metavar or None,
         help=declaration.help,
+        hidden=hidden,
         is_flag=declaration.form == "switch" or None,
         multiple=declaration.form in ("names", "variables", "named paths"),
         callback=_parse_variables if declaration.form == "variables" else None,
@@ -104,4 +123,6 @@ variables = declare_options("env")
 machine = declare_options("machine")
 swapping = declare_options("swapping")
 where = declare_options("engine", "machine", "spread", "offline")
-planning = combine_decorators(declare_options("wishes", "server"), where)
+planning = declare_options(*_PLANNING)
+judging = declare_options(*_PLANNING, hidden=_ADDRESS)
+fetching = declare_options(*_PLANNING, hidden=(*_ADDRESS, *_SIZING))

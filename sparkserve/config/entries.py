@@ -24,6 +24,14 @@ def list_names() -> list[str]:
     return list(config.load().models)
 
 
+def choose_names(named: Sequence[str]) -> Sequence[str]:
+    """A command that is given no MODEL takes every entry."""
+    if not (names := named or list_names()):
+        message = f"No model was named, and there is none in {config.locate_file()}."
+        raise InputError(message, "Name one, or add one with: sparkserve add MODEL", code="no-models")
+    return names
+
+
 def resolve_model(model: str, values: Mapping[str, Any]) -> tuple[str, Options]:
     """The folder or repo that `model` stands for, and its options: the defaults, its entry, then `values`."""
     found = config.load()

@@ -164,6 +164,9 @@ class Options(Wishes):
     name: str | None = _declare(
         "server", "text", "NAME", "The name of the server, and of the model in its API.", _read_name, per_model=True
     )
+    aliases: tuple[str, ...] = _declare(
+        "server", "names", "NAME", "Another name for the model.", _read_names, flag="--alias", per_model=True
+    )
     host: str | None = _declare("server", "text", "ADDRESS", "Where to listen. By default, 127.0.0.1.")
     port: int | None = _declare(
         "server", "number", "PORT", "By default, the first free one from 8000.", _make_count_reader(65535)
@@ -191,16 +194,6 @@ class Options(Wishes):
         "SECONDS",
         "With `serve` or llama-swap: unload the model after this long idle.",
         _make_count_reader(10**8, least=0),
-        guarded=False,
-    )
-    aliases: tuple[str, ...] = _declare(
-        "swapping",
-        "names",
-        "NAME",
-        "With `serve` or llama-swap: another name for the model.",
-        _read_names,
-        flag="--alias",
-        per_model=True,
         guarded=False,
     )
     resident: bool = _declare(

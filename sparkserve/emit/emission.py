@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.planned import IDLE, PlannedModel
-from sparkserve.emit import serve_command, systemd, targets, writing
+from sparkserve.emit import installed_units, serve_command, systemd, targets, writing
 from sparkserve.emit.job import Job
 from sparkserve.emit.targets import Target
 from sparkserve.emit.writing import Written
@@ -43,7 +43,7 @@ class EmitOptions:
 @dataclass(frozen=True)
 class Emission:
     target: str
-    models: Sequence[PlannedModel]
+    models: Sequence[PlannedModel]  # last, those that were left out for their verdict
     texts: Mapping[str, str]  # by file name
     written: Sequence[Written]  # none where the texts are to be printed
     next_steps: Sequence[str]
@@ -56,23 +56,30 @@ def emit_models(name: str, model_names: Sequence[str], values: Mapping[str, Any]
     _check_options(name, how)
     prepare = _prepare_gateway if how.serve or how.sleep else _prepare_servers
     planned, job, notes = prepare(target, model_names, values, how)
-    models = planned.models
-    texts = target.emit(job)
+    models, texts = planned.models, target.emit(job)
+    if how.install:
+        installed = installed_units.list_installed(system=how.system)
+        texts, rivalries = installed_units.emit_among(job, installed, models[0].plan.facts.machine)
+        notes += rivalries
     _require_no_entry_lost(planned, texts, job, how)
-    written, steps = _write_texts(texts, job, how), systemd.list_next_steps(job) if how.install else []
+    written = _write_texts(texts, job, how)
+    steps = systemd.list_next_steps(job, [each.path.name for each in written if each.backup]) if how.install else []
     # `prune` spares what these name. Printed text is followed too, where the shell sends it to a file.
     ledger.note_files("emitted", [each.path for each in written] or [Path("/dev/stdout")])
     findings = by_weight([*planned.findings, *lineup.gather_findings(models), *notes])
-    return Emission(name, models, texts, written, steps, findings, planned.exit_code)
+    return Emission(name, [*models, *planned.misfits], texts, written, steps, findings, planned.exit_code)
 
 
 def _prepare_servers(
     target: Target, names: Sequence[str], values: Mapping[str, Any], how: EmitOptions
 ) -> tuple[lineup.Lineup, Job, list[Finding]]:
-    planned = target.plan_models(names, values, at_once=how.together)
+    planned = target.plan_models(names, values, at_once=how.together, force=how.force)
     if how.install and nodes.count_nodes(planned.models[0].plan) > 1:
         raise InputError("--install is for one machine.", "Write the units with -o FOLDER, and copy each to its node.")
     lineup.require_fit(planned.models, force=how.force)
+    if how.install:
+        installed = installed_units.list_installed(system=how.system)
+        planned = replace(planned, models=installed_units.settle_ports(planned.models, installed))
     return planned, *target.build_job(planned.models, at_once=how.together, guard=how.guard, system=how.system)
 
 
@@ -109,6 +116,8 @@ def _require_no_entry_lost(planned: lineup.Lineup, texts: Mapping[str, str], job
     place, own = Path(os.path.expanduser(how.place)), {server.slug for server in job.servers}  # noqa: PTH111 (never raises)
     shared = [place / name for name in texts if Path(name).stem.removeprefix("sparkserve-") not in own]
     if old := next((path for path in (place, *shared) if path.is_file()), None):
+        if planned.misfits:
+            raise lineup.DoesNotFit([*planned.models, *planned.misfits])
         faults = " ".join(f"{name} cannot be planned: {error.message}" for name, error in planned.faults.items())
         fix = "Or name the models to write, give -o a new file, or for llama-swap use --merge, which keeps old entries."
         first = next(iter(planned.faults.values()))
@@ -119,5 +128,5 @@ def _write_texts(texts: Mapping[str, str], job: Job, how: EmitOptions) -> list[W
     if how.merge:
         return [writing.merge_file(texts["llama-swap.yaml"], how.merge)]
     if how.install:
-        return writing.write_files(texts, f"{systemd.locate_unit_folder(job)}/")
+        return writing.write_files(texts, f"{systemd.locate_unit_folder(system=job.system)}/")
     return writing.write_files(texts, how.place) if how.place and how.place != "-" else []

@@ -14,7 +14,7 @@ from sparkserve.emit.job import Job, Server
 from sparkserve.emit.up_command import locate_program, spell_option
 from sparkserve.placement import containers, environment, sites
 from sparkserve.resolve.seating.seats import Seat, Seating
-from sparkserve.store import config
+from sparkserve.store import config, config_search
 
 _BEHIND_LLAMA_SWAP_PORT = 5799  # just below those that llama-swap gives out
 _STOP_SECONDS = containers.STOP_SECONDS + 30
@@ -53,10 +53,12 @@ def _describe_gateway(names: Sequence[str], values: Mapping[str, Any], port: int
         for name in ("port", *sorted(given.keys() - {"port"}))
         for word in spell_option(name, getattr(options, name))
     ]
-    # The config, and any relative path in the command, are found from this folder.
+    # Any relative path in the command starts from this folder.
     argv = ("/usr/bin/env", "-C", str(Path.cwd()), *locate_program(), "serve", *names, *words)
     url = url_for(options.host or LOOPBACK, options.port or port)
     env = {"HF_HUB_CACHE": str(cache.locate_root())}
+    if (path := config.locate_file()).exists():  # so that another one cannot come to lie nearer
+        env[config_search.VARIABLE] = str(path)
     return Server(
         "gateway",
         "gateway",

@@ -9,7 +9,7 @@ from sparkserve.core.command import Site, is_loopback
 from sparkserve.core.engine import list_key_variables
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
-from sparkserve.core.plan import Plan
+from sparkserve.core.plan import Decision, Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import size
 from sparkserve.emit import quoting, up_command
@@ -22,6 +22,7 @@ HEAD_VARIABLE = "SPARKSERVE_HEAD"
 _HEAD = "\0\0"  # likewise, for the first node's address
 _Secrets = dict[tuple[str, str], str]  # the variable, by the flag as typed and its value
 _MOST_SEQUENCES = 256
+_LONGEST_VALUE = 40
 _HOST = re.compile(r"[\w.:-]+", re.ASCII)
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -153,5 +154,14 @@ def _explain_plan(plan: Plan, image: str | None) -> Iterator[str]:
     reasons: dict[str, list[str]] = {}
     for decision in plan.decisions:
         if decision.setting != "engine":  # how the engine was found depends on the shell
-            reasons.setdefault(decision.why, []).append(decision.setting)
+            reasons.setdefault(decision.why, []).append(_name_decision(decision))
     yield from (f"{', '.join(settings)}: {why}" for why, settings in reasons.items())
+
+
+def _name_decision(decision: Decision) -> str:
+    """With its value, unless that is a path, a table or a long text, which the command itself shows better."""
+    value = decision.value
+    if value is None or isinstance(value, bool):
+        value = "on" if value else "off"
+    is_short = isinstance(value, str | int | float) and len(str(value)) <= _LONGEST_VALUE and "/" not in str(value)
+    return f"{decision.setting} {value}" if is_short else decision.setting

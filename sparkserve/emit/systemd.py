@@ -4,19 +4,29 @@ import getpass
 import os
 import re
 import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.catalog import templates
 from sparkserve.emit import quoting
-from sparkserve.emit.job import Job, Server, Variable
+from sparkserve.emit.job import Job, Variable
 
 _PLAIN = re.compile(r"[\w@+=:,./-]+", re.ASCII)
 _BAD_PROGRAM = re.compile(r"""["'\\$\x00-\x1f\x7f]""")  # systemd refuses these in a program's path, even quoted
 
 
-def emit(job: Job) -> dict[str, str]:
-    units = [_name_unit(server) for server in job.servers]
+@dataclass(frozen=True)
+class Rivals:
+    """The installed units, outside its own job, that a unit cannot run beside."""
+
+    units: tuple[str, ...] = ()
+    earlier: tuple[str, ...] = ()  # those of them that it is ordered after
+
+
+def emit(job: Job, rivals: Mapping[str, Rivals] | None = None) -> dict[str, str]:
+    units = [name_unit(server.slug) for server in job.servers]
     return {
         unit: templates.render(
             "systemd.service",
@@ -26,6 +36,7 @@ def emit(job: Job) -> dict[str, str]:
             unit=unit,
             earlier=units[:number],
             others=[other for other in units if other != unit],
+            rivals=(rivals or {}).get(unit, Rivals()),
             user=_find_user(),
             env=quoting.add_path(server),
             start=quoting.lay_out_rows(_make_startable(quoting.make_absolute(server.argv, server)), _quote_word),
@@ -35,20 +46,21 @@ def emit(job: Job) -> dict[str, str]:
     }
 
 
-def locate_unit_folder(job: Job) -> Path:
-    return Path("/etc/systemd/system") if job.system else disk.locate_config_folder().parent / "systemd" / "user"
+def locate_unit_folder(*, system: bool) -> Path:
+    return Path("/etc/systemd/system") if system else disk.locate_config_folder().parent / "systemd" / "user"
 
 
-def list_next_steps(job: Job) -> list[str]:
-    """Models that are each sized to run alone cannot all be enabled."""
+def list_next_steps(job: Job, changed: Sequence[str]) -> list[str]:
+    """Models that are each sized to run alone cannot all be enabled, so a changed unit is restarted only if it runs."""
     control = "sudo systemctl" if job.system else "systemctl --user"
-    units = [_name_unit(server) for server in (job.servers if job.together else job.servers[:1])]
+    units = [name_unit(server.slug) for server in (job.servers if job.together else job.servers[:1])]
     linger = [] if job.system else [f"loginctl enable-linger {shlex.quote(_find_user())}"]
-    return [f"{control} daemon-reload", f"{control} enable --now {' '.join(units)}", *linger]
+    restart = [f"{control} try-restart {' '.join(changed)}"] if changed else []
+    return [f"{control} daemon-reload", *restart, f"{control} enable --now {' '.join(units)}", *linger]
 
 
-def _name_unit(server: Server) -> str:
-    return f"sparkserve-{server.slug}.service"
+def name_unit(slug: str) -> str:
+    return f"sparkserve-{slug}.service"
 
 
 def _find_user() -> str:

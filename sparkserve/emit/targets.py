@@ -35,8 +35,12 @@ class Target:
     def _on_demand(self) -> bool:
         return getattr(self.emitter, "ON_DEMAND", False)
 
-    def plan_models(self, names: Sequence[str], values: Mapping[str, Any], *, at_once: bool) -> lineup.Lineup:
+    def plan_models(
+        self, names: Sequence[str], values: Mapping[str, Any], *, at_once: bool, force: bool
+    ) -> lineup.Lineup:
         alone = lineup.plan_entries(names, values, IDLE, contained=hasattr(self.emitter, "CONTAINER"))
+        if not (names or at_once or force):
+            alone = lineup.leave_out_misfits(alone)
         return replace(alone, models=self._share_memory(alone.models, at_once))
 
     def _share_memory(self, models: list[PlannedModel], at_once: bool) -> list[PlannedModel]:

@@ -18,12 +18,14 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE
-from sparkserve.pinning import selection
+from sparkserve.pinning import aftermath, selection
 from sparkserve.pinning.selection import Outcome, Role, SelectedModel
-from sparkserve.resolve import drafts, machines, plans
+from sparkserve.resolve import drafts, machines, pinned_engines, plans
 from sparkserve.resolve.snapshots import pinned, unpinned
 from sparkserve.resolve.snapshots.pinned import Resolved
 from sparkserve.store import config, pins
+
+_LOSS = "smaller-plan"
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,20 @@ class Update:
     saved_to: Path | None = None
 
     @property
+    def losses(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.code == _LOSS]
+
+    @property
     def is_safe(self) -> bool:
         sound = all(finding.level != "error" for finding in self.findings)
         return sound and all(plan.verdict != "no" for plan in self.plans.values())
+
+
+@dataclass(frozen=True)
+class Pinning:
+    outcomes: Sequence[Outcome[Update]]
+    path: Path
+    engines: Mapping[str, str]  # the releases that were newly pinned, by the engine's name
 
 
 def find_updates(names: Sequence[str], values: Mapping[str, Any]) -> list[Outcome[Update]]:
@@ -62,14 +75,24 @@ def find_updates(names: Sequence[str], values: Mapping[str, Any]) -> list[Outcom
     return _prepare_updates(selection.select_models(names, values, movable), values, move=True)
 
 
-def pin_models(names: Sequence[str], values: Mapping[str, Any], *, move: bool, force: bool) -> list[Outcome[Update]]:
+def pin_models(
+    names: Sequence[str],
+    values: Mapping[str, Any],
+    *,
+    move: bool,
+    force: bool,
+    confirm: Callable[[Sequence[Update]], bool] | None = None,
+) -> Pinning:
     """Pin each where `up` would serve it; with `move`, at the Hub's commit or the one typed after its name.
 
-    A move that is not safe is not saved, unless it is forced.
+    A move that is not safe is not saved, unless it is forced. `confirm` is asked about those that cost something.
     """
     locked = pins.list_movable(pins.locate_lock())
     others = [] if entries.list_names() else locked or pins.list_movable(pins.locate_remembered())
-    outcomes = _prepare_updates(selection.select_models(names, values, others), values if move else {}, move=move)
+    subjects = selection.select_models(names, values, others)
+    outcomes = _prepare_updates(subjects, values if move else {}, move=move)
+    if confirm:
+        outcomes = _ask_about_losses(outcomes, confirm)
     updates = {each.name: each.result for each in outcomes if each.result and (each.result.is_safe or force)}
     changes = {pins.make_key(step.repo): step.new.pin for update in updates.values() for step in update.steps}
     path = _locate_pins(move)
@@ -77,7 +100,26 @@ def pin_models(names: Sequence[str], values: Mapping[str, Any], *, move: bool, f
     outcomes = [_confirm_update(updates[each.name], after, path) if each.name in updates else each for each in outcomes]
     if len(outcomes) == 1 and outcomes[0].error:
         raise outcomes[0].error
-    return outcomes
+    done = {each.name for each in outcomes if not each.error and (not each.result or each.result.saved_to)}
+    return Pinning(outcomes, path, _lock_engines([each for each in subjects if each.name in done], path))
+
+
+def _ask_about_losses(
+    outcomes: list[Outcome[Update]], confirm: Callable[[Sequence[Update]], bool]
+) -> list[Outcome[Update]]:
+    costly = {each.name: each.result for each in outcomes if each.result and each.result.is_safe and each.result.losses}
+    if not costly or confirm([*costly.values()]):
+        return outcomes
+    declined = SparkserveError("The pin stays where it was.", "", code="declined")
+    return [Outcome(each.name, error=declined) if each.name in costly else each for each in outcomes]
+
+
+def _lock_engines(subjects: Sequence[SelectedModel], path: Path) -> dict[str, str]:
+    if path != pins.locate_lock() or all(pinned_engines.names_release(each.options) for each in subjects):
+        return {}
+    return {
+        name: pin.release for name, pin in pinned_engines.lock_releases(machines.describe_machine(Options())).items()
+    }
 
 
 def _locate_pins(move: bool) -> Path:
@@ -96,7 +138,21 @@ def _confirm_update(update: Update, saved: Mapping[str, pins.Pin], path: Path) -
                 f"To move it, run: sparkserve pin --update {name}",
             )
             return Outcome(name, error=InputError(message, fix, code="already-pinned"))
-    return Outcome(name, replace(update, saved_to=path))
+    return Outcome(name, replace(update, saved_to=path, findings=tuple(_list_findings_after_move(update))))
+
+
+def _list_findings_after_move(update: Update) -> Iterator[Finding]:
+    name = update.subject.name.partition("@")[0]
+    moved = {step.role: (step.old, step.new) for step in update.steps if step.old and step.moves}
+    back = (
+        shlex.join(["sparkserve", "pin", "--update", f"{name}@{moved['model'][0].commit[:7]}"])
+        if "model" in moved
+        else ""
+    )
+    for finding in update.findings:
+        yield replace(finding, fix=f"The way back is: {back}") if finding.code == _LOSS and back else finding
+    for old, new in moved.values():
+        yield from aftermath.list_next_steps(name, old, new)
 
 
 def _prepare_updates(
@@ -182,10 +238,7 @@ def _find_losses(subject: SelectedModel, olds: Mapping[str, Resolved], new: Plan
             lost.append("it loses its draft")
         if lost and "no" not in (old.verdict, new.verdict):
             message = f"At the new revision {subject.name} fits, but {' and '.join(lost)}."
-            commit = old.facts.checkpoint.snapshot.commit or ""
-            back = shlex.join(["sparkserve", "pin", "--update", f"{subject.name.partition('@')[0]}@{commit[:7]}"])
-            has_moved = commit and commit != new.facts.checkpoint.snapshot.commit
-            yield Finding("warning", "smaller-plan", message, f"The way back is: {back}" if has_moved else "")
+            yield Finding("warning", _LOSS, message)
 
 
 def _plan_at_commits(subject: SelectedModel, moves: Mapping[str, Resolved]) -> Plan:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sparkserve.core.plan import Decision, Facts, Memory, Request
 from sparkserve.core.settings import Settings
-from sparkserve.core.units import GIB, MIB, round_up, size
+from sparkserve.core.units import GIB, MIB, plural, round_up, size
 from sparkserve.planning import tasks
 
 POLICY = "default policy"
@@ -15,6 +15,9 @@ TYPICAL_USERS = 4
 _DISCRETE_SHARE = 0.92
 _DISCRETE_MOST = 0.95
 UNIFIED_SHARE = 0.85
+# Such a request is over once it has been read, so the pool holds only the longest one and the batch in hand.
+_ONE_PASS_TASKS = ("embed", "rerank", "classify")
+_TYPICAL_BATCH = 8192
 _POOL_SLACK = 1.25
 _COMPILER_BYTES = 6 * GIB
 
@@ -26,6 +29,9 @@ def size_wanted_pool(facts: Facts, request: Request, effective: Settings, memory
     sequences = (effective.sequences or 1) * memory.sequence_bytes
     if request.users:
         return request.users * memory.request_bytes
+    if facts.checkpoint.task in _ONE_PASS_TASKS:
+        context = effective.context or 1
+        return memory.request_bytes * (context + (effective.batched_tokens or _TYPICAL_BATCH)) // context
     is_capped = not facts.machine.gpus or facts.checkpoint.task != "generate"
     context = min(TYPICAL_CONTEXT, effective.context or 1) if is_capped else TYPICAL_CONTEXT
     typical = tasks.estimate_memory(facts, replace(effective, context=context), 0).request_bytes
@@ -55,8 +61,7 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
         (machine.shares_host_memory or is_encoder) and request.memory is None and need - probe.outside_bytes < limit
     )
     if modest:
-        reason = "an encoder has no KV cache" if is_encoder else "the host shares it"
-        why = f"Only what it needs, {size(need)}, since {reason}."
+        why = _explain_need(facts, request)
 
     if not machine.gpus:
         pool = min(limit, need if modest else limit) - fixed + probe.outside_bytes
@@ -70,6 +75,19 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
         steps = min(steps, math.ceil((need - probe.outside_bytes) / base * scale))
     fraction = min(max(steps, 1), scale) / scale
     return Decision("memory_fraction", fraction, f"{why} A fraction of {engine.fraction_of}.", POLICY)
+
+
+def _explain_need(facts: Facts, request: Request) -> str:
+    """It gives no size, since the share is rounded after this."""
+    if facts.checkpoint.is_encoder:
+        return "Only what it needs, since an encoder has no KV cache."
+    if request.users:
+        load = plural(request.users, "full request")
+    elif facts.checkpoint.task in _ONE_PASS_TASKS:
+        load = "one full request and a batch"
+    else:
+        load = f"one full request or {TYPICAL_USERS} typical ones"
+    return f"Only what it needs for {load}, with a margin, since the host shares it."
 
 
 def limit_compilers(facts: Facts, memory: Memory) -> Decision:

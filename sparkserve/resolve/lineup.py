@@ -14,6 +14,7 @@ from sparkserve.core.planned import AS_IT_IS, Conditions, PlannedModel
 from sparkserve.engines.installed import images
 from sparkserve.hardware import named
 from sparkserve.placement import nodes
+from sparkserve.planning import fit
 from sparkserve.resolve import machines, plans
 
 _UNSHARED = ("name", "aliases", "lora")
@@ -34,6 +35,7 @@ class DoesNotFit(SparkserveError):
 class Lineup:
     models: list[PlannedModel]
     faults: Mapping[str, SparkserveError] = field(default_factory=dict)  # by the name of an entry that has no plan
+    misfits: Sequence[PlannedModel] = ()  # those among the faults that have a plan, whose verdict is no
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -51,7 +53,7 @@ def plan_models(
 
     With `contained`, one that names no image gets the image of the hardware profile.
     """
-    models = [_plan_entry(name, values, conditions, contained) for name in _list_names(names, values)]
+    models = [_plan_entry(name, values, conditions, contained) for name in list_names(names, values)]
     _require_own_names(models)
     return models
 
@@ -63,7 +65,7 @@ def plan_entries(
     if names:
         return Lineup(plan_models(names, values, conditions, contained=contained))
     models, faults = [], {}
-    for name in _list_names(names, values):
+    for name in list_names(names, values):
         try:
             models.append(_plan_entry(name, values, conditions, contained))
         except SparkserveError as error:
@@ -74,10 +76,16 @@ def plan_entries(
     return Lineup(models, faults)
 
 
-def _list_names(names: Sequence[str], values: Mapping[str, Any]) -> Sequence[str]:
-    names = names or entries.list_names()
-    if not names:
-        raise InputError("No model was named, and no sparkserve.toml lists any.", "Give a MODEL.", code="no-models")
+def leave_out_misfits(planned: Lineup) -> Lineup:
+    """An entry whose verdict is no becomes a fault like any other, unless none would be left."""
+    kept = [model for model in planned.models if model.plan.verdict != "no"]
+    misfits = [model for model in planned.models if model.plan.verdict == "no"]
+    faults = {**planned.faults, **{model.name: DoesNotFit([model]) for model in misfits}}
+    return Lineup(kept, faults, misfits) if kept else planned
+
+
+def list_names(names: Sequence[str], values: Mapping[str, Any]) -> Sequence[str]:
+    names = entries.choose_names(names)
     if single := next((key for key in _UNSHARED if values.get(key) and len(names) > 1), None):
         fix = f"Give each model its own {single} in sparkserve.toml."
         raise InputError(f"Several models cannot share one {single.removesuffix('es')}.", fix)
@@ -108,7 +116,23 @@ def judge_lineup(models: Sequence[PlannedModel]) -> Verdict:
 
 
 def gather_findings(models: Sequence[PlannedModel]) -> tuple[Finding, ...]:
-    return by_weight(finding for model in models for finding in model.plan.findings)
+    """One that is not about all the models says which it is about."""
+    about: dict[str, list[str]] = {}
+    for model in models:
+        for finding in model.plan.findings:
+            about.setdefault(finding.message, []).append(model.name)
+
+    def name_models(finding: Finding) -> Finding:
+        names = dict.fromkeys(about[finding.message])
+        if (
+            len(names) == len(models)
+            or finding.code == fit.NOT_TOGETHER
+            or finding.message.startswith(f"{', '.join(names)} ")
+        ):
+            return finding
+        return replace(finding, message=f"{', '.join(names)}: {finding.message}")
+
+    return tuple(map(name_models, by_weight(finding for model in models for finding in model.plan.findings)))
 
 
 def require_fit(models: Sequence[PlannedModel], *, force: bool) -> None:

@@ -48,7 +48,7 @@ def test_the_same_input_gives_the_same_bytes_pinned_to_a_commit(cli, cached_repo
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "1")
     assert (first.code, first.out) == (0, cli("emit", target, "acme/tiny", *SPARK).out)
     assert f"snapshots/{consumers.COMMIT}" in first.out
-    assert "# memory_fraction: " in first.out
+    assert "# memory_fraction 0." in first.out
 
 
 def test_llama_swap_entries(cli, two_models):
@@ -233,7 +233,7 @@ def test_a_plan_that_does_not_fit_is_refused_unless_forced(cli, model):
     [
         (["sytemd", "M"], "Did you mean systemd?"),
         (["shell"], "No model was named"),
-        (["shell", "M", "M"], "Two of the models are called tiny"),
+        (["shell", "M", "M"], "Two of the models answer to tiny"),
         (["shell", "M", "--merge", "x"], "only for the llama-swap target"),
         (["docker", "M", "--image=--privileged"], "not the name of an image"),
         (["compose", "M", "--guard"], "cannot be guarded"),

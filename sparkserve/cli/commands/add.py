@@ -5,7 +5,7 @@ import click
 from sparkserve.cli import completion, output, parameters
 from sparkserve.cli.views.additions import format_changes, show_addition
 from sparkserve.config import additions
-from sparkserve.core.errors import InputError
+from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.resolve.addition_checks import check_addition
 from sparkserve.store import config
 
@@ -48,7 +48,7 @@ def command(
     if findings and not (force or yes) and output.can_ask():
         output.print_progress(*output.format_findings(findings), *format_changes(proposed))
         if not output.confirm("Write it all the same?"):
-            raise InputError(f"{proposed.before.path} was left as it is.", "", code="declined")
+            raise SparkserveError(f"{proposed.before.path} was left as it is.", "", code="declined")
         findings = ()
     # Prepared again under the lock, since another command may have changed the file meanwhile.
     show_addition(prepare(config.edit_file(lambda found: prepare(found).after)), findings)

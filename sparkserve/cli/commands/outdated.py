@@ -9,7 +9,7 @@ from sparkserve.pinning import updates
 
 @click.command("outdated")
 @parameters.models
-@parameters.planning
+@parameters.judging
 @parameters.as_json
 def command(models: tuple[str, ...], **values: Any) -> int:
     """Say whether each MODEL has moved upstream, by how much, and whether it would still fit.

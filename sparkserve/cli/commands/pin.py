@@ -2,8 +2,8 @@ from typing import Any
 
 import click
 
-from sparkserve.cli import completion, parameters
-from sparkserve.cli.views.pins import show_pins
+from sparkserve.cli import completion, output, parameters
+from sparkserve.cli.views.pins import confirm_losses, show_pins
 from sparkserve.pinning import updates
 
 
@@ -11,11 +11,14 @@ from sparkserve.pinning import updates
 @click.argument("models", nargs=-1, metavar="[MODEL[@COMMIT]]...", shell_complete=completion.complete_model)
 @click.option("--update", is_flag=True, help="Move pins to what the Hub has now, or to COMMIT.")
 @parameters.force
-@parameters.planning
+@parameters.yes
+@parameters.judging
 @parameters.as_json
-def command(models: tuple[str, ...], update: bool, force: bool, **values: Any) -> int:
+def command(models: tuple[str, ...], update: bool, force: bool, yes: bool, **values: Any) -> int:
     """Write the commit and files of each MODEL and its draft to sparkserve.lock. By default, of every entry.
 
-    A pin moves only with --update, which shows what changed and refuses a revision that does not fit.
+    A pin moves only with --update, which shows what changed and refuses a revision that does not fit. On a terminal
+    it asks before a move that costs context or the draft. The engines' releases are pinned too.
     """
-    return show_pins(updates.pin_models(models, values, move=update, force=force), moved=update)
+    confirm = confirm_losses if output.can_ask() and not (yes or force) else None
+    return show_pins(updates.pin_models(models, values, move=update, force=force, confirm=confirm), moved=update)

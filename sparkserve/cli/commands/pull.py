@@ -10,7 +10,7 @@ from sparkserve.pinning import pull
 
 @click.command("pull")
 @parameters.models
-@parameters.planning
+@parameters.fetching
 @parameters.as_json
 def command(models: tuple[str, ...], **values: Any) -> int:
     """Download each MODEL and its draft as pinned, so that it starts with no network. By default, every entry."""

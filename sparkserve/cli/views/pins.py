@@ -1,63 +1,58 @@
 """Shows what `pin`, `pull` and `outdated` did for each model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from sparkserve.cli import output
 from sparkserve.cli.views.diff import encode_diff, summarize_diff
 from sparkserve.cli.views.plan import EXIT_CODES
+from sparkserve.cli.views.sections import Section, describe_error, show_sections
 from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.plan import find_worst_verdict
 from sparkserve.core.units import size
 from sparkserve.pinning.pull import Pulled
 from sparkserve.pinning.selection import Outcome
-from sparkserve.pinning.updates import Step, Update
+from sparkserve.pinning.updates import Pinning, Step, Update
 
 T = TypeVar("T")
 _VERDICTS = {"fits": "fits", "tight": "is a tight fit on", "no": "does not fit"}
 
 
-@dataclass(frozen=True)
-class _Section:
-    """One model's part of the output."""
-
-    fields: dict[str, Any]
-    lines: Sequence[str] = ()
-    findings: Sequence[Finding] = ()
-    exit_code: int = 0
-
-
 def show_updates(outcomes: Sequence[Outcome[Update]]) -> int:
     """Like the other two, it returns the exit code."""
-    return _show_each(outcomes, _describe_update)
+    return show_sections(_describe_each(outcomes, _describe_update))
 
 
-def show_pins(outcomes: Sequence[Outcome[Update]], *, moved: bool) -> int:
-    return _show_each(outcomes, lambda update: _describe_pin(update, moved))
+def show_pins(pinning: Pinning, *, moved: bool) -> int:
+    lines = [
+        output.sanitize(f"Pinned {name} at {release} in {pinning.path}.") for name, release in pinning.engines.items()
+    ]
+    sections = _describe_each(pinning.outcomes, lambda update: _describe_pin(update, moved))
+    return show_sections(sections, Section({"engines": pinning.engines}, lines))
 
 
 def show_pulls(outcomes: Sequence[Outcome[Pulled]]) -> int:
-    return _show_each(outcomes, _describe_pull)
+    return show_sections(_describe_each(outcomes, _describe_pull))
 
 
-def _show_each(outcomes: Sequence[Outcome[T]], describe: Callable[[T], _Section]) -> int:
-    sections = [describe(each.result) if each.result else _describe_no_result(each) for each in outcomes]
-    output.print_result(
-        {"models": [{"name": each.name, **section.fields} for each, section in zip(outcomes, sections, strict=True)]},
-        [line for section in sections for line in section.lines],
-        by_weight(finding for section in sections for finding in section.findings),
-    )
-    return min((section.exit_code for section in sections if section.exit_code), default=0)
+def confirm_losses(updates: Sequence[Update]) -> bool:
+    lines = dict.fromkeys(line for update in updates for line in _format_update(update))
+    output.print_progress(*lines, *output.format_findings(by_weight(loss for each in updates for loss in each.losses)))
+    return output.confirm(f"Move {', '.join(update.subject.name for update in updates)} all the same?")
 
 
-def _describe_no_result(outcome: Outcome[T]) -> _Section:
-    if error := outcome.error:
-        return _Section({"repos": []}, [], [error.finding(f"{outcome.name}: ")], error.exit_code)
-    return _Section({"repos": []}, [output.sanitize(f"{outcome.name} is a folder, and needs nothing from the Hub.")])
+def _describe_each(outcomes: Sequence[Outcome[T]], describe: Callable[[T], Section]) -> dict[str, Section]:
+    return {each.name: describe(each.result) if each.result else _describe_no_result(each) for each in outcomes}
 
 
-def _describe_pull(pulled: Pulled) -> _Section:
+def _describe_no_result(outcome: Outcome[T]) -> Section:
+    if outcome.error:
+        return describe_error(outcome.name, outcome.error, {"repos": []})
+    return Section({"repos": []}, [output.sanitize(f"{outcome.name} is a folder, and needs nothing from the Hub.")])
+
+
+def _describe_pull(pulled: Pulled) -> Section:
     repos, lines = [], []
     for each in pulled.repos:
         snapshot, total = each.snapshot, sum(file.size for file in each.snapshot.files.values())
@@ -66,26 +61,26 @@ def _describe_pull(pulled: Pulled) -> _Section:
         state = "now" if each.fetched_bytes else "already"
         lines.append(output.sanitize(f"{snapshot.label} is {state} cached ({size(total)})."))
     has_error = any(finding.level == "error" for finding in pulled.findings)
-    return _Section({"repos": repos}, lines, pulled.findings, int(has_error))
+    return Section({"repos": repos}, lines, pulled.findings, int(has_error))
 
 
-def _describe_pin(update: Update, moved: bool) -> _Section:
+def _describe_pin(update: Update, moved: bool) -> Section:
     section, path = _describe_update(update), update.saved_to
     if not path:
         message = f"The new revision of {update.subject.name} does not fit or would not work, so the pin stays."
         fix = "To judge it for another machine, add --hardware. To move it all the same, add --force."
         findings = [Finding("error", "does-not-fit", message, fix), *section.findings]
-        return _Section(section.fields | {"path": None}, section.lines, findings, EXIT_CODES["no"])
+        return Section(section.fields | {"path": None}, section.lines, findings, EXIT_CODES["no"])
     lines = [output.sanitize(f"Pinned {step.repo} at {step.new.commit[:7]} in {path}.") for step in update.steps]
-    return _Section(section.fields | {"path": str(path)}, [*(section.lines if moved else ()), *lines], section.findings)
+    return Section(section.fields | {"path": str(path)}, [*(section.lines if moved else ()), *lines], section.findings)
 
 
-def _describe_update(update: Update) -> _Section:
+def _describe_update(update: Update) -> Section:
     fields = {
         "repos": [_encode_step(step) for step in update.steps],
         "verdict": find_worst_verdict(update.plans.values()) if update.plans else None,
     }
-    return _Section(fields, list(_format_update(update)), [*_list_refusals(update), *update.findings])
+    return Section(fields, list(_format_update(update)), [*_list_refusals(update), *update.findings])
 
 
 def _encode_step(step: Step) -> dict[str, Any]:
