@@ -18,9 +18,9 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE
-from sparkserve.pinning import aftermath, selection
+from sparkserve.pinning import aftermath, draft_pins, selection
 from sparkserve.pinning.selection import Outcome, Role, SelectedModel
-from sparkserve.resolve import drafts, machines, pinned_engines, plans
+from sparkserve.resolve import drafts, machines, origins, pinned_engines, plans
 from sparkserve.resolve.snapshots import pinned, unpinned
 from sparkserve.resolve.snapshots.pinned import Resolved
 from sparkserve.store import config, pins
@@ -67,6 +67,7 @@ class Pinning:
     outcomes: Sequence[Outcome[Update]]
     path: Path
     engines: Mapping[str, str]  # the releases that were newly pinned, by the engine's name
+    findings: Sequence[Finding]  # about the servers that still run what was pinned before
 
 
 def find_updates(names: Sequence[str], values: Mapping[str, Any]) -> list[Outcome[Update]]:
@@ -101,7 +102,8 @@ def pin_models(
     if len(outcomes) == 1 and outcomes[0].error:
         raise outcomes[0].error
     done = {each.name for each in outcomes if not each.error and (not each.result or each.result.saved_to)}
-    return Pinning(outcomes, path, _lock_engines([each for each in subjects if each.name in done], path))
+    engines = _lock_engines([each for each in subjects if each.name in done], path)
+    return Pinning(outcomes, path, engines, origins.list_outdated() if move else ())
 
 
 def _ask_about_losses(
@@ -159,12 +161,13 @@ def _prepare_updates(
     subjects: Sequence[SelectedModel], values: Mapping[str, Any], *, move: bool
 ) -> list[Outcome[Update]]:
     everyone = functools.cache(lambda: selection.select_entries(values))
+    subjects = [draft_pins.choose_draft(subject, anew=move) for subject in subjects]
     return selection.work_on_each(subjects, lambda subject: _prepare_update(subject, everyone, move))
 
 
 def _prepare_update(subject: SelectedModel, list_entries: Callable[[], list[SelectedModel]], move: bool) -> Update:
     steps: list[Step] = []
-    findings: list[Finding] = []
+    findings = list(subject.notes)
     is_aimed = "@" in subject.name and subject.name not in entries.list_names()  # then the draft stays where it is
     for role, repo in subject.repos.items():
         try:
@@ -187,6 +190,7 @@ def _prepare_update(subject: SelectedModel, list_entries: Callable[[], list[Sele
 def _prepare_step(subject: SelectedModel, role: Role, repo: Repo, move: bool) -> Step:
     options, defaults = subject.options, profiles.load_rulebook().config_defaults
     new = pinned.complete_listing(_find_latest(repo, options) if move else pinned.resolve_repo(repo, options), options)
+    new = draft_pins.name_draft(subject, role, new)
     if selection.is_adapter(role):
         adapter.read_adapter(role, new)  # only a sound adapter is pinned
         return Step(role, repo, pinned.find_known(repo), new, move)

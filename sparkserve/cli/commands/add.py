@@ -6,6 +6,7 @@ from sparkserve.cli import completion, output, parameters
 from sparkserve.cli.views.additions import format_changes, show_addition
 from sparkserve.config import additions
 from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.resolve import origins
 from sparkserve.resolve.addition_checks import check_addition
 from sparkserve.store import config
 
@@ -51,4 +52,5 @@ def command(
             raise SparkserveError(f"{proposed.before.path} was left as it is.", "", code="declined")
         findings = ()
     # Prepared again under the lock, since another command may have changed the file meanwhile.
-    show_addition(prepare(config.edit_file(lambda found: prepare(found).after)), findings)
+    added = prepare(config.edit_file(lambda found: prepare(found).after))
+    show_addition(added, [*findings, *origins.list_outdated()])

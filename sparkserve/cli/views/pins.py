@@ -29,7 +29,7 @@ def show_pins(pinning: Pinning, *, moved: bool) -> int:
         output.sanitize(f"Pinned {name} at {release} in {pinning.path}.") for name, release in pinning.engines.items()
     ]
     sections = _describe_each(pinning.outcomes, lambda update: _describe_pin(update, moved))
-    return show_sections(sections, Section({"engines": pinning.engines}, lines))
+    return show_sections(sections, Section({"engines": pinning.engines}, lines, pinning.findings))
 
 
 def show_pulls(outcomes: Sequence[Outcome[Pulled]]) -> int:
