@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sparkserve.checkpoint import files, headers
 from sparkserve.checkpoint.reference import Repo, is_commit
-from sparkserve.core.checkpoint import File, Snapshot
+from sparkserve.core.checkpoint import File, Snapshot, repo_of
 from sparkserve.core.errors import InputError
 
 
@@ -29,6 +29,10 @@ def locate_repo(repo: str) -> Path:
 
 def locate_snapshot(repo: str, commit: str) -> Path:
     return locate_repo(repo) / "snapshots" / commit
+
+
+def list_repos() -> list[str]:
+    return sorted(repo_of(path.name) for path in locate_root().glob("models--*"))
 
 
 def list_commits(repo: str) -> list[str]:

@@ -36,9 +36,9 @@ class _Transfer:
 
 
 def count_bytes_left(snapshot: Snapshot) -> int:
-    blobs = {_locate_blob(snapshot, name): snapshot.files[name].size for name in files.list_missing(snapshot)}
+    blobs = {locate_blob(snapshot, name): snapshot.files[name].size for name in files.list_missing(snapshot)}
     return sum(
-        max(0, total - max(files.measure_length(blob), files.measure_length(_locate_partial(blob)), 0))
+        max(0, total - max(files.measure_length(blob), files.measure_length(locate_partial(blob)), 0))
         for blob, total in blobs.items()
     )
 
@@ -72,6 +72,21 @@ def record_ref(snapshot: Snapshot, repo: Repo) -> None:
             disk.write(ref, snapshot.commit)
 
 
+def locate_blob(snapshot: Snapshot, name: str) -> Path:
+    file = snapshot.files[name]
+    blob_name = str(file.hash) if files.has_hash(file) else disk.digest_key((snapshot.commit, name))
+    return snapshot.folder.parent.parent / "blobs" / blob_name
+
+
+def locate_partial(blob: Path) -> Path:
+    return blob.with_suffix(".incomplete")
+
+
+def locate_lock(repo: str, blob: Path) -> Path:
+    """The same lock that the library takes."""
+    return cache.locate_root() / ".locks" / cache.locate_repo(repo).name / f"{blob.name}.lock"
+
+
 def _run_in_threads(names: list[str], work: Callable[[str, threading.Event], None]) -> None:
     """On daemon threads: an executor would keep Ctrl-C waiting for a stalled stream or another process's lock."""
     waiting, stop = iter(names), threading.Event()
@@ -103,50 +118,39 @@ def _require_space(snapshot: Snapshot) -> None:
     if need + _SPARE_BYTES > free:
         raise SparkserveError(
             f"{snapshot.label} needs {size(need)} more of disk space, and {cache.locate_root()} has {size(free)} free.",
-            "Free some space (hf cache ls lists other models), or point HF_HUB_CACHE at a larger disk.",
+            "Free some space (see sparkserve list, and sparkserve prune), or point HF_HUB_CACHE at a larger disk.",
             code="disk-full",
         )
-
-
-def _locate_blob(snapshot: Snapshot, name: str) -> Path:
-    file = snapshot.files[name]
-    blob_name = str(file.hash) if files.has_hash(file) else disk.digest_key((snapshot.commit, name))
-    return snapshot.folder.parent.parent / "blobs" / blob_name
-
-
-def _locate_partial(blob: Path) -> Path:
-    return blob.with_suffix(".incomplete")
 
 
 def _fetch_file(snapshot: Snapshot, name: str, transfer: _Transfer) -> None:
     import filelock
 
-    blob, link, file = _locate_blob(snapshot, name), snapshot.folder / name, snapshot.files[name]
+    blob, link, file = locate_blob(snapshot, name), snapshot.folder / name, snapshot.files[name]
     if _is_for_library(name, file.size):
         from sparkserve.checkpoint import hub
 
         outages.retry_while_busy(lambda: hub.download(snapshot, name, cache.locate_root()), outages.DOWNLOAD_SECONDS)
         transfer.advance(file.size)
         return
-    # The same lock that the library takes.
-    lock = cache.locate_root() / ".locks" / blob.parent.parent.name / f"{blob.name}.lock"
+    lock = locate_lock(snapshot.name, blob)
     for folder in (blob.parent, link.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(lock):
         _keep_damaged_text(link)
         is_changed = edits.is_editable(name) and blob.is_file() and files.has_wrong_hash(blob, file)
         if is_changed or files.measure_length(blob) != file.size:
-            _receive_file(snapshot, name, _locate_partial(blob), transfer)
+            _receive_file(snapshot, name, locate_partial(blob), transfer)
             if transfer.stop.is_set():
                 return
-            if files.has_wrong_hash(_locate_partial(blob), file):
-                _locate_partial(blob).unlink()
+            if files.has_wrong_hash(locate_partial(blob), file):
+                locate_partial(blob).unlink()
                 message = f"{name} of {snapshot.label} arrived with the wrong hash, and was discarded."
                 raise SparkserveError(
                     message, "Run this again. If it recurs, suspect the proxy or mirror.", code="hash"
                 )
             _detach_edits(blob, name)
-            _locate_partial(blob).replace(blob)
+            locate_partial(blob).replace(blob)
         link.unlink(missing_ok=True)
         link.symlink_to(os.path.relpath(blob, link.parent))
 

@@ -55,3 +55,9 @@ def round_up(value: int, step: int) -> int:
 
 def join_first(names: Sequence[str], most: int = 3) -> str:
     return ", ".join([*names[:most], "..."] if len(names) > most else names)
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit that it fills."""
+    unit, length = next((pair for pair in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= pair[1]), ("s", 1))
+    return f"{max(seconds, 0) // length:.0f} {unit}"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -80,6 +81,27 @@ def explain_pin(facts: Facts, options: Options) -> str | None:
         return None
     where = "by sparkserve.lock" if facts.engine.name in pins.load_engines(pins.locate_lock()) else "on this machine"
     return f"Pinned {where}; `sparkserve engine upgrade` moves it."
+
+
+def find_pin_kind(install: Install) -> Literal["locked", "remembered"] | None:
+    pin = load_pins().get(install.engine)
+    if not pin or pin.release != name_release(install.version):
+        return None
+    return "locked" if install.engine in pins.load_engines(pins.locate_lock()) else "remembered"
+
+
+def explain_unused(engine: Engine, install: Install) -> list[Finding]:
+    """For a release that has just been installed, if pins keep plans away from it."""
+    pinned = load_pins()
+    pin = pinned.get(engine.name)
+    if pin and pin.release != name_release(install.version):
+        fix = f"To see what would change, and to move them, run: {_spell_move(engine, install.version)}"
+        return [Finding("note", "engine-pinned", f"Plans stay on {engine.title} {pin.release}, which is pinned.", fix)]
+    usual = [name for name, each in pinned.items() if not each.on_request]
+    if usual and engine.name not in usual:
+        fix = f'To use it, add --engine {engine.name}, or engine = "{engine.name}" in sparkserve.toml.'
+        return [Finding("note", "engine-pinned", f"Plans stay on {' and '.join(usual)}, as pinned.", fix)]
+    return []
 
 
 def check_pin(facts: Facts, options: Options) -> list[Finding]:

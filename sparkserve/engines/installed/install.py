@@ -43,12 +43,15 @@ def list_default_versions(engine: Engine) -> list[str]:
     return [releases.find_newest(engine), *releases.list_versions(engine)[-2:-1]]
 
 
+def check_version(engine: Engine, version: str) -> str:
+    if not re.fullmatch(r"\d[\w.+]*", version, re.ASCII):
+        fix = f"Give one such as {engine.name}=={releases.find_newest(engine)}."
+        raise InputError(f"{version!r} is not a version.", fix)
+    return version
+
+
 def install_engine(engine: Engine, version: str | None, machine: Machine, say: Say) -> Install:
-    if version and not re.fullmatch(r"\d[\w.+]*", version):
-        raise InputError(
-            f"{version!r} is not a version.", f"Give one such as {engine.name}=={releases.find_newest(engine)}."
-        )
-    version, *fallbacks = [version] if version else list_default_versions(engine)
+    version, *fallbacks = [check_version(engine, version)] if version else list_default_versions(engine)
     try:
         return _install_release(engine, version, machine, say)
     except (_UvFailed, OSError) as error:
@@ -67,6 +70,18 @@ def add_packages(install: Install, names: Sequence[str]) -> None:
     except (_UvFailed, OSError) as error:
         message = f"Could not install {', '.join(names)} beside {install.engine} {install.version}.\n{error}"
         raise SparkserveError(message, "Check the network and the disk.", code="install") from None
+
+
+def is_own(folder: Path) -> bool:
+    """Whether a folder among sparkserve's engines was built by `install_engine`, and not put there by the user."""
+    with contextlib.suppress(OSError):
+        return not folder.is_symlink() and b"relocatable = true" in (folder / "pyvenv.cfg").read_bytes()
+    return False
+
+
+def locate_staging(target: Path) -> Path:
+    """Where an environment lies while it is being built or deleted."""
+    return target.with_name(f".{target.name}")
 
 
 def build_uv_environment() -> dict[str, str]:
@@ -103,7 +118,7 @@ def _require_driver(engine: Engine, version: str, machine: Machine) -> None:
 
 @contextlib.contextmanager
 def _stage_folder(target: Path) -> Iterator[Path]:
-    folder = target.with_name(f".{target.name}")
+    folder = locate_staging(target)
     shutil.rmtree(folder, ignore_errors=True)  # of an install that was killed
     folder.parent.mkdir(parents=True, exist_ok=True)
     try:

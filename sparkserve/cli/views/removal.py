@@ -1,0 +1,79 @@
+"""Shows what `rm`, `prune` and `engine rm` would delete, asks, and says what was done."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sparkserve.cli import output
+from sparkserve.core.finding import Finding
+from sparkserve.core.units import GIB, join_first, size
+from sparkserve.storage.items import Item
+from sparkserve.storage.removal import Kept, Removal
+from sparkserve.store import config
+
+_MOST_SPARED = 3
+
+
+def confirm_deletions(planned: Removal, *, yes: bool) -> bool:
+    """The list is printed first, so that it is there even if the command is interrupted."""
+    if not planned.deletions:
+        return False
+    rows = ((item.kind, item.name, size(item.bytes), item.path) for item in planned.deletions)
+    if not output.wants_json():
+        output.print_result({}, output.format_table(("TO DELETE", "NAME", "FREES", "PATH"), rows), planned.findings)
+    question = f"Delete {'it' if len(planned.deletions) == 1 else 'these'}, and free {_total(planned.deletions)}?"
+    return yes or (output.can_ask() and output.confirm(question))
+
+
+def show_removal(planned: Removal, done: Removal | None) -> None:
+    """`done` is None where no file was deleted."""
+    deleted, kept = done.deletions if done else (), (done or planned).kept
+    fields = {
+        "entries": [{"name": name, "entry": entry} for name, entry in planned.entries.items()],
+        "pins": [{"name": name, "path": str(path)} for path, name in planned.pins],
+        "items": [_encode_item(item) | {"deleted": item in deleted} for item in planned.deletions],
+        "kept": [
+            _encode_item(each.item) | {"used_by": each.users, "spared": each.item.spared or None} for each in kept
+        ],
+        "freed_bytes": sum(item.bytes for item in deleted),
+    }
+    lines = [f"Removed the entry {name} from {config.locate_file()}." for name in planned.entries]
+    lines += [f"Removed the pin of {name} from {path}." for path, name in planned.pins]
+    lines += _format_kept(kept)
+    lines.append(f"Freed {_total(deleted)}." if deleted else "No file was deleted.")
+    shown_already = planned.deletions and not output.wants_json()
+    findings = [*(() if shown_already else planned.findings), *_list_leftovers(deleted)]
+    if planned.deletions and not done:
+        fix = f"Run {'`sparkserve prune`' if planned.entries else 'this again'} on a terminal, or with --yes."
+        findings.append(Finding("note", "not-deleted", f"{_total(planned.deletions)} can be freed.", fix))
+    output.print_result(fields, map(output.sanitize, lines), findings)
+
+
+def _encode_item(item: Item) -> dict[str, Any]:
+    return {"kind": item.kind, "name": item.name, "path": str(item.path), "bytes": item.bytes}
+
+
+def _format_kept(kept: Sequence[Kept]) -> Iterator[str]:
+    """A cache may hold hundreds of other tools' downloads, so beyond a few they are only counted."""
+    for each in kept:
+        if each.users and not each.item.spared:
+            more = f" and {len(each.users) - 1} more" if len(each.users) > 1 else ""
+            yield f"Kept {each.item.name}, for {each.users[0]}{more}."
+    spared = [each.item for each in kept if each.item.spared]
+    if len(spared) > _MOST_SPARED:
+        yield f"Spared {len(spared)} that are not sparkserve's own ({_total(spared)})."
+    else:
+        yield from (f"Spared {item.name}: {item.spared}." for item in spared)
+
+
+def _list_leftovers(deleted: Sequence[Item]) -> Iterator[Finding]:
+    for item in deleted:
+        if item.edits:
+            names = join_first([path.name for path in item.edits])
+            yield Finding("note", "edited", f"Your {names} stays in {item.path}.", "")
+    if (linked := sum(item.shared_bytes for item in deleted if item.kind == "engine")) > GIB / 10:
+        message = f"Another {size(linked)} is shared with uv's cache or with other environments."
+        yield Finding("note", "shared-files", message, "To empty that cache, run: uv cache clean")
+
+
+def _total(items: Sequence[Item]) -> str:
+    return size(sum(item.bytes for item in items))

@@ -1,0 +1,180 @@
+"""Installs another release of an engine beside the pinned one, compares the plans, and moves the pin."""
+
+import contextlib
+import itertools
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sparkserve.checkpoint import adapter
+from sparkserve.core.engine import Engine
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.finding import Finding
+from sparkserve.core.machine import Machine
+from sparkserve.core.options import Options
+from sparkserve.core.plan import Plan
+from sparkserve.core.planned import AS_IT_IS, Conditions, PlannedModel
+from sparkserve.core.release import Install, base_version
+from sparkserve.engines import registry
+from sparkserve.engines.installed import install, releases
+from sparkserve.pinning import selection
+from sparkserve.pinning.selection import SelectedModel
+from sparkserve.placement import sites
+from sparkserve.resolve import engines, machines, origins, pinned_engines, plans
+from sparkserve.store import config, ledger, pins, servers
+from sparkserve.store.pins import EnginePin
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class PlanChange:
+    name: str
+    before: Plan | None = None  # None where it cannot be planned
+    after: Plan | None = None
+    dropped: tuple[str, ...] = ()  # flags with their values, and variables
+    added: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()  # the warnings and errors that are new
+
+    @property
+    def breaks(self) -> bool:
+        return bool(self.before and self.before.verdict != "no" and (not self.after or self.after.verdict == "no"))
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    engine: Engine
+    old: str | None  # None if no release was in use
+    new: str
+    machine: Machine
+    changes: Sequence[PlanChange] = ()
+    old_install: Install | None = None
+
+
+def prepare_upgrade(
+    name: str | None, version: str | None, values: Mapping[str, Any], say: Say, *, undo: bool
+) -> Upgrade:
+    """No pin moves yet. For another machine than this one, nothing is installed."""
+    machine = machines.describe_machine(Options.parse(values))
+    engine = registry.find_engine(name) if name else _choose_engine(machine)
+    pin = pinned_engines.load_pins().get(engine.name)
+    here = [pinned_engines.name_release(each.version) for each in engines.list_suitable(engine, machine)]
+    old = pin.release if pin else next(iter(here), None)
+    if undo and not (version := pin.previous if pin else None):
+        message = f"The pin of {engine.title} has not been moved, so there is nothing to undo."
+        raise InputError(message, f"Name a release: sparkserve engine upgrade {engine.name}==VERSION", code="no-undo")
+    newest = max([*here, releases.find_newest(engine)], key=base_version)
+    new = pinned_engines.name_release(install.check_version(engine, version or newest))
+
+    def is_stay(release: str) -> bool:
+        return old is not None and (release == old if version else base_version(release) <= base_version(old))
+
+    if not is_stay(new) and new not in here and machine.detected:
+        new = _install_release(engine, version, machine, say)
+    if old and is_stay(new):
+        return Upgrade(engine, old, old, machine)
+    changes = [_compare_plans(model, engine, old, new) for model in _select_models(values)]
+    return Upgrade(
+        engine,
+        old,
+        new,
+        machine,
+        changes,
+        pinned_engines.find_install(engine, EnginePin(old), machine) if old else None,
+    )
+
+
+def move_pin(upgrade: Upgrade) -> Path:
+    """In the lock, unless there is neither a lock nor a sparkserve.toml. Returns the file."""
+    engine, machine = upgrade.engine, upgrade.machine
+    if is_locked := _is_in_project():
+        pinned_engines.lock_releases(machine)
+    path = pins.locate_lock() if is_locked else pins.locate_remembered_engines()
+    before = pinned_engines.load_pins().get(engine.name)
+    found = None if is_locked else pinned_engines.find_install(engine, EnginePin(upgrade.new), machine)
+    on_request = before.on_request if before else not engine.traits.abilities.production
+    pin = EnginePin(upgrade.new, upgrade.old, on_request, str(found.executable) if found else None)
+    pins.save_engines(path, {engine.name: pin}, move=True)
+    return path
+
+
+def list_next_steps(upgrade: Upgrade) -> Iterator[Finding]:
+    """Once the pin has moved: what still runs the old release, or names it."""
+    yield from filter(None, map(origins.check_server, servers.list_running()))
+    if not (old := upgrade.old_install):
+        return
+    for path in ledger.list_files("emitted"):
+        with contextlib.suppress(OSError):
+            if bytes(old.executable.parent) in path.read_bytes():
+                message = f"{path} still names {upgrade.engine.title} {upgrade.old}."
+                yield Finding("note", "old-engine", message, "Emit it again.")
+
+
+def _is_in_project() -> bool:
+    return config.locate_file().exists() or pins.locate_lock().exists()
+
+
+def _choose_engine(machine: Machine) -> Engine:
+    first, *others = (engine for engine, _ in pinned_engines.list_choices(Options(), machine, AS_IT_IS))
+    if others:
+        names = " or ".join(engine.name for engine in (first, *others))
+        raise InputError("Plans choose among several engines.", f"Name the one to upgrade: {names}.")
+    return first
+
+
+def _install_release(engine: Engine, version: str | None, machine: Machine, say: Say) -> str:
+    built = pinned_engines.install_beside(engine, version, machine, say)
+    if not engines.suits_machine(engine, built, machine):
+        kind = "a CPU" if built.cpu_only else "an NVIDIA GPU, and none is visible"
+        message = f"{engine.title} {built.version} is installed, but the pin stays: it is a build for {kind}."
+        fix = "Put a build for this machine on PATH, and run this again. To pin for another machine, add --hardware."
+        raise SparkserveError(message, fix, code="no-engine")
+    return pinned_engines.name_release(built.version)
+
+
+def _select_models(values: Mapping[str, Any]) -> list[SelectedModel]:
+    """Every entry; with no entries, every model that is pinned."""
+    if found := selection.select_entries(values):
+        return found
+    pinned = pins.load(pins.locate_lock()) or pins.load(pins.locate_remembered())
+    models = [name for name, pin in pinned.items() if not adapter.is_adapter(pin.files)]
+    return selection.select_models([], values, models) if models else []
+
+
+def _compare_plans(model: SelectedModel, engine: Engine, old: str | None, new: str) -> PlanChange:
+    """On an idle machine, since the model may be running there now."""
+
+    def plan_with(release: str) -> PlannedModel:
+        if model.error:
+            raise model.error
+        return plans.plan_model(model.model, model.options, Conditions(idle=True, releases={engine.name: release}))
+
+    before = None
+    with contextlib.suppress(SparkserveError):
+        before = plan_with(old) if old else None
+    try:
+        after = plan_with(new)
+    except SparkserveError as error:
+        return PlanChange(model.name, before.plan if before else None, findings=(error.finding(level="warning"),))
+    was, now = _list_arguments(before or after), _list_arguments(after)
+    known = {finding.code for finding in before.plan.findings} if before else set()
+    return PlanChange(
+        model.name,
+        before.plan if before else None,
+        after.plan,
+        tuple(each for each in was if each not in now),
+        tuple(each for each in now if each not in was),
+        tuple(each for each in after.plan.findings if each.level != "note" and each.code not in known),
+    )
+
+
+def _list_arguments(model: PlannedModel) -> list[str]:
+    """Each variable, and each flag with its values. The program and the model's path come before the first flag."""
+    command, groups = sites.build_commands([model])[0], list[list[str]]()
+    for word in itertools.dropwhile(lambda word: not word.startswith("--"), command.shown_argv):
+        if word.startswith("--"):
+            groups.append([])
+        groups[-1].append(word)
+    return [*(f"{name}={shlex.quote(value)}" for name, value in command.shown_env.items()), *map(shlex.join, groups)]

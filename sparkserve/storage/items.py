@@ -1,0 +1,28 @@
+"""The things that take room on disk."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Kind = Literal["snapshot", "engine", "compile cache"]
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: Kind
+    name: str
+    path: Path  # with no link in it
+    bytes: int  # what deleting it frees; of one that is spared, its size
+    shared_bytes: int = 0  # what else it holds, which stays because something else has the same files
+    spared: str = ""  # why it is not sparkserve's to delete
+    edits: tuple[Path, ...] = ()  # the user's files in it, which stay
+    owner: str = ""  # a snapshot's repo, or an engine's name
+    version: str = ""  # a snapshot's commit, or an engine's release
+
+
+def measure_folder(folder: Path) -> tuple[int, int]:
+    """The bytes of its own, and those of files that are hard links, as uv makes them into its cache."""
+    found = [Path(parent, name).lstat() for parent, _, names in os.walk(folder) for name in names]
+    shared = sum(each.st_size for each in found if each.st_nlink > 1)
+    return sum(each.st_size for each in found) - shared, shared

@@ -1,0 +1,123 @@
+"""What the entries and pins refer to, in every project that sparkserve has seen."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from sparkserve.checkpoint import cache
+from sparkserve.checkpoint.reference import Repo
+from sparkserve.core.errors import InputError
+from sparkserve.core.options import Options
+from sparkserve.core.release import base_version
+from sparkserve.engines import registry
+from sparkserve.engines.installed import find
+from sparkserve.pinning import selection
+from sparkserve.pinning.selection import SelectedModel
+from sparkserve.resolve import pinned_engines
+from sparkserve.storage.holder import Holder, follow_folder, follow_links, locate_place, settle_folder
+from sparkserve.store import config, ledger, pins
+
+
+def list_holders() -> list[Holder]:
+    """A config or a lock that cannot be read is an error, since it could refer to anything."""
+    configs = _list_present([config.load().path, *ledger.list_files("config")])
+    locks = _list_present([pins.locate_lock(), *map(pins.locate_lock, configs), *ledger.list_files("lock")])
+    try:
+        in_projects = [*(each for path in configs for each in _list_entries(path)), *_list_locked(locks)]
+    except InputError as error:
+        message = f"Nothing was deleted, since sparkserve cannot tell what is in use. {error.message}"
+        raise InputError(message, error.fix, code=error.code) from None
+    return [*in_projects, *_list_remembered(locks)]
+
+
+def list_missing() -> list[Path]:
+    """The configs and locks that were seen once, whose whole folder has been moved, deleted or unmounted since."""
+    seen = [*ledger.list_files("config"), *ledger.list_files("lock")]
+    return sorted({path.parent for path in seen if not os.path.lexists(path.parent)})
+
+
+def _list_present(paths: Iterable[Path]) -> list[Path]:
+    return [path for path in dict.fromkeys(map(settle_folder, paths)) if os.path.lexists(path)]
+
+
+def _list_entries(path: Path) -> list[Holder]:
+    with config.use_file(path):
+        found = config.load()
+        return [_describe_entry(model, found) for model in selection.select_entries({})]
+
+
+def _describe_entry(model: SelectedModel, found: config.ConfigFile) -> Holder:
+    options, lock = model.options, pins.locate_lock()
+    named = [model.model, options.draft, *options.lora.values(), *options.args, *options.env.values()]
+    paths = {folder for repo in model.repos.values() for folder in _locate_snapshots(repo)}
+    paths |= {each for text in named if text and text.startswith("/") for each in follow_folder(Path(text))}
+    paths |= set(follow_links(options.engine_path)) if options.engine_path else set()
+    # Flags can name a repo in ways that only the engine knows, and a broken entry may be repaired.
+    text = repr((found.defaults, found.models[model.name]) if model.error else (options.args, options.env))
+    relied = {locate_place(lock if key in pins.load(lock) else pins.locate_remembered(), key) for key in model.keys}
+    return Holder(
+        "entry",
+        f"the entry {model.name} of {found.path}",
+        locate_place(found.path, model.name),
+        frozenset(paths),
+        frozenset(_list_releases(options)),
+        text,
+        frozenset(relied),
+    )
+
+
+def _locate_snapshots(repo: Repo) -> list[Path]:
+    """The snapshots that a name may mean in this project."""
+    commits = [pin.commit] if (pin := pins.find(repo)) else cache.list_candidates(repo)
+    return [cache.locate_snapshot(repo.id, commit).resolve() for commit in commits]
+
+
+def _list_releases(options: Options) -> Iterator[tuple[str, str]]:
+    if options.image or options.engine_path:
+        return
+    named = (options.engine or "").lower()
+    if options.engine_version:
+        with contextlib.suppress(InputError):
+            for engine in (each for each in registry.load_engines().values() if named in ("", each.name)):
+                for install in find.list_installs(engine):
+                    if base_version(install.version) == base_version(options.engine_version):
+                        yield engine.name, pinned_engines.name_release(install.version)
+        return
+    pinned = pinned_engines.load_pins()
+    usual = [name for name, pin in pinned.items() if not pin.on_request] or list(pinned)
+    yield from ((name, pinned[name].release) for name in ([named] if named else usual) if name in pinned)
+
+
+def _list_locked(locks: Iterable[Path]) -> Iterator[Holder]:
+    for lock in locks:
+        yield from (_describe_pin("pin", f"a pin in {lock}", lock, key) for key in pins.load(lock))
+        for name, pin in pins.load_engines(lock).items():
+            yield Holder("pin", f"a pin in {lock}", releases=frozenset({(name, pin.release)}))
+
+
+def _list_remembered(locks: list[Path]) -> Iterator[Holder]:
+    """Without a pin that a lock has taken over from in every folder where it was used."""
+    path, engine_pins = pins.locate_remembered(), pins.load_engines(pins.locate_remembered_engines())
+    for key in pins.load(path):
+        askers = ledger.read(ledger.Askers, key).locks
+        if not askers or any(key not in pins.load(Path(lock)) for lock in askers):
+            yield _describe_pin("remembered", f"the remembered pin of {key}", path, key)
+    for name, engine in registry.load_engines().items():
+        askers = ledger.read(ledger.Askers, pinned_engines.make_key(name)).locks
+        is_locked = [name in pins.load_engines(Path(lock)) for lock in askers or locks]
+        if name not in engine_pins:
+            first = next(find.list_installs(engine), None)
+            paths = frozenset(follow_links(first.executable) if first else ())
+            yield Holder("default", "plans that have no pin", paths=paths)
+        elif not (is_locked and (all if askers else any)(is_locked)):
+            releases = frozenset({(name, engine_pins[name].release)})
+            yield Holder("remembered", f"the remembered pin of {name}", releases=releases)
+
+
+def _describe_pin(kind: Literal["pin", "remembered"], label: str, path: Path, key: str) -> Holder:
+    pin = pins.load(path)[key]
+    folder = cache.locate_snapshot(key.partition("@")[0], pin.commit).resolve()
+    relied = frozenset({locate_place(path, pin.draft)} if pin.draft else ())
+    return Holder(kind, label, locate_place(path, key), frozenset({folder}), relies_on=relied)
