@@ -35,7 +35,7 @@ class Row:
 
 def survey_models(names: Sequence[str], values: Mapping[str, Any]) -> list[Row]:
     """One that cannot be planned does not stop the others. No names means those of sparkserve.toml."""
-    names = list(dict.fromkeys(lineup._list_names(names, values)))
+    names = list(dict.fromkeys(lineup.list_names(names, values)))
     with ThreadPool(_AT_ONCE) as pool:  # unlike an executor, it does not make Ctrl-C wait for its threads
         rows = pool.map(lambda name: _plan_row(name, values), names, chunksize=1)
     faults = [row.outcome for row in rows if isinstance(row.outcome, SparkserveError)]
