@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.plan import Facts
-from sparkserve.core.rules import DraftTarget, Rulebook
+from sparkserve.core.rules import DraftTarget, KnownDraft, Rulebook
 from sparkserve.planning import flag_checks, rules
 
 # The words of a name that tell how the weights are stored or who stored them, and not how they were trained.
@@ -21,16 +21,19 @@ _PACKAGING = re.compile(
 
 def list_drafts(facts: Facts) -> list[str]:
     """The repos of the drafts that were trained for this very model and may run here, the best first."""
-    checkpoint, rulebook = facts.checkpoint, facts.rulebook
-    named = list_named_targets(rulebook, checkpoint.snapshot.repo)
-    return _list_usable(facts, [*named, *(t for t in _list_like(facts) if _is_same_training(checkpoint, t))])
+    return _list_usable(facts, _list_own(facts))
+
+
+def find_unusable(facts: Facts) -> KnownDraft | None:
+    """For a model that `list_drafts` has nothing for: its best draft for other work or another engine."""
+    return next((draft for target in _list_own(facts) for draft in target.drafts), None)
 
 
 def list_relatives(facts: Facts) -> dict[str, str]:
     """By model, the best draft of each that has this shape. The nearest name comes first."""
     words = set(_split_name(facts.checkpoint.name))
     like = sorted(_list_like(facts), key=lambda target: len(words ^ set(_split_name(target.model))))
-    return {target.model: usable[0] for target in like if (usable := _list_usable(facts, [target]))}
+    return {target.model: (_list_usable(facts, [target]) or [target.drafts[0].repo])[0] for target in like}
 
 
 def suits_plan(facts: Facts, repo: str) -> bool:
@@ -42,6 +45,11 @@ def suits_plan(facts: Facts, repo: str) -> bool:
 def list_named_targets(rulebook: Rulebook, repo: str | None) -> list[DraftTarget]:
     """The entries that give no shape, and so hold for one repo whatever is in it."""
     return [target for target in rulebook.draft_targets if not target.shape and target.model == repo]
+
+
+def _list_own(facts: Facts) -> list[DraftTarget]:
+    named = list_named_targets(facts.rulebook, facts.checkpoint.snapshot.repo)
+    return [*named, *(target for target in _list_like(facts) if _is_same_training(facts.checkpoint, target))]
 
 
 def _list_like(facts: Facts) -> list[DraftTarget]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from msgspec import Struct
+
 from sparkserve.core import draft_config
 from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.finding import Finding
@@ -14,6 +16,11 @@ from sparkserve.planning.budget import POLICY
 LEFT_OUT = "no-draft"  # the code of the note on a trained draft that a plan does not use
 _MOST_USERS = 8
 _MOST_AGENTS = 64  # a look-up still gave 2.6 times on copied code at 64 streams
+
+
+class Objection(Struct, frozen=True):
+    why: str
+    fix: str = ""  # where asking for the draft would not be enough
 
 
 def is_open(facts: Facts, request: Request) -> bool:
@@ -35,28 +42,28 @@ def list_methods(facts: Facts, request: Request, plain: Plan) -> list[str]:
     return list(dict.fromkeys([facts.draft.draft_method, *known] if facts.draft else known))
 
 
-def find_objection(drafted: Plan, plain: Plan, has_room: bool) -> str | None:
+def find_objection(drafted: Plan, plain: Plan, has_room: bool) -> Objection | None:
     """Why a plan is better off without a draft that nobody asked for."""
     facts, method = drafted.facts, drafted.settings.speculation
     if (limit := draft_length.find_draft_limit(facts, method)) and limit < (drafted.effective.context or 0):
-        return f"The draft has a context of only {limit:,} tokens."
+        return Objection(f"The draft has a context of only {limit:,} tokens.")
     if drafted.draft and drafted.draft.own_code and drafted.settings.trust_remote_code:
-        return "The draft brings code of its own, which the engine could run along with the model's."
+        return Objection("The draft brings code of its own, which the engine could run along with the model's.")
     had = {finding.code for finding in plain.findings} | fit.CODES
     if fault := next((each for each in drafted.findings if each.level != "note" and each.code not in had), None):
-        return fault.message
+        return Objection(fault.message, fault.fix if fault.level == "error" else "")
     if facts.workload == "code" and plain.effective.prefix_caching and not drafted.effective.prefix_caching:
-        return f"With a draft, {facts.engine_label} turns off this model's prefix cache, which an agent needs more."
-    return None if has_room else f"There is no room for the {method} draft."
+        return Objection(f"With a draft, {facts.engine_label} turns off the prefix cache, which an agent needs more.")
+    return None if has_room else Objection(f"There is no room for the {method} draft.")
 
 
-def explain_refusals(plan: Plan, refusals: Mapping[str, str]) -> Plan:
+def explain_refusals(plan: Plan, refusals: Mapping[str, Objection]) -> Plan:
     """`refusals` has the reason for each method that was passed over."""
     draft = plan.facts.draft
-    if draft and (why := refusals.get(draft.draft_method)):
-        plan = replace(plan, findings=(*plan.findings, explain_omission(draft.name, why)))
+    if draft and (objection := refusals.get(draft.draft_method)):
+        plan = replace(plan, findings=(*plan.findings, explain_omission(draft.name, objection.why, objection.fix)))
     if refusals and not plan.settings.speculation:
-        why = " ".join(dict.fromkeys(refusals.values()))
+        why = " ".join(dict.fromkeys(each.why for each in refusals.values()))
         plan = replace(plan, decisions=(*plan.decisions, Decision("speculation", "off", why, POLICY)))
     return plan
 

@@ -94,13 +94,13 @@ class _Search(Struct, frozen=True):
 
     def _add_draft(self, point: _Point, plain: Plan) -> Plan:
         """With the first of the drafts that nobody asked for which fits and brings no fault."""
-        refusals: dict[str, str] = {}
+        refusals: dict[str, draft_choice.Objection] = {}
         for method in draft_choice.list_methods(self.facts, self.request, plain):
             drafted = self._fit_draft(replace(point, draft=method))
             has_room = self._suffices(drafted) or (method in LOOKUP_METHODS and fits(drafted))
-            if not (why := draft_choice.find_objection(drafted, plain, has_room)):
+            if not (objection := draft_choice.find_objection(drafted, plain, has_room)):
                 return draft_choice.explain_refusals(drafted, refusals)
-            refusals[method] = why
+            refusals[method] = objection
         return draft_choice.explain_refusals(plain, refusals)
 
     def _fit_draft(self, point: _Point) -> Plan:

@@ -11,9 +11,9 @@ from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Facts, Plan, Request
-from sparkserve.core.rules import Rulebook
+from sparkserve.core.rules import KnownDraft, Rulebook
 from sparkserve.core.units import size
-from sparkserve.planning import draft_catalogue, draft_choice
+from sparkserve.planning import draft_catalogue, draft_choice, rules
 from sparkserve.resolve import drafts
 from sparkserve.resolve.snapshots import pinned, unpinned
 from sparkserve.resolve.snapshots.pinned import Resolved
@@ -44,7 +44,7 @@ def plan_with_known_draft(facts: Facts, request: Request, options: Options, plan
         if made.draft:
             return _add_notes(made, _announce_download(draft))
         refused += [each for each in made.findings if each.code == draft_choice.LEFT_OUT]
-    return _add_notes(plan(facts), [*refused[:1], *unread[:1]] if repos else _tell_of_relatives(facts))
+    return _add_notes(plan(facts), [*refused[:1], *unread[:1]] if repos else _tell_of_others(facts))
 
 
 def find_held(model: Repo, rulebook: Rulebook) -> str | None:
@@ -109,7 +109,17 @@ def _explain_pinned(model: Resolved, repo: str) -> Finding:
     return draft_choice.explain_omission(repo, f"{model.asked} was pinned without it.", fix)
 
 
-def _tell_of_relatives(facts: Facts) -> list[Finding]:
+def _explain_unusable(facts: Facts, draft: KnownDraft) -> Finding:
+    unmet = {key: value for key, value in draft.when.items() if not rules.meets_conditions(facts, {key: value})}
+    wanted = " and ".join(f"the {key} {value}" for key, value in unmet.items())
+    why = f"It is for {wanted}." if wanted else f"{facts.engine_label} has no {draft.method} speculation."
+    return draft_choice.explain_omission(draft.repo, why, f"Where it suits, turn it on with: --draft {draft.repo}")
+
+
+def _tell_of_others(facts: Facts) -> list[Finding]:
+    """Of the drafts that are not for this plan: the model's own, or else those of models with its shape."""
+    if draft := draft_catalogue.find_unusable(facts):
+        return [_explain_unusable(facts, draft)]
     if not (relatives := list(draft_catalogue.list_relatives(facts).items())[:_MOST_RELATIVES]):
         return []
     offers = "; ".join(f"{draft} for {model}" for model, draft in relatives)

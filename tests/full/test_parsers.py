@@ -13,6 +13,7 @@ from sparkserve.engines.installed import releases
 from sparkserve.planning.rules import is_dead
 from support import checkpoints
 from support.adapters import write_adapter
+from support.drafts import FORMATS, write_draft
 
 pytestmark = pytest.mark.full
 
@@ -32,8 +33,13 @@ def matrix(model, tmp_path):
         {"draft": "ngram", "trust_remote_code": True},
         {"draft": str(model("dflash")), "nodes": 2},
     ]
+    workloads = [{"workload": name} for name in ("chat", "code", "batch")]
+    target = checkpoints.MODELS["dense-8b"][0]
+    drafts = [{"workload": "code", "draft": str(write_draft(tmp_path / kind, kind, target))} for kind in FORMATS]
     cases = [*itertools.product([model(name) for name in checkpoints.MODELS if name != "dflash"], HARDWARE, wishes)]
     cases += [(checkpoints.write(tmp_path / name, model_type=name), "h100", {}) for name in FAMILIES]
+    cases += itertools.product([model("dense-8b"), model("hybrid"), model("latent")], ("h100", "dgx-spark"), workloads)
+    cases += [(model("dense-8b"), "h100", draft) for draft in drafts]
     reranker = checkpoints.write(tmp_path / "reranker", architectures=["Qwen3ForCausalLM"], model_type="qwen3")
     adapters = {"plain": write_adapter(tmp_path / "plain"), "comma": write_adapter(tmp_path / "a, b", r=24)}
     cases += [(reranker, "h100", {}), (model(), "h100", {"task": "embed"}), (model(), "h100", {"lora": adapters})]

@@ -61,6 +61,11 @@ def test_a_folder_is_told_of_its_draft_offline(cli, tmp_path, name, code):
     assert "--draft RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3" in result.advice
 
 
+def test_a_draft_for_another_engine_is_named_as_such(cli, tmp_path):
+    result = cli("plan", checkpoints.write(tmp_path / "Llama-3.1-8B-Instruct", "dense-8b"), *on("0.5.23", "sglang"))
+    assert "speculator.eagle3 is left out. It is for the engine vllm." in result.advice
+
+
 @pytest.mark.parametrize("more", [("--draft", "off"), ("--workload", "batch"), ("--users", "32")])
 def test_nothing_is_said_where_no_draft_is_wanted(cli, model, more):
     assert "speculator" not in cli("plan", model("dense-8b"), *on(), *more).out
