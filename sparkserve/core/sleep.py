@@ -30,7 +30,7 @@ FindSleepMethod = Callable[["Plan", int], SleepMethod | None]
 
 
 def has_draft_weights(plan: "Plan") -> bool:
-    return bool(plan.settings.draft_model) or "mtp" in (plan.settings.speculation or "")
+    return bool(plan.settings.draft_model) or any(own in (plan.settings.speculation or "") for own in ("mtp", "dspark"))
 
 
 def has_adapters(plan: "Plan") -> bool:
