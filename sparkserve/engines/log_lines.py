@@ -42,4 +42,10 @@ FEATURES = {
     r"kv[ _-]cache[ _-](?:dtype|quant)|\bfp[48]\w* kv": "kv_cache_dtype",
     r"attention[ _]backend": "attention_backend",
     r"moe[ _](?:runner[ _])?backend": "moe_backend",
+    r"\breasoning\b|think_end": "reasoning_parser",
+    r"tool[ _-](?:call|parser|choice)": "tool_parser",
+    r"\blora\b": "lora",
+    r"load[ _]format": "load_format",
+    r"(?:block|page)[ _]size": "block_size",
+    r"chat[ _]template": "chat_template",
 }

@@ -24,7 +24,7 @@ _NOT_KNOWN = Signature(
     match=(),
     why="The engine ended with this error. Its cause is not known to sparkserve.",
     fix="Search the engine's issue tracker for that line; a newer release may have mended it. "
-    "To rule out your flags, start with: sparkserve up MODEL",
+    "Try without {controls|your own flags}, or start with: sparkserve up MODEL",
     source="",
 )
 
