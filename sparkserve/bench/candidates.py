@@ -29,7 +29,7 @@ def list_offers(plan: Plan, aim: Aim, workload: Workload | None) -> list[tuple[s
     def rank(offer: tuple[str, Any]) -> int:
         if offer[0] not in DRAFT_SETTINGS:
             return 1 if offer[0] == "quantize" else 3
-        if offer[0] == "speculation" and workload == "code":
+        if workload == "code" and not plan.settings.speculation:
             return 0  # where much is copied, a draft gains most, even under load
         return 4 if aim.goal == "throughput" and workload != "code" else 2
 

@@ -1,11 +1,13 @@
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from sparkserve.bench import fidelity, subjects
+from sparkserve.bench import fidelity, measure, subjects
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.fidelity import Reading
+from sparkserve.resolve import plans
 from support.engines import free_port
 
 SMALL = ("--prompt-tokens", 60, "--output-tokens", 4, "--repeats", 1, "--warmup", 0, "--streams", 1, "--fidelity")
@@ -61,3 +63,8 @@ def test_a_baseline_that_is_up_is_read_twice_and_says_so(cli, model, engine, mon
 def test_one_lossless_model_has_nothing_to_be_compared_with(cli, model, engine, children):
     result = cli("bench", model(), "--engine-path", engine, *SMALL, "--json")
     assert (result.code, result.codes, children()) == (2, ["no-baseline"], [])
+
+
+def test_the_baseline_of_a_quantized_plan_is_the_plan_without(baseline):
+    variant = plans.replan(baseline, options=replace(baseline.options, quantize="fp8"))
+    assert measure._plan_without_loss(variant).plan.settings == baseline.plan.settings != variant.plan.settings

@@ -48,7 +48,7 @@ def test_lossy_settings_are_tried_only_when_asked(offers):
     ("words", "first"),
     [
         ((), ["quantize", "speculation"]),
-        (("--workload", "code"), ["speculation", "quantize"]),
+        (("--workload", "code"), ["quantize", "draft_tokens"]),
         (("--workload", "batch"), ["quantize", "kv_cache_dtype"]),
     ],
 )
