@@ -35,6 +35,17 @@ changes |= dict(moe_intermediate_size=131072 // experts, quantization_config=che
 tensors = checkpoints.tensors_of(checkpoints.MODELS["dense-8b"][0] | changes, "nvfp4")
 checkpoints.write(pathlib.Path(sys.argv[1]), "dense-8b", tensors=tensors, shards=experts // 16, **changes)
 """
+WRITE_CACHE = """
+import os, pathlib
+from support import checkpoints
+for number, name in enumerate(sorted(checkpoints.MODELS.keys() - {"dflash"}) * 2):
+    repo = pathlib.Path(os.environ["HF_HUB_CACHE"], f"models--org--{name}-{number}")
+    folder = checkpoints.write(repo / "snapshots" / ("a" * 40), name, template="{{ messages }}")
+    (folder / "tokenizer.json").write_text("{}")
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text("a" * 40)
+    print(f"org/{name}-{number}")
+"""
 
 
 def measure(command, before=lambda: None, runs=RUNS):
@@ -79,9 +90,13 @@ def main(scratch):
     loads, _ = measure([sys.executable, "-c", BARE_LOADS, model])
     first, peak = measure(plan(model), forget)
     once, tenfold = measure(plan(small), forget, 3), measure(plan(large), forget, 3)
+    os.environ["HF_HUB_CACHE"] = str(scratch / "hub")
+    cached = subprocess.check_output([sys.executable, "-c", WRITE_CACHE], cwd=sys.path[0], text=True).split()
+    table, _ = measure([SPARKSERVE, "plan", *cached[:10], "--hardware", "dgx-spark"])
     rows = [
         ("--help, ms", 1000 * measure([SPARKSERVE, "--help"])[0], 1000 * python, 8),
         ("repeated plan, ms", 1000 * measure(plan(model))[0], 1000 * python, 20),
+        ("a table of ten, ms", 1000 * table, 1000, 1),
         ("first plan, ms", 1000 * first, 1000 * loads, 3),
         ("first plan, MB", peak, 250, 1),
         ("ten times the tensors, ms", 1000 * tenfold[0], 1000 * once[0], 10),

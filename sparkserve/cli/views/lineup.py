@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from sparkserve.cli import output
-from sparkserve.cli.views.plan import _VERDICT_COLOURS as VERDICT_COLOURS
-from sparkserve.cli.views.plan import format_command, format_decisions, summarize_plan
+from sparkserve.cli.views.plan import format_command, format_decisions, format_verdict, summarize_plan
 from sparkserve.cli.views.plan_row import PLAN_COLUMNS, format_plan_cells
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
@@ -70,9 +69,7 @@ def _format_lineup(models: Sequence[PlannedModel]) -> Iterator[str]:
 
 def _format_headline(models: Sequence[PlannedModel]) -> str:
     names = output.sanitize(" + ".join(model.name for model in models))
-    verdict = judge_lineup(models)
-    word = click.style(verdict, fg=VERDICT_COLOURS[verdict], bold=True)
-    return f"{word}: {names} on {models[0].plan.facts.machine.name}"
+    return f"{format_verdict(judge_lineup(models))}: {names} on {models[0].plan.facts.machine.name}"
 
 
 def _summarize_lineup(models: Sequence[PlannedModel]) -> Iterator[str]:
