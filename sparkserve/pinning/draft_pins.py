@@ -1,6 +1,7 @@
 """Chooses the trained draft that is pinned and fetched along with a model."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sparkserve.catalog import profiles
@@ -17,10 +18,17 @@ from sparkserve.resolve.snapshots.pinned import Resolved
 from sparkserve.store import pins
 
 
+def choose_drafts(subjects: Sequence[SelectedModel], *, anew: bool) -> list[SelectedModel]:
+    """Entries that name the same repo share its pin, so one that takes no draft must not erase another's."""
+    chosen = [choose_draft(subject, anew=anew) for subject in subjects]
+    drafts = {each.repos.get("model"): each.known_draft for each in chosen if "known draft" in each.repos}
+    return [replace(each, known_draft=drafts.get(each.repos.get("model"), each.known_draft)) for each in chosen]
+
+
 def choose_draft(subject: SelectedModel, *, anew: bool) -> SelectedModel:
     """With the draft that a plan for an idle machine takes. A pinned model keeps what it has, unless `anew` is set."""
     repo = subject.repos.get("model")
-    if subject.error or subject.options.draft or "draft" in subject.repos or (repo and pins.find(repo) and not anew):
+    if not subject.is_draft_open or (repo and pins.find(repo) and not anew):
         return subject
     # Whatever is wrong with the model itself is reported by the work on it.
     with contextlib.suppress(SparkserveError):

@@ -12,7 +12,7 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter, report_transfer
 from sparkserve.core.finding import Finding
 from sparkserve.pinning import offline_notes, selection
-from sparkserve.pinning.draft_pins import choose_draft, name_draft
+from sparkserve.pinning.draft_pins import choose_drafts, name_draft
 from sparkserve.pinning.selection import Outcome, Role, SelectedModel
 from sparkserve.resolve import drafts
 from sparkserve.resolve.snapshots import pinned, unpinned
@@ -38,7 +38,7 @@ def pull_models(names: Sequence[str], values: Mapping[str, Any], reporter: Repor
     """By default, every entry; with no entries, all that the lock has."""
     locked = [] if entries.list_names() else pins.load(pins.locate_lock())
     with outages.wait_patiently():
-        chosen = [choose_draft(model, anew=False) for model in selection.select_models(names, values, locked)]
+        chosen = choose_drafts(selection.select_models(names, values, locked), anew=False)
         return selection.work_on_each(chosen, lambda model: _pull_model(model, reporter))
 
 

@@ -26,6 +26,7 @@ class SelectedModel:
     options: Options
     repos: Mapping[Role, Repo]  # none for folders
     error: SparkserveError | None = None  # of an entry that cannot be read
+    is_draft_open: bool = False  # the user has said nothing of a draft
     known_draft: str = ""  # the trained draft that the model's pin names, or is to name
     notes: tuple[Finding, ...] = ()
 
@@ -68,16 +69,17 @@ def select_model(name: str, values: Mapping[str, Any]) -> SelectedModel:
     given = next((each for each in typed if each.settings.speculation), Given()) if options.args else Given()
     repo = None if model.startswith("/") else reference.parse(model)
     held = known_drafts.find_held(repo, profiles.load_rulebook()) if isinstance(repo, Repo) else None
+    is_open = not (given.settings.speculation or options.draft)
     wanted: dict[Role, str | None] = {
         "model": model,
         "draft": drafts.find_named(given, options),
-        "known draft": None if given.settings.speculation or options.draft else held,
+        "known draft": held if is_open else None,
         **{f"adapter {label}": place for label, place in options.lora.items()},
     }
     # A folder has nothing to pin or fetch, and may be on a disk that is not mounted now.
     named = {role: reference.parse(text) for role, text in wanted.items() if text and not text.startswith("/")}
     repos = {role: repo for role, repo in named.items() if isinstance(repo, Repo)}
-    return SelectedModel(name, model, options, repos, known_draft=held or "")
+    return SelectedModel(name, model, options, repos, is_draft_open=is_open, known_draft=held or "")
 
 
 def select_entries(values: Mapping[str, Any]) -> list[SelectedModel]:

@@ -73,15 +73,17 @@ def _is_pinned(name: str) -> bool:
 
 
 def _read_draft(name: str, facts: Facts, options: Options) -> Checkpoint:
-    """A draft that nobody asked for must not make a plan wait for the Hub, nor a settled model call it at all."""
-    repo = reference.parse(name)
-    options = replace(options, offline=options.offline or pinned.is_settled(facts.checkpoint.snapshot))
-    if isinstance(repo, Repo) and not pinned.find_known(repo):
-        if unpinned.is_offline(options):
+    """A draft that nobody asked for must not make a plan wait for the Hub."""
+    repo, model = reference.parse(name), facts.checkpoint.snapshot
+    if isinstance(repo, Repo) and (not (here := pinned.find_known(repo)) or files.list_missing(here)):
+        # A model that is cached at a fixed commit calls the Hub only for a draft that was pinned with it.
+        is_pinned_too = isinstance(model, Resolved) and model.draft and here and here.pinned
+        if unpinned.is_offline(options) or (pinned.is_settled(model) and not is_pinned_too):
             raise InputError("It is not in the cache.", "")
         if not pinned.glance_at_head(repo):
             raise InputError("It is not in the cache, and the Hub did not give it.", "")
-    return pinned.load_checkpoint(name, options, facts.rulebook)
+        return pinned.load_checkpoint(name, options, facts.rulebook)
+    return pinned.load_checkpoint(name, replace(options, offline=True), facts.rulebook)
 
 
 def _add_notes(plan: Plan, notes: list[Finding]) -> Plan:
@@ -98,14 +100,12 @@ def _announce_download(draft: Checkpoint) -> list[Finding]:
 
 
 def _explain_unread(repo: str, error: SparkserveError) -> Finding:
-    why = "It is not wholly in the cache." if error.code == "not-cached" else error.message
-    return draft_choice.explain_omission(repo, why, f"With a network, turn it on with: --draft {repo}")
+    return draft_choice.explain_omission(repo, error.message, f"With a network, turn it on with: --draft {repo}")
 
 
 def _explain_pinned(model: Resolved, repo: str) -> Finding:
-    fix = (
-        f"Add it with: sparkserve pin --update {shlex.quote(str(model.asked))}; or for one start, with: --draft {repo}"
-    )
+    update = shlex.join(["sparkserve", "pin", "--update", str(model.asked)])
+    fix = f"For one start, add --draft {repo}. To keep it, run: {update}"
     return draft_choice.explain_omission(repo, f"{model.asked} was pinned without it.", fix)
 
 

@@ -155,8 +155,19 @@ def test_a_pinned_model_gains_no_draft_until_it_is_updated(cli, known):
         assert not name_draft(result)
     assert f"sparkserve pin --update {MODEL}" in result.advice
     assert cli("pin", "--update", MODEL, *on()).code == 0
-    cli("pull", MODEL, *on())
-    assert name_draft(cli("plan", MODEL, *on())) == DRAFT
+    result = cli("plan", MODEL, *on())
+    assert name_draft(result) == DRAFT
+    assert "draft-download" in result.codes
+
+
+@pytest.mark.parametrize("command", ["pin", "pull"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_entries_that_share_a_pin_keep_its_draft(cli, known, command, order):
+    publish_draft(known, DRAFT)
+    for name, more in [("fast", ()), ("plain", ("--draft", "off"))][::order]:
+        cli("add", MODEL, "--name", name, *more)
+    assert cli(command, *on()).code == 0
+    assert [name_draft(cli("plan", name, *on())) for name in ("fast", "plain")] == [DRAFT, None]
 
 
 def test_a_pinned_model_keeps_its_draft_when_a_better_one_appears(cli, known):
