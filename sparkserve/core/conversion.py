@@ -19,6 +19,7 @@ _BITS = {"mxfp8": 8.25, "fp8": 8, "int8": 8, "mxfp4": 4.25, "nvfp4": 4.5, "bitsa
 _ONLY_EXPERTS = ("int8_per_channel_weight_only", "nvfp4_per_token", "nvfp4_online")
 _NOT_EXPERTS = ("nvfp4_weight_only", "mxfp4_hadamard32")
 _IN_LAYER = re.compile(r"layers\.(\d{1,9})\.(?:\w+\.)*?(experts|\w+_proj\w*)\b")
+WIDE_DTYPES = ("BF16", "F16", "F32")
 OTHER_MODELS = "vis|audio|mtp"  # marks of the layers that are not the language model's
 
 
@@ -56,7 +57,7 @@ def _find_wide_modules(tensors: tuple[Tensors, ...], layers: int) -> tuple[WideM
     found, others = [], re.compile(OTHER_MODELS)
     for group in tensors:
         is_matrix = len(group.shape) > 1 and group.name.endswith((".weight", "_proj"))
-        if group.dtype not in ("BF16", "F16", "F32") or not is_matrix or others.search(group.name):
+        if group.dtype not in WIDE_DTYPES or not is_matrix or others.search(group.name):
             continue
         loaded = group.bytes // 2 if group.dtype == "F32" else group.bytes
         if group.name.endswith("lm_head.weight"):

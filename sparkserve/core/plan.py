@@ -87,6 +87,7 @@ class Memory:
     sequence_limit: int | None = None  # the most that the engine starts with or runs
     sequences_at_once: int = 0  # of an encoder, whose requests take nothing from a pool
     loading_bytes: int = 0  # the peak while the weights load, before there is a pool
+    buffer_bytes: int = 0  # the loader's, on top of that peak, where they come out of the same memory
 
     @property
     def used_bytes(self) -> int:

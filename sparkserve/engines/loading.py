@@ -19,35 +19,36 @@ def choose_eager_loading(facts: Facts, settings: Settings) -> list[Decision]:
         return []
     drafts = [facts.draft] if facts.draft and settings.draft_model else []
     dtypes = {group.dtype for each in (checkpoint, *drafts) for group in each.tensors}
-    buffers, room = _measure_shards(facts, 2), machine.free_bytes - machine.host_reserve_bytes - footprint.UNIFIED_EXTRA
-    fits = buffers <= min(_MOST_BUFFER_BYTES, room - footprint.estimate_weights(facts, settings))
+    buffers, peak = (
+        _measure_shards(facts, 2),
+        estimate_peak(facts, settings, footprint.estimate_weights(facts, settings)),
+    )
+    fits = buffers <= min(_MOST_BUFFER_BYTES, machine.free_bytes - machine.host_reserve_bytes - peak)
     if not fits or checkpoint.weights.tables or dtypes - _PLAIN_DTYPES:  # n-gram tables may have to stay mapped
         return []
     why = f"Mapped files load slowly on unified memory. Reading them whole takes {size(buffers)} for a while."
     return [Decision("load_strategy", "eager", why, _SOURCE)]
 
 
-def estimate_peak(facts: Facts, settings: Settings, held_bytes: int, threads: int) -> int:
-    """`held_bytes` is the most that the GPU holds of the weights. Each of the loader's `threads` reads one file."""
-    if not facts.machine.unified:
-        return held_bytes + facts.machine.cuda_context_bytes
+def estimate_peak(facts: Facts, settings: Settings, weights_bytes: int) -> int:
+    """A layer is quantized once all of it is there, and the next may be half read by then."""
+    machine, checkpoint = facts.machine, facts.checkpoint
+    converts = settings.quantization_options or (settings.quantization and not checkpoint.quantization.schemes)
+    layer = (checkpoint.weights.dense + checkpoint.weights.experts) // checkpoint.shape.layers // settings.tp
+    engine = footprint.UNIFIED_EXTRA if machine.unified else machine.cuda_context_bytes
+    return weights_bytes + (2 * layer if converts else 0) + engine
+
+
+def estimate_buffers(facts: Facts, settings: Settings, *, threaded: bool) -> int:
+    """A file is held twice while it is parsed, and each thread holds another. `threaded` is the engine's default."""
     is_buffered = settings.load_strategy == "eager" or (settings.load_format or "").startswith(_BUFFERING_FORMATS)
-    # A file is held twice while it is parsed.
-    return held_bytes + footprint.UNIFIED_EXTRA + (_measure_shards(facts, 2 + threads) if is_buffered else 0)
-
-
-def count_threads(settings: Settings, *, threaded: bool) -> int:
-    """`threaded` is the engine's default."""
+    if not is_buffered or not facts.machine.unified:
+        return 0
     options = {key: str(value).lower() for key, value in (settings.load_options or {}).items()}
     if options.get("enable_multithread_load", str(threaded).lower()) != "true":
-        return 0
-    return int(count) if (count := options.get("num_threads", "")).isdecimal() else 8
-
-
-def measure_wide_layer(facts: Facts, settings: Settings) -> int:
-    """One layer as it is stored, on one GPU."""
-    weights = facts.checkpoint.weights
-    return (weights.dense + weights.experts) // facts.checkpoint.shape.layers // settings.tp
+        return _measure_shards(facts, 2)
+    threads = options.get("num_threads", "")
+    return _measure_shards(facts, 2 + (int(threads) if threads.isdecimal() else 8))
 
 
 def _measure_shards(facts: Facts, count: int) -> int:

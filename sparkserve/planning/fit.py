@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sparkserve.core.finding import Finding
+from sparkserve.core.finding import Finding, Level
 from sparkserve.core.plan import Facts, Memory
 from sparkserve.core.settings import Given, Settings
 from sparkserve.core.units import size
@@ -73,11 +73,16 @@ def _check_remaining_memory(facts: Facts, memory: Memory) -> Iterator[Finding]:
 
 
 def _check_loading(facts: Facts, memory: Memory) -> Iterator[Finding]:
-    machine, left = facts.machine, memory.free_bytes - memory.loading_bytes
+    machine, peak = facts.machine, memory.loading_bytes + memory.buffer_bytes
     floor, reserve = (machine.host_floor_bytes, machine.host_reserve_bytes) if machine.unified else (0, 0)
-    if memory.loading_bytes > memory.used_bytes and left < reserve:  # a smaller peak is covered by the other checks
-        message = (
-            f"Loading peaks at {size(memory.loading_bytes)} of the {size(memory.free_bytes)} that is free, with the "
-            "loader's buffers and the weights that are not quantized yet."
-        )
-        yield Finding("error" if left < floor else "warning", "loading-peak", message, tight=True)
+    left = memory.free_bytes - peak
+    if peak <= memory.used_bytes or left >= reserve:  # a smaller peak is covered by the other checks
+        return
+    level: Level = "error" if left < floor else "warning"
+    taken = f"Loading peaks at {size(peak)} of the {size(memory.free_bytes)} that is free"
+    if memory.buffer_bytes and (left + memory.buffer_bytes >= reserve or memory.loading_bytes <= memory.used_bytes):
+        message, fix = f"{taken}, with {size(memory.buffer_bytes)} of buffers.", "Leave the loader to the engine."
+        change = dict.fromkeys(("load_format", "load_strategy", "load_options"))
+        yield Finding(level, "loader-buffers", message, fix, tight=True, change=change)
+    else:
+        yield Finding(level, "loading-peak", f"{taken}, before the weights are quantized.", tight=True)

@@ -144,7 +144,7 @@ def _list_fields(plan: Plan, command: Command) -> dict[str, Any]:
             request_bytes=memory.request_bytes,
             error_bytes=memory.error_bytes,
             max_concurrency=round(memory.max_concurrency, 3),
-            loading_bytes=max(memory.loading_bytes, memory.weights_bytes),
+            loading_bytes=max(memory.loading_bytes + memory.buffer_bytes, memory.weights_bytes),
         ),
         "decode_ceiling_tok_s": ceiling and round(ceiling, 1),
         "expected_speed": speeds.expect_speed(plan),

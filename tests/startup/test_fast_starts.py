@@ -48,19 +48,26 @@ def test_the_loader_never_costs_a_plan_its_fit(plan_for):
 
 def test_a_loaders_buffers_count_on_unified_memory(plan_for):
     eager = ("--safetensors-load-strategy", "eager")
-    assert plan_for("dgx-spark", "0.25.1", *eager, shards=1).memory.loading_bytes > 3 * 14.9 * GIB
+    assert plan_for("dgx-spark", "0.25.1", *eager, shards=1).memory.buffer_bytes > 2 * 14.9 * GIB
     short = plan_for("dgx-spark", "0.25.1", *eager, shards=1, free_memory=45 * GIB)
-    assert (short.verdict, short.findings[0].code) == ("no", "loading-peak")
+    assert (short.verdict, short.findings[0].code) == ("no", "loader-buffers")
     assert plan_for("h100", "0.25.1", *eager, shards=1, free_memory=45 * GIB).verdict == "fits"
     plain, instant = (plan_for("dgx-spark", "0.35.0", *args) for args in ((), ("--load-format", "instanttensor")))
     assert instant.memory.overhead_bytes - plain.memory.overhead_bytes == pytest.approx(4.4 * GIB)
+
+
+def test_check_takes_out_a_loader_that_would_fill_the_host(cli, model):
+    serve = ("vllm", "serve", model("dense-105b-nvfp4"), "--max-model-len", 4096, "--gpu-memory-utilization", 0.7)
+    result = cli("check", "--json", "--hardware", "dgx-spark", "--", *serve, "--safetensors-load-strategy", "eager")
+    assert (result.json["verdict"], result.json["corrected_verdict"]) == ("no", "fits")
+    assert "eager" not in result.json["argv"]
 
 
 def test_sglangs_threads_each_hold_a_file(plan_for):
     ours = plan_for("dgx-spark", "0.5.23", shards=16)
     typed = plan_for("dgx-spark", "0.5.23", "--weight-loader-disable-mmap", shards=16)
     assert ours.settings.load_options == {"enable_multithread_load": False}
-    assert typed.memory.loading_bytes - ours.memory.loading_bytes > 8 * 0.9 * GIB
+    assert typed.memory.buffer_bytes - ours.memory.buffer_bytes > 8 * 0.9 * GIB
 
 
 @pytest.mark.parametrize(("version", "method"), [("0.25.1", "fork"), ("0.32.0", None), ("0.35.0", "fork")])

@@ -66,6 +66,7 @@ def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memor
         sequence_limit=sequence_limit,
         error_bytes=0 if settings.kv_cache_tokens else int((2 if machine.unified else 0.5) * GIB + 0.015 * weights),
         loading_bytes=_estimate_loading(facts, settings, weights),
+        buffer_bytes=loading.estimate_buffers(facts, settings, threaded=facts.release.base > (0, 5, 9)),
     )
 
 
@@ -128,9 +129,7 @@ def _converts_after_loading(facts: Facts, settings: Settings) -> bool:
 def _estimate_loading(facts: Facts, settings: Settings, weights: int) -> int:
     if _converts_after_loading(facts, settings):
         weights = footprint.estimate_weights(facts, replace(settings, quantization=None))
-        weights += loading.measure_wide_layer(facts, settings)
-    threads = loading.count_threads(settings, threaded=facts.release.base > (0, 5, 9))
-    return loading.estimate_peak(facts, settings, weights, threads)
+    return loading.estimate_peak(facts, settings, weights)
 
 
 def _estimate_expert_growth(facts: Facts, settings: Settings) -> int:

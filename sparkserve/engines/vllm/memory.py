@@ -61,7 +61,8 @@ def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memor
         sequence_bytes=layout.sequence_blocks * layout.block_bytes if facts.checkpoint.shape.state else 0,
         sequence_limit=max(kv // layout.block_bytes, 0) if has_graphs else None,
         error_bytes=0 if settings.kv_cache_bytes else _estimate_error(facts, weights),
-        loading_bytes=_estimate_loading(facts, settings, weights),
+        loading_bytes=loading.estimate_peak(facts, settings, weights),
+        buffer_bytes=loading.estimate_buffers(facts, settings, threaded=False),
     )
 
 
@@ -186,13 +187,6 @@ def _estimate_latent_workspace(facts: Facts, settings: Settings) -> int:
     shape = facts.checkpoint.shape
     tokens = min(8 * (settings.context or 0), 2**16) if shape.attention[0].latent else 0
     return tokens * shape.heads // settings.tp * 256 * 2
-
-
-def _estimate_loading(facts: Facts, settings: Settings, weights: int) -> int:
-    """vLLM quantizes each layer as soon as it has all of it, and the next one may be half read by then."""
-    is_named = settings.quantization and not facts.checkpoint.quantization.schemes
-    converting = 2 * loading.measure_wide_layer(facts, settings) if is_named or settings.quantization_options else 0
-    return loading.estimate_peak(facts, settings, weights + converting, loading.count_threads(settings, threaded=False))
 
 
 def _estimate_error(facts: Facts, weights: int) -> int:

@@ -80,16 +80,16 @@ def _list_patterns(facts: Facts, layers: Format) -> list[str]:
         if module.layer is not None and is_covered and _TARGETS.fullmatch(leaf) and leaf not in skipped:
             numbers[leaf].add(module.layer)
     leaves: defaultdict[str, list[str]] = defaultdict(list)
+    mixed = _list_quantized_leaves(facts)
     for leaf, wide in sorted(numbers.items()):
-        is_mixed = checkpoint.quantization.method and _is_quantized_elsewhere(facts, leaf)
-        leaves[f"({'|'.join(map(str, sorted(wide)))})" if is_mixed else "[0-9]+"].append(leaf)
+        leaves[f"({'|'.join(map(str, sorted(wide)))})" if leaf in mixed else "[0-9]+"].append(leaf)
     start = f"re:(?!.*({conversion.OTHER_MODELS})).*layers[.]"
     return [f"{start}{where}[.].*[.]({'|'.join(names)})$" for where, names in leaves.items()]
 
 
-def _is_quantized_elsewhere(facts: Facts, leaf: str) -> bool:
-    names = (group.name for group in facts.checkpoint.tensors if group.dtype not in ("BF16", "F16", "F32"))
-    return any(f".{leaf}." in name and (".experts." in name) == (leaf == "experts") for name in names)
+def _list_quantized_leaves(facts: Facts) -> set[str]:
+    names = (group.name for group in facts.checkpoint.tensors if group.dtype not in conversion.WIDE_DTYPES)
+    return {"experts" if ".experts." in name else name.rpartition(".")[0].rpartition(".")[2] for name in names}
 
 
 QUANTIZER = Quantizer(list_formats, offer_settings)
