@@ -21,7 +21,8 @@ def complete_model(_context: object, _parameter: object, typed: str) -> list[Com
 
     names: list[str] = []
     with contextlib.suppress(SparkserveError, OSError):
-        names += config.load().models
+        found = config.load()
+        names += (name for key in found.models for name in (key, *found.list_names(key)))
     with contextlib.suppress(OSError):
         names += sorted(repo_of(path.name) for path in cache.locate_root().glob("models--*"))
     return _offer_names(names, typed, otherwise="dir")

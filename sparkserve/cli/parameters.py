@@ -1,6 +1,7 @@
 """The options that commands share. Their values stay text here; `Options.parse` reads and checks them."""
 
 import os
+import textwrap
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -39,6 +40,16 @@ class WithModels(click.Command):
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- ENGINE FLAGS]"]
+
+
+class Tolerant(click.Command):
+    """A command that takes options which seldom matter to it. Its help only names them, below the others."""
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        flags = (each.opts[0] for each in self.params if isinstance(each, click.Option) and each.hidden)
+        text = f"These options of plan are accepted too: {' '.join(flags)}"
+        lines = textwrap.wrap(text, formatter.width, break_on_hyphens=False)
+        formatter.write("".join(f"\n{line}" for line in lines) + "\n")
 
 
 class Seconds(click.FloatRange):
@@ -83,7 +94,7 @@ def combine_decorators(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 def declare_options(*groups: Group, hidden: Collection[str] = ()) -> Callable[[Any], Any]:
     """The options of these groups, as core/options.py declares them.
 
-    The `hidden` ones mean nothing to the command, which still takes them, so that old scripts keep working.
+    The `hidden` ones seldom matter to the command; see `Tolerant`.
     """
     names = (name for group in groups for name, declaration in DECLARATIONS.items() if declaration.group == group)
     return combine_decorators(*(_build_option(name, name in hidden) for name in names))

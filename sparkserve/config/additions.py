@@ -141,6 +141,8 @@ def _make_portable(entry: Mapping[str, Any], base: Path) -> dict[str, Any]:
             written[key] = int(value)
         elif key in entries.PATHS and value not in DRAFT_METHODS:
             written[key] = _rebase_path(value, base)
+        elif key == "args" and base in Path.cwd().parents:
+            written[key] = entries.map_flag_files(value, lambda text: _rebase_path(text, base))
         elif key == "lora":
             written[key] = {name: _rebase_path(place, base) for name, place in value.items()}
     return written

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +88,8 @@ def list_flag_readers(engine: str | None) -> Iterator[tuple[Engine, Table]]:
 def _read_layer(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
     Options.parse({key: value for key, value in table.items() if key != "model"}, f"{path}: {place}")
     layer = {key: anchor_path(value, path.parent) if key in PATHS else value for key, value in table.items()}
+    if "args" in table:
+        layer["args"] = map_flag_files(table["args"], lambda text: _anchor_flag_file(text, path.parent))
     return layer | {"lora": {name: anchor_path(place, path.parent) for name, place in table.get("lora", {}).items()}}
 
 
@@ -96,6 +98,19 @@ def anchor_path(text: str, base: Path) -> str:
     path = os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111 (never raises)
     is_path = text.startswith((".", "~", "/")) or (text not in DRAFT_METHODS and os.path.exists(path))  # noqa: PTH110
     return path if is_path else text
+
+
+def map_flag_files(words: Sequence[object], change: Callable[[str], str]) -> list[str]:
+    """Apply `change` to each value among an engine's flags that looks like a relative path."""
+    pattern = r"^(--[\w-]+=)?(\.\.?/.*|\w[\w/.-]*\.[a-z]\w*)$"
+    return [re.sub(pattern, lambda match: (match[1] or "") + change(match[2]), str(word)) for word in words]
+
+
+def _anchor_flag_file(text: str, base: Path) -> str:
+    """The engine looks from the current folder, which need not be the file's."""
+    here, path = Path.cwd(), os.path.normpath(base / text)
+    is_meant_here = base not in here.parents and os.path.lexists(text)
+    return path if os.path.lexists(path) and not is_meant_here else text
 
 
 def _set_revision(model: str, revision: str) -> str:

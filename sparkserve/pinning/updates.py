@@ -161,7 +161,7 @@ def _prepare_updates(
     subjects: Sequence[SelectedModel], values: Mapping[str, Any], *, move: bool
 ) -> list[Outcome[Update]]:
     everyone = functools.cache(lambda: selection.select_entries(values))
-    subjects = [draft_pins.choose_draft(subject, anew=move) for subject in subjects]
+    subjects = draft_pins.choose_drafts(subjects, anew=move)
     return selection.work_on_each(subjects, lambda subject: _prepare_update(subject, everyone, move))
 
 

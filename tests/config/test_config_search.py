@@ -33,6 +33,15 @@ def test_a_folder_that_is_added_from_below_starts_from_the_file(cli, project):
     assert cli("add", "chat", "--lora", "sql=weights", "--json").json["entry"]["lora"] == {"sql": "./src/deep/weights"}
 
 
+def test_a_file_among_the_engines_flags_is_found_from_any_folder(cli, project, monkeypatch):
+    Path("chat.jinja").write_text("{{ messages }}")
+    cli("add", "chat", "--", "--chat-template", "chat.jinja", "--seed=7")
+    monkeypatch.chdir(project / "src")
+    assert entries.resolve_model("chat", {})[1].args[1:] == (str(project / "src/deep/chat.jinja"), "--seed=7")
+    monkeypatch.chdir(project)
+    assert entries.resolve_model("chat", {})[1].args[1] == "./src/deep/chat.jinja"
+
+
 def test_the_nearest_outranks_a_further_one_and_the_users(project):
     disk.write(disk.locate_config_folder() / "sparkserve.toml", "")
     assert config.locate_file() == project / "sparkserve.toml"

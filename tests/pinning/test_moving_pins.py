@@ -60,5 +60,6 @@ def test_verify_takes_every_entry_or_several(hub, cli, model):
 
 
 def test_pull_hides_the_options_that_it_only_tolerates(cli, model):
-    assert not {"--port", "--users"} & {*cli("pull", "--help").out.split()}
+    listed, _, ignored = cli("pull", "--help").out.partition("accepted too:")
+    assert {"--port", "--users"} <= {*ignored.split()} - {*listed.split()}
     assert cli("pull", model(), "--port", 8001, "--users", 2).code == 0

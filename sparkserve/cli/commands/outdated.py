@@ -7,7 +7,7 @@ from sparkserve.cli.views.pins import show_updates
 from sparkserve.pinning import updates
 
 
-@click.command("outdated")
+@click.command("outdated", cls=parameters.Tolerant)
 @parameters.models
 @parameters.judging
 @parameters.as_json

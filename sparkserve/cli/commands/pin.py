@@ -7,7 +7,7 @@ from sparkserve.cli.views.pins import confirm_losses, show_pins
 from sparkserve.pinning import updates
 
 
-@click.command("pin")
+@click.command("pin", cls=parameters.Tolerant)
 @click.argument("models", nargs=-1, metavar="[MODEL[@COMMIT]]...", shell_complete=completion.complete_model)
 @click.option("--update", is_flag=True, help="Move pins to what the Hub has now, or to COMMIT.")
 @parameters.force

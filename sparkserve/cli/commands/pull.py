@@ -8,7 +8,7 @@ from sparkserve.cli.views.pins import show_pulls
 from sparkserve.pinning import pull
 
 
-@click.command("pull")
+@click.command("pull", cls=parameters.Tolerant)
 @parameters.models
 @parameters.fetching
 @parameters.as_json

@@ -17,7 +17,7 @@ _CHECKS = {"structure": "shards, sizes and index", "hashes": "hashes", "scales":
 @parameters.models
 @click.option("--hash", "hashes", is_flag=True, help="Read every file, and compare it with its pinned hash.")
 @click.option("--scales", "read_scales", is_flag=True, help="Read the scale tensors, to find NaN and all-zero ones.")
-@parameters.declare_options("offline", hidden=("offline",))
+@parameters.offline
 @parameters.as_json
 def command(models: tuple[str, ...], offline: bool, **depth: Any) -> int:
     """Check the files of each MODEL for damage and for the faults of a bad export. By default, of every entry.
