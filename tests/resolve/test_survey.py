@@ -109,3 +109,9 @@ def test_builds_need_the_hub(cli, model, hub):
     assert "is a folder" in cli("plan", model(), "--builds", "--json").advice
     assert cli("plan", "org/Model", "--builds", "--offline", "--json").codes == ["offline"]
     assert cli("plan", "org/Model", "--builds", "--json").codes == ["no-such-model"]
+
+
+def test_pickled_weights_get_a_row(cli, model, tmp_path):
+    folder = checkpoints.write(tmp_path / "old")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert cli("plan", "old", model(), *H100).out.splitlines()[3].split()[:2] == ["old", "fits"]

@@ -11,8 +11,9 @@ PLAN_COLUMNS = ("SIZE", "FORMAT", "CONTEXT", "USERS", "TOK/S")
 def format_plan_cells(plan: Plan) -> list[str]:
     checkpoint, gpus = plan.facts.checkpoint, plan.settings.gpus
     weights = size(sum(file.size for file in checkpoint.snapshot.files.values()))
-    largest = max(checkpoint.tensors, key=lambda tensors: tensors.bytes)
-    stored = plan.settings.quantization or "+".join(checkpoint.quantization.schemes[:2]) or largest.dtype.lower()
+    largest = max(checkpoint.tensors, key=lambda tensors: tensors.bytes, default=None)  # pickled weights list none
+    dtype = largest.dtype.lower() if largest else "-"
+    stored = plan.settings.quantization or "+".join(checkpoint.quantization.schemes[:2]) or dtype
     known = [f"{weights} on {gpus} GPUs" if gpus > 1 else weights, stored]
     if plan.verdict == "no":
         return [*known, "-", "-", "-"]
