@@ -50,9 +50,8 @@ def follow_folder(folder: Path) -> Iterator[Path]:
             hops = list(follow_links(path)) if path.is_symlink() else []
             yield from hops
             if hops and not any("snapshots" in hop.parts for hop in hops):  # it may lead straight to a blob
-                yield from (
-                    each for hop in hops if hop.parent.name == "blobs" for each in hop.parents[1].glob("snapshots/*")
-                )
+                repos = (hop.parents[1] for hop in hops if hop.parent.name == "blobs")
+                yield from (snapshot for repo in repos for snapshot in repo.glob("snapshots/*"))
 
 
 def follow_links(path: Path) -> Iterator[Path]:
@@ -70,8 +69,7 @@ def _mentions_snapshot(text: str, repo: str, commit: str) -> bool:
     if commit in text:
         return True
     name = rf"(?<![\w./-]){re.escape(repo)}"
-    if digits := re.findall(
-        rf"(?:{name}@|{re.escape(cache.locate_repo(repo).name)}/snapshots/)([0-9a-f]{{4,}})\b", text
-    ):
+    before_commit = rf"{name}@|{re.escape(cache.locate_repo(repo).name)}/snapshots/"
+    if digits := re.findall(rf"(?:{before_commit})([0-9a-f]{{4,}})\b", text):
         return any(map(commit.startswith, digits))
     return bool(re.search(rf"{name}(?![\w/-]|\.\w)", text))

@@ -29,7 +29,7 @@ def list_holders() -> list[Holder]:
     except InputError as error:
         message = f"Nothing was deleted, since sparkserve cannot tell what is in use. {error.message}"
         raise InputError(message, error.fix, code=error.code) from None
-    return [*in_projects, *_list_remembered(locks)]
+    return [*in_projects, *_list_remembered_models(), *_list_remembered_engines(locks)]
 
 
 def list_missing() -> list[Path]:
@@ -49,14 +49,15 @@ def _list_entries(path: Path) -> list[Holder]:
 
 
 def _describe_entry(model: SelectedModel, found: config.ConfigFile) -> Holder:
-    options, lock = model.options, pins.locate_lock()
-    named = [model.model, options.draft, *options.lora.values(), *options.args, *options.env.values()]
+    options, lock, remembered = model.options, pins.locate_lock(), pins.locate_remembered()
+    named = [model.model, options.draft, *options.lora.values()]
     paths = {folder for repo in model.repos.values() for folder in _locate_snapshots(repo)}
     paths |= {each for text in named if text and text.startswith("/") for each in follow_folder(Path(text))}
     paths |= set(follow_links(options.engine_path)) if options.engine_path else set()
     # Flags can name a repo in ways that only the engine knows, and a broken entry may be repaired.
     text = repr((found.defaults, found.models[model.name]) if model.error else (options.args, options.env))
-    relied = {locate_place(lock if key in pins.load(lock) else pins.locate_remembered(), key) for key in model.keys}
+    keys = model.keys | {key for key in (*pins.load(lock), *pins.load(remembered)) if repr(key) in text}
+    relied = {locate_place(lock if key in pins.load(lock) else remembered, key) for key in keys}
     return Holder(
         "entry",
         f"the entry {model.name} of {found.path}",
@@ -97,22 +98,29 @@ def _list_locked(locks: Iterable[Path]) -> Iterator[Holder]:
             yield Holder("pin", f"a pin in {lock}", releases=frozenset({(name, pin.release)}))
 
 
-def _list_remembered(locks: list[Path]) -> Iterator[Holder]:
-    """Without a pin that a lock has taken over from in every folder where it was used."""
-    path, engine_pins = pins.locate_remembered(), pins.load_engines(pins.locate_remembered_engines())
+def _list_remembered_models() -> Iterator[Holder]:
+    path = pins.locate_remembered()
     for key in pins.load(path):
         askers = ledger.read(ledger.Askers, key).locks
-        if not askers or any(key not in pins.load(Path(lock)) for lock in askers):
+        is_taken_over = askers and all(key in pins.load(Path(lock)) for lock in askers)
+        if not is_taken_over:  # by a lock, in every folder where it was used
             yield _describe_pin("remembered", f"the remembered pin of {key}", path, key)
+
+
+def _list_remembered_engines(locks: list[Path]) -> Iterator[Holder]:
+    """An install remembers a release that no start may have used. Any lock that pins the engine takes that over."""
+    remembered = pins.load_engines(pins.locate_remembered_engines())
     for name, engine in registry.load_engines().items():
-        askers = ledger.read(ledger.Askers, pinned_engines.make_key(name)).locks
-        is_locked = [name in pins.load_engines(Path(lock)) for lock in askers or locks]
-        if name not in engine_pins:
-            first = next(find.list_installs(engine), None)
-            paths = frozenset(follow_links(first.executable) if first else ())
-            yield Holder("default", "plans that have no pin", paths=paths)
-        elif not (is_locked and (all if askers else any)(is_locked)):
-            releases = frozenset({(name, engine_pins[name].release)})
+        if name not in remembered:
+            if first := next(find.list_installs(engine), None):
+                yield Holder("default", "plans that have no pin", paths=frozenset(follow_links(first.executable)))
+            continue
+        if askers := ledger.read(ledger.Askers, pinned_engines.make_key(name)).locks:
+            is_taken_over = all(name in pins.load_engines(Path(lock)) for lock in askers)
+        else:
+            is_taken_over = any(name in pins.load_engines(lock) for lock in locks)
+        if not is_taken_over:
+            releases = frozenset({(name, remembered[name].release)})
             yield Holder("remembered", f"the remembered pin of {name}", releases=releases)
 
 

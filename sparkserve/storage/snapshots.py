@@ -61,7 +61,7 @@ def _describe_snapshot(repo: str, commit: str) -> Item:
     folder = cache.locate_snapshot(repo, commit).resolve()
     record, names = ledger.read(Download, str(folder)), cache.list_entries(folder)
     ours = Snapshot(folder, record.files, repo, commit)
-    partial = (download.locate_partial(download.locate_blob(ours, name)) for name in record.files)
+    partial = (download.locate_partial(download.locate_blob(ours, name)) for name in record.files.keys() - names)
     size = _measure_files([*(folder / name for name in names), *partial])
     return Item(
         "snapshot", ours.label, folder, size, spared=_explain_sparing(record, names), owner=repo, version=commit

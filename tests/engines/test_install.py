@@ -98,3 +98,10 @@ def test_the_default_images_hold_the_release_that_a_plan_assumes():
     defaults = [item for profile in named.load_profiles().values() for item in profile.images.items()]
     tagged = {(name, version) for name, image in defaults if (version := images.read_tagged_version(image))}
     assert tagged == {(name, releases.find_newest(registry.find_engine(name))) for name in ("vllm", "sglang")}
+
+
+def test_what_uv_built_is_known_as_sparkserves_own_and_can_be_removed(publish, cli):
+    publish("vllm", "0.35.0")
+    built = install.install_engine(VLLM, "0.35.0", named.load_machine("h100"), print)
+    result = cli("engine", "rm", "vllm", "--yes", "--json")
+    assert (result.code, result.json["freed_bytes"] > 0, built.executable.parents[1].exists()) == (0, True, False)
