@@ -40,7 +40,10 @@ class PlanChange:
 
     @property
     def breaks(self) -> bool:
-        return bool(self.before and self.before.verdict != "no" and (not self.after or self.after.verdict == "no"))
+        """A flag that a release has dropped is only a warning in a plan, but the engine will not start with it."""
+        if not self.before or self.before.verdict == "no":
+            return False
+        return not self.after or self.after.verdict == "no" or any(f.code == "unknown-flag" for f in self.findings)
 
 
 @dataclass(frozen=True)
@@ -103,13 +106,10 @@ def move_pin(upgrade: Upgrade) -> Path:
 def list_next_steps(upgrade: Upgrade) -> Iterator[Finding]:
     """Once the pin has moved: what still runs the old release, or names it."""
     yield from filter(None, map(origins.check_server, servers.list_running()))
-    if not (old := upgrade.old_install):
-        return
-    for path in ledger.list_files("emitted"):
-        with contextlib.suppress(OSError):
-            if bytes(old.executable.parent) in path.read_bytes():
-                message = f"{path} still names {upgrade.engine.title} {upgrade.old}."
-                yield Finding("note", "old-engine", message, "Emit it again.")
+    old = upgrade.old_install
+    for path in ledger.list_emitted_with(str(old.executable.parent)) if old else ():
+        message = f"{path} still names {upgrade.engine.title} {upgrade.old}."
+        yield Finding("note", "stale-output", message, "Run the same emit again.")
 
 
 def _is_in_project() -> bool:

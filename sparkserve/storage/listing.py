@@ -93,12 +93,13 @@ def _describe_progress(snapshot: Snapshot) -> Pulled:
 
 
 def _find_pin_kind(repo: str, commit: str) -> Literal["locked", "remembered"] | None:
-    def has_pin(path: Path) -> bool:
-        return any(key.partition("@")[0] == repo and pin.commit == commit for key, pin in pins.load(path).items())
-
-    if has_pin(pins.locate_lock()):
-        return "locked"
-    return "remembered" if has_pin(pins.locate_remembered()) else None
+    """A remembered pin that the lock outranks does not count."""
+    locked = pins.load(pins.locate_lock())
+    in_force = pins.load(pins.locate_remembered()) | locked
+    keys = [key for key, pin in in_force.items() if key.partition("@")[0] == repo and pin.commit == commit]
+    if not keys:
+        return None
+    return "locked" if any(key in locked for key in keys) else "remembered"
 
 
 def _add_use(row: Row, name: str | None, running: Sequence[ServerRecord]) -> Row:

@@ -43,12 +43,15 @@ def _list_present(paths: Iterable[Path]) -> list[Path]:
 
 
 def _list_entries(path: Path) -> list[Holder]:
+    where = "" if path == settle_folder(config.locate_file()) else f" of {path}"
     with config.use_file(path):
         found = config.load()
-        return [_describe_entry(model, found) for model in selection.select_entries({})]
+        return [
+            _describe_entry(model, found, f"the entry {model.name}{where}") for model in selection.select_entries({})
+        ]
 
 
-def _describe_entry(model: SelectedModel, found: config.ConfigFile) -> Holder:
+def _describe_entry(model: SelectedModel, found: config.ConfigFile, label: str) -> Holder:
     options, lock, remembered = model.options, pins.locate_lock(), pins.locate_remembered()
     named = [model.model, options.draft, *options.lora.values()]
     paths = {folder for repo in model.repos.values() for folder in _locate_snapshots(repo)}
@@ -60,7 +63,7 @@ def _describe_entry(model: SelectedModel, found: config.ConfigFile) -> Holder:
     relied = {locate_place(lock if key in pins.load(lock) else remembered, key) for key in keys}
     return Holder(
         "entry",
-        f"the entry {model.name} of {found.path}",
+        label,
         locate_place(found.path, model.name),
         frozenset(paths),
         frozenset(_list_releases(options)),

@@ -66,6 +66,10 @@ def plan_model_removal(names: Sequence[str]) -> Removal:
     made = _sort_items(listed, [each for each in everyone if each.place not in {*gone, *dropped}])
     folders = (model for model in chosen if model.model.startswith("/"))
     notes = [Finding("note", "own-folder", f"{model.model} is your own folder, and stays.") for model in folders]
+    if theirs := [each.item for each in made.kept if each.item.spared and not each.users]:
+        message = f"No entry uses {join_first([item.name for item in theirs])} now, but another tool may."
+        fix = f"If none does, run: hf cache rm {' '.join(item.version for item in theirs)}"
+        notes.append(Finding("note", "not-ours", message, fix))
     return replace(made, entries=keys, pins=dropped, findings=[*made.findings, *notes])
 
 

@@ -16,7 +16,7 @@ from sparkserve.storage.items import Item
 from sparkserve.store import ledger
 from sparkserve.store.ledger import Download
 
-NOT_DOWNLOADED = "sparkserve has no record of downloading it"
+_NOT_DOWNLOADED = "sparkserve has no record of downloading it"
 _SHARED = "another tool has downloaded it too"
 
 
@@ -71,7 +71,7 @@ def _describe_snapshot(repo: str, commit: str) -> Item:
 def _explain_sparing(record: Download, names: Sequence[str]) -> str:
     """A config that another tool had read first does not make the weights its own."""
     if not record.key or any(map(files.is_weights, record.found)):
-        return NOT_DOWNLOADED
+        return _NOT_DOWNLOADED
     folder = Path(record.key)
     links = {name: cache.read_link_time(folder / name) for name in names if name not in record.found}
     is_joined = any(time and record.linked.get(name, 0) not in (None, time) for name, time in links.items())

@@ -80,6 +80,14 @@ def list_files(kind: FileKind) -> list[Path]:
     return sorted(found)
 
 
+def list_emitted_with(text: str) -> Iterator[Path]:
+    """The emitted files that still hold this text, as far as they can be read."""
+    with contextlib.suppress(InputError):
+        for path in list_files("emitted"):
+            with contextlib.suppress(InputError):  # it has been removed since
+                yield from [path] if text in disk.read_text(path) else []
+
+
 @contextlib.contextmanager
 def record_download(snapshot: Snapshot, names: Collection[str]) -> Iterator[None]:
     """Claim the files that are fetched within the block. The record comes first, since a download may be killed."""

@@ -102,6 +102,6 @@ def test_the_default_images_hold_the_release_that_a_plan_assumes():
 
 def test_what_uv_built_is_known_as_sparkserves_own_and_can_be_removed(publish, cli):
     publish("vllm", "0.35.0")
-    built = install.install_engine(VLLM, "0.35.0", named.load_machine("h100"), print)
+    built = install.install_engine(VLLM, "0.35.0", named.load_machine("h100"), [].append)
     result = cli("engine", "rm", "vllm", "--yes", "--json")
     assert (result.code, result.json["freed_bytes"] > 0, built.executable.parents[1].exists()) == (0, True, False)

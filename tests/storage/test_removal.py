@@ -328,6 +328,13 @@ def test_a_running_server_keeps_its_files_and_shows_in_the_list(hub, do, child_e
     assert list_deleted(do("prune", "--yes")) == [label(commit)]
 
 
+def test_the_gateway_keeps_a_model_that_it_has_not_started_yet(hub, do, child_engine, project):
+    publish(hub)
+    do("pull", REPO)
+    assert run("serve", REPO, "-d", "--engine-path", child_engine, "--port", free_port()).code == 0
+    assert do("rm", REPO, "--yes")["kept"][0]["used_by"] == ["the gateway"]
+
+
 def test_a_process_that_names_a_snapshot_keeps_it(do, moved):
     words = [sys.executable, "-c", "input()", f"--model={cached(moved.old)}"]
     with subprocess.Popen(words, stdin=subprocess.PIPE) as process:
