@@ -12,9 +12,10 @@ import random
 import string
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
+
+from scratch import open_scratch
 
 SPARKSERVE = str(Path(sys.executable).with_name("sparkserve"))
 CAUSE = b"\n(EngineCore pid=7) ValueError: max_num_seqs (1024) exceeds available Mamba cache blocks (512).\n"
@@ -22,7 +23,7 @@ LIMIT_MB, LIMIT_GROWTH, LIMIT_DOCTOR = 100, 13, 2
 chance = random.Random(6)
 
 
-def serving():
+def write_serving():
     """Lines as a busy server writes them: a few kinds, with ever new numbers and ids."""
     start = f"(APIServer pid=5) INFO 03-04 10:{chance.randrange(60):02}:00"
     return (
@@ -32,17 +33,17 @@ def serving():
     )
 
 
-def never_alike():
+def write_never_alike():
     return f"INFO 03-04 10:00:00 [logger.py:49] prompt: {''.join(chance.choices(string.ascii_letters + '   ', k=90))}\n"
 
 
-def one_line():
+def write_one_line():
     return "x" * 200
 
 
-def measure(kind, megabytes):
+def measure_diagnosis(write, megabytes):
     """CPU seconds, which leave out the wait for the pipe, and peak MB."""
-    piece = "".join(kind() for _ in range(20000)).encode()[: 10**6]
+    piece = "".join(write() for _ in range(20000)).encode()[: 10**6]
     process = subprocess.Popen([SPARKSERVE, "diagnose", "-", "--json"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     with process.stdin, process.stdout:
         for _ in range(megabytes):
@@ -61,23 +62,21 @@ def main():
     parser.add_argument("--engine-path")
     args = parser.parse_args()
     missed = False
-    for kind, megabytes in (
-        (serving, args.megabytes),
-        (never_alike, args.megabytes // 20),
-        (one_line, args.megabytes // 20),
+    for kind, write, megabytes in (
+        ("serving", write_serving, args.megabytes),
+        ("never alike", write_never_alike, args.megabytes // 20),
+        ("one line", write_one_line, args.megabytes // 20),
     ):
-        (tenth, _), (seconds, peak) = measure(kind, megabytes // 10), measure(kind, megabytes)
-        print(f"{kind.__name__:12}{megabytes:5} MB {seconds:6.1f} s = {seconds / tenth:4.1f} x a tenth; {peak:.0f} MB")
+        (tenth, _), (seconds, peak) = measure_diagnosis(write, megabytes // 10), measure_diagnosis(write, megabytes)
+        print(f"{kind:12}{megabytes:5} MB {seconds:6.1f} s = {seconds / tenth:4.1f} x a tenth; {peak:.0f} MB")
         missed |= peak >= LIMIT_MB or seconds / tenth > LIMIT_GROWTH
     start = time.perf_counter()
-    subprocess.run(
-        [SPARKSERVE, "doctor", *["--engine-path", args.engine_path] * bool(args.engine_path)], capture_output=True
-    )
+    where = ["--engine-path", args.engine_path] if args.engine_path else []
+    subprocess.run([SPARKSERVE, "doctor", *where], capture_output=True)
     print(f"doctor      {(seconds := time.perf_counter() - start):15.1f} s")
     return missed or seconds > LIMIT_DOCTOR
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ |= {f"XDG_{kind}_HOME": f"{folder}/{kind}" for kind in ("CONFIG", "CACHE", "STATE", "DATA")}
+    with open_scratch():
         sys.exit(main())

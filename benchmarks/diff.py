@@ -5,21 +5,17 @@
 With no folders it writes two NVFP4 MoEs, of about 147,000 and 129,000 tensors, with holes for weights.
 """
 
-import os
 import shutil
 import sys
-import tempfile
-from pathlib import Path
 
 from plan_speed import BARE_LOADS, SPARKSERVE, measure, written
+from scratch import open_scratch
 
 TARGET = 3
 RUNS = 5
 
 
 def main(scratch):
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    os.environ |= {f"XDG_{kind}_HOME": str(scratch / kind) for kind in ("CONFIG", "CACHE", "STATE", "DATA")}
     old, new = sys.argv[1:] or (written(scratch / "old", 256), written(scratch / "new", 224))
     diff = [SPARKSERVE, "diff", old, new]
     python, _ = measure([sys.executable, "-c", "pass"], runs=RUNS)
@@ -33,5 +29,5 @@ def main(scratch):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        sys.exit(main(Path(folder)))
+    with open_scratch() as folder:
+        sys.exit(main(folder))

@@ -6,15 +6,15 @@ It starts from the files of the quick tests, and cuts, splices and repeats them.
 input has 10 s of CPU time, and the process 1.5 GB. Inputs that fail are saved in the current folder.
 """
 
-import os
 import random
 import resource
 import signal
 import sys
-import tempfile
 import time
 import traceback
 from pathlib import Path
+
+from scratch import open_scratch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/files"))
@@ -34,26 +34,9 @@ OURS = 'healthCheckTimeout: 900\nmodels:\n  "chat":\n    cmd: x\n    env:\n     
 SWAP = "macros: {a: &x '${b}', b: vllm}\nmodels:\n  chat:\n    cmd: ${a} serve m\n    env:\n    - B=1\n  b: {cmd: *x}\n"
 PIECES = [
     *"'\"`$(){}[]<>|&;#\\\n\t =:-*!%~@?,\0\r\u00a0\u201c\u2013\ufdd0\u2028\u00b2\u0663",
-    "${",
-    "$(",
-    "$((",
-    "<<E\n",
-    "\\\n",
-]
-PIECES += [
-    "9" * 30,
-    "- ",
-    ": ",
-    "&a ",
-    "*a",
-    "<<: ",
-    "!!int ",
-    "---\n",
-    "```\n",
-    " if ",
-    " eval ",
-    " bash -c ",
-    " null ",
+    *("${", "$(", "$((", "<<E\n", "\\\n"),
+    *("9" * 30, "- ", ": ", "&a ", "*a", "<<: ", "!!int ", "---\n", "```\n"),
+    *(" if ", " eval ", " bash -c ", " null "),
 ]
 
 
@@ -71,7 +54,7 @@ def list_samples():
     return [text for text in texts if 20 < len(text) < 2000] + scripts + [*test_formats.FILES.values(), SWAP] * 12
 
 
-def damage(text, samples, draw):
+def damage_text(text, samples, draw):
     for _ in range(draw.choice((1, 1, 2, 4, 10))):
         start = draw.randrange(len(text) + 1)
         end = min(start + draw.choice((0, 1, 3, 10, 60)), len(text))
@@ -82,14 +65,14 @@ def damage(text, samples, draw):
     return text.encode(draw.choices(("utf-8", "utf-16", "cp1252"), (96, 2, 2))[0], errors="replace")
 
 
-def read(path):
+def import_file(path):
     file = reading.read_file(path, {"HOME": str(path.parent)}, path.parent)
     for source in file.sources[:20]:
         made = entry.build_entry(source, file.reading)
         [*map(file.redact_finding, remarks.list_findings(made.remarks)), *map(file.redact, made.lost)]
 
 
-def merge(path):
+def merge_into_file(path):
     merge_config(path.read_text(errors="replace")[: 2**20], OURS, path)
 
 
@@ -98,22 +81,22 @@ def give_up(*_):
 
 
 def main(scratch, seconds=600, seed=0):
-    os.environ |= {f"XDG_{kind}_HOME": str(scratch / kind) for kind in ("CONFIG", "CACHE", "STATE", "DATA")}
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
     signal.signal(signal.SIGPROF, give_up)
     draw, samples, deadline = random.Random(seed), list_samples(), time.monotonic() + seconds
     count, refused, slowest, faults = 0, 0, 0.0, set()
     while time.monotonic() < deadline:
-        path, data = scratch / draw.choice(("a.sh", "a.yaml", "a")), damage(draw.choice(samples), samples, draw)
+        path, data = scratch / draw.choice(("a.sh", "a.yaml", "a")), damage_text(draw.choice(samples), samples, draw)
         path.write_bytes(data)
         count += 1
-        for work in (read, merge):
+        for work in (import_file, merge_into_file):
             started = time.process_time()
             signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
             try:
                 work(path)
             except InputError:
-                refused += work is read
+                if work is import_file:
+                    refused += 1
             except (Exception, TooSlow) as error:
                 where = traceback.extract_tb(error.__traceback__)[-2 if isinstance(error, TooSlow) else -1]
                 if (fault := f"{type(error).__name__} at {where.filename}:{where.lineno}") not in faults:
@@ -129,5 +112,5 @@ def main(scratch, seconds=600, seed=0):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        sys.exit(main(Path(folder), *map(int, sys.argv[1:])))
+    with open_scratch() as folder:
+        sys.exit(main(folder, *map(int, sys.argv[1:])))

@@ -9,8 +9,9 @@ import os
 import resource
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
+
+from scratch import open_scratch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -29,7 +30,7 @@ STEPS = {
 }
 
 
-def measure(words, folder):
+def measure_command(words, folder):
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     subprocess.run([sys.executable, "-m", "sparkserve", *words], cwd=folder, check=True, capture_output=True)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -45,13 +46,11 @@ def time_steps(count, folder):
         for _ in range(RUNS):
             if text:
                 (folder / name).write_text(text)
-            times.append(measure(words, folder))
+            times.append(measure_command(words, folder))
         yield min(times)
 
 
 def main(scratch):
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    os.environ |= {f"XDG_{kind}_HOME": str(scratch / kind) for kind in ("CONFIG", "CACHE", "STATE", "DATA")}
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(scratch / "hub")}
     for number in range(300):
         repo = scratch / "hub" / f"models--acme--m{number}"
@@ -65,5 +64,5 @@ def main(scratch):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        sys.exit(main(Path(folder)))
+    with open_scratch() as folder:
+        sys.exit(main(folder))

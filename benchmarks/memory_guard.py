@@ -17,11 +17,11 @@ import os
 import statistics
 import struct
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import psutil
+from scratch import open_scratch
 
 from sparkserve.store import servers
 
@@ -37,7 +37,7 @@ ROOM, MOST, STEP = 2 * GIB, 5 * GIB, 8 * MIB
 NOTES = struct.Struct("ddd?")  # when it began, was last above the floor, and last ran; and whether it is below
 
 
-def hog(notes_path, floor):
+def fill_memory(notes_path, floor):
     with notes_path.open("r+b") as file, mmap.mmap(file.fileno(), NOTES.size) as notes:
         began = above = time.monotonic()
         held = []
@@ -51,7 +51,7 @@ def hog(notes_path, floor):
             NOTES.pack_into(notes, 0, began, above, time.monotonic(), is_below)
 
 
-def serve(scratch, floor, **variables):
+def start_server(scratch, floor, **variables):
     words = ("-d", "--json", "--engine-path", scratch / "vllm", "--port", engines.free_port(), "--min-free", floor)
     result = run("up", scratch / "tiny", *words, env=os.environ | variables)
     if result.code:
@@ -59,13 +59,14 @@ def serve(scratch, floor, **variables):
     return result.json
 
 
-def delay(scratch):
+def measure_delay(scratch):
     """Milliseconds from the floor to the child's last moment, and the GiB a second that it filled."""
     notes, go = scratch / "notes", scratch / "go"
     notes.write_bytes(bytes(NOTES.size))
     go.unlink(missing_ok=True)
     floor = memory_guard.measure_memory()[0] - ROOM
-    server = serve(scratch, floor, CHILD_WORKER=json.dumps([sys.executable, __file__, "--hog", str(notes), str(floor)]))
+    hog = [sys.executable, __file__, "--hog", str(notes), str(floor)]
+    server = start_server(scratch, floor, CHILD_WORKER=json.dumps(hog))
     try:
         time.sleep(1)  # the guard is at its calmest
         go.touch()
@@ -80,16 +81,16 @@ def delay(scratch):
     return 1000 * (last - above), ROOM / GIB / (above - began)
 
 
-def idle_share(scratch, room, seconds=15):
-    keeper = psutil.Process(serve(scratch, memory_guard.measure_memory()[0] - room)["pid"]).parent()
+def measure_idle_share(scratch, room, seconds=15):
+    keeper = psutil.Process(start_server(scratch, memory_guard.measure_memory()[0] - room)["pid"]).parent()
 
-    def used():
+    def read_nanoseconds():
         return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{keeper.pid}/task").glob("*/schedstat"))
 
     try:
-        before = used()
+        before = read_nanoseconds()
         time.sleep(seconds)
-        return (used() - before) / 1e9 / seconds
+        return (read_nanoseconds() - before) / 1e9 / seconds
     finally:
         run("down")
 
@@ -97,11 +98,10 @@ def idle_share(scratch, room, seconds=15):
 def main(scratch, runs):
     if memory_guard.measure_memory()[0] < MOST + 3 * GIB:
         sys.exit("This needs 8 GiB of available memory.")
-    os.environ |= {f"XDG_{kind}_HOME": str(scratch / kind) for kind in ("CONFIG", "CACHE", "STATE", "DATA")}
     os.environ |= {"CHILD_REPORT": os.devnull, "CUDA_VISIBLE_DEVICES": ""}
     checkpoints.write(scratch / "tiny")
     engines.environment(scratch / "vllm")
-    tries = ((number, delay(scratch)) for number in range(1, 2 * runs + 1))
+    tries = ((number, measure_delay(scratch)) for number in range(1, 2 * runs + 1))
     valid = list(itertools.islice(((number, *result) for number, result in tries if result), runs))
     if len(valid) < runs:
         sys.exit("Other programs move too much memory for this to be measured.")
@@ -109,7 +109,7 @@ def main(scratch, runs):
     print(f"the child filled {statistics.median(rates):.1f} GiB/s; {numbers[-1] - runs} runs were void")
     print(f"stopped after {statistics.median(delays):.0f} ms in the median, and {max(delays):.0f} ms at worst")
     print(f"{sum(each <= LIMIT_MS for each in delays)} of {runs} within {LIMIT_MS} ms")
-    share = idle_share(scratch, 3 * GIB)
+    share = measure_idle_share(scratch, 3 * GIB)
     print(f"3 GiB above the floor, where it looks most often, the keeper takes {share:.2%} of a core")
     return max(delays) > LIMIT_MS or share >= LIMIT_CPU
 
@@ -121,6 +121,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.hog:
         engines.wait_for(Path(args.hog[0]).with_name("go").exists)
-        hog(Path(args.hog[0]), int(args.hog[1]))
-    with tempfile.TemporaryDirectory() as folder:
-        sys.exit(main(Path(folder), args.runs))
+        fill_memory(Path(args.hog[0]), int(args.hog[1]))
+    with open_scratch() as folder:
+        sys.exit(main(folder, args.runs))

@@ -10,9 +10,10 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
+
+from scratch import open_scratch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from sparkserve.runtime.probe.client import Client
@@ -22,7 +23,7 @@ RUNS = 7
 MOST_ADDED_SECONDS = 1
 
 
-def bare(engine, model, port):
+def start_bare(engine, model, port):
     """Returns the seconds until it is healthy, and the process."""
     client, began = Client(f"http://127.0.0.1:{port}"), time.perf_counter()
     process = subprocess.Popen([engine / "bin" / "vllm", "serve", model, "--port", str(port)])
@@ -30,8 +31,8 @@ def bare(engine, model, port):
     return time.perf_counter() - began, process
 
 
-def added(engine, model):
-    alone, process = bare(engine, model, engines.free_port())
+def measure_added_seconds(engine, model):
+    alone, process = start_bare(engine, model, engines.free_port())
     process.kill()
     process.wait()
     began = time.perf_counter()
@@ -41,9 +42,9 @@ def added(engine, model):
     return seconds - alone
 
 
-def chunks_a_second(engine, model):
+def measure_chunk_rate(engine, model):
     os.environ["PACED_SECONDS"] = json.dumps({"serve": 0})
-    _, process = bare(engine, model, port := engines.free_port())
+    _, process = start_bare(engine, model, port := engines.free_port())
     try:
         words = ("--streams", 64, "--prompt-tokens", 50, "--output-tokens", 3000, "--json")
         (row,) = commands.run("bench", "--url", f"127.0.0.1:{port}", *words).json["results"]
@@ -54,14 +55,12 @@ def chunks_a_second(engine, model):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        os.environ |= {f"XDG_{kind}_HOME": str(folder / kind) for kind in ("CONFIG", "CACHE", "STATE", "DATA")}
+    with open_scratch() as folder:
         os.environ["CHILD_REPORT"] = str(folder / "children.jsonl")
         engine, model = tuning.paced_engine(folder / "engine"), checkpoints.write(folder / "tiny", "tiny")
-        seconds = statistics.median([added(engine, model) for _ in range(RUNS + 1)][1:])
+        seconds = statistics.median([measure_added_seconds(engine, model) for _ in range(RUNS + 1)][1:])
         print(f"up adds {seconds:.2f} s to the time to ready (under {MOST_ADDED_SECONDS})")
-        print(f"bench reads at least {chunks_a_second(engine, model):,.0f} chunks a second from 64 streams")
+        print(f"bench reads at least {measure_chunk_rate(engine, model):,.0f} chunks a second from 64 streams")
     print(f"load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
     return seconds >= MOST_ADDED_SECONDS
 

@@ -26,14 +26,12 @@ RATE_GOAL, ADDED_MS_GOAL, GATEWAY_MB_GOAL = 0.98, 5, 150
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def run_sparkserve(*words):
-    done = subprocess.run(
-        [sys.executable, "-m", "sparkserve", *map(str, words[:1]), "--json", *map(str, words[1:])],
-        stdout=subprocess.PIPE,
-    )
+def run_sparkserve(command, *words):
+    argv = [sys.executable, "-m", "sparkserve", command, "--json", *map(str, words)]
+    done = subprocess.run(argv, stdout=subprocess.PIPE)
     answer = json.loads(done.stdout)
     if done.returncode:
-        sys.exit(f"sparkserve {words[0]} failed: {answer['findings']}")
+        sys.exit(f"sparkserve {command} failed: {answer['findings']}")
     return answer
 
 
