@@ -1,8 +1,4 @@
-"""Gives each model of a gateway its share of the memory.
-
-Residents come first. Each other model is planned in what they leave: at a modest size if another can then be awake
-beside it, and otherwise with all of it.
-"""
+"""Gives each model of a gateway a seat: its GPUs, a plan within its share of them, and a way to sleep."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,14 +8,14 @@ from sparkserve.config import entries
 from sparkserve.core.command import LOOPBACK, is_loopback
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.machine import Machine
-from sparkserve.core.plan import Request
 from sparkserve.core.planned import AS_IT_IS, IDLE, Conditions, PlannedModel
 from sparkserve.core.units import MIB, size
 from sparkserve.placement import nodes, sites
-from sparkserve.planning import budget, fit, policy
+from sparkserve.planning import fit, policy
 from sparkserve.resolve import lineup, memory_shares, plans
 from sparkserve.resolve.memory_shares import Need
 from sparkserve.resolve.seating import sleep_levels
+from sparkserve.resolve.seating.division import Claim, divide_gpu
 from sparkserve.resolve.seating.seats import Seat, Seating, find_sleep_method, fits_beside
 from sparkserve.store import servers
 
@@ -52,8 +48,7 @@ def plan_seating(
 
 def preview_seating(names: Sequence[str], values: Mapping[str, Any]) -> Seating:
     """While a gateway runs, the memory that its engines hold would be a new one's to give out."""
-    has_gateway = any(each.is_gateway for each in servers.list_running())
-    seating = plan_seating(names, values, IDLE if has_gateway else AS_IT_IS)
+    seating = plan_seating(names, values, IDLE if servers.find_gateway() else AS_IT_IS)
     if mistakes := [error for error in seating.faults.values() if isinstance(error, InputError) and not seating.seats]:
         raise mistakes[0]
     return seating
@@ -95,7 +90,8 @@ def _arrange_seats(
     shares = [need.most for need in needs]
     for gpu in room:
         here = [number for number, place in enumerate(places) if gpu in place]
-        found = _divide_gpu([(models[n], needs[n], asleep[n]) for n in here], room[gpu], extra, one_at_a_time)
+        claims = [Claim(models[number], needs[number], asleep[number]) for number in here]
+        found = divide_gpu(claims, room[gpu], extra, one_at_a_time=one_at_a_time)
         for number, share in zip(here, found, strict=True):
             shares[number] = min(shares[number], share)
 
@@ -109,8 +105,8 @@ def _arrange_seats(
         awake = placed.plan.memory.used_bytes + extra
         seats[model.name] = Seat(placed, model, tuple(places[number]), awake, asleep[number], *levels[number])
     # The engines round their fractions, and a model alone may take what `up` would give it.
-    slack = {gpu: max(free[gpu] - room[gpu], 0) // 2 if not machine.shares_host_memory else 0 for gpu in room}
-    room = {gpu: room[gpu] + slack[gpu] for gpu in room}
+    if not machine.shares_host_memory:
+        room = {gpu: room[gpu] + max(free[gpu] - room[gpu], 0) // 2 for gpu in room}
     return _refuse_misfits(Seating(seats, room), first=list(kept))
 
 
@@ -150,12 +146,16 @@ def _plan_alone(
             raise InputError(message, "Give each model its own name and aliases.", code="name-taken")
     if earlier:
         memory_shares.find_common_machine([earlier[0], model])
-    # The gateway gives the engine its address, so that nothing else can reach it.
+    return _drop_address(model)
+
+
+def _drop_address(model: PlannedModel) -> PlannedModel:
+    """The gateway gives the engine its address, so that nothing else can reach it."""
     plan = model.plan
-    dropped = {id(each) for each in plan.given.arguments if each.flag in (plan.flags.host, plan.flags.port)}
-    args = tuple(word for each in plan.given.arguments if id(each) not in dropped for word in each.words)
-    options = replace(model.options, host=None, port=None, args=args)
-    model = plans.replan(model, options=options) if dropped else replace(model, options=options)
+    kept = sites.drop_host_and_port(plan).given.arguments
+    options = replace(model.options, host=None, port=None, args=tuple(word for each in kept for word in each.words))
+    is_changed = len(kept) < len(plan.given.arguments)
+    model = plans.replan(model, options=options) if is_changed else replace(model, options=options)
     if not is_loopback(model.plan.given.value(plan.flags.host) or LOOPBACK):
         raise InputError(f"The engine's config file would put {model.name} on the network.", "Take its host out.")
     return model
@@ -180,48 +180,6 @@ def _choose_levels(models: Sequence[PlannedModel], kept: Mapping[str, Seat], mac
     return levels
 
 
-def _divide_gpu(
-    here: Sequence[tuple[PlannedModel, Need, int]], room: int, extra: int, one_at_a_time: bool
-) -> list[int]:
-    """Each model comes with its need and with what it leaves asleep. `extra` is what each takes beside its share."""
-    modest = [
-        need if _takes_all(model) and model.options.resident else _limit_need(model, need) for model, need, _ in here
-    ]
-    residents = [number for number, (model, _, _) in enumerate(here) if model.options.resident]
-    others = [number for number in range(len(here)) if number not in residents]
-    # Residents share with the largest of the others, so that it is not left with a tiny context.
-    rivals = [*residents, *sorted(others, key=lambda number: modest[number].most)[-1:]]
-    divided = memory_shares.divide_room([modest[number] for number in rivals], room - extra * len(rivals))
-    shares = dict(zip(rivals, divided, strict=True))
-    left = room - sum(shares[number] + extra for number in residents)
-    sociable = [] if one_at_a_time else [number for number in others if not _takes_all(here[number][0])]
-    for number in others:
-        own, rest = modest[number].most + extra, [other for other in others if other != number]
-        residue = sum(here[other][2] for other in rest)
-        has_company = number in sociable and any(
-            own + modest[other].most + extra + residue - here[other][2] <= left for other in rest if other in sociable
-        )
-        # One that is awake alone leaves room for the sleepers, unless that would cost it context.
-        share = own if has_company else max(left - residue, min(own, left))
-        shares[number] = max(share - extra, MIB)
-    return [shares[number] for number in range(len(here))]
-
-
-def _takes_all(model: PlannedModel) -> bool:
-    return model.options.memory == "max"
-
-
-def _limit_need(model: PlannedModel, need: Need) -> Need:
-    """Its full context and a pool for its users, as on unified memory, where alone it would fill the GPU."""
-    plan = model.plan
-    if not need.lean:
-        return need
-    memory = plan.memory
-    pool = budget.size_wanted_pool(plan.facts, Request(users=model.options.users), plan.effective, memory)
-    modest = memory.used_bytes - max(memory.kv_bytes, 0) + pool + memory.error_bytes
-    return replace(need, most=min(need.most, max(modest, need.fixed) + memory_shares.ROUNDING_BYTES))
-
-
 def _confine_model(model: PlannedModel, machine: Machine, place: list[int], share: int | None) -> PlannedModel:
     options = memory_shares.confine_options(model.options, machine, place, share)
     conditions = replace(model.conditions, shares_memory=options.memory != model.options.memory)
@@ -243,9 +201,8 @@ def _refuse_misfits(seating: Seating, first: Sequence[str]) -> Seating:
     faults = {}
     for seat in sorted(seating.seats.values(), key=lambda seat: (not seat.resident, seat.name not in first)):
         residents = [(other, other.awake_bytes) for other in admitted.values() if other.resident]
-        if policy.judge_memory(seat.model.plan) != "no" and (
-            not residents or fits_beside(seating.room, seat, residents)
-        ):
+        has_room = not residents or fits_beside(seating.room, seat, residents)
+        if has_room and policy.judge_memory(seat.model.plan) != "no":
             admitted[seat.name] = seat
             continue
         rivals = [other for other in seating.seats.values() if other.resident and other is not seat]

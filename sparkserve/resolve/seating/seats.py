@@ -73,10 +73,9 @@ def choose_evictions(
         held |= {step.name: 0 if step.stops else seats[step.name].asleep_bytes for step in taken}
         return fits_beside(room, newcomer, [(seats[name], count) for name, count in held.items()])
 
-    if not makes_room(steps):
-        return list({step.name: step for step in steps}.values())
-    # Drop every step that is not needed, beginning with those that cost most.
-    for step in reversed(list(steps)):
-        if makes_room(fewer := [each for each in steps if each != step]):
-            steps = fewer
-    return list({step.name: step for step in steps}.values())
+    if makes_room(steps):
+        # Drop every step that is not needed, beginning with those that cost most.
+        for step in steps[::-1]:
+            if makes_room(fewer := [each for each in steps if each != step]):
+                steps = fewer
+    return list({step.name: step for step in steps}.values())  # a model's stop replaces its sleep
