@@ -32,10 +32,10 @@ def explain_ending(server: ServerRecord, engine: Engine, ending: Ending, phase: 
         headline = f"{title} was killed while {doing}, to keep the host from freezing:"
         return Failure(headline, causes, log, code="memory-guard")
     what = "failed" if ended == "failed" else endings.describe_exit(ending.get("code"), causes)
-    error = Failure(
-        f"{title} {what} while {'serving' if has_started else 'starting'} {name}:", causes, log, code="engine-died"
-    )
-    return error if ending.get("code", 0) < 0 else _add_other_logs(error, server, engine, log)
+    doing = "serving" if has_started else "starting"
+    error = Failure(f"{title} {what} while {doing} {name}:", causes, log, code="engine-died")
+    was_killed = ending.get("code", 0) < 0  # then no other rank is to blame
+    return error if was_killed else _add_other_logs(error, server, engine, log)
 
 
 def add_logged_cause(error: SparkserveError, server: ServerRecord, engine: Engine) -> SparkserveError:

@@ -1,5 +1,6 @@
 """Follows an engine's log as it grows, for the phase and for the figures that it reports."""
 
+import os
 import re
 from pathlib import Path
 
@@ -29,7 +30,8 @@ class LogReader:
     def catch_up(self) -> None:
         try:
             with self.path.open("rb") as file:
-                file.seek(self._position if file.seek(0, 2) >= self._position else 0)  # a full log starts afresh
+                is_replaced = file.seek(0, os.SEEK_END) < self._position  # as happens to a log that is full
+                file.seek(0 if is_replaced else self._position)
                 news = file.read().decode(errors="replace")
                 self._position = file.tell()
         except FileNotFoundError:

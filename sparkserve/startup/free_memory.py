@@ -49,7 +49,8 @@ def wait_for_memory(model: PlannedModel, reporter: Reporter) -> bool:
         gpus = machines.describe_machine(options, model.conditions).gpus
         return min((gpu.free_bytes for gpu in gpus if gpu.index in used), default=0)
 
-    quiet = 0.5 if not just_stopped else 2 if fits else 10
+    # Wait longest where a stop may still free the memory that the plan lacks.
+    quiet = (2 if fits else 10) if just_stopped else 0.5
     return wait_while_rising(measure_free, machine.free_bytes, quiet, lambda: reporter.report(Waiting("memory")))
 
 

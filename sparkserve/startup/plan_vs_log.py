@@ -7,6 +7,7 @@ import httpx
 
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
+from sparkserve.core.settings import LOOKUP_METHODS
 from sparkserve.core.units import GIB, size
 from sparkserve.engines import routes
 from sparkserve.engines.metrics import Metrics
@@ -31,7 +32,7 @@ def compare_with_log(plan: Plan, log: LogReader, acceptance: float | None) -> It
         message = f"The KV pool is {size(short)} smaller than was predicted."
         yield Finding("warning", "kv-differs", message, "The next plan on this machine allows for that.")
     # A look-up draft gains only on repeated text, and the questions of a start have none.
-    looks_up = (plan.settings.speculation or "").startswith(("ngram", "suffix"))
+    looks_up = plan.settings.speculation in LOOKUP_METHODS
     if acceptance is not None and is_dead(acceptance) and not looks_up:
         yield explain_dead_draft(acceptance)
 

@@ -22,7 +22,7 @@ def check_url(url: str, name: str | None) -> tuple[str, Readiness]:
         model = name or fetch_first_model(client)
         result = output_check.check_output(client, model, None, deadline - time.monotonic())
         if not any(sample.text or sample.ran_out for sample in result.samples):
-            return model, _explain_silence(client, model, result.samples[0])
+            return model, _check_other_tasks(client, model, result.samples[0])
         accepted = plan_vs_log.fetch_acceptance(client)
         parsed = parsing.Parsing()
         if result.verdict != "gibberish" and result.samples[0].is_chat:
@@ -44,9 +44,8 @@ def fetch_first_model(client: Client) -> str:
     try:
         return str(client.get(routes.MODELS, timeout=5).raise_for_status().json()["data"][0]["id"])
     except httpx.HTTPStatusError as error:
-        raise _explain_refusal(
-            error.response.status_code, f"{error.response.status_code} for {routes.MODELS}"
-        ) from None
+        status = error.response.status_code
+        raise _explain_refusal(status, f"{status} for {routes.MODELS}") from None
     except httpx.HTTPError as error:
         raise _explain_refusal(None, repr(error)) from None
     except (ValueError, LookupError, TypeError):
@@ -54,9 +53,10 @@ def fetch_first_model(client: Client) -> str:
         raise SparkserveError("The server lists no model.", fix, code="no-answer") from None
 
 
-def _explain_silence(client: Client, model: str, sample: output_check.Sample) -> Readiness:
-    """A server that writes nothing is either not meant to, or broken."""
-    for task in (task for task in TASKS if task != "generate" and sample.status):
+def _check_other_tasks(client: Client, model: str, sample: output_check.Sample) -> Readiness:
+    """A server that refused to write may be made for another task. If it is not, it is broken, and this raises."""
+    other_tasks = [task for task in TASKS if task != "generate"] if sample.status else []
+    for task in other_tasks:
         with contextlib.suppress(SparkserveError):
             result = tasks.check_task(client, examples.build_usual_example(task, model), output_check.SECONDS)
             return Readiness(result, result.findings)

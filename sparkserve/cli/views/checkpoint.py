@@ -25,7 +25,7 @@ def _encode_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
     state = shape.state
     parameters, stored = sum(each.parameters for each in components), sum(each.bytes for each in components)
 
-    def kv(element_bytes: int, windowed: bool) -> int:
+    def sum_kv(element_bytes: int, windowed: bool) -> int:
         return sum(a.layers * a.token_bytes(element_bytes) for a in shape.attention if bool(a.window) == windowed)
 
     return {
@@ -44,9 +44,9 @@ def _encode_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
         "bits_per_parameter": round(8 * stored / parameters, 2) if parameters else None,
         "bytes_by_dtype": contents.sum_bytes_by_dtype(checkpoint),
         "components": [asdict(component) for component in components],
-        "kv_bytes_per_token": kv(2, False),
-        "fp8_kv_bytes_per_token": kv(1, False),
-        "window_kv_bytes_per_token": kv(2, True),
+        "kv_bytes_per_token": sum_kv(2, False),
+        "fp8_kv_bytes_per_token": sum_kv(1, False),
+        "window_kv_bytes_per_token": sum_kv(2, True),
         "state_bytes_per_sequence": state.layers * state.slot_bytes(state.ssm_dtype or "", 1) if state else 0,
         "kv_is_upper_bound": bool(shape.doubts),
         "declared_kv_dtype": checkpoint.quantization.kv,
@@ -60,10 +60,9 @@ def _format_checkpoint(checkpoint: Checkpoint, fields: dict[str, Any]) -> Iterat
     kinds = [kind for kind in checkpoint.layer_kinds if kind not in ("moe", "vision", "mtp")]
     if shape.experts:
         kinds.append(f"{shape.active_experts} of {shape.experts} experts")
-    density = (
-        fields["parameters"]
-        and f"{_format_count(fields['parameters'])} parameters at {fields['bits_per_parameter']} bits"
-    )
+    density = "pickled, so their tensors are not known"
+    if fields["parameters"]:
+        density = f"{_format_count(fields['parameters'])} parameters at {fields['bits_per_parameter']} bits"
     kv = f"{size(fields['kv_bytes_per_token'])} a token, or {size(fields['fp8_kv_bytes_per_token'])} in FP8"
     if shape.doubts:
         kv = f"at most {kv}"
@@ -77,7 +76,7 @@ def _format_checkpoint(checkpoint: Checkpoint, fields: dict[str, Any]) -> Iterat
         "architecture": f"{checkpoint.architecture or 'unnamed'}, {plural(shape.layers, 'layer')}: {', '.join(kinds)}",
         "context": f"{shape.context:,} tokens",
         "quantization": fields["quantization"] or "none",
-        "weights": f"{size(fields['bytes'])}; {density or 'pickled, so their tensors are not known'}",
+        "weights": f"{size(fields['bytes'])}; {density}",
         "by dtype": ", ".join(f"{dtype} {size(count)}" for dtype, count in fields["bytes_by_dtype"].items()),
         "KV cache": kv,
         "MTP": _describe_presence(fields["mtp"], bool(checkpoint.tensors)),
@@ -88,28 +87,25 @@ def _format_checkpoint(checkpoint: Checkpoint, fields: dict[str, Any]) -> Iterat
         yield from output.hang_text(f"  {label:<14}", text)
     if fields["components"]:
         yield ""
-        yield from output.format_table(
-            ("COMPONENT", "STORED AS", "LAYERS", "PARAMETERS", "SIZE"),
-            [
-                (
-                    c["name"],
-                    c["scheme"].upper(),
-                    contents.format_ranges(c["layers"]),
-                    _format_count(c["parameters"]),
-                    size(c["bytes"]),
-                )
-                for c in fields["components"]
-            ],
-        )
+        header = ("COMPONENT", "STORED AS", "LAYERS", "PARAMETERS", "SIZE")
+        yield from output.format_table(header, map(_format_component, fields["components"]))
+
+
+def _format_component(part: dict[str, Any]) -> tuple[str, ...]:
+    layers = contents.format_ranges(part["layers"])
+    return part["name"], part["scheme"].upper(), layers, _format_count(part["parameters"]), size(part["bytes"])
 
 
 def _describe_presence(part: dict[str, int], known: bool) -> str:
-    if part["bytes"] or not known:
-        return f"present, {size(part['bytes'])}" if known else "not known"
+    if not known:
+        return "not known"
+    if part["bytes"]:
+        return f"present, {size(part['bytes'])}"
     return "missing: the config promises it, and no tensor is there" if part["promised"] else "none"
 
 
 def _format_count(number: int) -> str:
-    return next(
-        (f"{number / scale:.1f}{unit}" for unit, scale in (("B", 1e9), ("M", 1e6)) if number >= scale), f"{number:,}"
-    )
+    for unit, scale in (("B", 1e9), ("M", 1e6)):
+        if number >= scale:
+            return f"{number / scale:.1f}{unit}"
+    return f"{number:,}"

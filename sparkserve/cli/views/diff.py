@@ -26,6 +26,7 @@ def encode_diff(diff: Diff) -> dict[str, Any]:
         "bytes": diff.bytes,
         "unexplained_bytes": diff.unexplained_bytes,
         "groups": [asdict(group) for group in diff.groups],
+        # A config may hold NaN or Infinity, which strict JSON lacks, so they become text.
         "settings": json.loads(json.dumps([asdict(setting) for setting in diff.settings]), parse_constant=str),
         "chat_template": "\n".join(diff.chat_template) or None,
         "files": diff.files,
@@ -46,13 +47,10 @@ def summarize_diff(diff: Diff) -> str:
     # Name the largest group, and those that matter beside it.
     causes = [group for group in diff.groups[:3] if abs(group.bytes) >= abs(diff.groups[0].bytes) / 10]
     rest = sum(abs(group.bytes) for group in diff.groups[len(causes) :]) + abs(diff.unexplained_bytes)
-    link = ", but" if not diff.bytes else ", mostly because" if rest > abs(diff.bytes) / 100 else " because"
-    if rest > abs(diff.bytes) / 2 > 0:
-        link = ", partly because"
+    link = _choose_link(abs(diff.bytes), rest)
     # A few bytes of scales that come or go can matter as much as the size.
-    also = _join_items(
-        [_describe_group(group) for group in diff.groups[len(causes) :] if group.change != "changed"][:2]
-    )
+    come_or_gone = [group for group in diff.groups[len(causes) :] if group.change != "changed"]
+    also = _join_items([_describe_group(group) for group in come_or_gone[:2]])
     sentence = f"{start}{link} {_join_items([_describe_group(group) for group in causes])}."
     return f"{sentence} Also, {also}." if also else sentence
 
@@ -88,6 +86,15 @@ def _encode_side(side: Side) -> dict[str, Any]:
         "bytes_by_dtype": contents.sum_bytes_by_dtype(checkpoint),
         "intact": all(finding.level != "error" for finding in side.findings),
     }
+
+
+def _choose_link(change: int, rest: int) -> str:
+    """`rest` is the bytes that the named causes leave unexplained."""
+    if not change:
+        return ", but"
+    if rest > change / 2:
+        return ", partly because"
+    return ", mostly because" if rest > change / 100 else " because"
 
 
 def _describe_integrity(side: Side) -> str:
@@ -141,8 +148,9 @@ def _shorten_value(value: object) -> str:
 
 
 def _join_items(items: Sequence[str]) -> str:
-    *first, last = [*items[:4], f"{len(items) - 4} more"] if len(items) > 5 else items or [""]
-    return f"{', '.join(first)} and {last}" if first else last
+    if len(items) > 5:
+        items = [*items[:4], f"{len(items) - 4} more"]
+    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
 
 
 def _format_amount(count: int) -> str:

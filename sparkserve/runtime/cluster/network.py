@@ -53,4 +53,5 @@ def _rank_link(link: list[Interface]) -> tuple[bool, int]:
 def _matches(name: str, wanted: str) -> bool:
     """As NCCL reads it: prefixes, or whole names after =, to use, or after ^ to avoid."""
     words = tuple(wanted.lstrip("^=").split(","))
-    return (name in words if "=" in wanted else name.startswith(words)) != wanted.startswith("^")
+    is_listed = name in words if "=" in wanted else name.startswith(words)
+    return not is_listed if wanted.startswith("^") else is_listed

@@ -14,11 +14,10 @@ from sparkserve.engines import registry
 from sparkserve.runtime.diagnosis import log_text, signatures
 from sparkserve.runtime.diagnosis.clues import Clues
 from sparkserve.runtime.diagnosis.search import LONGEST_EVIDENCE, UNKNOWN, Hit, Search, describe_match, has_frames
-from sparkserve.runtime.diagnosis.signatures import Retry, Signature
+from sparkserve.runtime.diagnosis.signatures import WITHOUT_DRAFT, Retry, Signature
 
 _SECRET = re.compile(r"""(?i)((?:api[_-]key|hf[_-]token)['"]?[=: ]+\[?['"]?|Bearer |\bhf_(?=\w{30}))[^\s'",\]]+""")
 _CONTROL = re.compile(r"--[a-z][\w-]+|\b[A-Z]+_[A-Z0-9_]+=")  # a flag or a variable
-_WITHOUT_DRAFT = Retry(set={"speculation": "auto"}, cost="There is no draft.")
 _NOT_KNOWN = Signature(
     UNKNOWN,
     match=(),
@@ -51,10 +50,11 @@ class Failure(SparkserveError):
 
     def __init__(self, headline: str, causes: list[Cause], log: Path, *, code: str) -> None:
         self.cause = cause = next((each for each in causes if each.level == "error"), None)
-        message, fix = f"{headline}\n  {cause.evidence}" if cause else headline, f"The whole log is {log}"
+        where = f"The whole log is {log}"
         if cause:
-            message, fix = f"{message}\n{cause.why}\n{fix}", cause.fix
-        super().__init__(message, fix, code=code)
+            super().__init__(f"{headline}\n  {cause.evidence}\n{cause.why}\n{where}", cause.fix, code=code)
+        else:
+            super().__init__(headline, where, code=code)
 
 
 def diagnose_file(path: Path, engine: Engine | None = None, *, died: bool = False) -> list[Cause]:
@@ -81,7 +81,7 @@ def diagnose_stream(stream: BinaryIO, engine: Engine | None = None, *, died: boo
         last_lines = [line[:LONGEST_EVIDENCE] for line in search.end.splitlines() if line.strip()][-6:]
         why = "The log ends with these lines, and does not show the cause."
         evidence = "\n  ".join(map(_redact, last_lines))
-        return [Cause(UNKNOWN, "error", UNKNOWN, why, _NOT_KNOWN.fix, evidence, retry=(_WITHOUT_DRAFT,)), *causes]
+        return [Cause(UNKNOWN, "error", UNKNOWN, why, _NOT_KNOWN.fix, evidence), *causes]
     return causes
 
 
@@ -121,10 +121,10 @@ def _describe_cause(hit: Hit, engine: Engine | None, version: str | None) -> Cau
 
 
 def _add_draft_retry(cause: Cause, hit: Hit, known: list[Signature]) -> Cause:
-    """A draft is the least proven part of a plan. It goes first if the error is in its code, and else as a last try."""
+    """If the error was raised in a draft's code, going without the draft is the first thing to try."""
     if any(each.code == "draft-failed" and has_frames(each, hit.incident) for each in known):
-        return replace(cause, retry=(_WITHOUT_DRAFT, *cause.retry))
-    return cause if cause.kind in ("cause", "warning") else replace(cause, retry=(*cause.retry, _WITHOUT_DRAFT))
+        return replace(cause, retry=(WITHOUT_DRAFT, *cause.retry))
+    return cause
 
 
 def _add_advice(fix: str, advice: str | None) -> str:

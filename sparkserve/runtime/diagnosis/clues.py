@@ -136,36 +136,39 @@ class Clues:
     def _tables(self) -> list[Table]:
         if self._engine and self._version:
             return [releases.describe_version(self._engine, self._version).table]
-        engines = [self._engine] if self._engine else registry.list_production_engines()
-        return [releases.load_newest_table(engine) for engine in engines]
+        return [releases.load_newest_table(engine) for engine in self._list_engines()]
+
+    def _list_engines(self) -> list[Engine]:
+        return [self._engine] if self._engine else registry.list_production_engines()
 
     def _load_older_tables(self) -> Iterator[Table]:
-        for engine in [self._engine] if self._engine else registry.list_production_engines():
+        for engine in self._list_engines():
             yield from (releases.load_table(engine, each) for each in reversed(releases.list_versions(engine)))
 
     def _list_choices(self) -> list[str]:
-        found = _CHOICES.search(self._message)
-        words = (
-            (re.match(r"[\w+/-]+(?:\.\w+)*", each.strip(" '\"")) for each in re.split(",| or ", found["list"]))
-            if found
-            else ()
-        )
+        if not (found := _CHOICES.search(self._message)):
+            return []
+        words = (re.match(r"[\w+/-]+(?:\.\w+)*", each.strip(" '\"")) for each in re.split(",| or ", found["list"]))
         return [word[0] for word in words if word and not log_lines.OTHER_MAKERS.search(word[0])]
 
     def _find_flag(self, word: str) -> str | None:
-        flag = word if word.startswith("--") else f"--{word.replace('_', '-')}"
-        return flag if word.startswith("--") or any(flag in table.flags for table in self._tables) else None
+        if word.startswith("--"):
+            return word
+        flag = f"--{word.replace('_', '-')}"
+        return flag if any(flag in table.flags for table in self._tables) else None
 
     def _spell_flag(self, word: re.Match[str]) -> str:
         flag = self._find_flag(word[1])
+        if not flag or flag == word[1]:
+            return word[0]
         is_followed_by_value = re.match(r"=| ?\d", word.string[word.end() :])
-        return word[0] if not flag or flag == word[1] else flag if is_followed_by_value else self._add_own_option(flag)
+        return flag if is_followed_by_value else self._add_own_option(flag)
 
     def _add_own_option(self, flag: str) -> str:
-        own = (
-            option for name, option in _OWN_OPTIONS.items() if flag in registry.name_flag(name, self._engine).split()
-        )
-        return f"{flag} (sparkserve: {option})" if (option := next(own, None)) else flag
+        for setting, option in _OWN_OPTIONS.items():
+            if flag in registry.name_flag(setting, self._engine).split():
+                return f"{flag} (sparkserve: {option})"
+        return flag
 
     def _add_choices(self, flag: str) -> str:
         tables = itertools.chain(self._tables, self._load_older_tables())

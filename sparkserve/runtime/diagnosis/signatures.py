@@ -30,6 +30,9 @@ class Retry:
     cost: str = ""
 
 
+WITHOUT_DRAFT = Retry(set={"speculation": "auto"}, cost="There is no draft.")
+
+
 @dataclass(frozen=True, eq=False)
 class Signature:
     code: str

@@ -30,6 +30,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MCL_CURRENT_ON_FAULT = 1 | 4
 STRAGGLER_SECONDS = 1.0
 _STOP_COMMAND_SECONDS = 60
+_STOPPING_POLL_SECONDS = 0.05
 # Leads the engine's process group, and kills it if the keeper itself is killed.
 _SENTINEL = ["/bin/sh", "-c", "trap '' TERM INT HUP; echo; read _; kill -KILL 0"]
 # Runs the job's stop command once its input closes, which the keeper's death does too.
@@ -41,7 +42,8 @@ class Keeper:
 
     def __init__(self, job: KeeperJob, pipe: int) -> None:
         self.job = job
-        self.inputs = [sys.stdin.fileno(), pipe, _pipe_signals()]
+        self.signals = _pipe_signals()
+        self.inputs = [sys.stdin.fileno(), pipe, self.signals]
         self.detached = False
         self.deadline: float | None = None  # for SIGKILL, once stopping
         self.ending: Ending | None = None
@@ -81,8 +83,8 @@ class Keeper:
             if self.guard and (reason := self.guard.look(time.monotonic(), *memory_guard.measure_memory())):
                 self.conclude(Ending(ended="guard", reason=reason))
                 return
-            pause = 0.05 if self.deadline else self.guard.pause if self.guard else None
-            heard = select.select(self.inputs, [], [], pause)[0]
+            pause = self.guard.pause if self.guard else None
+            heard = select.select(self.inputs, [], [], _STOPPING_POLL_SECONDS if self.deadline else pause)[0]
             for source in heard:
                 self._hear(source, os.read(source, 4096))
             if heard or self.deadline:
@@ -132,7 +134,7 @@ class Keeper:
         while children := set((family := _map_children()).get(os.getpid(), [])) - {spared}:
             # Every generation at once: a parent takes seconds to die when it has much memory to give back.
             doomed = list(children)
-            for pid in doomed:
+            for pid in doomed:  # the list grows as it is read
                 doomed += family.pop(pid, [])
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGKILL)
@@ -141,7 +143,7 @@ class Keeper:
 
     def _hear(self, source: int, message: bytes) -> None:
         self.detached |= b"detach" in message
-        if source == self.inputs[-1]:
+        if source == self.signals:
             if set(message) - {signal.SIGCHLD}:
                 self.stop(self.job["grace"], Ending(ended="stopped"))
         elif b"stop" in message:

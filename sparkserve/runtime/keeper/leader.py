@@ -58,7 +58,8 @@ class Link:
                 continue
             if not (piece := self.ssh.stdout.read(4096)):
                 return self._end({"ended": "unlinked", "reason": "its ssh connection closed"})
-            heard, (*lines, unread) = time.monotonic(), (unread + piece).split(b"\n")
+            heard = time.monotonic()
+            *lines, unread = (unread + piece).split(b"\n")
             for line in lines:
                 if line.startswith(b'{"ended": '):  # a login script may print other things
                     self._end(json.loads(line))
