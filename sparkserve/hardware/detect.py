@@ -9,7 +9,7 @@ import psutil
 import pynvml
 
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.machine import Gpu, GpuProcess, Machine
+from sparkserve.core.machine import VISIBLE, Gpu, GpuProcess, Machine
 from sparkserve.hardware import named
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
@@ -52,7 +52,7 @@ def select_visible(uuids: list[str], setting: str | None) -> list[int]:
 
 def _add_gpus(host: Machine) -> Machine:
     handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    setting = os.environ.get(VISIBLE)
     if setting and setting.startswith("MIG-"):
         fix = "Describe the slice with --hardware NAME --total-memory SIZE."
         raise SparkserveError("sparkserve cannot measure a MIG slice.", fix, code="mig")
@@ -74,6 +74,7 @@ def _add_gpus(host: Machine) -> Machine:
 
 
 def _describe_gpu(handle: Any, index: int, host: Machine) -> tuple[Gpu, bool]:
+    """The GPU, and whether it draws on the host's memory."""
     name = pynvml.nvmlDeviceGetName(handle)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     sm = 10 * major + minor

@@ -1,5 +1,6 @@
 """The hardware profiles, and machines saved by `sparkserve hardware --json`."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,9 +45,8 @@ class Chip(Struct, frozen=True):
 
 def find_chip(sm: int | None) -> Chip | None:
     """None for a GPU that neither profiles/chips nor a hardware profile describes."""
-    chips = {
-        int(key): chip for document in profiles.load_by_name("chips").values() for key, chip in document["sm"].items()
-    }
+    documents = profiles.load_by_name("chips").values()
+    chips = {int(key): chip for document in documents for key, chip in document["sm"].items()}
     if sm in chips:
         return Chip(**chips[sm])
     return Chip() if any(profile.sm == sm for profile in load_profiles().values()) else None
@@ -78,7 +78,7 @@ def load_machine(name: str) -> Machine:
     known = load_profiles()
     if name.lower() in known:
         return known[name.lower()].build_machine()
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (never raises)
     if not path.exists():
         raise InputError(f"{name} is neither a hardware profile nor a file.", suggest(name, known))
     fix = "Write it again with: sparkserve hardware --json > FILE"
@@ -86,7 +86,7 @@ def load_machine(name: str) -> Machine:
         saved = msgspec.json.decode(disk.read_text(path), type=Machine)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path} does not describe a machine: {error}.", fix) from None
-    if not 0 <= saved.free_bytes <= saved.total_bytes > 0:
+    if saved.total_bytes <= 0 or not 0 <= saved.free_bytes <= saved.total_bytes:
         raise InputError(f"The memory figures in {path} are impossible.", fix)
     return saved
 

@@ -87,6 +87,11 @@ def test_json_is_accepted_as_hardware(nvml, cli, model, tmp_path):
     assert cli("hardware", "--hardware", "box.json").code == 2
 
 
+def test_a_file_in_an_unknown_users_home_is_bad_input(cli):
+    result = cli("hardware", "--hardware", "~no-such-user/box.json", "--json")
+    assert (result.code, result.codes) == (2, ["bad-input"])
+
+
 def test_profiles():
     names = "dgx-spark jetson-thor rtx-pro-6000 rtx-5090 rtx-4090 h100 h200 b200 cpu"
     assert sorted(named.load_profiles()) == sorted(names.split())
