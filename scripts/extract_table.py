@@ -29,25 +29,25 @@ def read_wheel(wheel: Path) -> Table:
         return EXTRACTORS[engine](Path(folder, engine), str(release))
 
 
-def render(table: Table) -> str:
+def render_table(table: Table) -> str:
     fields = {"version": table.version} | asdict(table)
     del fields["flags"], fields["behaviours"], fields["defaults"]
-    lines = [HEADER, *(_entry(f"{key} = ", value) for key, value in fields.items() if value)]
+    lines = [HEADER, *(_append_value(f"{key} = ", value) for key, value in fields.items() if value)]
     if table.flags:
-        lines += ["", "[flags]", *(_flag(name, flag) for name, flag in table.flags.items())]
+        lines += ["", "[flags]", *(_format_flag(name, flag) for name, flag in table.flags.items())]
     return "\n".join(lines) + "\n"
 
 
-def _flag(name: str, flag: Flag) -> str:
+def _format_flag(name: str, flag: Flag) -> str:
     fields = [(key, value) for key, value in asdict(flag).items() if value != getattr(Flag(), key)]
     line = f"{tomlkit.key(name).as_string()} = {{"
     for index, (key, value) in enumerate(fields):
-        line = _entry(f"{line}{',' if index else ''} {key} = ", value, spare=len(" }"))
+        line = _append_value(f"{line}{',' if index else ''} {key} = ", value, spare=len(" }"))
     return line + (" }" if fields else "}")
 
 
-def _entry(start: str, value: str | int | Sequence[str], spare: int = 0) -> str:
-    """Appends a value. tomlkit puts a list on one line or one item to a line, so the wrapping is done here."""
+def _append_value(start: str, value: str | int | Sequence[str], spare: int = 0) -> str:
+    """tomlkit puts a list on one line or one item to a line, so the wrapping is done here."""
     if isinstance(value, str | int):
         return start + tomlkit.item(value).as_string()
     words = [tomlkit.item(word).as_string() for word in value]
@@ -71,7 +71,7 @@ def main() -> None:
         try:
             table = read_wheel(wheel)
             path = arguments.into / f"{table.engine}-{table.release}.toml"
-            path.write_text(render(table), encoding="utf-8")
+            path.write_text(render_table(table), encoding="utf-8")
         except (OSError, ValueError, zipfile.BadZipFile) as error:
             parser.exit(1, f"{wheel}: {error}\n")
         print(f"{path.name}: {len(table.flags)} flags, {len(table.architectures)} architectures")

@@ -19,7 +19,7 @@ from rich.text import Text
 COLUMNS = 124
 
 
-def printed(words):
+def capture_output(words: list[str]) -> str:
     leader, follower = pty.openpty()
     env = os.environ | {"COLUMNS": str(COLUMNS)}
     with subprocess.Popen([sys.executable, "-m", "sparkserve", *words], stdout=follower, env=env) as process:
@@ -28,17 +28,18 @@ def printed(words):
         try:
             while piece := os.read(leader, 4096):
                 text += piece
-        except OSError:  # how a terminal ends
+        except OSError:  # a terminal raises this where a pipe would give no more bytes
             pass
     if process.returncode:
         sys.exit(process.returncode)
     return text.decode().replace("\r\n", "\n").rstrip()
 
 
-def main():
+def main() -> None:
     words = ["plan", *sys.argv[1:]]
     console = Console(record=True, width=COLUMNS, file=io.StringIO())
-    console.print(Text(f"$ sparkserve {shlex.join(words)}", "bold"), Text.from_ansi(printed(words)), "", sep="\n")
+    prompt = Text(f"$ sparkserve {shlex.join(words)}", "bold")
+    console.print(prompt, Text.from_ansi(capture_output(words)), "", sep="\n")
     svg = console.export_svg(title="", theme=MONOKAI, unique_id="plan")
     svg = re.sub(r"@font-face \{.*?\}\s*", "", svg, flags=re.DOTALL)  # it would fetch a font
     svg = svg.replace("<text ", '<text xml:space="preserve" ')

@@ -39,11 +39,8 @@ def parse_text(text: str, path: Path) -> dict[str, Any]:
     except ValueError:  # Python refuses to convert thousands of digits
         raise _explain_long_number(path) from None
     values: list[Any] = [document]
-    for _ in range(_DEEPEST):
-        nested = (
-            value.values() if isinstance(value, dict) else value for value in values if isinstance(value, dict | list)
-        )
-        values = [value for each in nested for value in each]
+    for _ in range(_DEEPEST):  # one level at a time
+        values = [child for value in values for child in _list_children(value)]
         if any(isinstance(value, int) and abs(value) >= 2**63 for value in values):
             raise _explain_long_number(path)
     if values:
@@ -62,10 +59,15 @@ def stamp_file(path: Path) -> object:
     return status.st_ino, status.st_size, status.st_ctime_ns, hash(path.read_bytes()) if is_fresh else None
 
 
+def _list_children(value: object) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
+
+
 def _explain_long_number(path: Path) -> InputError:
-    return InputError(
-        f"{path} is not valid TOML: a number is too large for 64 bits.", "Correct it, or put it in quotes."
-    )
+    message = f"{path} is not valid TOML: a number is too large for 64 bits."
+    return InputError(message, "Correct it, or put it in quotes.")
 
 
 def load_schema(name: str) -> dict[str, Any]:
@@ -83,11 +85,12 @@ def _check_schema(document: dict[str, Any], schema: dict[str, Any], path: Path) 
 
     formats = jsonschema.FormatChecker(["regex"])
     errors = jsonschema.Draft202012Validator(schema, format_checker=formats).iter_errors(document)
+    # A misspelt key is told first, since it often causes the other errors.
     error = min(errors, key=lambda error: error.validator != "additionalProperties", default=None)
     if error is None:
         return True
     rule: Any = error.schema
-    key = re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", ".".join(map(str, error.absolute_path)))
+    key = re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", ".".join(map(str, error.absolute_path)))  # as in rule[2].when
     if error.validator == "additionalProperties" and isinstance(error.instance, dict):
         known = rule.get("properties", {})
         unknown = next(name for name in error.instance if name not in known)

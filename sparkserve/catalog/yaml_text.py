@@ -39,9 +39,8 @@ def load_all(text: str, name: object) -> list[Any]:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or "it has a character that YAML does not allow"
         fix = "Give the output of helm template." if re.search(r"\{\{-? *(\.Values|include)", text) else "Correct it."
-        raise InputError(
-            f"{name} is not valid YAML: {problem}{f' (line {mark.line + 1})' if mark else ''}.", fix
-        ) from None
+        where = f" (line {mark.line + 1})" if mark else ""
+        raise InputError(f"{name} is not valid YAML: {problem}{where}.", fix) from None
 
 
 def copy_place(part: str, whole: object) -> Text:
@@ -94,16 +93,16 @@ class _Builder:
     def __init__(self, events: Iterator[Any], name: object) -> None:
         self.events, self.name = events, name
         self.anchors: dict[str, tuple[Any, int, int]] = {}  # each with its size and its height
-        self.size = self.reach = 0
+        self.size = 0  # of all that is built so far, with aliases expanded
+        self.reach = 0  # the greatest depth within the value that is being built
 
     def build(self, event: Any, depth: int) -> Any:
         kind, size, outer_reach = type(event).__name__, self.size, self.reach
         self.reach = depth
         if kind == "AliasEvent":
             if event.anchor not in self.anchors:
-                raise self._refuse(
-                    f"has an alias with no anchor, or one that expands without end (line {event.start_mark.line + 1})"
-                )
+                line = event.start_mark.line + 1
+                raise self._refuse(f"has an alias with no anchor, or one that expands without end (line {line})")
             value, count, height = self.anchors[event.anchor]
             self._count(count, depth + height)
         elif kind == "ScalarEvent":

@@ -57,39 +57,39 @@ class ModelConfig:
         """The publisher's keys that are set, and that nothing has asked for."""
         return {key: value for key, value in self._own.items() if value and key not in self._asked}
 
-    def numbers(self, key: str) -> list[int]:
-        """A list of counts, such as one for each layer. Empty where there is none."""
+    def list_counts(self, key: str) -> list[int]:
+        """Such as one for each layer. Empty where the key holds no list."""
         value = self.get(key)
         if not isinstance(value, list) or not value:
             return []
         if len(value) > MOST_LAYERS:
-            raise self.error(f"gives {key} with {len(value):,} entries, more than a model has layers")
+            raise self.explain_fault(f"gives {key} with {len(value):,} entries, more than a model has layers")
         numbers = [int(each) if isinstance(each, bool) else each for each in value]
-        self.checked(key, numbers, least=0)
+        self.check_count(key, numbers, least=0)
         return [int(number) for number in numbers]
 
-    def section(self, *keys: str) -> dict[str, Any]:
+    def find_section(self, *keys: str) -> dict[str, Any]:
         return next((value for value in map(self.get, keys) if value and isinstance(value, dict)), {})
 
-    def optional(self, *keys: str, least: int = 0) -> int | None:
+    def find_count(self, *keys: str, least: int = 0) -> int | None:
         """The first of several spellings that is present. Of a list with a value per layer, the largest."""
         present = [key for key in keys if self.get(key) is not None]
-        return self.checked(present[0], self.get(present[0]), least) if present else None
+        return self.check_count(present[0], self.get(present[0]), least) if present else None
 
-    def count(self, *keys: str) -> int:
-        value = self.optional(*keys, least=1)
+    def require_count(self, *keys: str) -> int:
+        value = self.find_count(*keys, least=1)
         if value is None:
-            raise self.error(f"has no {keys[0]}")
+            raise self.explain_fault(f"has no {keys[0]}")
         return value
 
-    def checked(self, key: str, value: Any, least: int = 1) -> int:
+    def check_count(self, key: str, value: Any, least: int = 1) -> int:
         numbers = value if isinstance(value, list) and value else [value]
         if not all(type(n) in (int, float) and 0 <= n < _LARGEST and n == int(n) for n in numbers):
-            raise self.error(f"gives {key} as {str(value)[:40]}, which is not a usable count")
+            raise self.explain_fault(f"gives {key} as {str(value)[:40]}, which is not a usable count")
         if max(numbers) < least:
-            raise self.error(f"gives {key} as {max(numbers)}, and it must be at least {least}")
+            raise self.explain_fault(f"gives {key} as {max(numbers)}, and it must be at least {least}")
         return int(max(numbers))
 
-    def error(self, fault: str) -> InputError:
+    def explain_fault(self, fault: str) -> InputError:
         fix = f"Restore {self.file} from the model's publisher, or check that this is a language model."
         return InputError(f"{self.file} of {self.label} {fault}.", fix, code="bad-config")

@@ -89,7 +89,8 @@ def count_tensors(checkpoint: Checkpoint) -> int:
 def format_ranges(layers: Iterable[int]) -> str:
     """Such as `0, 40-47`. A scattered set is only counted."""
     numbers = sorted(layers)
-    firsts, lasts = ([n for n in numbers if n + step not in numbers] for step in (-1, 1))
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
     if len(firsts) > 4:
         return f"{numbers[0]}-{numbers[-1]} ({len(numbers)} of them)"
     return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))

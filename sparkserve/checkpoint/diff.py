@@ -90,7 +90,8 @@ def _read_side(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[str, An
 
 def _group_changes(old: Checkpoint, new: Checkpoint) -> tuple[Group, ...]:
     before, after = contents.list_modules(old), contents.list_modules(new)
-    members, changes = defaultdict(set), defaultdict(list)
+    members = defaultdict(set)  # the modules' names within a layer, by component and layer
+    changes = defaultdict(list)  # by component and how it changed
     for name in before | after:
         a, b = before.get(name), after.get(name)
         component, layer = contents.place_module(name, (new if b else old).shape.layers)
@@ -103,7 +104,7 @@ def _group_changes(old: Checkpoint, new: Checkpoint) -> tuple[Group, ...]:
     groups = []
     for (component, was, now), changed in changes.items():
         touched, layers = {member for _, member, _, _ in changed}, {layer for layer, _, _, _ in changed}
-        if any(members[component, layer] - touched for layer in layers):
+        if any(members[component, layer] - touched for layer in layers):  # only a part of it changed
             names = sorted({member.rpartition(".")[2] for member in touched})
             component += f" ({join_first(names)})"
         groups.append(

@@ -18,11 +18,11 @@ from sparkserve.core.units import MIB
 T = TypeVar("T")
 
 CONFIG = "config.json"
-PARAMS = "params.json"  # in its place, in Mistral's own format
+PARAMS = "params.json"  # takes the place of config.json in Mistral's own format
 INDEX = "model.safetensors.index.json"
 LARGEST_METADATA = 100_000_000  # the limit of the safetensors library on a header
 _LARGEST_INDEX = 400_000_000  # it lists the tensors of every shard, at about 100 bytes each
-_LARGEST_HASHED = MIB  # at each plan; a larger file shows an edit by its size
+_LARGEST_HASHED = MIB  # each plan hashes the files below this to find edits; a larger one shows them by its size
 
 _SUPPORT = re.compile(r"(\d+_\w+/|additional_chat_templates/)?[^/.][^/]*\.(json|jinja|txt|py|tiktoken|model(\.v\w+)?)")
 _PICKLED = re.compile(r"(pytorch|adapter)_model(-\d+-of-\d+)?\.bin")

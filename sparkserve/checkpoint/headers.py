@@ -29,7 +29,7 @@ _EXPERT = re.compile(r"experts\.\d+\.")
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class TensorEntry(msgspec.Struct, gc=False):
+class TensorEntry(Struct, gc=False):
     dtype: str
     shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=16)]
     data_offsets: tuple[_Count, _Count]
@@ -64,11 +64,11 @@ def list_shards(snapshot: Snapshot, read_already: Index | None = None) -> list[s
     if files.INDEX not in snapshot.files:
         return [name for name in snapshot.files if files.is_weights(name) and "/" not in name]
 
-    def listed() -> list[str]:
+    def list_named() -> list[str]:
         found = read_already or read_index(snapshot)
         return sorted(set(found.weight_map.values())) if found else []
 
-    named = disk.cache_result("shards", files.identify_file(snapshot, files.INDEX), list[str], listed)
+    named = disk.cache_result("shards", files.identify_file(snapshot, files.INDEX), list[str], list_named)
     if outside := [name for name in named if not files.is_inside(name)]:
         raise files.explain_damage(snapshot, files.INDEX, f"points outside the model's folder, to {outside[0]!r}")
     if missing := [name for name in named if name not in snapshot.files]:
@@ -117,17 +117,17 @@ def read_tensors(snapshot: Snapshot, read_already: Iterable[Folded] | None = Non
     """Every tensor that the engines load, with experts folded together. Empty for pickled weights."""
     names = [name for name in list_shards(snapshot) if name.endswith(".safetensors")]
 
-    def merge() -> tuple[Tensors, ...]:
+    def fold_shard(name: str) -> Folded:
+        return fold_experts(snapshot, name, read(snapshot, name))
+
+    def merge_shards() -> tuple[Tensors, ...]:
         counts = Folded()
-        for part in read_already or map_shards(
-            snapshot, names, lambda name: fold_experts(snapshot, name, read(snapshot, name))
-        ):
+        for part in read_already or map_shards(snapshot, names, fold_shard):
             counts.update(part)
         return tuple(Tensors(name, dtype, shape, n, n * each) for (name, dtype, shape, each), n in counts.items())
 
-    return disk.cache_result(
-        "tensors", [files.identify_file(snapshot, name) for name in names], tuple[Tensors, ...], merge
-    )
+    key = [files.identify_file(snapshot, name) for name in names]
+    return disk.cache_result("tensors", key, tuple[Tensors, ...], merge_shards)
 
 
 def _decode_header(text: bytes) -> dict[str, TensorEntry]:
@@ -147,6 +147,7 @@ def _collect_attribute(attribute: str, entries: dict[str, TensorEntry]) -> Itera
 
 
 def fold_experts(snapshot: Snapshot, name: str, header: Header) -> Folded:
+    """Count the same tensor of every expert under one name. One substitution over all the names is the quickest."""
     entries = header.entries
     folded = _EXPERT.sub("experts.*.", "\0".join(entries)).split("\0") if entries else []
     if len(folded) != len(entries):

@@ -63,7 +63,7 @@ def list_modules(tensors: Iterable[Tensors], declaration: Mapping[str, Any]) -> 
         yield Module(name, "nvfp4-w4a16" if scheme == "nvfp4" and weight_only else scheme, parts)
 
 
-def read(
+def read_quantization(
     tensors: Iterable[Tensors], layers: int, config: Mapping[str, Any], sidecar: Mapping[str, Any]
 ) -> Quantization:
     declaration = find_declaration(config, sidecar)

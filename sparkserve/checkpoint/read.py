@@ -60,11 +60,11 @@ def _measure_model(
 ) -> tuple[Shape, Weights, Quantization]:
     from sparkserve.checkpoint import quantization, shape, weights  # a repeated plan needs none of them
 
-    model = shape.read(config, tensors)
-    schemes = quantization.read(tensors, model.layers, config.document, sidecar)
+    model = shape.read_shape(config, tensors)
+    schemes = quantization.read_quantization(tensors, model.layers, config.document, sidecar)
     if tensors:
         tied = config.document.get("tie_word_embeddings", config.get("tie_word_embeddings")) is True
-        return model, weights.tally(tensors, model.layers, tied), schemes
+        return model, weights.tally_weights(tensors, model.layers, tied), schemes
     model = replace(model, assumptions=(*model.assumptions, "With no tensor headers, file sizes stand for weights."))
     return model, Weights(dense=sum(snapshot.files[name].size for name in headers.list_shards(snapshot))), schemes
 
@@ -90,6 +90,7 @@ def _read_chat_templates(snapshot: Snapshot, tokenizer: Mapping[str, Any]) -> di
 
 
 def _join_templates(snapshot: Snapshot, templates: Mapping[str, str]) -> str | None:
+    """Empty for a base model. None where we cannot tell: there is no tokenizer, or Mistral's, which needs none."""
     is_known = templates or (has_tokenizer(snapshot) and "tekken.json" not in snapshot.files)
     return "\n".join(templates.values()) if is_known else None
 

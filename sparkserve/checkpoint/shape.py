@@ -7,6 +7,7 @@ from sparkserve.checkpoint.layers import caches, kinds, traces
 from sparkserve.core.checkpoint import Shape, Tensors
 
 _ASSUMED_CONTEXT = 2048  # as both engines do
+_ASSUMED_VOCABULARY = 2**18  # about the largest in use
 _USUAL_HEAD = 64
 # vLLM takes the smallest of these.
 _LENGTH_KEYS = (
@@ -15,22 +16,22 @@ _LENGTH_KEYS = (
 )
 _LAYER_KEYS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "num_blocks")
 _HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_ACTIVE_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", "moe_top_k")
 _MTP_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
 
 
-def read(config: ModelConfig, tensors: Sequence[Tensors]) -> Shape:
+def read_shape(config: ModelConfig, tensors: Sequence[Tensors]) -> Shape:
     layers = _count_layers(config)
-    hidden = config.count("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embedding_dim")
+    hidden = config.require_count("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embedding_dim")
     if caches.is_recurrent(config):
-        heads = config.optional(*_HEAD_KEYS) or max(1, hidden // _USUAL_HEAD)
+        heads = config.find_count(*_HEAD_KEYS) or max(1, hidden // _USUAL_HEAD)
     else:
-        heads = config.count(*_HEAD_KEYS)
-    experts = config.optional("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts") or 0
-    active = config.optional(
-        "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", "moe_top_k"
-    )
-    dense_width = config.optional("intermediate_size", "ffn_hidden_size", "n_inner", "decoder_ffn_dim") or 4 * hidden
-    expert_width = (config.optional("moe_intermediate_size") or dense_width) if experts else 0
+        heads = config.require_count(*_HEAD_KEYS)
+    experts = config.find_count(*_EXPERT_KEYS) or 0
+    active = config.find_count(*_ACTIVE_KEYS) or 0
+    dense_width = config.find_count("intermediate_size", "ffn_hidden_size", "n_inner", "decoder_ffn_dim") or 4 * hidden
+    expert_width = (config.find_count("moe_intermediate_size") or dense_width) if experts else 0
     context = _read_context(config)
     own, longest = context or (_ASSUMED_CONTEXT, 2**31)
     no_context = f"The config gives no context length, so {_ASSUMED_CONTEXT:,} tokens is assumed."
@@ -39,17 +40,17 @@ def read(config: ModelConfig, tensors: Sequence[Tensors]) -> Shape:
         layers=layers,
         hidden=hidden,
         heads=heads,
-        vocabulary=config.optional("vocab_size", "padded_vocab_size") or 2**18,
-        mlp_width=(active or 0) * expert_width or dense_width,
+        vocabulary=config.find_count("vocab_size", "padded_vocab_size") or _ASSUMED_VOCABULARY,
+        mlp_width=active * expert_width or dense_width,
         context=own,
         longest_context=longest,
         attention=kept.attention,
         state=kept.state,
         experts=experts,
-        active_experts=min(active or 0, experts),
+        active_experts=min(active, experts),
         expert_width=expert_width,
-        mtp_layers=config.optional(*_MTP_KEYS) or 0,
-        dspark_tokens=config.optional("dspark_block_size") or 0,
+        mtp_layers=config.find_count(*_MTP_KEYS) or 0,
+        dspark_tokens=config.find_count("dspark_block_size") or 0,
         is_diffusion=bool(config.document.get("canvas_length") or config.get("canvas_length")),
         vision_work=_estimate_vision_work(config),
         assumptions=() if context else (no_context,),
@@ -59,20 +60,20 @@ def read(config: ModelConfig, tensors: Sequence[Tensors]) -> Shape:
 
 def _count_layers(config: ModelConfig) -> int:
     """Of the decoder, where there is an encoder too."""
-    layers = config.optional("decoder_layers", "num_decoder_layers") or config.optional(*_LAYER_KEYS, least=1)
-    layers = layers or len(kinds.read_names(config)[1]) or config.count(*_LAYER_KEYS)
+    layers = config.find_count("decoder_layers", "num_decoder_layers") or config.find_count(*_LAYER_KEYS, least=1)
+    layers = layers or len(kinds.read_names(config)[1]) or config.require_count(*_LAYER_KEYS)
     if layers > MOST_LAYERS:
-        raise config.error(f"claims {layers:,} layers")
+        raise config.explain_fault(f"claims {layers:,} layers")
     return layers
 
 
 def _read_context(config: ModelConfig) -> tuple[int, int] | None:
     """The length that every engine release accepts, and the longest that some do."""
-    lengths = [length for key in _LENGTH_KEYS if (length := config.optional(key, least=1))]
-    stated = min(lengths) if lengths else config.optional("model_max_length")
+    lengths = [length for key in _LENGTH_KEYS if (length := config.find_count(key, least=1))]
+    stated = min(lengths) if lengths else config.find_count("model_max_length")
     if not stated:
         return None
-    rope = config.section("rope_scaling", "rope_parameters")
+    rope = config.find_section("rope_scaling", "rope_parameters")
     rope = get_section(rope, "full_attention") or rope
     kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
     if kind not in ("yarn", "linear", "dynamic") or not isinstance(factor, int | float) or not 1 <= factor < 2**16:
@@ -80,7 +81,7 @@ def _read_context(config: ModelConfig) -> tuple[int, int] | None:
     if kind != "yarn":
         return stated, stated if config.get("rope_scaling_is_counted") else int(stated * factor)
     original = rope.get("original_max_position_embeddings", stated)
-    scaled = int(config.checked("original_max_position_embeddings", original) * factor)
+    scaled = int(config.check_count("original_max_position_embeddings", original) * factor)
     return min(stated, scaled), max(stated, scaled)
 
 
@@ -88,4 +89,4 @@ def _estimate_vision_work(config: ModelConfig) -> int:
     if not (document := get_section(config.document, "vision_config")):
         return 0
     tower = ModelConfig(config.label, document, {})
-    return (tower.optional("num_hidden_layers") or 24) * (tower.optional("hidden_size") or 1024) ** 2
+    return (tower.find_count("num_hidden_layers") or 24) * (tower.find_count("hidden_size") or 1024) ** 2

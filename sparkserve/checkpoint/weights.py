@@ -34,7 +34,7 @@ def classify_tensor(name: str, layers: int) -> str:
     return "replicated" if _REPLICATED.search(name) or "norm" in name else "dense"
 
 
-def tally(tensors: Iterable[Tensors], layers: int, tied: bool) -> Weights:
+def tally_weights(tensors: Iterable[Tensors], layers: int, tied: bool) -> Weights:
     parts: Counter[str] = Counter()
     for group in tensors:
         # On a GPU the engines load 32-bit weights as 16-bit ones; scales stay as they are.

@@ -1,6 +1,7 @@
 """Puts a tool call and a thought through a chat template, and keeps what it writes."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -136,6 +137,6 @@ def _cut_question(text: str) -> str:
 def _cut_shared_start(text: str, other: str) -> str:
     """What follows the last whole tag or line that both begin with."""
     text, other = _cut_question(text), _cut_question(other)
-    shared = next((n for n, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(other))
-    ends = [end.end() for end in re.finditer(r"[>\]\n]", text[:shared])]
+    shared = os.path.commonprefix([text, other])  # noqa: RUF071 (these are no paths)
+    ends = [end.end() for end in re.finditer(r"[>\]\n]", shared)]
     return text[max(ends, default=0) :]

@@ -12,6 +12,7 @@ _KV_HEAD_KEYS = (
     *("multi_query_group_num", "num_attention_groups", "num_query_groups"),
 )
 _WIDTH_KEYS = (*_KV_HEAD_KEYS, "head_dim", "v_head_dim", "kv_lora_rank", "qk_rope_head_dim")
+_HEAD_WIDTH_KEYS = ("head_dim", "kv_channels", "d_kv", "attention_head_dim")
 _INDEXED_RATIO = 4  # only DeepSeek V4's lightly compressed layers have an indexer
 
 
@@ -19,16 +20,21 @@ def read_attention(config: ModelConfig, number: int, sliding: bool, hidden: int,
     """The caches of one layer. A compressed layer has two: a short window, and a summary of all the tokens."""
     layer = config.override(_read_overrides(config, number, sliding, heads))
     window = kinds.read_window(layer)[1]
-    if config.get("compress_ratios") or config.get("compress_rates"):
+    if is_compressed(config):
         return _read_compressed(layer, number, window)
-    window, index_bytes = window if sliding else None, _count_index_bytes(layer, number)
-    if rank := layer.optional("kv_lora_rank"):
-        width = rank + (layer.optional("qk_rope_head_dim") or 0)
+    window = window if sliding else None
+    index_bytes = _count_index_bytes(layer, number)
+    if rank := layer.find_count("kv_lora_rank"):
+        width = rank + (layer.find_count("qk_rope_head_dim") or 0)
         return [Attention(1, 1, width, window, latent=True, index_bytes=index_bytes)]
     has_one_head = layer.get("multi_query") and not layer.get("new_decoder_architecture")
-    kv_heads = 1 if has_one_head else layer.optional(*_KV_HEAD_KEYS, least=1) or heads
-    head = layer.optional("head_dim", "kv_channels", "d_kv", "attention_head_dim", least=1) or max(1, hidden // heads)
-    return [Attention(1, kv_heads, head + (layer.optional("v_head_dim") or head), window, index_bytes=index_bytes)]
+    kv_heads = 1 if has_one_head else layer.find_count(*_KV_HEAD_KEYS, least=1) or heads
+    head = layer.find_count(*_HEAD_WIDTH_KEYS, least=1) or max(1, hidden // heads)
+    return [Attention(1, kv_heads, head + (layer.find_count("v_head_dim") or head), window, index_bytes=index_bytes)]
+
+
+def is_compressed(config: ModelConfig) -> bool:
+    return bool(config.get("compress_ratios") or config.get("compress_rates"))
 
 
 def _read_overrides(config: ModelConfig, number: int, sliding: bool, heads: int) -> dict[str, Any]:
@@ -39,7 +45,8 @@ def _read_overrides(config: ModelConfig, number: int, sliding: bool, heads: int)
             found[key] = value
     if sliding:
         found |= {key: value for key in _WIDTH_KEYS if (value := config.get(f"swa_{key}"))}
-        found |= {key: value for key, value in config.section("attention_other_setting").items() if key in _WIDTH_KEYS}
+        other = config.find_section("attention_other_setting")
+        found |= {key: value for key, value in other.items() if key in _WIDTH_KEYS}
     elif wide := config.get("global_head_dim"):
         found |= {"head_dim": wide, "num_key_value_heads": config.get("num_global_key_value_heads")}
     blocks = config.get("block_configs")
@@ -47,8 +54,8 @@ def _read_overrides(config: ModelConfig, number: int, sliding: bool, heads: int)
         block = get_section(blocks[number], "attention")
         found |= {"sliding_window": block.get("window_length"), "num_key_value_heads": block.get("num_key_value_heads")}
         if group := block.get("n_heads_in_group"):
-            found["num_key_value_heads"] = max(1, heads // config.checked("n_heads_in_group", group))
-    by_number = config.section("per_layer_config")
+            found["num_key_value_heads"] = max(1, heads // config.check_count("n_heads_in_group", group))
+    by_number = config.find_section("per_layer_config")
     for spelling in (str(number), f"{number:02}", f"{number:03}"):
         found |= get_section(by_number, spelling)
     return {key: value for key, value in found.items() if value is not None}
@@ -56,10 +63,10 @@ def _read_overrides(config: ModelConfig, number: int, sliding: bool, heads: int)
 
 def _read_compressed(config: ModelConfig, number: int, window: int | None) -> list[Attention]:
     """K and V are one vector, always stored in FP8 with 16-bit positions and 8 bytes of scales."""
-    head = config.count("head_dim")
-    stored = Attention(1, 1, head, window, fixed_bytes=head + (config.optional("qk_rope_head_dim") or 0) + 8)
+    head = config.require_count("head_dim")
+    stored = Attention(1, 1, head, window, fixed_bytes=head + (config.find_count("qk_rope_head_dim") or 0) + 8)
     ratio = _read_ratio(config, number)
-    sources = config.numbers("kv_source_layer_ids")  # the other layers read these layers' summaries
+    sources = config.list_counts("kv_source_layer_ids")  # the other layers read these layers' summaries
     if not ratio or (sources and number not in sources):
         return [stored]
     index_bytes = _count_fp8_index_bytes(config) if sources or ratio == _INDEXED_RATIO else 0
@@ -67,11 +74,12 @@ def _read_compressed(config: ModelConfig, number: int, window: int | None) -> li
 
 
 def _read_ratio(config: ModelConfig, number: int) -> int:
-    if ratios := config.numbers("compress_ratios"):
+    if ratios := config.list_counts("compress_ratios"):
         return ratios[number % len(ratios)]
-    names = kinds.read_names(config)[1]
-    rate = config.section("compress_rates").get(str(names[number % len(names)]), 0) if names else _INDEXED_RATIO
-    return config.checked("compress_rates", rate, least=0)
+    if not (names := kinds.read_names(config)[1]):
+        return _INDEXED_RATIO
+    rate = config.find_section("compress_rates").get(str(names[number % len(names)]), 0)
+    return config.check_count("compress_rates", rate, least=0)
 
 
 def _count_index_bytes(config: ModelConfig, number: int) -> int:
@@ -79,16 +87,16 @@ def _count_index_bytes(config: ModelConfig, number: int) -> int:
     if config.get("index_head_dim"):
         sharing = config.get("indexer_types")
         is_shared = isinstance(sharing, list) and sharing[number : number + 1] == ["shared"]
-        return 0 if is_shared else _count_fp8_index_bytes(config) // (config.optional("index_kpool") or 1)
-    if head := config.optional("indexer_head_dim"):
-        width = head * (config.optional("indexer_kv_heads") or 1)
-        return 2 * width // (config.optional("indexer_compress_ratio") or 1)
-    sparse = config.override(config.section("sparse_attention_config"))
-    is_dense = sparse.numbers("sparse_attention_freq")[number : number + 1] == [0]
-    return 0 if is_dense else 2 * (sparse.optional("sparse_index_dim") or 0)
+        return 0 if is_shared else _count_fp8_index_bytes(config) // (config.find_count("index_kpool") or 1)
+    if head := config.find_count("indexer_head_dim"):
+        width = head * (config.find_count("indexer_kv_heads") or 1)
+        return 2 * width // (config.find_count("indexer_compress_ratio") or 1)
+    sparse = config.override(config.find_section("sparse_attention_config"))
+    is_dense = sparse.list_counts("sparse_attention_freq")[number : number + 1] == [0]
+    return 0 if is_dense else 2 * (sparse.find_count("sparse_index_dim") or 0)
 
 
 def _count_fp8_index_bytes(config: ModelConfig) -> int:
     """FP8 keys, with a 4-byte scale for each 128."""
-    head = config.optional("index_head_dim") or 0
+    head = config.find_count("index_head_dim") or 0
     return head + head // 32

@@ -14,11 +14,11 @@ from sparkserve.core.checkpoint import Attention, State
 from sparkserve.core.units import plural
 
 # Keys that may change what a layer keeps, and keys that look so but never do.
-_TELLING = re.compile(
+_CACHE_KEYS = re.compile(
     r"window|(^|_)swa|local_(att|layer)|compress|kv_?(shar|source|reuse|cache|lora)|(shar|reus)\w*_kv|(^|_)cla(_|$)"
     r"|loop|recurr|(attn|attention|layer|block|mixer)s?_(pattern|types|type_list|configs|indices|ids|idxs)"
 )
-_HARMLESS = re.compile(
+_HARMLESS_KEYS = re.compile(
     r"mlp|ffn|moe|expert|rope|norm|bias|sink|mtp|dspark|eagle|engram|ple_|vision|image|audio|compression_config|llm_compressor"
     r"|quant|dtype|target_layer|max_window_layers|use_sliding_window|index|attention_heads|scale"
 )
@@ -53,7 +53,7 @@ def count_caches(stack: Stack) -> Caches:
     layers = [_check_kind(kind, trace, stack) for kind, trace in zip(stated or defaults, traces, strict=True)]
     counts: Counter[Attention] = Counter()
     # Gemma's last layers reuse the caches of earlier ones.
-    for number in range(stack.layers - (config.optional("num_kv_shared_layers") or 0)):
+    for number in range(stack.layers - (config.find_count("num_kv_shared_layers") or 0)):
         if layers[number] not in ("state", "none"):
             counts.update(_list_layer_caches(stack, number, layers[number] == "sliding", traces[number]))
     passes = _count_passes(config)
@@ -74,8 +74,8 @@ def is_recurrent(config: ModelConfig) -> bool:
 
 
 def _count_passes(config: ModelConfig) -> int:
-    """Each pass through looped layers has its own cache. A key that only looks like their number gives a bound."""
-    if known := config.optional("total_ut_steps", "num_loops"):
+    """Each pass through looped layers has its own cache. An unknown key that may count them is taken to do so."""
+    if known := config.find_count("total_ut_steps", "num_loops"):
         return known
     likely = (value for key, value in config.list_unread().items() if _PASSES.search(key) and isinstance(value, int))
     return max([1, *likely])
@@ -119,6 +119,7 @@ def _check_width(stated: Attention, seen: Projections, heads: int) -> Attention:
 
 
 def _size_state(stack: Stack, layers: int) -> tuple[State | None, list[str]]:
+    """What this many recurrent layers keep, and any doubt about it."""
     if not layers:
         return None, []
     seen = next((trace.recurrence for trace in stack.traces if trace.recurrence), None)
@@ -126,9 +127,8 @@ def _size_state(stack: Stack, layers: int) -> tuple[State | None, list[str]]:
         return found, []
     keys = [key for key in stack.config.list_unread() if re.search("mamba|ssm|linear|lightning|state|conv|lru", key)]
     unread = f" ({_join_keys(keys)} not understood)" if keys else ""
-    doubt = (
-        f"The state of {plural(layers, 'recurrent layer')} is of an unknown size{unread}, so a large one is counted."
-    )
+    subject = f"The state of {plural(layers, 'recurrent layer')}"
+    doubt = f"{subject} is of an unknown size{unread}, so a large one is counted."
     return state.bound_state(layers, stack.hidden, seen), [doubt]
 
 
@@ -141,10 +141,10 @@ def _list_doubts(stack: Stack, layers: list[Kind], has_pattern: bool) -> list[st
             f"The layer type{name} in {key or 'block_configs'} is not understood, so it counts as full attention."
         )
     key, window = kinds.read_window(config)
-    is_compressed = config.get("compress_ratios") or config.get("compress_rates")
+    is_compressed = attention.is_compressed(config)
     if window and window < stack.context and not has_pattern and not is_compressed:
         doubts.append(f"The config gives {key} but not which layers have it, so all count as full attention.")
-    keys = [key for key in config.list_unread() if _TELLING.search(key) and not _HARMLESS.search(key)]
+    keys = [key for key in config.list_unread() if _CACHE_KEYS.search(key) and not _HARMLESS_KEYS.search(key)]
     # A list that names every layer leaves nothing for a pattern to say.
     if kinds.read_names(config)[1]:
         keys = [key for key in keys if not _PATTERN.search(key)]

@@ -63,7 +63,7 @@ def read_window(config: ModelConfig) -> tuple[str, int | None]:
     keys = [key for key in _WINDOW_KEYS if config.get(key) not in (None, False, -1)]
     if not keys or config.get("use_sliding_window") is False:
         return "", None
-    return keys[0], config.optional(keys[0]) or None
+    return keys[0], config.find_count(keys[0]) or None
 
 
 def read_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
@@ -89,12 +89,12 @@ def _read_named_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
 
 def _read_listed_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
     for key, (off, on) in _FLAG_KEYS.items():
-        if flags := config.numbers(key):
+        if flags := config.list_counts(key):
             return [on if flag else off for flag in _repeat(flags, layers)]
     for key, (listed, rest) in _INDEX_KEYS.items():
-        if numbers := set(config.numbers(key)):
+        if numbers := set(config.list_counts(key)):
             return [listed if number in numbers else rest for number in range(layers)]
-    linear = config.section("linear_attn_config")
+    linear = config.find_section("linear_attn_config")
     if isinstance(recurrent := linear.get("kda_layers"), list):
         first = 0 if 0 in recurrent else 1  # publishers count from either
         return ["state" if number + first in recurrent else "full" for number in range(layers)]
@@ -118,14 +118,14 @@ def _read_block_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
 
 
 def _read_periodic_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
-    if period := config.optional("attn_layer_period"):
-        offset = config.optional("attn_layer_offset") or 0
+    if period := config.find_count("attn_layer_period"):
+        offset = config.find_count("attn_layer_offset") or 0
         return ["full" if number % period == offset else "state" for number in range(layers)]
     if isinstance(letters := config.get("sliding_window_pattern"), str) and letters:
         is_known = set(letters) <= {"L", "G"}  # local and global
         return ["sliding" if each == "L" else "full" for each in _repeat(letters, layers)] if is_known else None
     for key, rest in _PERIOD_KEYS.items():
-        if period := config.optional(key):
+        if period := config.find_count(key):
             return [rest if number % period else "full" for number in range(1, layers + 1)]
     return None
 
@@ -134,5 +134,5 @@ def _read_window_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
     """Only for a type whose defaults say so: others keep the pattern in their code, where we cannot see it."""
     if not config.get("every_layer_slides"):
         return None
-    first = config.optional("max_window_layers") or 0
+    first = config.find_count("max_window_layers") or 0
     return ["sliding" if number >= first else "full" for number in range(layers)]

@@ -15,24 +15,24 @@ def read_state(config: ModelConfig, layers: int, hidden: int, heads: int, seen: 
     """None where neither the config nor the tensors give its size."""
     dtype = config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype")
     dtype = dtype if isinstance(dtype, str) else None
-    if value_heads := config.optional("linear_num_value_heads"):
-        key_dim, value_dim = config.count("linear_key_head_dim"), config.count("linear_value_head_dim")
-        channels = 2 * config.count("linear_num_key_heads") * key_dim + value_heads * value_dim
-        kernel = config.count("linear_conv_kernel_dim")
+    if value_heads := config.find_count("linear_num_value_heads"):
+        key_dim = config.require_count("linear_key_head_dim")
+        value_dim = config.require_count("linear_value_head_dim")
+        channels = 2 * config.require_count("linear_num_key_heads") * key_dim + value_heads * value_dim
+        kernel = config.require_count("linear_conv_kernel_dim")
         return State("linear-attention", layers, channels, kernel, value_heads * value_dim * key_dim, dtype)
-    if kda := config.section("linear_attn_config"):
-        heads, dim, kernel = (
-            config.checked(k, kda.get(k)) for k in ("num_heads", "head_dim", "short_conv_kernel_size")
-        )
+    if kda := config.find_section("linear_attn_config"):
+        keys = ("num_heads", "head_dim", "short_conv_kernel_size")
+        heads, dim, kernel = (config.check_count(key, kda.get(key)) for key in keys)
         return _build_square_state(layers, heads, dim, kernel)
-    if width := config.optional("linear_head_dim"):
-        heads, kernel = config.count("linear_num_heads"), config.count("linear_conv_kernel_dim")
+    if width := config.find_count("linear_head_dim"):
+        heads, kernel = config.require_count("linear_num_heads"), config.require_count("linear_conv_kernel_dim")
         return _build_square_state(layers, heads, width, kernel)
-    if size := config.optional(*_STATE_SIZE_KEYS):
+    if size := config.find_count(*_STATE_SIZE_KEYS):
         return _read_mamba(config, layers, hidden, size, dtype)
     if config.get("attn_type_list") or config.get("layer_group_size"):  # with the heads of its attention layers
-        dim, kernel = config.optional("head_dim") or hidden // heads, config.optional("short_conv_kernel_size") or 1
-        return _build_square_state(layers, heads, dim, kernel)
+        dim = config.find_count("head_dim") or hidden // heads
+        return _build_square_state(layers, heads, dim, config.find_count("short_conv_kernel_size") or 1)
     if seen and len(seen.decay) == 2:  # Mamba 1 has a rate of decay for each element of its state
         return State("mamba2", layers, seen.channels, seen.kernel or 1, math.prod(seen.decay), dtype)
     return None
@@ -51,10 +51,11 @@ def _build_square_state(layers: int, heads: int, dim: int, kernel: int) -> State
 
 
 def _read_mamba(config: ModelConfig, layers: int, hidden: int, size: int, dtype: str | None) -> State:
-    heads = config.optional("mamba_num_heads", "mamba_n_heads", "n_mamba_heads")
-    head = config.get("mamba_d_head") != "auto" and config.optional("mamba_head_dim", "mamba_d_head", "mamba_headdim")
-    expansion = config.optional("mamba_expand", "expand") or 2
-    inner = heads * head if heads and head else config.optional("mamba_d_ssm") or expansion * hidden
-    groups = config.optional("n_groups", "mamba_n_groups", "mamba_ngroups") or 0  # Mamba 1 has none
-    kernel = config.optional("conv_kernel", "mamba_d_conv", "d_conv") or _USUAL_KERNEL
+    heads = config.find_count("mamba_num_heads", "mamba_n_heads", "n_mamba_heads")
+    is_stated = config.get("mamba_d_head") != "auto"
+    head = config.find_count("mamba_head_dim", "mamba_d_head", "mamba_headdim") if is_stated else None
+    expansion = config.find_count("mamba_expand", "expand") or 2
+    inner = heads * head if heads and head else config.find_count("mamba_d_ssm") or expansion * hidden
+    groups = config.find_count("n_groups", "mamba_n_groups", "mamba_ngroups") or 0  # Mamba 1 has none
+    kernel = config.find_count("conv_kernel", "mamba_d_conv", "d_conv") or _USUAL_KERNEL
     return State("mamba2", layers, inner + 2 * groups * size, kernel, inner * size, dtype)

@@ -28,9 +28,7 @@ def read_declaration(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _check_activation_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
     declaration, label = read_declaration(checkpoint), checkpoint.snapshot.label
-    modules = [
-        module for module in quantization.list_modules(checkpoint.tensors, declaration) if module.scheme in _BITS
-    ]
+    modules = [each for each in quantization.list_modules(checkpoint.tensors, declaration) if each.scheme in _BITS]
     needs = {scheme: _needs_scales(declaration, bits) for scheme, bits in _BITS.items()}
     lacking = [module for module in modules if any(needs[module.scheme]) and _count_unscaled(module)]
     if not lacking:

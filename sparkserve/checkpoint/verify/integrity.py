@@ -37,9 +37,8 @@ def find_absences(snapshot: Snapshot) -> list[Finding]:
 
 def survey_headers(snapshot: Snapshot) -> Survey:
     """From the headers alone, wherever they are."""
-    key = [
-        files.identify_file(snapshot, name) for name in snapshot.files if files.is_weights(name) or name == files.INDEX
-    ]
+    names = [name for name in snapshot.files if files.is_weights(name) or name == files.INDEX]
+    key = [files.identify_file(snapshot, name) for name in names]
     try:
         return disk.cache_result("surveys", (snapshot.label, key), Survey, lambda: _read_survey(snapshot))
     except InputError as error:
@@ -72,7 +71,7 @@ def _read_survey(snapshot: Snapshot) -> Survey:
     shards = headers.list_shards(snapshot, index)
     names = [name for name in shards if name.endswith(".safetensors")]
 
-    def digest(name: str) -> _Shard | Finding:
+    def survey_shard(name: str) -> _Shard | Finding:
         try:
             header = headers.read(snapshot, name)
             unlisted = [tensor for tensor in header.entries if places.get(tensor) != name] if index else []
@@ -83,7 +82,7 @@ def _read_survey(snapshot: Snapshot) -> Survey:
                 raise
             return error.finding()
 
-    results = list(headers.map_shards(snapshot, names, digest))
+    results = list(headers.map_shards(snapshot, names, survey_shard))
     parts = [part for part in results if isinstance(part, _Shard)]
     if len(parts) < len(names):
         return Survey(tuple(part for part in results if isinstance(part, Finding)), readable=False)
@@ -94,7 +93,7 @@ def _read_survey(snapshot: Snapshot) -> Survey:
         return Survey((), payload)
     found = [*_compare_with_index(snapshot, places, names, parts), *_find_sidecars(snapshot, shards)]
     # Some writers count the headers, and some do not.
-    if index.total_size not in (None, payload, stored) and not payload < (index.total_size or 0) < stored:
+    if index.total_size and not payload <= index.total_size <= stored:
         message = f"The index of {snapshot.label} gives {index.total_size:,} bytes, and its shards hold {payload:,}."
         found.append(Finding("warning", "index-size", message, "Each shard is whole, so the index may be stale."))
     return Survey(tuple(found), payload)
@@ -118,8 +117,8 @@ def _compare_with_index(
 
 
 def _find_sidecars(snapshot: Snapshot, shards: list[str]) -> list[Finding]:
-    omitted = [name for name in snapshot.files if name.endswith(".safetensors") and name not in shards]
-    if not (omitted := [name for name in omitted if "/" not in name]):
+    at_top = (name for name in snapshot.files if name.endswith(".safetensors") and "/" not in name)
+    if not (omitted := [name for name in at_top if name not in shards]):
         return []
     message = f"The index of {snapshot.label} omits {join_first(omitted)}."
     fix = f"The engines load only the files in the index. If these are needed, add their tensors to {files.INDEX}."

@@ -44,9 +44,8 @@ def find_faults(snapshot: Snapshot, advance: download.Advance) -> Iterator[Findi
     for code, places in sorted(faulty.items()):
         count, examples = plural(len(places), "scale tensor"), "; ".join(places[:3])
         message = f"{snapshot.label} has {_FAULTS[code]} {count}: {examples}{'; ...' if places[3:] else '.'}"
-        yield Finding(
-            "error", code, message, "It may load and then answer wrongly. Use another build or export it again."
-        )
+        fix = "It may load and then answer wrongly. Use another build or export it again."
+        yield Finding("error", code, message, fix)
 
 
 def _is_scale(name: str, dtype: str) -> bool:
@@ -65,6 +64,7 @@ def _find_fault(file: BinaryIO, length: int, dtype: str) -> str | None:
 
 
 def _has_nan(data: bytes, width: int, top_bits: int, next_bits: int) -> bool:
+    """It works on whole byte strings, with a 1 for each value that has the bits, since a loop is far too slow."""
     top = data[width - 1 :: width].translate(_HAS_BITS[top_bits])
     if not next_bits or 1 not in top:
         return 1 in top
