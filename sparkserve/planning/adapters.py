@@ -8,6 +8,7 @@ from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Decision, Facts, Plan
 from sparkserve.planning import rules
+from sparkserve.planning.candidate import YOU
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others
 _SOURCE = "adapter_config.json"
@@ -24,12 +25,11 @@ def decide_settings(facts: Facts) -> Iterator[Decision]:
     if not facts.adapters:
         return
     folders = {adapter.name: str(adapter.snapshot.folder) for adapter in facts.adapters}
-    yield Decision("lora", True, "You named adapters.", "you")
-    yield Decision("adapters", folders, "You named adapters.", "you")
+    yield Decision("lora", True, "You named adapters.", YOU)
+    yield Decision("adapters", folders, "You named adapters.", YOU)
     widest = max(facts.adapters, key=lambda adapter: adapter.rank)
-    if rank := next(
-        (n for n in (*_RANKS, widest.rank) if n >= widest.rank and rules.accepts(facts, "lora_rank", n)), None
-    ):
+    ranks = (rank for rank in (*_RANKS, widest.rank) if rank >= widest.rank)
+    if rank := next((rank for rank in ranks if rules.accepts(facts, "lora_rank", rank)), None):
         yield Decision("lora_rank", rank, f"It holds {widest.name}, whose rank is {widest.rank}.", _SOURCE)
     if facts.engine.traits.adapters.base_takes_slot:
         yield Decision("lora_slots", len(folders) + 1, "One for each adapter, and one for the model alone.", _SOURCE)

@@ -60,9 +60,8 @@ def _resize_memory(facts: Facts, typed: Plan) -> dict[str, Any]:
     for names in _RELEASED:
         kept |= dict.fromkeys(names)
         given = replace(typed.given, settings=replace(as_run, **kept), misspelt=())
-        request = Request(
-            given=given, draft=None if typed.settings.speculation else "off", gpus=len(facts.machine.gpus)
-        )
+        draft = None if typed.settings.speculation else "off"
+        request = Request(given=given, draft=draft, gpus=len(facts.machine.gpus))
         plan = planner.plan_without_advice(facts, request)
         if policy.fits(plan):
             chosen = {name: getattr(plan.settings, name) for name in _SIZING}
@@ -80,9 +79,9 @@ def _respell_flags(facts: Facts, given: Given) -> Given:
         elif fault.old in arguments:
             position = arguments.index(fault.old)
             arguments[position : position + 1] = new
-    return (
-        given if (tuple(arguments), env) == (given.arguments, given.env) else _reread_arguments(facts, arguments, env)
-    )
+    if (tuple(arguments), env) == (given.arguments, given.env):
+        return given
+    return _reread_arguments(facts, arguments, env)
 
 
 def _reread_arguments(facts: Facts, arguments: list[Argument], env: Mapping[str, str]) -> Given:

@@ -34,10 +34,10 @@ def choose_parsers(facts: Facts) -> Iterator[Decision]:
     checkpoint = facts.checkpoint
     is_readable = bool(checkpoint.chat_template) and not checkpoint.chat.fault
     tools = _read_tool_options(facts) if is_readable else _guess_tool_options(facts)
-    tool = _decide(facts, TOOLS, tools)
+    tool = _decide_parser(facts, TOOLS, tools)
     partners = _list_partners(tools.wire_format, tool.value if tool else "")
     thoughts = _read_reasoning_options(facts, partners) if is_readable else _guess_reasoning_options(facts, partners)
-    yield from filter(None, (tool, _decide(facts, REASONING, thoughts)))
+    yield from filter(None, (tool, _decide_parser(facts, REASONING, thoughts)))
 
 
 def check_parsers(facts: Facts, settings: Settings) -> Iterator[Finding]:
@@ -75,7 +75,7 @@ def _takes_parsers(facts: Facts) -> bool:
     return facts.checkpoint.task == "generate" and facts.engine.flag_for(TOOLS, facts.release.table) is not None
 
 
-def _decide(facts: Facts, setting: str, options: _Options) -> Decision | None:
+def _decide_parser(facts: Facts, setting: str, options: _Options) -> Decision | None:
     if name := _find_accepted(facts, setting, options.names):
         return Decision(setting, name, options.why, options.source)
     if options.why and _DETECTED in _list_choices(facts, setting):
@@ -174,24 +174,24 @@ def _name_new_parsers(facts: Facts, setting: str) -> _Options:
 
 def _list_namesakes(facts: Facts, setting: str) -> list[str]:
     """The release's parsers whose names begin the model's type, the longest first."""
-    types = [_simplify(name) for name in facts.checkpoint.families]
-    names = [name for name in _list_choices(facts, setting) if any(t.startswith(_simplify(name)) for t in types)]
+    types = [_simplify_name(name) for name in facts.checkpoint.families]
+    names = [name for name in _list_choices(facts, setting) if any(t.startswith(_simplify_name(name)) for t in types)]
     return sorted(names, key=len, reverse=True)
 
 
 def _rank_by_family(variants: Iterable[str], checkpoint: Checkpoint) -> list[str]:
     """The variants whose first word begins the model's type, the most alike first: step3p5 for step3p7."""
-    types = [_simplify(name) for name in checkpoint.families]
+    types = [_simplify_name(name) for name in checkpoint.families]
 
     def measure_likeness(name: str) -> int:
         word = "".join(takewhile(str.isalpha, name))
-        related = (zip(each, _simplify(name), strict=False) for each in types if each.startswith(word))
+        related = (zip(each, _simplify_name(name), strict=False) for each in types if each.startswith(word))
         return max((len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))) for pairs in related), default=0)
 
     return sorted(filter(measure_likeness, variants), key=measure_likeness, reverse=True)
 
 
-def _simplify(name: str) -> str:
+def _simplify_name(name: str) -> str:
     return re.sub("[-_.]", "", name.lower())
 
 

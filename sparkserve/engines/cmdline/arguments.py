@@ -13,21 +13,52 @@ from sparkserve.engines.cmdline.bash import pasted
 from sparkserve.engines.cmdline.invocation import Call
 
 _FLAG_AND_VALUE = re.compile(r"(--[\w.-]+)\s+(\S.*)", re.DOTALL)
-_SWITCH_VALUES = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+_SWITCH_VALUES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _LIST_FIX = "Give each flag and each value as a word or an item of its own, with no backslash."
 
 
 def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argument], Call]:
     """Only the model is left without a flag. The call comes back with a remark for each change."""
+    words, call = _mend_words(call, table)
+    arguments = list(_split_inline_switches(engine.read(words, {}, table).arguments, table))
+    kept: list[Argument] = []
+    model = _choose_model(arguments, engine)
+    for before, argument in zip([None, *arguments], arguments, strict=False):
+        word = argument.value
+        if argument.flag or argument is model:
+            kept.append(argument)
+        elif not unknowns.is_known(word):
+            if unknowns.drop_unset(word):
+                text = f"passes {word}, which is not known without running it, and was left out"
+                call = call.add_remark("guess", text, word=word)
+        elif before and before.flag and not before.values and word.lower() in _SWITCH_VALUES:
+            opposite = f"--no-{before.flag[2:]}"
+            if not _SWITCH_VALUES[word.lower()]:
+                kept[-1:] = [Argument.of(opposite)] if opposite in table.flags else []
+            has_flag = kept and kept[-1].flag in (before.flag, opposite)
+            fix = f"Write {kept[-1].flag} alone." if has_flag else "Leave both out."
+            text = f"gives {before.flag} the value {word}, and it takes none"
+            call = call.add_remark("damage", text, fix, before.words[0])
+        else:
+            fix = "Remove it, or quote the value that it is a part of."
+            call = call.add_remark("damage", _describe_stray_word(word, kept), fix, word)
+    return kept, call
+
+
+def find_model(arguments: Sequence[Argument], engine: Engine) -> str | None:
+    flags = ("", *engine.traits.flags.model)
+    return next((a.value for flag in flags for a in reversed(arguments) if a.flag == flag and a.value), None)
+
+
+def _describe_stray_word(word: str, earlier: Sequence[Argument]) -> str:
+    """A word that is long, or mixes letters and digits, is not shown, since it may be an API key."""
+    is_plain = len(word) < 16 and not re.search(r"\d.*[a-z]|[a-z].*\d", word.lower())
+    shown = f" {word!r}" if is_plain else ""
+    after = next((f" after {each.flag}" for each in reversed(earlier) if each.flag), "")
+    return f"has a stray word{shown}{after}"
+
+
+def _mend_words(call: Call, table: Table) -> tuple[list[str], Call]:
     words: list[str] = []
     for word in call.words:
         if word == "=" and words and words[-1].startswith("--"):
@@ -40,56 +71,18 @@ def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argum
         words += mended
     if (uncommented := list(_drop_comments(words, table))) != words:
         text = "has a # comment where no shell reads it, so its words reach the engine"
-        call, words = call.add_remark("damage", text, "Move the comment out of the command."), uncommented
-    arguments = list(_split_inline_switches(engine.read(words, {}, table).arguments, table))
-    kept: list[Argument] = []
-    model = _choose_model(arguments, engine)
-    for before, argument in zip([None, *arguments], arguments, strict=False):
-        word = argument.value
-        if argument.flag or argument is model:
-            kept.append(argument)
-        elif not unknowns.is_known(word):
-            if unknowns.drop_unset(word):
-                call = call.add_remark(
-                    "guess", f"passes {word}, which is not known without running it, and was left out", word=word
-                )
-        elif before and before.flag and not before.values and word.lower() in _SWITCH_VALUES:
-            opposite = f"--no-{before.flag[2:]}"
-            if not _SWITCH_VALUES[word.lower()]:
-                kept[-1:] = [Argument.of(opposite)] if opposite in table.flags else []
-            fix = (
-                f"Write {kept[-1].flag} alone."
-                if kept and kept[-1].flag in (before.flag, opposite)
-                else "Leave both out."
-            )
-            call = call.add_remark(
-                "damage", f"gives {before.flag} the value {word}, and it takes none", fix, before.words[0]
-            )
-        else:
-            # After an unknown flag or a key, it may be a key itself.
-            shown = f" {word!r}" if len(word) < 16 and not re.search(r"\d.*[a-z]|[a-z].*\d", word.lower()) else ""
-            after = next((f" after {each.flag}" for each in reversed(kept) if each.flag), "")
-            call = call.add_remark(
-                "damage", f"has a stray word{shown}{after}", "Remove it, or quote the value that it is a part of.", word
-            )
-    return kept, call
-
-
-def find_model(arguments: Sequence[Argument], engine: Engine) -> str | None:
-    flags = ("", *engine.traits.flags.model)
-    return next((a.value for flag in flags for a in reversed(arguments) if a.flag == flag and a.value), None)
+        call = call.add_remark("damage", text, "Move the comment out of the command.")
+    return uncommented, call
 
 
 def _mend_word(word: str, call: Call) -> tuple[list[str], Call]:
     """For lists and strings that no shell reads, where a backslash or a space ends up in a word."""
     bare = word.strip(" \t\n\\\u00a0")
     if word != bare and (not bare or re.match(r"--[a-z]", bare)) and word.strip(" ") != "\\n":
-        call, word = (
-            call.add_remark("damage", "has a backslash or a space that becomes part of a word", _LIST_FIX),
-            bare,
-        )
-        if not word:
+        call = call.add_remark("damage", "has a backslash or a space that becomes part of a word", _LIST_FIX)
+        if not bare:
             return [], call
+        word = bare
     word, remarks = pasted.mend_dashes(word, call.place)
     call = replace(call, remarks=call.remarks.union(remarks)) if remarks else call
     if match := _FLAG_AND_VALUE.fullmatch(word):
@@ -115,14 +108,10 @@ def _split_inline_switches(arguments: Sequence[Argument], table: Table) -> Itera
     """--enforce-eager=true is the same mistake as --enforce-eager true."""
     for argument in arguments:
         flag = table.flags.get(argument.flag)
-        if flag and flag.takes == "nothing" and argument.value.lower() in _SWITCH_VALUES:
+        takes = flag.takes if flag else None
+        if takes == "nothing" and argument.value.lower() in _SWITCH_VALUES:
             yield from (Argument.of(argument.flag), Argument("", argument.values, argument.values))
-        elif (
-            flag
-            and flag.takes in ("many", "optional")
-            and len(argument.values) > 1
-            and unknowns.is_unset(argument.values[-1])
-        ):
+        elif takes in ("many", "optional") and len(argument.values) > 1 and unknowns.is_unset(argument.values[-1]):
             yield replace(argument, values=argument.values[:-1], words=argument.words[:-1])
         else:
             yield argument

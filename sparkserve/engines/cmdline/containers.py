@@ -17,6 +17,7 @@ _SWITCH = re.compile(
 )
 _SHORT = {"-e": "--env", "-v": "--volume", "-p": "--publish", "-w": "--workdir"}
 _IMAGE_LIKE = re.compile(r"(?=[^=]*(vllm|sglang))\w[\w.-]*[/:][\w./:@-]+")
+_VARIABLE_LINE = re.compile(r"""(?m)^[ \t]*+(?:export +)?(\w+) *= *(?:"((?:\\.|[^"\\\n])*+)"|'([^'\n]*+)'|(.*))""")
 _ROOT = {"HOME": "/root"}
 
 
@@ -82,8 +83,10 @@ def read_variable_file(name: str, call: Call, reading: Reading) -> tuple[dict[st
 
 
 def parse_variables(text: str) -> dict[str, str]:
-    lines = re.finditer(r"""(?m)^[ \t]*+(?:export +)?(\w+) *= *(?:"((?:\\.|[^"\\\n])*+)"|'([^'\n]*+)'|(.*))""", text)
-    return {m[1]: m[2].replace('\\"', '"') if m[2] else m[3] or (m[4] or "").partition(" #")[0].strip() for m in lines}
+    found = {}
+    for name, double, single, bare in _VARIABLE_LINE.findall(text):
+        found[name] = double.replace('\\"', '"') or single or bare.partition(" #")[0].strip()
+    return found
 
 
 def _guess_launcher(image: str, command: Sequence[str]) -> tuple[str, ...]:
@@ -91,9 +94,8 @@ def _guess_launcher(image: str, command: Sequence[str]) -> tuple[str, ...]:
     if not any(word.startswith("--") for word in command[:3]):
         return ()
     for engine in registry.list_production_engines():
-        own = [
-            engine.flag_for(setting, releases.load_newest_table(engine)) for setting in ("context", "memory_fraction")
-        ]
+        table = releases.load_newest_table(engine)
+        own = [engine.flag_for(setting, table) for setting in ("context", "memory_fraction")]
         if engine.name in image.lower() or any(word.partition("=")[0] in own for word in command):
             return engine.launcher(None)
     return ()

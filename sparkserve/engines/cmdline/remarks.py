@@ -9,12 +9,11 @@ from sparkserve.engines.cmdline import unknowns
 
 # A `success` is the guess that a program works. An `assumption` holds on this machine, but may not on another.
 Kind = Literal["damage", "guess", "success", "assumption", "unset"]
-_LEVELS: dict[Kind, Level] = {"damage": "error", "guess": "warning", "success": "warning", "assumption": "note"}
-_CODES: dict[Kind, str] = {
-    "damage": "damaged-command",
-    "guess": "guessed",
-    "success": "guessed",
-    "assumption": "assumed",
+_LEVELS_AND_CODES: dict[Kind, tuple[Level, str]] = {
+    "damage": ("error", "damaged-command"),
+    "guess": ("warning", "guessed"),
+    "success": ("warning", "guessed"),
+    "assumption": ("note", "assumed"),
 }
 
 
@@ -53,6 +52,7 @@ def list_findings(remarks: Iterable[Remark]) -> Iterator[Finding]:
     for (kind, text, fix), (first, *others) in places.items():
         if kind != "unset":
             more = f" The same goes for {', '.join(map(str, others[:8]))}." if others else ""
-            yield Finding(_LEVELS[kind], _CODES[kind], f"L{str(first)[1:]} {text}.{more}", fix)
-    if unset := [f"{name} ({where[0]})" for (kind, name, _), where in places.items() if kind == "unset"]:
+            where = str(first).replace("line", "Line", 1)
+            yield Finding(*_LEVELS_AND_CODES[kind], f"{where} {text}.{more}", fix)
+    if unset := [f"{name} ({seen[0]})" for (kind, name, _), seen in places.items() if kind == "unset"]:
         yield Finding("note", "assumed-unset", f"Taken as not set: {', '.join(unset)}.")

@@ -36,6 +36,7 @@ def find_launches(call: Call, reading: Reading) -> list[Invocation]:
 
 
 def _search_words(call: Call, reading: Reading) -> list[Invocation]:
+    """Tries each word in turn as the start of a command. `stranger` is the first program that we do not know."""
     env, stranger, is_wrapped = dict(call.env), None, False
     for position, word in enumerate(call.words[:200]):
         reading.spend()
@@ -59,7 +60,8 @@ def _search_words(call: Call, reading: Reading) -> list[Invocation]:
             return found
         if program in _BYSTANDERS or wrapper:
             break
-        if not (is_wrapped := is_wrapped or program in _PREFIXES) and not stranger:
+        is_wrapped = is_wrapped or program in _PREFIXES
+        if not is_wrapped and not stranger:
             stranger = word
     if stranger and unknowns.is_stand_in(stranger) and any(word.startswith("--") for word in call.words):
         reading.unread.append(Remark(call.place, "guess", f"starts {stranger}, which is not known without running it"))
@@ -69,19 +71,20 @@ def _search_words(call: Call, reading: Reading) -> list[Invocation]:
 def _recognise_launch(call: Call) -> Invocation | None:
     words = call.words
     if not unknowns.is_known(words[0].rpartition("/")[2]):
-        # As in $PYTHON -m MODULE or $BIN serve MODEL.
-        starts = (
-            ["python3"]
-            if "-m" in words[1:4]
-            else [name for name in registry.load_engines() if name in unknowns.show(words[0]).lower()]
-        )
-        words = (*starts[:1], *words[1:]) if starts else words
+        words = (_guess_program(words), *words[1:])
     for engine in registry.load_engines().values():
         if length := engine.recognise(words):
             return Invocation(engine, words[:length], replace(call, words=words[length:]))
     if words[0].rpartition("/")[2] == "sparkserve" and words[1:] and words[1] in _OWN_COMMANDS:
         return Invocation(None, words[:2], replace(call, words=words[2:]))
     return None
+
+
+def _guess_program(words: Sequence[str]) -> str:
+    """For a program whose name is not known, as in `$PYTHON -m MODULE` or `$VLLM_BIN serve MODEL`."""
+    if "-m" in words[1:4]:
+        return "python3"
+    return next((name for name in registry.load_engines() if name in unknowns.show(words[0]).lower()), words[0])
 
 
 def _choose_wrapper(program: str) -> Wrapper | None:
@@ -106,17 +109,17 @@ def _read_shell(call: Call, reading: Reading) -> list[Invocation]:
     words, options = list(call.words[1:]), ""
     while words and words[0].startswith("-"):
         option = words.pop(0)
-        options += option if not option.startswith("--") else ""
-        words = words[1:] if option.endswith("o") else words
+        if not option.startswith("--"):
+            options += option
+        if option.endswith("o"):  # it takes a name, as in -o pipefail
+            words = words[1:]
     if "c" in options and words:
         return _run_inline(words[0], call, reading, words[1:])
     if words and "s" not in options:
         return _follow_script(words[0], words[1:], call, reading, is_script=True)
-    return (
-        _run_inline(call.stdin, replace(call, place=call.place.below(1)), reading, ["bash", *words])
-        if call.stdin
-        else []
-    )
+    if not call.stdin:
+        return []
+    return _run_inline(call.stdin, replace(call, place=call.place.below(1)), reading, ["bash", *words])
 
 
 def _run_inline(text: str, call: Call, reading: Reading, arguments: Sequence[str] = ()) -> list[Invocation]:
@@ -170,9 +173,8 @@ def _read_cluster_launcher(call: Call, reading: Reading) -> list[Invocation]:
     mods = tuple(pair for pair in pairs if pair[0] == "--apply-mod")
     inside = containers.enter(call, Container(dict(pairs).get("-t", "vllm-node"), options=mods), env)
     command = call.words[cut + 1 :]
-    found = (
-        _run_inline(command[0], inside, reading)
-        if len(command) == 1
-        else find_launches(replace(inside, words=command), reading)
-    )
+    if len(command) == 1:
+        found = _run_inline(command[0], inside, reading)
+    else:
+        found = find_launches(replace(inside, words=command), reading)
     return [replace(each, is_spread="--solo" not in call.words[:cut]) for each in found]

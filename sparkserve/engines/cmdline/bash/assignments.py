@@ -24,19 +24,24 @@ def assign_word(match: re.Match[str], shell: Shell) -> None:
     if old.is_integer:
         number = arithmetic.calculate(f"{before or 0} + ({value or 0})", shell)
         before, value = "", unknowns.mark_unknown(typed) if number is None else str(number)
-    shell.used |= old.remarks if index else frozenset()
+    if index:
+        shell.used |= old.remarks
     _store_items(name, {**old.items, key: before + value}, shell)
 
 
 def declare_variables(command: str, typed: Sequence[str], shell: Shell) -> None:
     options = "".join(word[1:] for word in typed if word.startswith("-"))
     is_local = bool(shell.calls) and command not in ("export", "readonly") and "g" not in options
-    for word in typed if not {"f", "p"} & set(options) else ():
+    if "f" in options or "p" in options:  # these name functions, or only print
+        return
+    for word in typed:
         match = ASSIGNMENT.fullmatch(word)
         is_plain = match and not match[2] and not match[3] and not match[4].startswith("(") and "i" not in options
-        # The value is expanded first, as `local x=$x` needs.
-        settings = [f"{match[1]}={words.expand_text(match[4], shell)}"] if match and is_plain else None
-        for setting in settings or ([match[1]] if match else words.expand_words([word], shell, keep_unset=False)):
+        if match and is_plain:  # the value is expanded before the name is declared, as `local x=$x` needs
+            settings = [f"{match[1]}={words.expand_text(match[4], shell)}"]
+        else:
+            settings = [match[1]] if match else words.expand_words([word], shell, keep_unset=False)
+        for setting in settings:
             name, equals, value = setting.partition("=")
             if not unknowns.is_known(name):
                 shell.note("guess", f"sets variables from {name}, which is not known without running it")
@@ -63,7 +68,8 @@ def _declare_variable(name: str, command: str, options: str, is_local: bool, she
 def _assign_array(name: str, inner: str, appends: bool, shell: Shell) -> None:
     old = shell.find_variable(name)
     items = dict(old.items) if appends else {}
-    shell.used |= old.remarks if appends else frozenset()
+    if appends:
+        shell.used |= old.remarks
     scanned = (token for token in tokens.scan(inner, shell.place) if token.kind != "newline")
     found = [token for token in pasted.mend(scanned) if token.kind == "word"]
     shell.used.update(*(token.remarks for token in found))
@@ -75,5 +81,6 @@ def _assign_array(name: str, inner: str, appends: bool, shell: Shell) -> None:
 
 
 def _store_items(name: str, items: dict[str, str], shell: Shell) -> None:
-    is_map = shell.find_variable(name).is_map
-    shell.assign(name, items if is_map else dict(sorted(items.items(), key=lambda item: (len(item[0]), item[0]))))
+    if not shell.find_variable(name).is_map:  # an array is in the order of its indices, so 9 comes before 10
+        items = dict(sorted(items.items(), key=lambda item: (len(item[0]), item[0])))
+    shell.assign(name, items)

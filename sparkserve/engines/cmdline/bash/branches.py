@@ -34,6 +34,7 @@ def run_list(statement: Statement, shell: Shell) -> None:
             # `a && b` is mostly a sequence, in which it goes without saying that `a` works.
             is_sequence = needs_success and not likely and all(r.kind == "success" for r in shell.status.remarks)
             branches: list[Branch] = [functools.partial(run_all, rest), lambda shell: None]
+            # It does matter where the right side leaves the script or sets a variable.
             is_guard = rest[-1].token.text in ("exit", "{", "return") or ASSIGNMENT.match(rest[-1].token.text)
             before = shell.status.remarks
             take_branch(shell, branches, likely, frozenset() if is_sequence and not is_guard else before)
@@ -64,9 +65,8 @@ def run_case(statement: Statement, shell: Shell) -> None:
     subject, items = unknowns.drop_unset(typed), [part for part in statement.children if part.kind == "case_item"]
     patterns = [[words.expand_pattern(each.token.text, shell) for each in item.list_field("value")] for item in items]
     if not unknowns.is_known(subject):
-        shell.note(
-            "guess", f"chooses by {subject}, which is not known without running it; it was taken to match no name"
-        )
+        text = f"chooses by {subject}, which is not known without running it; it was taken to match no name"
+        shell.note("guess", text)
     matching = [n for n, choices in enumerate(patterns) if any(fnmatch.fnmatchcase(subject, p) for p in choices)]
 
     def run_from(number: int, shell: Shell) -> None:
@@ -80,7 +80,7 @@ def run_case(statement: Statement, shell: Shell) -> None:
     likely, remarks = matching[0] if matching else len(items), frozenset(shell.used)
     count = len(items) if ["*"] in patterns else len(items) + 1
     taken = take_branch(shell, [functools.partial(run_from, number) for number in range(count)], likely, remarks)
-    if taken != likely and any(remark.text == "$1" for remark in remarks):
+    if taken != likely and any(remark.text == "$1" for remark in remarks):  # a menu of the script's first argument
         shell.reading.choices += [each[0] for each in patterns if each and re.fullmatch(r"\w[\w.-]*", each[0])]
 
 

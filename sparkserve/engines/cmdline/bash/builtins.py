@@ -43,7 +43,9 @@ def _echo(arguments: list[str], shell: Shell) -> bool:
 
 
 def _print_formatted(arguments: list[str], shell: Shell) -> bool | None:
-    name, arguments = (arguments[1], arguments[2:]) if arguments[:1] == ["-v"] and arguments[1:] else (None, arguments)
+    name = None
+    if arguments[:1] == ["-v"] and arguments[1:]:
+        _, name, *arguments = arguments
     form, *values = (arguments[1:] if arguments[:1] == ["--"] else arguments) or [""]
     form, text = words.decode_escapes(form), ""
     shell.reading.spend(len(values))
@@ -52,7 +54,7 @@ def _print_formatted(arguments: list[str], shell: Shell) -> bool | None:
         value = "%" if match[1] == "%" else values.pop(0) if values else ""
         return shlex.quote(value) if match[1] == "q" else value
 
-    while True:
+    while True:  # the format is used again until the values run out
         count = len(values)
         require_short(len(text := text + _FORMAT.sub(fill, form)))
         if len(values) in (0, count):
@@ -85,7 +87,9 @@ def _shift(arguments: list[str], shell: Shell) -> bool:
 
 
 def _unset(arguments: list[str], shell: Shell) -> bool:
-    for name, _, index in (word.partition("[") for word in _list_operands(arguments) if "-f" not in arguments):
+    if "-f" in arguments:  # it names functions
+        return True
+    for name, _, index in (word.partition("[") for word in _list_operands(arguments)):
         gone = words.find_key(name, index[:-1], shell) if index else None
         if gone:
             shell.assign(name, {key: value for key, value in shell.find_variable(name).items.items() if key != gone})
@@ -163,10 +167,10 @@ def _print_sequence(arguments: list[str], shell: Shell) -> bool | None:
 
 
 def _locate_program(arguments: list[str], shell: Shell) -> bool | None:
-    names = _list_operands(arguments)
-    if names:
-        shell.note("assumption", f"looks for the program {names[0]}, which was taken to be there")
-    return _print_line(names[0], shell) if names else None
+    if not (names := _list_operands(arguments)):
+        return None
+    shell.note("assumption", f"looks for the program {names[0]}, which was taken to be there")
+    return _print_line(names[0], shell)
 
 
 BUILTINS: dict[str, Builtin] = {

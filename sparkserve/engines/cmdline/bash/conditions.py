@@ -16,9 +16,8 @@ _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "
 _TEXTUAL = {"=": operator.eq, "==": operator.eq, "!=": operator.ne, "<": operator.lt, ">": operator.gt}
 _BINARY = {*_NUMERIC, *_TEXTUAL, "=~", "-nt", "-ot", "-ef"}
 _ATOM = re.compile(r"\[\^?\]?[^\]]*\]|\\.|[^()|*+?{}^$]")
-_FILE_TESTS = {"-d": os.path.isdir, "-f": os.path.isfile, "-L": os.path.islink} | dict.fromkeys(
-    ("-e", "-r", "-w", "-x", "-s"), os.path.exists
-)
+_FILE_TESTS = {"-d": os.path.isdir, "-f": os.path.isfile, "-L": os.path.islink}
+_FILE_TESTS |= dict.fromkeys(("-e", "-r", "-w", "-x", "-s"), os.path.exists)
 
 
 def evaluate_test(parts: Sequence[str], shell: Shell, *, is_double: bool) -> bool:
@@ -26,7 +25,7 @@ def evaluate_test(parts: Sequence[str], shell: Shell, *, is_double: bool) -> boo
     return _Test(parts, shell, is_double).read_any(0)
 
 
-def guess(shell: Shell, subject: str, result: bool) -> bool:
+def guess_result(shell: Shell, subject: str, result: bool) -> bool:
     text = f"tests {subject}, which is not known without running it; the test was taken as {str(result).lower()}"
     shell.note("guess", text, "If that is wrong, write the value out.")
     return result
@@ -70,13 +69,13 @@ class _Test:
 
     def _examine(self, sign: str, value: str) -> bool:
         if sign in ("-n", "-z"):
-            return (
-                guess(self.shell, value, sign == "-n") if unknowns.is_stand_in(value) else bool(value) == (sign == "-n")
-            )
+            if unknowns.is_stand_in(value):
+                return guess_result(self.shell, value, sign == "-n")
+            return bool(value) == (sign == "-n")
         if sign == "-v":
             return bool(self.shell.look_up(value))
         if sign not in _FILE_TESTS or not unknowns.is_known(value):
-            return guess(self.shell, f"{sign} {value}", True)
+            return guess_result(self.shell, f"{sign} {value}", True)
         path = self.shell.reading.locate_file(value, self.shell.call)
         result = bool(value) and (path in self.shell.reading.written or bool(_FILE_TESTS[sign](path)))
         if value:
@@ -88,7 +87,7 @@ class _Test:
         right = words.expand_pattern(typed, self.shell, is_regex=sign == "=~") if is_pattern else self._expand(typed)
         if not unknowns.is_known(left + right):
             # A status or a count is most often compared with what it should be.
-            return guess(self.shell, f"{left} {sign} {right}", sign in ("!=", "-eq", "-ge", "-gt"))
+            return guess_result(self.shell, f"{left} {sign} {right}", sign in ("!=", "-eq", "-ge", "-gt"))
         if sign in _NUMERIC:
             if not self.is_double and not all(re.fullmatch(r"\s*[-+]?\d+\s*", side) for side in (left, right)):
                 return False
@@ -98,20 +97,18 @@ class _Test:
             return self._search(right, left)
         if is_pattern:
             return fnmatch.fnmatchcase(left, right) == (sign != "!=")
-        return (
-            bool(_TEXTUAL[sign](left, right))
-            if sign in _TEXTUAL
-            else guess(self.shell, f"{left} {sign} {right}", False)
-        )
+        if sign in _TEXTUAL:
+            return bool(_TEXTUAL[sign](left, right))
+        return guess_result(self.shell, f"{left} {sign} {right}", False)
 
     def _search(self, pattern: str, text: str) -> bool:
         try:
             with warnings.catch_warnings(action="ignore"):
                 if _may_take_long(pattern, text):
-                    return guess(self.shell, "a regular expression", True)
+                    return guess_result(self.shell, "a regular expression", True)
                 match = re.search(pattern, text)
         except (re.error, OverflowError):
-            return guess(self.shell, "a regular expression", True)
+            return guess_result(self.shell, "a regular expression", True)
         groups = [match[0], *match.groups("")] if match else []
         self.shell.assign("BASH_REMATCH", {str(number): group for number, group in enumerate(groups)})
         return bool(match)

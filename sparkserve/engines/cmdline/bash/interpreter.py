@@ -1,10 +1,9 @@
 """Walks a script's statements, and hands each program that it would start to the reading."""
 
 import functools
-import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from sparkserve.engines.cmdline.invocation import Call, Invocation, Reading, req
 from sparkserve.engines.cmdline.remarks import Place, Remark
 
 _DEEPEST_RECURSION = 3
+_INNER_KEYWORDS = ("then", "elif", "else", "fi", "do", "done", "esac", "}")
 # These prepare a shell or a Python environment, and say nothing about the launch.
 _SET_UP = re.compile(r"activate$|\b(conda|mamba|micromamba|pyenv)\b|/\.?(bashrc|zshrc|bash_profile|profile)$|/bin/env$")
 
@@ -31,16 +31,21 @@ def run_script(
     variables = {name: Variable({"0": value}, is_exported=True) for name, value in call.env.items()}
     shell = Shell(reading, call, _run, _capture_output, script, script, arguments, variables, place=call.place)
     _run_text(text, call.place, shell, is_pasted)
-    for name, function in shell.functions.items() if reading.is_eager and not reading.depth else ():
-        if not shell.launches:
-            shell.jump, shell.remarks = (
-                None,
-                frozenset({Remark(function.token.place, "guess", f"defines {name}, which was taken to be called")}),
-            )
-            _call_function(name, None, shell)
+    if reading.is_eager and not reading.depth:
+        _try_functions(shell)
     if shell.launches:
         reading.other_commands += shell.others
     return list(shell.launches)
+
+
+def _try_functions(shell: Shell) -> None:
+    """A file that is meant to be sourced only defines its launch. Its functions are called until one launches."""
+    for name, function in shell.functions.items():
+        if shell.launches:
+            return
+        remark = Remark(function.token.place, "guess", f"defines {name}, which was taken to be called")
+        shell.jump, shell.remarks = None, frozenset({remark})
+        _call_function(name, None, shell)
 
 
 def _run_text(text: str, place: Place, shell: Shell, is_pasted: bool = False) -> None:
@@ -52,9 +57,8 @@ def _run_text(text: str, place: Place, shell: Shell, is_pasted: bool = False) ->
 
 
 def _note_fault(place: Place, shell: Shell) -> None:
-    remark = Remark(
-        place, "guess", "is not valid bash, so the script may have been misread", "Find the fault with bash -n."
-    )
+    text = "is not valid bash, so the script may have been misread"
+    remark = Remark(place, "guess", text, "Find the fault with bash -n.")
     shell.lasting |= {remark}
     shell.reading.unread.append(remark)
 
@@ -130,48 +134,47 @@ def _call_function(name: str, arguments: Sequence[str] | None, shell: Shell) -> 
 def _restore_variables(saved: Iterable[tuple[str, Variable | None]], shell: Shell) -> None:
     for name, variable in saved:
         shell.variables.pop(name, None)
-        shell.variables |= {name: variable} if variable else {}
+        if variable:
+            shell.variables[name] = variable
 
 
 def _run_command(statement: Statement, shell: Shell) -> None:
     found = statement.list_tokens()
     shell.used = set().union(*(token.remarks for token in found))
     typed = [token.text for token in found if token.kind == "word"]
-    settings = list(itertools.takewhile(bool, map(ASSIGNMENT.fullmatch, typed)))
+    settings = list(_list_leading_assignments(typed))
     typed = typed[len(settings) :]
     if not typed:
         shell.status = Status()
-        for setting in filter(None, settings):
+        for setting in settings:
             assignments.assign_word(setting, shell)
-    elif typed[0] in (
-        "then",
-        "elif",
-        "else",
-        "fi",
-        "do",
-        "done",
-        "esac",
-        "}",
-    ):  # the grammar takes a stray one for a name
+    elif typed[0] in _INNER_KEYWORDS:  # the grammar takes a stray one for a program
         _note_fault(shell.place, shell)
     elif typed[0] in assignments.DECLARATIONS:
         assignments.declare_variables(typed[0], typed[1:], shell)
         shell.status = Status()
     elif typed[0].startswith("(("):
         number = words.calculate_text(typed[0][2:-2], shell)
-        result = conditions.guess(shell, typed[0], False) if number is None else bool(number)
+        result = conditions.guess_result(shell, typed[0], False) if number is None else bool(number)
         shell.status = Status(result, frozenset(shell.used))
     elif found[0].kind == "word" and found[0].parts:
         shell.status = Status(conditions.evaluate_test(found[0].parts, shell, is_double=True), frozenset(shell.used))
     else:
         argv = words.expand_words(typed, shell, keep_unset=typed[0] not in BUILTINS)
         shell.call = replace(shell.call, word_places={token.text.strip("'\""): token.place for token in found})
-        saved = [(setting[1], shell.variables.get(setting[1])) for setting in settings if setting]
-        for setting in filter(None, settings):
+        saved = [(setting[1], shell.variables.get(setting[1])) for setting in settings]
+        for setting in settings:
             assignments.assign_word(setting, shell)
             shell.variables[setting[1]] = replace(shell.variables[setting[1]], is_exported=True)
         _run_redirected(argv, [token for token in found if token.kind == "redirect"], shell)
         _restore_variables(saved, shell)
+
+
+def _list_leading_assignments(typed: Iterable[str]) -> Iterator[re.Match[str]]:
+    for word in typed:
+        if not (match := ASSIGNMENT.fullmatch(word)):
+            return
+        yield match
 
 
 def _run_redirected(argv: list[str], redirects: list[Token], shell: Shell) -> None:
@@ -255,9 +258,8 @@ def _evaluate_text(text: str, shell: Shell) -> None:
         shell.remarks |= shell.used
         _run_text(text, shell.place, shell)
     elif not _SET_UP.search(unknowns.show(text)):
-        shell.lasting |= {
-            Remark(shell.place, "guess", f"sets variables from {text}, which is not known without running it")
-        }
+        said = f"sets variables from {text}, which is not known without running it"
+        shell.lasting |= {Remark(shell.place, "guess", said)}
 
 
 _RUNNERS: dict[str, Callable[[Statement, Shell], None]] = {

@@ -32,6 +32,8 @@ _QUOTED_OR_ODD = re.compile(
 )
 _STRAIGHT = str.maketrans("\u201c\u201d\u201e\u2018\u2019", '"""\'\'')
 _FLAG = re.compile(rf"[-{_DASH}]{{1,2}}[A-Za-z]")
+_IMAGE = re.compile(r"""["']?(\$\{?\w*IMAGE\w*\}?|\w[\w.-]*/[\w./-]+:[\w.-]+)["']?""")
+_CONTENT = ("word", "redirect", "operator")  # the kinds of token that a command is made of
 _OPENERS = frozenset({"if", "elif", "while", "until", "for", "case", "then", "do", "else", "{", "function"})
 _GAPS = {
     "odd_space": ("has a non-breaking or invisible space, and bash takes that for a letter", "Type a plain space."),
@@ -55,7 +57,7 @@ def mend(tokens: Iterable[Token]) -> list[Token]:
     lines: list[list[Token]] = []
     skipped: list[Token] = []  # the comments and newlines since the last word
     for line in _split_lines(tokens):
-        content = [number for number, token in enumerate(line) if token.kind in ("word", "redirect", "operator")]
+        content = [number for number, token in enumerate(line) if token.kind in _CONTENT]
         if not content:
             skipped += line
             continue
@@ -63,10 +65,12 @@ def mend(tokens: Iterable[Token]) -> list[Token]:
             lines[-1][-1] = _mark_break(lines[-1], skipped)
             lines[-1] += line[: content[-1] + 1]
         else:
-            lines[-1:] = [[*lines[-1], *skipped[:1]]] if lines else []
+            if lines:
+                lines[-1] += skipped[:1]
             lines.append(line[: content[-1] + 1])
         skipped = line[content[-1] + 1 :]
-    lines[-1:] = [[*lines[-1], *skipped[:1]]] if lines else []
+    if lines:
+        lines[-1] += skipped[:1]
     return [token for line in lines for token in _mend_line(line)]
 
 
@@ -74,9 +78,8 @@ def mend_dashes(word: str, place: Place) -> tuple[str, list[Remark]]:
     if not (match := _DASHED_FLAG.match(word)):
         return word, []
     flag = ("-" if len(match[1]) == 1 and len(match[2]) <= 2 else "--") + re.sub(f"[{_DASH}]", "-", match[2])
-    return flag + word[match.end() :], [
-        Remark(place, "damage", f"has a typographic dash in {flag}", "Type plain hyphens.")
-    ]
+    remark = Remark(place, "damage", f"has a typographic dash in {flag}", "Type plain hyphens.")
+    return flag + word[match.end() :], [remark]
 
 
 def _split_lines(tokens: Iterable[Token]) -> Iterator[list[Token]]:
@@ -91,21 +94,20 @@ def _split_lines(tokens: Iterable[Token]) -> Iterator[list[Token]]:
 
 def _continues(command: list[Token], skipped: list[Token], line: list[Token]) -> bool:
     """A line that starts with a flag is no command of its own. Nor is one that is indented under a list of flags."""
-    first = next(token for token in command if token.kind in ("word", "redirect", "operator"))
+    first = next(token for token in command if token.kind in _CONTENT)
     if command[-1].kind != "word" or first.text in _OPENERS or command[-1].text in _OPENERS or line[0].kind != "word":
         return False
     if any(token.kind == "operator" and token.text == ")" for token in line):  # a pattern of `case`
         return False
     if _FLAG.match(line[0].text):
         return True
-    was_continued = skipped[0].kind.endswith("join")
     is_option_list = first.text in ("docker", "podman", "sudo") and "run" in (token.text for token in command[:4])
-    looks_like_image = re.fullmatch(r"""["']?(\$\{?\w*IMAGE\w*\}?|\w[\w.-]*/[\w./-]+:[\w.-]+)["']?""", line[0].text)
-    is_value = len(line) < 3 or line[1].kind.endswith("join") or line[0].text[0] in "'\"" or command[-1].text == "serve"
-    lacks_value = is_value and (command[-1].text == "serve" or _FLAG.match(command[-1].text))
-    return (bool(was_continued or lacks_value) and line[0].column > first.column) or (
-        is_option_list and bool(looks_like_image)
-    )
+    if is_option_list and _IMAGE.fullmatch(line[0].text):
+        return True
+    was_continued = skipped[0].kind.endswith("join")
+    is_value = len(line) < 3 or line[1].kind.endswith("join") or line[0].text[0] in "'\""
+    lacks_value = command[-1].text == "serve" or (is_value and bool(_FLAG.match(command[-1].text)))
+    return (was_continued or lacks_value) and line[0].column > first.column
 
 
 def _mark_break(command: list[Token], skipped: list[Token]) -> Token:
@@ -141,14 +143,8 @@ def _mend_word(token: Token) -> Token:
             return unknowns.mark_unknown(match[0])
         straight = match[0].translate(_STRAIGHT) if match.lastgroup else match[0]
         if straight != match[0]:
-            remarks.append(
-                Remark(
-                    token.place,
-                    "damage",
-                    "has typographic (curly) quotes, and bash takes them for letters",
-                    "Type straight quotes.",
-                )
-            )
+            damage = "has typographic (curly) quotes, and bash takes them for letters"
+            remarks.append(Remark(token.place, "damage", damage, "Type straight quotes."))
         return straight
 
     if loose := LOOSE_JSON.fullmatch(text):

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _BEFORE_COMMAND = frozenset({"if", "then", "elif", "else", "while", "until", "do", "{", "!"})
 _KEYWORDS = _BEFORE_COMMAND | {"fi", "done", "esac", "}", "for", "select", "case", "function"}
+# By keyword, those that may follow the name after it, as in `for x in`.
+_AFTER_NAME = {"for": ("in", "do"), "select": ("in", "do"), "case": ("in", "do"), "function": ("{",)}
 _MOST_TOKENS = 50_000
 
 
@@ -76,14 +78,11 @@ def parse(text: str, place: Place, is_pasted: bool = False) -> Statement:
 
 def _outline_tokens(found: Sequence[Token]) -> Iterator[str]:
     """A keyword counts only where a command may start, so the `done` of `echo done` is a word."""
-    before = ["\n", "\n"]
+    before = ["\n", "\n"]  # the last two shapes
     for token in found:
-        may_start = before[1] != "x" and before[1] not in ("for", "select", "case", "function", "in")
+        may_start = before[1] not in ("x", "for", "select", "case", "function", "in")
         if token.kind == "word":
-            is_second = before[1] == "x" and (before[0], token.text) in (
-                *itertools.product(("for", "select", "case"), ("in", "do")),
-                ("function", "{"),
-            )
+            is_second = before[1] == "x" and token.text in _AFTER_NAME.get(before[0], ())
             shape = token.text if is_second or (may_start and token.text in _KEYWORDS) else "x"
         elif token.kind == "redirect":
             shape = "x" if may_start and before[1] not in ("fi", "done", "esac", "}", ")") else ""

@@ -94,15 +94,9 @@ def scan(text: str, place: Place, noise: re.Pattern[str] | None = None) -> Itera
                 raise Unclosed(place) from None
         if kind != "space":
             spelling = text[start:position]
-            line.append(
-                Token(
-                    kind,
-                    spelling.removesuffix(parts[0]).strip() if kind == "redirect" else spelling,
-                    place,
-                    start - line_start,
-                    parts,
-                )
-            )
+            if kind == "redirect":  # its target is in its parts
+                spelling = spelling.removesuffix(parts[0]).strip()
+            line.append(Token(kind, spelling, place, start - line_start, parts))
         if is_fresh := kind == "newline":
             position = _attach_documents(line, text, position)
             yield from line

@@ -16,6 +16,7 @@ from sparkserve.engines.cmdline.bash.state import Shell
 from sparkserve.engines.cmdline.invocation import require_shallow, require_short
 
 Mode = Literal["bare", "operand", "quoted", "document"]  # `operand` is the word of an unquoted ${name:-word}
+PieceKind = Literal["literal", "quoted", "loose", "break"]  # `loose` is split, and `break` parts the items of an array
 _PART = re.compile(
     r"""\\(?P<escaped>.)|(?P<group>\$[({]|`|[<>]\()|(?P<quote>\$?['"])|\$(?P<name>[A-Za-z_]\w*|[\d@*#?$!-])|[^\\$`'"<>]+|.""",
     re.DOTALL | re.ASCII,
@@ -32,7 +33,7 @@ _ESCAPE = re.compile(r"""\\(?:[abfnrtv\\'"]|x[0-9a-fA-F]{2}|u[0-9a-cA-C][0-9a-fA
 
 class Piece(NamedTuple):
     text: str
-    kind: Literal["literal", "quoted", "loose", "break"]  # `loose` is split, and `break` parts the items of an array
+    kind: PieceKind
 
 
 def expand_words(words: Iterable[str], shell: Shell, *, keep_unset: bool = True) -> list[str]:
@@ -173,16 +174,15 @@ def _expand_parameter(inner: str, source: str, shell: Shell, is_quoted: bool) ->
         values = [unknowns.mark_unknown(f"${name}")]
         shell.assign(name, {"0": values[0]})
     elif sign == ":" and spread:
-        values = _cut(values if name not in "@*" else [shell.script, *values], operand, shell)
+        values = _slice_items(values if name not in "@*" else [shell.script, *values], operand, shell)
     elif sign and sign[-1] not in "-=?":
         values = [_edit_value(value, sign, operand, source, shell) for value in values]
     if not values and not spread:
         values = [""] if name in shell.variables else [unknowns.mark_unset(f"${name}")]
     if spread == "*" and is_quoted:
         values = [_get_separators(shell)[:1].join(values)]
-    pieces = [
-        each for value in values for each in (Piece("", "break"), Piece(value, "quoted" if is_quoted else "loose"))
-    ]
+    kind: PieceKind = "quoted" if is_quoted else "loose"
+    pieces = [each for value in values for each in (Piece("", "break"), Piece(value, kind))]
     return pieces[1:]
 
 
@@ -218,16 +218,15 @@ def _edit_value(value: str, sign: str, operand: str, source: str, shell: Shell) 
     if not unknowns.is_known(value) or sign == "@":
         return unknowns.mark_unknown(source)
     if sign == ":":
-        return "".join(_cut(list(value), operand, shell))
+        return "".join(_slice_items(list(value), operand, shell))
     if sign[0] in "^,":
         change, count = str.upper if sign[0] == "^" else str.lower, len(value) if len(sign) == 2 else 1
         return change(value[:count]) + value[count:]
     shell.reading.spend(len(value) ** 2 // 200)
     if sign[0] == "/":
         cut = (_hide_quoted(operand) + "/").index("/")
-        return _replace_matches(
-            value, sign, expand_pattern(operand[:cut], shell), expand_text(operand[cut + 1 :], shell)
-        )
+        pattern, new = expand_pattern(operand[:cut], shell), expand_text(operand[cut + 1 :], shell)
+        return _replace_matches(value, sign, pattern, new)
     pattern, cuts = expand_pattern(operand, shell), list(range(len(value) + 1))
     for cut in reversed(cuts) if sign in ("##", "%") else cuts:
         gone, kept = (value[:cut], value[cut:]) if sign[0] == "#" else (value[cut:], value[:cut])
@@ -248,7 +247,7 @@ def _replace_matches(value: str, sign: str, pattern: str, new: str) -> str:
     return result + value[start:]
 
 
-def _cut(items: list[str], operand: str, shell: Shell) -> list[str]:
+def _slice_items(items: list[str], operand: str, shell: Shell) -> list[str]:
     """For ${name:offset:length}."""
     numbers = [arithmetic.calculate(part, shell) for part in expand_text(operand, shell).split(":")[:2]]
     if numbers[0] is None or numbers[-1] is None:
