@@ -50,12 +50,12 @@ def find_connection(
     """It starts nothing. `values`, and `workload` if the entry has none, shape the plan of a model that is not up."""
     name = name or _choose_model(values, workload)
     if not (found := _find_served(name, reporter)):
-        if workload and not entries.resolve_model(name, values)[1].workload:
-            values = {**values, "workload": workload}
-        (model,) = lineup.plan_models([name], values)
-        if not (found := _find_served(model.name, reporter, like=model)):
-            return _forecast_connection(model, origins.capture_origin([name], values))
-    if unused := [spell_flag(key) for key in config.drop_unset(values) if key not in ("workload", "offline")]:
+        is_unset = not entries.resolve_model(name, values)[1].workload
+        chosen = {**values, "workload": workload} if is_unset else values
+        (model,) = lineup.plan_models([name], chosen)
+        if not (found := _find_same_model(model, reporter)):
+            return _forecast_connection(model, origins.capture_origin([name], chosen))
+    if unused := [spell_flag(key) for key in config.drop_unset(values) if key != "offline"]:
         message = f"{found.name} is served already, so {', '.join(unused)} changes nothing."
         report_findings(reporter, [Finding("warning", "already-running", message, advise_change(found, "OPTIONS"))])
     return found
@@ -104,11 +104,19 @@ def _choose_model(values: Mapping[str, Any], workload: Workload | None) -> str:
     return names[0]
 
 
-def _find_served(name: str, reporter: Reporter, like: PlannedModel | None = None) -> Connection | None:
-    """With `like`, a server of that name counts only if it runs the same checkpoint."""
+def _find_same_model(model: PlannedModel, reporter: Reporter) -> Connection | None:
+    """For a model that was named by its folder or its repo, and is served under another name."""
+    snapshot = model.plan.facts.checkpoint.snapshot
+    server, gateway = servers.find_running(model.name), servers.find_gateway()
+    names = [server.name] if server and str(snapshot.folder) in server.paths else []
+    if gateway and not model.options.name:
+        listed = orders.list_models(gateway).values()
+        names += [each["root"] for each in listed if each.get("folder") == str(snapshot.folder)]
+    return _find_served(names[0], reporter) if names else None
+
+
+def _find_served(name: str, reporter: Reporter) -> Connection | None:
     server = servers.find_running(name)
-    if like and not (server and {str(like.plan.facts.checkpoint.snapshot.folder)} & {*server.paths}):
-        return None
     if server and not server.gateway and not server.is_gateway:
         return _reach_server(_wait_until_ready(server, reporter), reporter)
     gateway = servers.find_gateway()

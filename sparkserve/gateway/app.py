@@ -87,6 +87,7 @@ class App:
             "max_model_len": plan.effective.context,
             "root": model.name,
             "state": model.state,
+            "folder": str(plan.facts.checkpoint.snapshot.folder),
             "task": plan.facts.checkpoint.task,
             "workload": model.seat.alone.options.workload,
             "parses_tools": bool(plan.effective.tool_parser),

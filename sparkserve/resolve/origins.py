@@ -64,7 +64,10 @@ def find_typed_name(origin: Origin, name: str) -> str:
     if len(origin.models) == 1:
         return origin.models[0]
     found = config.load()
-    for word in origin.models or found.models:
+    words = origin.models or found.models
+    if (key := found.find_entry(name)) and key in words:
+        return key
+    for word in words:
         if (entries.resolve_model(word, origin.values)[1].name or _plan_idle(word, origin).name) == name:
             return word
     raise InputError(f"{found.path} no longer has {name}.", f"Stop it with: sparkserve down {shlex.quote(name)}")

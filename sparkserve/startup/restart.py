@@ -10,6 +10,7 @@ import msgspec
 
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Happened, Reporter
+from sparkserve.core.options import spell_flag
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.resolve import lineup, origins
 from sparkserve.runtime import api_key, supervisor
@@ -64,6 +65,10 @@ def restart_server(
     server: ServerRecord, origin: Origin, values: Mapping[str, Any], how: StartOptions, reporter: Reporter
 ) -> ReadyServer:
     """With `values` over the options that it was given. Whatever can be refused is refused while it still runs."""
+    if kept := [
+        spell_flag(name) if name != "args" else "the flags after --" for name in origin.values if name not in values
+    ]:
+        reporter.report(Happened(f"These stay as they were typed, whatever its entry says: {', '.join(kept)}."))
     origin = msgspec.structs.replace(origin, values={**origin.values, **values})
     how = replace(how, timeout=how.timeout or origin.timeout, verify=how.verify and origin.verify)
     how = replace(how, force=how.force or origin.force)

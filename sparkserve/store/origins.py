@@ -36,7 +36,7 @@ class _Document(Struct):
 
 
 def save(server: ServerRecord, origin: Origin) -> None:
-    with contextlib.suppress(OSError):  # a server that works matters more than the notes of it
+    with contextlib.suppress(OSError, UnicodeError):  # a server that works matters more than the notes of it
         formats.write_state(_locate(server.name), _Document(server, origin))
 
 

@@ -136,6 +136,7 @@ def test_the_gateway_is_used_and_its_model_loaded_first(model, cli, tmp_path):
     assert (printed.json["url"], printed.json["served_name"], printed.json["context"]) == (gateway.url, "gpt-4o", 1024)
     assert "sparkserve add coder --context 65536" in printed.advice
     assert ("--users changes nothing" in printed.err, gateway.read_states()["coder"]) == (True, "stopped")
+    assert cli("launch", "aider", model(), "--print", "--json").json["url"] == gateway.url
     assert commands.run("launch", "claude").json["env"]["ANTHROPIC_BASE_URL"] == gateway.url
     assert gateway.read_states() == {"chat": "stopped", "coder": "ready"}
 

@@ -1,7 +1,8 @@
 """The makers' own agents, started by `launch`, each complete a request against one real vLLM.
 
 They run in a network namespace that has only loopback, with an empty home and none of this shell's variables.
-The test model cannot code, so what is shown is the connection.
+The test model cannot code, so what is shown is the connection. vLLM reads each whole request, but the chat template
+passes on only the question: after an agent's instructions the model rambles without end, and a CPU takes minutes.
 """
 
 import json
@@ -21,12 +22,18 @@ from support.commands import TEST_MODEL, finish, run
 pytestmark = pytest.mark.full
 
 QUESTION = "What is the capital of France?"
+TEMPLATE = """<|im_start|>user
+{{ "QUESTION" if "QUESTION" in messages | map(attribute="content") | join }}<|im_end|>
+<|im_start|>assistant
+{{ "" }}""".replace("QUESTION", QUESTION)
 ENTRY = {
     "model": TEST_MODEL,
     "context": "64K",
     "args": [
         *("--hf-overrides", '{"max_position_embeddings": 65536}'),
-        *("--override-generation-config", '{"temperature": 0, "repetition_penalty": 1.3}'),
+        *("--override-generation-config", '{"temperature": 0}'),
+        *("--chat-template", "question.jinja", "--chat-template-content-format", "string"),
+        *("--max-num-batched-tokens", "256"),
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enforce-eager"),
     ],
 }
@@ -63,33 +70,29 @@ def shut_in(real_engines, tmp_path):
 def test_four_agents_and_the_chat(real_engines, shut_in):
     entry = ENTRY | {"engine_path": str(real_engines / "vllm-cpu"), "aliases": ["gpt-4o"]}
     Path("sparkserve.toml").write_text(tomlkit.dumps({"models": {"tiny": entry}}))
+    Path("question.jinja").write_text(TEMPLATE)
     assert run("pull", seconds=600).code == 0
 
     def list_answers():
         return re.findall(r'"POST (/v1/[\w/]+)\S* HTTP/1.1" (\d+)', run("logs", "tiny").out)
 
     def launch(agent, *words):
-        """Returns its output, and the routes that it used."""
+        """Returns the routes that it used."""
         before = len(list_answers())
         out = shut_in("launch", agent, "--", *words).out
         assert {status for _, status in list_answers()[before:]} == {"200"}
-        return out, {route for route, _ in list_answers()[before:]}
+        assert "Paris" in out
+        return {route for route, _ in list_answers()[before:]}
 
-    claude = shut_in("launch", "claude", "--", "-p", QUESTION, "--output-format", "json").json
+    claude = shut_in("launch", "claude", "--no-verify", "--", "-p", QUESTION, "--output-format", "json").json
     usage = claude["modelUsage"]["tiny"]
-    assert (claude["is_error"], bool(claude["result"]), usage["contextWindow"]) == (False, True, 65536)
+    assert (claude["is_error"], "Paris" in claude["result"], usage["contextWindow"]) == (False, True, 65536)
     assert {status for route, status in list_answers() if route == "/v1/messages"} == {"200"}
 
-    out, routes = launch("codex", "exec", "--strict-config", "--skip-git-repo-check", "--json", QUESTION)
-    last = json.loads(out.splitlines()[-1])
-    assert (routes, last["type"], last["usage"]["output_tokens"] > 0) == ({"/v1/responses"}, "turn.completed", True)
-
-    out, routes = launch("opencode", "run", "--title", "test", "--format", "json", QUESTION)
-    last = json.loads(out.splitlines()[-1])["part"]
-    assert (routes, last["reason"], last["tokens"]["output"] > 0) == ({"/v1/chat/completions"}, "stop", True)
-
-    out, routes = launch("aider", "--no-git", "--no-show-release-notes", "--chat-mode", "ask", "--message", QUESTION)
-    assert (routes, bool(re.search(r"Tokens: \S+ sent, [1-9]\S* received", out))) == ({"/v1/chat/completions"}, True)
+    assert launch("codex", "exec", "--strict-config", "--skip-git-repo-check", QUESTION) == {"/v1/responses"}
+    assert launch("opencode", "run", QUESTION) == {"/v1/chat/completions"}
+    words = ("--no-git", "--no-show-release-notes", "--chat-mode", "ask", "--message", QUESTION)
+    assert launch("aider", *words) == {"/v1/chat/completions"}
 
     chat = shut_in("chat", "gpt-4o", QUESTION, "--json").json
     assert ("Paris" in chat["text"], chat["tokens_per_second"] > 0) == (True, True)

@@ -79,6 +79,7 @@ def _format_server(ready: ReadyServer, detached: bool) -> list[str]:
         request=shlex.join(_list_curl_words(example)),
         adapters=examples.name_adapters(launch.plan.facts, server.served_name),
         parsed=ready.readiness.parsed,
+        looks_up=bool(ready.readiness.lookup),
         needs_key=bool(launch.key),
         key_variable=api_key.name_variable(launch.key),
         tunnel=_build_tunnel_command(server.url, server.port),
@@ -106,6 +107,9 @@ def _list_observed(ready: ReadyServer) -> dict[str, Any]:
     log, acceptance = ready.process.log, ready.readiness.draft_acceptance
     observed = {name: _parse_number(text) for name, text in log.figures.items()}
     observed |= {setting: " + ".join(used) for setting, used in log.kernels.items()}
+    observed.pop("cached_tokens", None)  # of the last request, whichever that was
+    if hit := ready.readiness.prefix_hit:
+        observed |= {"prefix_sent_tokens": hit.sent_tokens, "prefix_cached_tokens": hit.cached_tokens}
     return observed | ({"draft_acceptance": round(acceptance, 2)} if acceptance else {})
 
 

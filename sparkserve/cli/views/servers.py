@@ -6,7 +6,7 @@ from typing import Any
 
 from sparkserve.cli import output
 from sparkserve.core.finding import Finding
-from sparkserve.core.units import size
+from sparkserve.core.units import duration, size
 from sparkserve.runtime.checkup import CheckedServer
 
 _ALWAYS = ("NAME", "STATE", "UP", "URL")
@@ -34,7 +34,7 @@ def _format_row(checked: CheckedServer, is_outdated: bool) -> dict[str, str]:
     return {
         "NAME": server.name,
         "STATE": f"{checked.state}, out of date" if is_outdated else checked.state,
-        "UP": _format_age(server.started) if server.started else "",
+        "UP": duration(time.time() - server.started) if server.started else "",
         "URL": f"{server.gateway or server.url}/v1" if server.url else "",
         "CONTEXT": f"{server.context:,}" if server.context else "",
         "MEMORY": size(server.memory_bytes) if server.memory_bytes else "",
@@ -47,9 +47,3 @@ def _format_row(checked: CheckedServer, is_outdated: bool) -> dict[str, str]:
 
 def _format_load(active: int, queued: int) -> str:
     return f"{active} active, {queued} queued" if queued else f"{active} active" if active else "idle"
-
-
-def _format_age(started: float) -> str:
-    seconds = max(time.time() - started, 0)
-    unit, length = next(pair for pair in (("d", 86400), ("h", 3600), ("min", 60), ("s", 0)) if seconds >= pair[1])
-    return f"{seconds // (length or 1):.0f} {unit}"
