@@ -5,7 +5,6 @@ The test model cannot code, so what is shown is the connection. vLLM reads each 
 passes on only the question: after an agent's instructions the model rambles without end, and a CPU takes minutes.
 """
 
-import json
 import os
 import re
 import shutil
