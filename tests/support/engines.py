@@ -38,7 +38,9 @@ def is_alive(pid):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """One that the kernel offers nobody else for a minute, though a server that asks for it by number gets it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()  # the end that closes first stays in TIME_WAIT, which is what holds the port
         return listener.getsockname()[1]
 
 
