@@ -20,12 +20,17 @@ from sparkserve.store import pins
 
 def choose_drafts(subjects: Sequence[SelectedModel], *, anew: bool) -> list[SelectedModel]:
     """Entries that name the same repo share its pin, so one that takes no draft must not erase another's."""
-    chosen = [choose_draft(subject, anew=anew) for subject in subjects]
+    chosen = [_choose_draft(subject, anew) for subject in subjects]
     drafts = {each.repos.get("model"): each.known_draft for each in chosen if "known draft" in each.repos}
     return [replace(each, known_draft=drafts.get(each.repos.get("model"), each.known_draft)) for each in chosen]
 
 
-def choose_draft(subject: SelectedModel, *, anew: bool) -> SelectedModel:
+def name_draft(subject: SelectedModel, role: Role, snapshot: Resolved) -> Resolved:
+    """So that the model's pin names its draft."""
+    return replace(snapshot, draft=subject.known_draft) if role == "model" else snapshot
+
+
+def _choose_draft(subject: SelectedModel, anew: bool) -> SelectedModel:
     """With the draft that a plan for an idle machine takes. A pinned model keeps what it has, unless `anew` is set."""
     repo = subject.repos.get("model")
     if not subject.is_draft_open or (repo and pins.find(repo) and not anew):
@@ -34,11 +39,6 @@ def choose_draft(subject: SelectedModel, *, anew: bool) -> SelectedModel:
     with contextlib.suppress(SparkserveError):
         return _plan_for_draft(subject, anew)
     return subject
-
-
-def name_draft(subject: SelectedModel, role: Role, snapshot: Resolved) -> Resolved:
-    """So that the model's pin names its draft."""
-    return replace(snapshot, draft=subject.known_draft) if role == "model" else snapshot
 
 
 def _plan_for_draft(subject: SelectedModel, anew: bool) -> SelectedModel:

@@ -123,7 +123,7 @@ def test_a_setting_of_the_user_is_never_recovered(up, crash, children, words):
 
 def test_it_retries_twice_at_most_and_keeps_nothing_that_failed(up, crash, children, on_gpu):
     crash("torch.OutOfMemoryError: CUDA out of memory.", "never")
-    assert up("--hardware", "h100", **on_gpu).code == 1
+    assert up("--hardware", "h100", "--draft", "off", **on_gpu).code == 1
     fractions = [float(c["argv"][c["argv"].index("--gpu-memory-utilization") + 1]) for c in children()]
     assert fractions[0] > fractions[1] > fractions[2] == fractions[-1]
     assert not (disk.locate_state_folder() / "lessons").exists()
