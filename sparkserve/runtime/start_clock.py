@@ -9,6 +9,7 @@ from sparkserve.runtime.log_reader import LogReader
 _COMPILERS = {"nvcc", "cicc", "ptxas", "cudafe++", "fatbinary", "nvlink", "cc1", "cc1plus", "clang", "clang++"}
 _LOOK_SECONDS = 0.5
 _WORTH_SAYING_SECONDS = 1.5  # every start runs a C compiler for a moment
+_PAUSE_SECONDS = 10  # between two compilers of one build; after a longer one, the build is over
 LONGEST_COMPILE_SECONDS = 7200  # a compiler can loop for ever too
 
 
@@ -16,7 +17,7 @@ class StartClock:
     def __init__(self, limit: float, keeper: int, log: LogReader, *, in_container: bool) -> None:
         self.limit = limit
         self._keeper, self._log, self._in_container = keeper, log, in_container
-        self._began = self._looked = time.monotonic()
+        self._began = self._looked = self._last_compile = time.monotonic()
         self._compiled: dict[str, float] = {}  # seconds, by the phase that they fell in
         self._work: dict[int, float] = {}
         self._compile_lines = 0
@@ -29,12 +30,15 @@ class StartClock:
     def describe_phase(self, phase: str | None = None) -> str:
         """Looks at the engine, and says what it is doing. Without a phase, the log gives it."""
         self._log.catch_up()
-        is_logged, phase = self._log.is_compiling and not phase, phase or self._log.phase
+        is_logged = self._log.is_compiling and not phase
+        phase = phase or self._log.phase
         if (passed := time.monotonic() - self._looked) >= _LOOK_SECONDS:
             self._looked += passed
             if self._has_compiled_more():
                 self._compiled[phase] = self._compiled.get(phase, 0) + passed
-        is_compiling = is_logged or self._compiled.get(phase, 0) >= _WORTH_SAYING_SECONDS
+                self._last_compile = self._looked
+        is_recent = self._looked - self._last_compile < _PAUSE_SECONDS
+        is_compiling = is_logged or (is_recent and self._compiled.get(phase, 0) >= _WORTH_SAYING_SECONDS)
         return f"compiling kernels, while {phase}" if is_compiling and "compiling" not in phase else phase
 
     def _has_compiled_more(self) -> bool:

@@ -19,7 +19,6 @@ from sparkserve.runtime.launch import Launch
 from sparkserve.runtime.supervisor import EngineProcess
 from sparkserve.startup import free_memory, provide, read_ahead, readiness, retry, start_times, usage
 from sparkserve.startup.readiness import Readiness
-from sparkserve.store import servers
 
 
 @dataclass(frozen=True)
@@ -113,8 +112,7 @@ def _start_with_retries(
             with contextlib.ExitStack() as trying:
                 process = trying.enter_context(supervisor.run_engine(model))
                 if how.gateway:
-                    process.server = replace(process.server, gateway=how.gateway)
-                    servers.update(process.server)
+                    process.amend_record(gateway=how.gateway)
                 with usage.record_usage(model, process), read_ahead.read_ahead(model.plan):
                     checked, phases = _wait_until_ready(process, how, reporter)
                 serving.enter_context(trying.pop_all())

@@ -18,15 +18,23 @@ class Stopwatch:
 
     def __init__(self, on_phase: Callable[[str], None]) -> None:
         self._on_phase = on_phase
-        self._began: dict[str, float] = {}
+        self._seconds: dict[str, float] = {}  # a phase may come round again, as after a compile
+        self._phase: str | None = None
+        self._since = time.monotonic()
 
     def __call__(self, phase: str) -> None:
-        self._began.setdefault(phase, time.monotonic())
+        self._count_time()
+        self._phase = phase
         self._on_phase(phase)
 
     def read_phases(self) -> dict[str, float]:
-        ends = [*self._began.values(), time.monotonic()][1:]
-        return {phase: round(end - began, 2) for (phase, began), end in zip(self._began.items(), ends, strict=True)}
+        self._count_time()
+        return {phase: round(seconds, 2) for phase, seconds in self._seconds.items()}
+
+    def _count_time(self) -> None:
+        before, self._since = self._since, time.monotonic()
+        if self._phase:
+            self._seconds[self._phase] = self._seconds.get(self._phase, 0) + self._since - before
 
 
 def record_start(plan: Plan, phases: dict[str, float]) -> None:
