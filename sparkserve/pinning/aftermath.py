@@ -1,13 +1,10 @@
 """What is left to do once a pin has moved."""
 
-import contextlib
 import shlex
 from collections.abc import Iterator
 
-from sparkserve import disk
 from sparkserve.checkpoint import files
 from sparkserve.core.checkpoint import Snapshot
-from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.store import ledger
 
@@ -16,16 +13,9 @@ def list_next_steps(name: str, old: Snapshot, new: Snapshot) -> Iterator[Finding
     if files.list_missing(new):
         fix = f"The next start downloads it. To do that now, run: {shlex.join(['sparkserve', 'pull', name])}"
         yield Finding("note", "not-downloaded", f"{new.label} is not downloaded yet.", fix)
-    if stale := [*_list_emitted_with(old.commit or "")]:
+    if stale := [*map(str, ledger.list_emitted_with(old.commit or ""))]:
         message = f"{old.label} is still what {', '.join(stale)} would serve."
         yield Finding("warning", "stale-output", message, "Pull the new revision, then run the same emit again.")
     else:
         message = f"Any unit or config that emit wrote for {old.label} still serves that revision."
         yield Finding("note", "stale-output", message, "Pull the new revision, then run the same emit again.")
-
-
-def _list_emitted_with(commit: str) -> Iterator[str]:
-    with contextlib.suppress(InputError):
-        for path in ledger.list_files("emitted"):
-            with contextlib.suppress(InputError):  # it has been removed since
-                yield from [str(path)] if commit in disk.read_text(path) else []

@@ -98,7 +98,7 @@ def pin_models(
     changes = {pins.make_key(step.repo): step.new.pin for update in updates.values() for step in update.steps}
     path = _locate_pins(move)
     after = pins.save(path, changes, move=move) if changes else {}
-    outcomes = [_confirm_update(updates[each.name], after, path) if each.name in updates else each for each in outcomes]
+    outcomes = [_mark_as_saved(updates[each.name], after, path) if each.name in updates else each for each in outcomes]
     if len(outcomes) == 1 and outcomes[0].error:
         raise outcomes[0].error
     done = {each.name for each in outcomes if not each.error and (not each.result or each.result.saved_to)}
@@ -130,7 +130,7 @@ def _locate_pins(move: bool) -> Path:
     return pins.locate_remembered() if move and not path.exists() and not config.locate_file().exists() else path
 
 
-def _confirm_update(update: Update, saved: Mapping[str, pins.Pin], path: Path) -> Outcome[Update]:
+def _mark_as_saved(update: Update, saved: Mapping[str, pins.Pin], path: Path) -> Outcome[Update]:
     name = update.subject.name
     for step in update.steps:
         key = pins.make_key(step.repo)

@@ -5,6 +5,7 @@ with a plug-in, so it is a warning.
 """
 
 import contextlib
+import difflib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -23,6 +24,8 @@ from sparkserve.engines.installed import releases
 from sparkserve.hardware import named
 from sparkserve.resolve import engines, machines
 from sparkserve.store.config import ConfigFile
+
+_TYPO_LIKENESS = 0.85  # flags that only begin alike, as many do, stay below it
 
 
 def check_addition(addition: Addition) -> tuple[Finding, ...]:
@@ -62,9 +65,11 @@ def _is_unknown_word(text: str) -> bool:
 
 
 def _doubt_word(word: str, fault: str, known: Iterable[str] = ()) -> Finding:
-    if meant := closest(word, known):
+    meant = closest(word, known)
+    if meant and difflib.SequenceMatcher(None, word, meant).ratio() >= _TYPO_LIKENESS:
         return Finding("error", "typo", f"{word} {fault}.", f"Did you mean {meant}? If not, add --force.")
-    return Finding("warning", "unknown-name", f"{word} {fault}.", "Check it before the first start.")
+    fix = f"Did you mean {meant}?" if meant else "Check it before the first start."
+    return Finding("warning", "unknown-name", f"{word} {fault}.", fix)
 
 
 def _check_flags(addition: Addition) -> dict[str, Finding]:

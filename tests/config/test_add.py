@@ -122,7 +122,7 @@ def test_a_typo_is_not_saved(cli, words, advice):
     [
         (("gpt-neox-old",), ["unknown-name"]),
         (("coder", "--engine-path", "/not/yet"), ["unknown-name"]),
-        (("coder", "--", "--zq-plugin-knob", "1"), ["unknown-name"]),
+        (("coder", "--", "--enable-foo", "1"), ["unknown-name"]),
         (("coder", "--force", "--hardware", "dgx-sprak"), ["typo"]),
         (("coder", "--", "-tp", "2", "--mem-fraction-static=0.5", "--hf-overrides.a", "1", "-O3"), []),
     ],
