@@ -18,7 +18,8 @@ def read_options(found: Invocation) -> tuple[str, dict[str, Any]]:
     words = list(found.call.words)
     cut = words.index("--") if "--" in words else len(words)
     waiting, names = words[:cut], {spell_flag(name): name for name in DECLARATIONS}
-    values: dict[str, Any] = {"args": [unknowns.show(word) for word in words[cut + 1 :]], "env": {}, "aliases": []}
+    args = [unknowns.show(word) for word in words[cut + 1 :]]
+    values: dict[str, Any] = {"args": args, "env": {}, "lora": {}, "aliases": []}
     models = []
     while waiting:
         flag, equals, value = (word := waiting.pop(0)).partition("=")
@@ -27,14 +28,15 @@ def read_options(found: Invocation) -> tuple[str, dict[str, Any]]:
             value = waiting.pop(0)
         if not word.startswith("-"):
             models.append(unknowns.show(word))
-        elif form == "variables":
-            values["env"] |= dict([value.partition("=")[::2]] if "=" in value and unknowns.is_known(value) else [])
+        elif form in ("variables", "named paths"):
+            key, has_value, text = value.partition("=")
+            if has_value and unknowns.is_known(value):
+                values[names[flag]][key] = text
         elif form == "names":
             values["aliases"].append(value)
         elif form and unknowns.is_known(value):
             values[names[flag]] = True if form == "switch" else value
     if len(models) != 1:
-        raise InputError(
-            "It runs sparkserve up with no model, or with several.", "See the plan with: sparkserve plan --together"
-        )
+        fix = "See the plan with: sparkserve plan --together"
+        raise InputError("It runs sparkserve up with no model, or with several.", fix)
     return models[0], values
