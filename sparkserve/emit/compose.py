@@ -4,7 +4,7 @@ import re
 
 from sparkserve.catalog import templates
 from sparkserve.emit import quoting
-from sparkserve.emit.job import Job, Variable
+from sparkserve.emit.job import Job, Server, Variable
 from sparkserve.engines import routes
 
 CONTAINER = "docker"
@@ -19,22 +19,19 @@ _HEALTH = (
 
 def emit(job: Job) -> dict[str, str]:
     filters = {"quoted": _quote_value, "comment": quoting.format_comment}
-    health = {
-        server.name: [
-            "CMD",
-            "python3",
-            "-c",
-            _HEALTH,
-            re.sub(r"//.*:(\d+)$", rf"//127.0.0.1:\1{routes.HEALTH}", server.url),
-        ]
-        for server in job.servers
-    }
+    health = {server.name: _build_health_check(server) for server in job.servers}
     commands = {
-        s.name: quoting.lay_out_rows(s.container.command, lambda word: f"{_quote_value(word)},")
-        for s in job.servers
-        if s.container
+        server.name: quoting.lay_out_rows(server.container.command, lambda word: f"{_quote_value(word)},")
+        for server in job.servers
+        if server.container
     }
     return {"compose.yaml": templates.render("compose.yaml", filters, job=job, health=health, commands=commands)}
+
+
+def _build_health_check(server: Server) -> list[str]:
+    """It runs inside the container, so it asks loopback whatever the published address is."""
+    url = re.sub(r"//.*:(\d+)$", rf"//127.0.0.1:\1{routes.HEALTH}", server.url)
+    return ["CMD", "python3", "-c", _HEALTH, url]
 
 
 def _quote_value(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Mapping, Sequence
 
 from sparkserve.catalog import templates
 from sparkserve.emit import quoting
@@ -38,18 +39,7 @@ def emit(job: Job) -> dict[str, str]:
 def _build_entry(server: Server) -> dict[str, object]:
     env = quoting.add_path(server) if not server.container else {}
     settings = [f"{name}={value}" for name, value in env.items()]
-    fix = "Write it on one line, or put it in a file and give the file's path."
-    quoting.refuse_matches(
-        server.argv, quoting.UNPRINTABLE, server, "llama-swap garbles line breaks and control characters", fix
-    )
-    quoting.refuse_matches(settings, _LINE_BREAK, server, "llama-swap takes no line break in a variable", fix)
-    quoting.refuse_matches(
-        [*env, *server.secrets], _ODD_NAME, server, "llama-swap wants variables in capitals", "Rename it."
-    )
-    outside = [server.name, server.served_name, *server.aliases, *settings]
-    quoting.refuse_matches(
-        outside, _MACRO, server, "llama-swap would take ${ for a macro", "Change that name or value."
-    )
+    _require_expressible(server, env, settings)
     return {
         "server": server,
         "cmd": quoting.lay_out_rows(quoting.make_absolute(server.argv, server), _quote_word),
@@ -58,6 +48,18 @@ def _build_entry(server: Server) -> dict[str, object]:
         # Beyond this llama-swap answers 429, where the engine would have queued the request.
         "limit": max(4 * server.sequences, _FEWEST_REQUESTS),
     }
+
+
+def _require_expressible(server: Server, env: Mapping[str, str], settings: Sequence[str]) -> None:
+    def refuse(texts: Sequence[str], pattern: re.Pattern[str], why: str, fix: str) -> None:
+        quoting.refuse_matches(texts, pattern, server, f"llama-swap {why}", fix)
+
+    one_line = "Write it on one line, or put it in a file and give the file's path."
+    refuse(server.argv, quoting.UNPRINTABLE, "garbles line breaks and control characters", one_line)
+    refuse(settings, _LINE_BREAK, "takes no line break in a variable", one_line)
+    refuse([*env, *server.secrets], _ODD_NAME, "wants variables in capitals", "Rename it.")
+    outside = [server.name, server.served_name, *server.aliases, *settings]
+    refuse(outside, _MACRO, "would take ${ for a macro", "Change that name or value.")
 
 
 def _quote_word(text: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sparkserve.catalog.yaml_text import format_value, get_mapping, list_items, list_values
+from sparkserve.catalog.yaml_text import Text, format_value, get_mapping, list_items, list_values
 from sparkserve.core.errors import InputError
 from sparkserve.emit import quoting
 from sparkserve.emit.llama_swap import GROUP
@@ -13,7 +13,7 @@ from sparkserve.emit.yaml_edit import Changes, Document, NotEditable, format_lis
 
 # These belong with `cmd`, so old ones go. Any other key of an entry that we do not write is the user's.
 _OURS = ("cmdStop", "useModelName", "checkEndpoint")
-_PRELOAD = ("hooks", "on_startup", "preload")
+_STARTUP = ("hooks", "on_startup")
 _FIX = "Nothing was changed. Write a file of its own with -o, and give llama-swap its folder with -config-dir."
 
 
@@ -32,10 +32,9 @@ def _list_changes(theirs: Document, ours: Document) -> Changes:
         if name not in get_mapping(ours.root, "models") and (taken := mine & _list_names({name: entry})):
             raise NotEditable(f"its entry {name} already answers to {min(taken)}")
     changes: dict[str, str | Changes] = {}
-    timeout = theirs.root.get("healthCheckTimeout") or "0"
-    if re.fullmatch(r"[0-9]{1,9}", format_value(timeout)) and int(timeout) < int(
-        ours.root["healthCheckTimeout"]
-    ):  # not a macro
+    timeout = format_value(theirs.root.get("healthCheckTimeout") or "0")
+    is_number = re.fullmatch(r"[0-9]{1,9}", timeout)  # and not a macro
+    if is_number and int(timeout) < int(ours.root["healthCheckTimeout"]):
         changes["healthCheckTimeout"] = ours.extract_block("healthCheckTimeout")
     changes["models"] = {name: _merge_entry(theirs, ours, name, mine) for name in get_mapping(ours.root, "models")}
     return {**changes, **_merge_groups(theirs.root, ours)}
@@ -71,22 +70,19 @@ def _keep_variables(theirs: Document, old: dict[str, Any], new: dict[str, Any]) 
     reasons = re.findall(r"(?m)^ *# ([\w, ]+):", format_value(old.get("cmd")))
     planned = {name for names in reasons for name in names.split(", ")}
     replaced = {setting.partition("=")[0] for setting in list_values(new.get("env"))}
-    settings = [f"{key}={format_value(value)}" for key, value in get_mapping(old, "env").items()] or list_items(
-        old["env"]
-    )
+    from_mapping = [f"{key}={format_value(value)}" for key, value in get_mapping(old, "env").items()]
     lines = []
-    for setting in settings:
+    for setting in from_mapping or list_items(old["env"]):
         if isinstance(setting, str) and setting.partition("=")[0] not in planned | replaced:
             lines += _find_item_lines(theirs, setting) or [f"- {quoting.quote_for_yaml(setting)}\n"]
     return "".join(f"  {line}" for line in lines)
 
 
-def _find_item_lines(document: Document, item: Any) -> list[str]:
+def _find_item_lines(document: Document, item: str) -> list[str]:
     """An item of a list as it was typed, with the comments above it and beside it, if it has a line to itself."""
-    if (
-        getattr(item, "line", 0) != getattr(item, "last_line", -1)
-        or document.lines[item.line][: item.column].strip() != "-"
-    ):
+    if not isinstance(item, Text) or item.line != item.last_line:
+        return []
+    if document.lines[item.line][: item.column].strip() != "-":
         return []
     first = item.line
     while document.lines[first - 1].lstrip().startswith("#"):
@@ -114,21 +110,21 @@ def _merge_groups(theirs: dict[str, Any], ours: Document) -> Changes:
         rest = [name for name in members if name not in names]
         if _is_ours(group) and group not in new and rest != members:
             groups[group] = {"members": format_list("members", rest)} if rest else ""
-    was_ours = {name for group, members in old.items() if _is_ours(group) for name in members}
+    was_ours = {name for group, members in old.items() if _is_ours(group) for name in members if name in names}
     replaced = {name for group in new for name in old.get(group, ())}
-    before = list_values(get_mapping(theirs, *_PRELOAD[:2]).get("preload"))
-    wanted = list_values(get_mapping(ours.root, *_PRELOAD[:2]).get("preload"))
-    kept = [
-        name
-        for name in before
-        if name not in replaced and name not in wanted and not (name in was_ours and name in names)
-    ]
-    changes = _nest(place, groups) if groups else {}
+    return {**(_nest_changes(place, groups) if groups else {}), **_merge_preload(theirs, ours, was_ours | replaced)}
+
+
+def _merge_preload(theirs: dict[str, Any], ours: Document, stale: set[str]) -> Changes:
+    """`stale` are the entries that were in a group of ours, which decided whether they were preloaded."""
+    before = list_values(get_mapping(theirs, *_STARTUP).get("preload"))
+    wanted = list_values(get_mapping(ours.root, *_STARTUP).get("preload"))
+    kept = [name for name in before if name not in stale and name not in wanted]
     if kept + wanted == before:
-        return changes
-    block = ours.extract_block(*_PRELOAD) if wanted and not kept else format_list("preload", kept + wanted)
-    return {**changes, **_nest(_PRELOAD[:2], {"preload": block})}
+        return {}
+    block = ours.extract_block(*_STARTUP, "preload") if wanted and not kept else format_list("preload", kept + wanted)
+    return _nest_changes(_STARTUP, {"preload": block})
 
 
-def _nest(path: Sequence[str], changes: Changes) -> Changes:
-    return {path[0]: _nest(path[1:], changes)} if path else changes
+def _nest_changes(path: Sequence[str], changes: Changes) -> Changes:
+    return {path[0]: _nest_changes(path[1:], changes)} if path else changes

@@ -20,7 +20,8 @@ def lay_out_rows(argv: Sequence[str], quote: Callable[[str], str]) -> list[str]:
     lines: list[list[str]] = []
     for word in argv:
         is_full = bool(lines) and lines[-1][0].startswith("-") and len(lines[-1]) > 1
-        lines += [[]] if not lines or is_full or (word.startswith("-") and word != "-m") else []
+        if not lines or is_full or (word.startswith("-") and word != "-m"):
+            lines.append([])
         lines[-1].append(word)
     return [" ".join(map(quote, line)) for line in lines]
 

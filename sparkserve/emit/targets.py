@@ -23,6 +23,7 @@ from sparkserve.placement import nodes, sites
 from sparkserve.resolve import lineup, together
 from sparkserve.resolve.seating import arrange
 
+_FILE_NAME = re.compile(r"\w[\w.@-]*")
 _FOR_NODES = ("shell", "systemd", "docker", "podman")
 
 
@@ -81,9 +82,8 @@ class Target:
     def _emit_files(self, job: Job) -> dict[str, str]:
         try:
             files = dict(self.emitter.emit(job))
-            if not files or not all(
-                isinstance(text, str) and re.fullmatch(r"\w[\w.@-]*", n) for n, text in files.items()
-            ):
+            are_sound = (isinstance(text, str) and _FILE_NAME.fullmatch(name) for name, text in files.items())
+            if not files or not all(are_sound):
                 raise TypeError("emit must return text by file name")
         except SparkserveError:
             raise

@@ -47,9 +47,8 @@ def _locate_place(place: str) -> Path:
     try:
         path = Path(place).expanduser()
     except RuntimeError:
-        raise InputError(
-            f"There is no user {place[1:].partition('/')[0]}, whose home {place} would be in.", "Give the full path."
-        ) from None
+        message = f"There is no user {place[1:].partition('/')[0]}, whose home {place} would be in."
+        raise InputError(message, "Give the full path.") from None
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         path.stat()  # a loop of links fails here with a plain cause, where resolve() would not
     return path
@@ -59,10 +58,8 @@ def _read_old(path: Path) -> bytes:
     if not path.is_file():
         raise InputError(f"{path} is not an ordinary file.", "Give another path, or leave it out to print the output.")
     if path.stat().st_size > _LARGEST_OLD:
-        raise InputError(
-            f"{path} is larger than {_LARGEST_OLD >> 20} MiB, so it is no config, and was left as it is.",
-            "Give another path.",
-        )
+        message = f"{path} is larger than {_LARGEST_OLD >> 20} MiB, so it is no config, and was left as it is."
+        raise InputError(message, "Give another path.")
     return path.read_bytes()
 
 
@@ -70,14 +67,20 @@ def _replace_file(path: Path, text: str, data: bytes, before: bytes = b"") -> Wr
     if not path.exists():
         disk.write(path, data, 0o755 if text.startswith("#!") else None)
         return Written(path, text)
-    before, backup, mode = before or _read_old(path), None, path.stat().st_mode & 0o777
-    if before != data:
-        disk.require_writable(path)
-    if before and before != data:
-        names = (path.with_name(f"{path.name}.bak{f'.{number}' if number else ''}") for number in itertools.count())
-        backup = next(name for name in names if not name.exists() or (name.is_file() and name.read_bytes() == before))
-        if not backup.exists():
-            disk.write(backup, before, mode, like=path)
-    if before != data:  # an untouched file does not make llama-swap reload
-        disk.write(path, data, mode | 0o100 if text.startswith("#!") else mode)
+    before, mode = before or _read_old(path), path.stat().st_mode & 0o777
+    if before == data:  # an untouched file does not make llama-swap reload
+        return Written(path, text)
+    disk.require_writable(path)
+    backup = _back_up_file(path, before, mode) if before else None
+    disk.write(path, data, mode | 0o100 if text.startswith("#!") else mode)
     return Written(path, text, backup)
+
+
+def _back_up_file(path: Path, data: bytes, mode: int) -> Path:
+    """To NAME.bak, NAME.bak.1 and so on. One that already has these bytes will do."""
+    suffixes = (f".bak.{number}" if number else ".bak" for number in itertools.count())
+    names = (path.with_name(path.name + suffix) for suffix in suffixes)
+    backup = next(name for name in names if not name.exists() or (name.is_file() and name.read_bytes() == data))
+    if not backup.exists():
+        disk.write(backup, data, mode, like=path)
+    return backup

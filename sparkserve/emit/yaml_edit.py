@@ -11,7 +11,8 @@ from sparkserve.emit import quoting
 
 # By key: the lines of the key and its value, with no indent, or the changes below it. No lines remove the key.
 Changes = Mapping[str, "str | Changes"]
-_Splice = tuple[int, int, str]
+_Splice = tuple[int, int, str]  # the first line to replace, the line after the last, and the new text
+_LINE = re.compile(r"[^\n\x85\u2028\u2029]*.", re.DOTALL)  # as YAML counts lines
 
 
 class NotEditable(Exception):
@@ -20,9 +21,7 @@ class NotEditable(Exception):
 
 class Document:
     def __init__(self, text: str, name: object) -> None:
-        self.lines = re.findall(
-            r"[^\n\x85\u2028\u2029]*.", text if text.endswith("\n") or not text else text + "\n", re.DOTALL
-        )
+        self.lines = _LINE.findall(text if text.endswith("\n") or not text else text + "\n")
         self.name = name
         root, *more = yaml_text.load_all(text, name) or [None]
         if more or not isinstance(root, Map | None):
@@ -45,7 +44,7 @@ class Document:
             lines[start:end] = [text]
         text = "".join(lines)
         # An anchor that another entry shares, or a layout that the edits misread, shows up here.
-        if Document(text, self.name).root != _predict(self.root, changes):
+        if Document(text, self.name).root != _predict_result(self.root, changes):
             raise NotEditable("an edit would change other entries too")
         return text
 
@@ -58,7 +57,7 @@ class Document:
                 yield self._replace_key(keys[name], change)
             elif name in keys and not isinstance(change, str):
                 yield from self._list_splices(yaml_text.get_mapping(value)[name], keys[name], change)
-        if not (new := _lay_out({name: change for name, change in changes.items() if name not in keys})):
+        if not (new := _lay_out_keys({name: change for name, change in changes.items() if name not in keys})):
             return
         if keys:
             last = max(keys.values(), key=lambda key: key.line)
@@ -71,9 +70,8 @@ class Document:
 
     def _replace_key(self, key: Text, block: str) -> _Splice:
         end, old = self._find_end(key), self.lines[key.line]
-        if (
-            end == key.line + 1 and re.fullmatch(r"\w+: \d+\n", block) and re.search(r": +\d+\s", old)
-        ):  # keeps a comment
+        is_number = end == key.line + 1 and re.fullmatch(r"\w+: \d+\n", block) and re.search(r": +\d+\s", old)
+        if is_number:  # only the digits change, which keeps a comment beside them
             return key.line, end, re.sub(r"(: +)\d+", rf"\g<1>{block.split()[1]}", old, count=1)
         return key.line, end, textwrap.indent(block, " " * key.column)
 
@@ -94,24 +92,24 @@ def format_list(key: str, values: Sequence[str]) -> str:
     return f"{key}: [{', '.join(map(quoting.quote_for_yaml, values))}]\n"
 
 
-def _lay_out(changes: Changes) -> str:
+def _lay_out_keys(changes: Changes) -> str:
     """The lines of keys that are new."""
     blocks = []
     for name, change in changes.items():
         if isinstance(change, str):
             blocks.append(change)
-        elif inner := _lay_out(change):
+        elif inner := _lay_out_keys(change):
             blocks.append(f"{name}:\n{textwrap.indent(inner, '  ')}")
     return "".join(blocks)
 
 
-def _predict(value: object, changes: Changes) -> dict[str, Any]:
+def _predict_result(value: object, changes: Changes) -> dict[str, Any]:
     """What the document should hold afterwards. Mappings that anchors share stay as they are."""
     result = dict(yaml_text.get_mapping(value))
     for name, change in changes.items():
         if isinstance(change, str):
             result.pop(name, None)
             result |= Document(change, "An entry").root
-        elif (inner := _predict(result.get(name), change)) or result.get(name):
+        elif (inner := _predict_result(result.get(name), change)) or result.get(name):
             result[name] = inner or None
     return result

@@ -27,6 +27,7 @@ _USUAL_KEYS = frozenset(
     "image build command entrypoint environment env_file volumes ports working_dir extends container_name ipc init "  # noqa: SIM905
     "runtime gpus deploy shm_size restart healthcheck stop_grace_period profiles depends_on tty stdin_open".split()
 )
+_JOINED_KEYS = ("volumes", "ports", "env_file")  # a service that extends another has the items of both
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
@@ -42,10 +43,9 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
     for name in _list_services(document):
         service = _extend_service(document, name, reading)
         start = place_at(call, service.get("command") or service.get("entrypoint") or name)
+        values = _Interpolation(saved | dict(call.inherited), start, reading)
         try:
-            yield from _read_service(
-                name, service, _Interpolation(saved | dict(call.inherited), start, reading), reading
-            )
+            yield from _read_service(name, service, values, reading)
         except ValueError as error:
             yield Source(name, None, lost=(f"On {start.place}, {error}.",))
     if document.get("include"):
@@ -63,7 +63,7 @@ def split_command(text: str) -> tuple[list[str], bool]:
             return words, True
         if not part["gap"]:
             piece = part["single"] or re.sub(r"(?s)\\(.)", _unescape, part["double"] or part["bare"] or "")
-            words[-1:] = [words[-1] + piece] if is_open else [*words[-1:], piece]
+            words.append(words.pop() + piece if is_open else piece)
         position, is_open = part.end(), not part["gap"]
     return words, False
 
@@ -80,14 +80,15 @@ class _Interpolation:
 
     def expand(self, value: object, depth: int = 0) -> str:
         require_shallow(depth)
-        text, self.place = format_value(value), place_at(self.call, value).place if not depth else self.place
+        if not depth:
+            self.place = place_at(self.call, value).place
+        text = format_value(value)
         result, position = "", 0
         while match := _VARIABLE.search(text, position):
             end = _find_closing(text, match.end()) if match[3] else match.end()
             name, operand = match[2] or match[3], text[match.end() : end - 1]
-            result += text[position : match.start()] + (
-                match[1] or self._substitute(name, match[4] or "", operand, depth)
-            )
+            expanded = match[1] or self._substitute(name, match[4] or "", operand, depth)
+            result += text[position : match.start()] + expanded
             position = end
             require_short(len(result))
         self.reading.spend(1 + len(result) // 200)
@@ -144,15 +145,12 @@ def _extend_service(document: Mapping[str, Any], name: str, reading: Reading, de
         return service
     if file := format_value(get_mapping(base).get("file")):
         if (text := reading.read_file(str(reading.home / file))) is None:
-            raise InputError(
-                f"The service {name} extends one in {file}, which is not here.", "Put it beside this file."
-            )
+            message = f"The service {name} extends one in {file}, which is not here."
+            raise InputError(message, "Put it beside this file.")
         reading.spend(len(text) // 20)
         document = get_mapping(next(iter(yaml_text.load_all(text, file)), None))
     parent = _extend_service(document, format_value(get_mapping(base).get("service", base)), reading, depth + 1)
-    lists = {
-        key: [*list_items(parent.get(key)), *list_items(service.get(key))] for key in ("volumes", "ports", "env_file")
-    }
+    lists = {key: [*list_items(parent.get(key)), *list_items(service.get(key))] for key in _JOINED_KEYS}
     return parent | service | lists | {"environment": _get_settings(parent) | _get_settings(service)}
 
 

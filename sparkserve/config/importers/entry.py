@@ -52,17 +52,10 @@ def build_entry(source: Source, reading: Reading) -> ImportedEntry:
     filed = [a for a in launch.filed if all(a.flag != other.flag for other in typed)]
     given = engine.read([word for argument in (*typed, *filed) for word in argument.words], {}, table)
     model = _find_model(launch, given)
-    entry = ImportedEntry(
-        "", {"model": model, "engine": engine.name, **source.values}, [*source.lost], launch.call.remarks
-    )
-    if launch.image:
-        entry.values["image"] = images.check_name(launch.image)
-    elif container:
-        entry.lost.append("its container, whose image is not known (set image)")
-    elif found.launcher[0].startswith("/") and is_known(found.launcher[0]) and "<" not in found.launcher[0]:
-        entry.values["engine_path"] = found.launcher[0]
-
-    taken = {"", *flags.model, flags.revision, flags.host, flags.port}
+    values = {"model": model, "engine": engine.name, **source.values}
+    entry = ImportedEntry("", values, [*source.lost], launch.call.remarks)
+    _carry_program(entry, launch, found.launcher[0])
+    taken = {"", *flags.model, flags.revision, flags.host, flags.port}  # these become options, and stay out of args
     served = [value for a in given.arguments if a.flag == flags.served_name for value in a.values]
     served = [name for name in served if is_known(name) and not secrets.holds_secret(name, reading.secrets)]
     entry.name = str(source.name or next(iter(served), model.partition("@")[0]).rstrip("/").rpartition("/")[2])
@@ -78,8 +71,10 @@ def build_entry(source: Source, reading: Reading) -> ImportedEntry:
         else:
             entry.values["trust_remote_code"] = True
     if found.is_spread:  # each Spark has one GPU
-        entry.values["nodes"] = given.settings.gpus if given.settings.gpus > 1 else None
-        taken |= {"--distributed-executor-backend"} if given.settings.gpus == 1 else set()
+        if given.settings.gpus > 1:
+            entry.values["nodes"] = given.settings.gpus
+        else:
+            taken.add("--distributed-executor-backend")
     _carry_address(entry, launch, given, source.published)
     entry.values["args"] = list(_carry_words(entry, launch, [a for a in given.arguments if a.flag not in taken]))
     entry.values["env"] = dict(_carry_variables(entry, launch))
@@ -95,12 +90,8 @@ def _load_table(engine: str, version: str) -> Table:
 def _adopt_own_command(source: Source, found: Invocation, reading: Reading) -> ImportedEntry:
     model, values = own_commands.read_options(found)
     name, engine = values.pop("name", None), registry.find_engine(values.get("engine", "vllm"))
-    launch = prepare_launch(
-        engine,
-        replace(found.call, words=(model, *values["args"]), env=values["env"]),
-        releases.load_newest_table(engine),
-        reading,
-    )
+    call = replace(found.call, words=(model, *values["args"]), env=values["env"])
+    launch = prepare_launch(engine, call, releases.load_newest_table(engine), reading)
     entry = ImportedEntry(str(source.name or name or model.partition("@")[0].rpartition("/")[2]), {}, [*source.lost])
     carried = {
         "args": list(_carry_words(entry, launch, launch.typed[1:])),
@@ -119,6 +110,15 @@ def _find_model(launch: Launch, given: Given) -> str:
     if any(secrets.find_embedded(model)):
         raise InputError(f"Its model, {model}, holds a secret.", "")
     return f"{model}@{revision}" if revision and not model.startswith("/") else model
+
+
+def _carry_program(entry: ImportedEntry, launch: Launch, program: str) -> None:
+    if launch.image:
+        entry.values["image"] = images.check_name(launch.image)
+    elif launch.call.container:
+        entry.lost.append("its container, whose image is not known (set image)")
+    elif program.startswith("/") and is_known(program) and "<" not in program:
+        entry.values["engine_path"] = program
 
 
 def _carry_address(entry: ImportedEntry, launch: Launch, given: Given, published: bool) -> None:
@@ -160,10 +160,10 @@ def _carry_words(entry: ImportedEntry, launch: Launch, arguments: list[Argument]
 
 
 def _locate_paths_in_json(value: str, launch: Launch) -> str:
-    """Paths in JSON, such as a draft's."""
-    return (
-        re.sub(r'(?<=")/[^"\\]+(?=")', lambda path: launch.call.on_host(path[0]), value) if value[:1] == "{" else value
-    )
+    """Such as a draft's."""
+    if not value.startswith("{"):
+        return value
+    return re.sub(r'(?<=")/[^"\\]+(?=")', lambda path: launch.call.on_host(path[0]), value)
 
 
 def _carry_variables(entry: ImportedEntry, launch: Launch) -> Iterator[tuple[str, str]]:

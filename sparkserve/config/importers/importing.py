@@ -30,9 +30,8 @@ def import_file(path: Path, name: str | None) -> Imported:
         try:
             one = entry.build_entry(source, file.reading)
             one.name, one.values = name or one.name, config.drop_unset(one.values)
-            Options.parse(
-                {key: value for key, value in one.values.items() if key != "model"} | {"name": one.name}, one.name
-            )
+            options = {key: value for key, value in one.values.items() if key != "model"}
+            Options.parse(options | {"name": one.name}, one.name)
             made.append(one)
         except InputError as error:
             message = f"{source.name or path.name} was left out. {error.message}"

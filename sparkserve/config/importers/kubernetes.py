@@ -21,9 +21,8 @@ def recognises(document: Mapping[str, Any]) -> bool:
 def read(documents: Sequence[Mapping[str, Any]], call: Call, reading: Reading) -> Iterator[Source]:
     objects = [get_mapping(each) for document in documents for each in list_items(document.get("items", document))]
     objects = [{"containers": [each]} if "args" in each else each for each in objects]  # one that was copied out
-    maps = {
-        _get_name(each, "metadata"): get_mapping(each, "data") for each in objects if each.get("kind") == "ConfigMap"
-    }
+    config_maps = (each for each in objects if each.get("kind") == "ConfigMap")
+    maps = {_get_name(each, "metadata"): get_mapping(each, "data") for each in config_maps}
     for each in objects:
         found = [(pod, get_mapping(spec)) for pod in _find_pods(each) for spec in list_items(pod["containers"])]
         sources = [source for pod, spec in found for source in _read_container(spec, pod, maps, call, reading)]
@@ -55,28 +54,28 @@ def _read_container(
         env |= {key: format_value(value) for key, value in maps.get(name, {}).items()}
         reading.spend(len(env))
         if name not in maps:
-            call = call.add_remark(
-                "guess", "takes variables from an object that is not in the file, so they are missing"
-            )
+            text = "takes variables from an object that is not in the file, so they are missing"
+            call = call.add_remark("guess", text)
     for setting in map(get_mapping, list_items(spec.get("env"))):
         env[_get_name(setting)] = _read_value(setting, env, maps)
         reading.spend(1 + len(env[_get_name(setting)]) // 200)
     container = Container(format_value(spec.get("image")) or None, dict(_list_mounts(spec, pod, maps, reading)))
     inside = containers.enter(call, container, env, format_value(spec.get("workingDir")))
-    entrypoint, command = ([_expand(word, env) for word in list_values(spec.get(key))] for key in ("command", "args"))
+    entrypoint = [_expand_variables(word, env) for word in list_values(spec.get("command"))]
+    command = [_expand_variables(word, env) for word in list_values(spec.get("args"))]
     search = functools.partial(containers.start_image, inside, entrypoint or None, command, reading)
     return find_sources(_get_name(spec), search, reading)
 
 
 def _read_value(setting: Mapping[str, Any], env: Mapping[str, str], maps: _Maps) -> str:
     if "valueFrom" not in setting:
-        return _expand(format_value(setting.get("value")), env)
+        return _expand_variables(format_value(setting.get("value")), env)
     reference = get_mapping(setting, "valueFrom", "configMapKeyRef")
     value = maps.get(_get_name(reference), {}).get(format_value(reference.get("key")))
     return unknowns.mark_unknown(f"$({_get_name(setting)})") if value is None else format_value(value)
 
 
-def _expand(text: str, env: Mapping[str, str]) -> str:
+def _expand_variables(text: str, env: Mapping[str, str]) -> str:
     """$(NAME) stays where there is no such variable, and $$ is a dollar sign."""
     pattern = re.compile(r"\$\$|\$\(([\w.-]+)\)")
     require_short(sum(len(env.get(name, "")) for name in pattern.findall(text)))

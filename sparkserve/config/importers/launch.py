@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve.config.importers import engine_config
@@ -40,9 +40,8 @@ class Launch:
             raise InputError(message, "Add the model's folder or repo id.")
         if not unknowns.is_known(model) and not name_snapshot(model):
             message = f"The model on {self.call.place}, {model}, is not known without running it."
-            raise InputError(
-                message, "Write the value out. For check, a variable can also be exported.", code="unresolved"
-            )
+            fix = "Write the value out. For check, a variable can also be exported."
+            raise InputError(message, fix, code="unresolved")
         return model
 
     def locate_path(self, text: str) -> str:
@@ -59,19 +58,17 @@ class Launch:
 
 def prepare_launch(engine: Engine, call: Call, table: Table, reading: Reading) -> Launch:
     typed, call = arguments.tidy_arguments(call, engine, table)
-    launch = Launch(engine, call, typed, [], reading)
+    filed: list[Argument] = []
     name = next((a.value for a in reversed(typed) if a.flag == engine.traits.flags.config_file), None)
     if name and (text := reading.read_file(reading.locate_file(name, call))) is not None:
-        launch.filed.extend(engine.read(engine_config.parse_words(text, Path(name).name), {}, table).arguments)
+        filed += engine.read(engine_config.parse_words(text, Path(name).name), {}, table).arguments
     elif name and not arguments.find_model(typed, engine):
         raise InputError(f"Cannot read {name}, the config that names the model.", "Put it where the command finds it.")
     elif name:
-        launch = replace(
-            launch, call=call.add_remark("guess", f"reads {name}, which is not here, so its flags are missing")
-        )
-    found = secrets.collect_secrets([*launch.filed, *typed], call.env)
+        call = call.add_remark("guess", f"reads {name}, which is not here, so its flags are missing")
+    found = secrets.collect_secrets([*filed, *typed], call.env)
     reading.secrets |= {each for each in found if unknowns.is_known(each)}
-    return launch
+    return Launch(engine, call, typed, filed, reading)
 
 
 def name_snapshot(folder: str) -> str | None:

@@ -29,34 +29,21 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
         entry = get_mapping(entry)
         reading.spend(len(shared) // 100)
         macros = shared | get_mapping(entry, "macros") | {"MODEL_ID": name or "model", "PORT": PORT}
+        command = _expand_macros(_join_lines(format_value(entry.get("cmd"))), macros, reading)
         try:
-            words = shlex.split(
-                _join_lines(_expand_macros(_join_lines(format_value(entry.get("cmd"))), macros, reading))
-            )
+            words = shlex.split(_join_lines(command))  # a macro may bring lines of its own
         except ValueError:
             yield Source(name, None, lost=("A quote in its cmd is never closed.",))
             continue
         start = replace(place_at(call, entry.get("cmd")), words=tuple(words))
         settings = entry.get("env")
         if isinstance(settings, dict):
-            start = start.add_remark(
-                "damage", "has a mapping for its env, which llama-swap refuses", "Write a list of NAME=value."
-            )
+            damage = "has a mapping for its env, which llama-swap refuses"
+            start = start.add_remark("damage", damage, "Write a list of NAME=value.")
             settings = [f"{key}={format_value(value)}" for key, value in settings.items()]
-        env = dict(
-            _expand_macros(each, macros, reading).partition("=")[::2] for each in list_values(settings) if "=" in each
-        )
-        ttl = (
-            entry.get("ttl")
-            if entry.get("ttl") not in (None, "-1")
-            else document.get("globalTTL")
-            if document.get("globalTTL") != "0"
-            else None
-        )
-        values = {
-            "ttl": int(ttl) if re.fullmatch(r"[0-9]{1,9}", format_value(ttl)) and ttl else None,
-            "aliases": list_values(entry.get("aliases")),
-        }
+        expanded = (_expand_macros(each, macros, reading) for each in list_values(settings) if "=" in each)
+        env = dict(each.partition("=")[::2] for each in expanded)
+        values = {"ttl": _read_ttl(entry, document), "aliases": list_values(entry.get("aliases"))}
         lost = [f"the key {key}" for key in entry if key not in _CARRIED | _DERIVED]
         if name in routed:
             lost.append("its group (emit --together writes one)")
@@ -67,11 +54,18 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
 def _list_entries(document: Mapping[str, Any]) -> Mapping[str, Any]:
     if "models" in document:
         return get_mapping(document, "models")
-    return (
-        {"": document}
-        if "cmd" in document
-        else {name: each for name, each in document.items() if "cmd" in get_mapping(each)}
-    )
+    if "cmd" in document:
+        return {"": document}
+    return {name: each for name, each in document.items() if "cmd" in get_mapping(each)}
+
+
+def _read_ttl(entry: Mapping[str, Any], document: Mapping[str, Any]) -> int | None:
+    """An entry with none, or with -1, takes the file's. There, 0 is the same as none."""
+    is_own = entry.get("ttl") not in (None, "-1")
+    ttl = format_value(entry["ttl"] if is_own else document.get("globalTTL"))
+    if ttl == "0" and not is_own:
+        return None
+    return int(ttl) if re.fullmatch(r"[0-9]{1,9}", ttl) else None
 
 
 def _join_lines(command: str) -> str:

@@ -30,7 +30,6 @@ _STARTS_AS_YAML = re.compile(
     r"""(?:[ \t]*+(?:#[^\n]*+)?\n)*+\s*(?:---|\{\s*"|(?:- )?["']?[\w./:@ -]{1,200}?["']?:\s)"""
 )
 _YAML_KEY = re.compile(r"^(?:services|models|apiVersion|recipe_version):", re.MULTILINE)
-_SUFFIXES = (".yaml", ".yml", ".service", ".sh")
 
 
 @dataclass(frozen=True)
@@ -71,13 +70,11 @@ def read_file(path: Path, inherited: Mapping[str, str], folder: Path) -> LaunchF
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
     if len(data) > LARGEST_FILE:
-        raise InputError(
-            f"{path} is too long to be a launch file: the limit is {LARGEST_FILE >> 20} MiB.", FORMATS, code="limit"
-        )
-    has_returns = b"\r\n" in data.replace(b"\0", b"")
-    return read_text(
-        disk.decode(data, path), path.absolute(), Call((), {}, inherited, str(folder)), has_returns=has_returns
-    )
+        message = f"{path} is too long to be a launch file: the limit is {LARGEST_FILE >> 20} MiB."
+        raise InputError(message, FORMATS, code="limit")
+    has_returns = b"\r\n" in data.replace(b"\0", b"")  # in UTF-16 too
+    call = Call((), {}, inherited, str(folder))
+    return read_text(disk.decode(data, path), path.absolute(), call, has_returns=has_returns)
 
 
 def read_text(text: str, path: Path, call: Call, *, has_returns: bool = False) -> LaunchFile:
@@ -87,23 +84,21 @@ def read_text(text: str, path: Path, call: Call, *, has_returns: bool = False) -
             sources = _read_any(text.replace("\0", ""), path, call, reading, has_returns)
         except RecursionError:  # each kind of nesting has its own limit, but they can be combined
             raise explain_limit("nests deeper than can be followed") from None
-    return _finish(sources, reading)
+    return _gather_secrets(sources, reading)
 
 
 def read_words(words: Sequence[str], call: Call) -> LaunchFile:
     """For a command that a shell has already split."""
     reading = Reading(Path(call.folder), wrappers.find_launches)
-    return _finish(start_call(None, replace(call, words=tuple(words)), reading), reading)
+    return _gather_secrets(start_call(None, replace(call, words=tuple(words)), reading), reading)
 
 
 def list_names(source: Source) -> list[str]:
     found, names = source.invocation, [source.name]
     if found and found.engine:
         given = _read_roughly(found.engine, found.call)
-        names += [
-            given.value(found.engine.traits.flags.served_name),
-            arguments.find_model(given.arguments, found.engine),
-        ]
+        served = given.value(found.engine.traits.flags.served_name)
+        names += [served, arguments.find_model(given.arguments, found.engine)]
     return [unknowns.show(name) for name in names if name] or ["the server"]
 
 
@@ -112,7 +107,7 @@ def _read_roughly(engine: Engine, call: Call) -> Given:
     return engine.read(call.words, {}, releases.load_newest_table(engine))
 
 
-def _finish(sources: list[Source], reading: Reading) -> LaunchFile:
+def _gather_secrets(sources: list[Source], reading: Reading) -> LaunchFile:
     """What reaches a key flag in one launch is a secret in all."""
     launches = [source.invocation for source in sources if source.invocation]
     # A variable such as MODEL_KEY may only choose the model.
@@ -149,10 +144,8 @@ def _has_launch(sources: Sequence[Source]) -> bool:
 def _read_document(text: str, path: Path, call: Call, reading: Reading) -> list[Source] | None:
     """None if it is neither a unit nor YAML of a kind that we know."""
     if indent := re.search("(?m)^ *+\u00a0", text):
-        damage = "is indented with non-breaking spaces"
-        remark = Remark(
-            Place(call.place.file, text.count("\n", 0, indent.start()) + 1), "damage", damage, "Type plain spaces."
-        )
+        place = Place(call.place.file, text.count("\n", 0, indent.start()) + 1)
+        remark = Remark(place, "damage", "is indented with non-breaking spaces", "Type plain spaces.")
         call, text = replace(call, remarks=call.remarks | {remark}), text.replace("\u00a0", " ")
     if systemd.recognises(text):
         return list(systemd.read(text, path.name, call, reading))
@@ -197,11 +190,8 @@ def _read_written(call: Call, reading: Reading) -> list[Source]:
     sources: list[Source] = []
     for name, text in list(reading.written.items()):
         path, inner = Path(name), replace(call, place=Place(Path(name).name))
-        if path.suffix in _SUFFIXES:
-            found = (
-                _read_document(text, path, inner, reading)
-                if path.suffix != ".sh"
-                else scripts.read(text, inner, reading, name)
-            )
-            sources += [source for source in found or () if source.invocation]
-    return sources
+        if path.suffix == ".sh":
+            sources += scripts.read(text, inner, reading, name)
+        elif path.suffix in (".yaml", ".yml", ".service"):
+            sources += _read_document(text, path, inner, reading) or ()
+    return [source for source in sources if source.invocation]

@@ -38,10 +38,12 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
     named = {"model": document.get("model"), **get_mapping(document, "defaults")}
     values = {key: value for key, value in named.items() if value is not None}
     template = format_value(document.get("command"))
+    # In version 1 a literal brace is written twice, as Python's format strings need.
     doubled = "{{" in template or document.get("recipe_version") == "1"
-    command = (
-        _fill_template(template, values, doubled, reading) if template else _build_command(document, values, reading)
-    )
+    if template:
+        command = _fill_template(template, values, doubled, reading)
+    else:
+        command = _build_command(document, values, reading)
     env = {name: format_value(value) for name, value in get_mapping(document, "env").items() if value is not None}
     container = Container(format_value(document.get("container")) or None)
     inside = containers.enter(place_at(call, document.get("command")), container, env)
@@ -62,7 +64,7 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
 def _fill_template(template: str, values: Mapping[str, Any], doubled: bool, reading: Reading, depth: int = 0) -> str:
     """In one pass, since }} also closes nested JSON in a value. An unknown name stays as it is."""
 
-    def replacement(match: re.Match[str]) -> str:
+    def fill(match: re.Match[str]) -> str:
         if not match[1]:
             return match[0][0]
         if match[1] not in values:
@@ -72,7 +74,7 @@ def _fill_template(template: str, values: Mapping[str, Any], doubled: bool, read
     if depth > 4:
         raise InputError("The recipe's placeholders refer to each other without end.", "Correct its defaults.")
     reading.spend(1 + len(template) // 100)
-    text = re.sub(r"\{\{|\}\}|\{(\w+)\}" if doubled else r"\{(\w+)\}", replacement, template)
+    text = re.sub(r"\{\{|\}\}|\{(\w+)\}" if doubled else r"\{(\w+)\}", fill, template)
     require_short(len(text))
     return text
 
@@ -83,7 +85,7 @@ def _build_command(document: Mapping[str, Any], values: dict[str, Any], reading:
     engine = next((engine for name, engine in registry.load_engines().items() if name in runtime), None)
     if not engine or "model" not in values:
         return ""
-    table = releases.describe_version(engine, releases.find_newest(engine)).table
+    table = releases.load_newest_table(engine)
     words = [engine.name, "serve", format_value(values["model"])]
     for key, value in values.items():
         if key != "model" and read_switch(value) is not False:

@@ -54,9 +54,6 @@ def place_at(call: Call, value: object) -> Call:
 
 def _name_commands(commands: Sequence[Sequence[str]]) -> tuple[str, ...]:
     """By their first words only, and only such as look like names, since any other may be a secret."""
-    starts = (
-        " ".join(itertools.takewhile(_PLAIN_NAME.fullmatch, words[:2]))
-        for words in commands
-        if words[0] not in _HARMLESS
-    )
+    notable = (words for words in commands if words[0] not in _HARMLESS)
+    starts = (" ".join(itertools.takewhile(_PLAIN_NAME.fullmatch, words[:2])) for words in notable)
     return tuple(f"the command {start}" if start else "another command" for start in dict.fromkeys(starts))

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from sparkserve.config.importers.source import Source, start_call
@@ -10,6 +10,8 @@ from sparkserve.core.errors import InputError
 from sparkserve.engines.cmdline import containers, unknowns
 from sparkserve.engines.cmdline.invocation import Call, Reading, require_short
 from sparkserve.engines.cmdline.remarks import Place, Remark
+
+_Settings = dict[str, list[tuple[str, Place]]]  # the values of each key, in order
 
 _FIRST_SECTION = re.compile(r"(?:[ \t]*+(?:[#;][^\n]*+)?\n)*+[ \t]*\[(Unit|Service|Install|Container)\]")
 _WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|[^ \t"'\\])++|(?P<unclosed>[^ \t])""", re.DOTALL)
@@ -35,35 +37,15 @@ def read(text: str, unit: str, call: Call, reading: Reading) -> Iterator[Source]
     call = replace(call, inherited={"HOME": home, "USER": user}, folder=folder, remarks=call.remarks | remarks)
     assigned = (fill(word) for value, place in settings.get("Environment", []) for word in split_words(value, place))
     env = dict(word.partition("=")[::2] for word in assigned if "=" in word)
-    for value, place in settings.get("Exec", [("", call.place)])[-1:] if "Image" in settings else ():
-        options = [
-            word
-            for key, flag in _QUADLET_OPTIONS.items()
-            for each, _ in settings.get(key, [])
-            for word in (flag, fill(each))
-        ]
-        options += [word for name in env for word in ("-e", name)]
-        words = (
-            "podman",
-            "run",
-            *options,
-            settings["Image"][-1][0],
-            *_expand_variables(map(fill, split_words(value, place)), env),
-        )
+    if "Image" in settings:
+        words, place = _spell_podman_run(settings, env, fill, call.place)
         yield from start_call(None, replace(call, words=words, env=env, place=place), reading)
     for value, place in settings.get("EnvironmentFile", []):
         found, noted = containers.read_variable_file(fill(value).lstrip("-"), replace(call, place=place), reading)
         env, call = env | found, call if value.startswith("-") else noted
     for value, place in settings.get("ExecStart", []):
-        program, *rest = map(fill, split_words(value, place))
-        prefixes = program[: len(program) - len(program.lstrip("-@:+!"))]
-        rest = rest[1:] if "@" in prefixes else rest
-        words = (
-            program[len(prefixes) :],
-            *(rest if ":" in prefixes else _expand_variables(iter(rest), {**call.inherited, **env})),
-        )
-        require_short(sum(map(len, words)))
-        before = tuple(f"the {key} command" for key in ("ExecStartPre",) if key in settings)
+        words = _read_command(list(map(fill, split_words(value, place))), {**call.inherited, **env})
+        before = ("the ExecStartPre command",) if "ExecStartPre" in settings else ()
         for source in start_call(None, replace(call, words=words, env=env, place=place), reading):
             yield replace(source, lost=(*source.lost, *before)) if source.invocation else source
 
@@ -76,13 +58,39 @@ def split_words(line: str, place: Place) -> Iterator[str]:
         yield _ESCAPES.sub(_decode_escapes, bare)
 
 
+def _spell_podman_run(
+    settings: _Settings, env: Mapping[str, str], fill: Callable[[str], str], start: Place
+) -> tuple[tuple[str, ...], Place]:
+    """The command that Quadlet makes of a unit, and the place of its arguments."""
+    words = ["podman", "run"]
+    for key, flag in _QUADLET_OPTIONS.items():
+        for value, _ in settings.get(key, []):
+            words += [flag, fill(value)]
+    for name in env:
+        words += ["-e", name]
+    arguments, place = settings.get("Exec", [("", start)])[-1]
+    image = settings["Image"][-1][0]
+    return (*words, image, *_expand_variables(map(fill, split_words(arguments, place)), env)), place
+
+
+def _read_command(typed: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
+    """Signs may stand before the program: with @ the next word only names it, and with : no variable is expanded."""
+    first, *rest = typed
+    program = first.lstrip("-@:+!")
+    signs = first.removesuffix(program)
+    rest = rest[1:] if "@" in signs else rest
+    words = (program, *(rest if ":" in signs else _expand_variables(rest, env)))
+    require_short(sum(map(len, words)))
+    return words
+
+
 def _decode_escapes(match: re.Match[str]) -> str:
     """A run of them at once, since \\xNN are the bytes of UTF-8."""
     text = re.sub(r"\\(.)", lambda each: {"s": " ", ";": ";"}.get(each[1], each[0]), match[0])
     return codecs.decode(text, "unicode_escape").encode("latin-1").decode(errors="replace").replace("\0", "")
 
 
-def _expand_variables(words: Iterator[str], env: Mapping[str, str]) -> Iterator[str]:
+def _expand_variables(words: Iterable[str], env: Mapping[str, str]) -> Iterator[str]:
     """$NAME as a whole word is split at spaces, and ${NAME} never is. $NAME in a longer word is left for a shell."""
 
     def look_up(match: re.Match[str]) -> str:
@@ -98,7 +106,7 @@ def _expand_variables(words: Iterator[str], env: Mapping[str, str]) -> Iterator[
             yield re.sub(r"\$\$|\$\{(\w+)\}", look_up, word)
 
 
-def _read_settings(text: str, start: Place) -> tuple[dict[str, list[tuple[str, Place]]], set[Remark]]:
+def _read_settings(text: str, start: Place) -> tuple[_Settings, set[Remark]]:
     """Each key's values since its last empty one. A line that starts with a flag is taken to continue the one above."""
     lines: list[tuple[list[str], Place]] = []
     remarks, is_continued, last = set(), False, start
@@ -114,13 +122,12 @@ def _read_settings(text: str, start: Place) -> tuple[dict[str, list[tuple[str, P
             lines.append(([], place))
         is_continued = (len(line) - len(line.rstrip("\\"))) % 2 == 1
         if is_continued and typed[-1] != "\\":
-            remarks.add(
-                Remark(place, "damage", "has a space after its backslash, so the command ends there", "Remove it.")
-            )
+            damage = "has a space after its backslash, so the command ends there"
+            remarks.add(Remark(place, "damage", damage, "Remove it."))
         if line:
             lines[-1][0].append(typed.rstrip()[:-1] if is_continued else typed)
             last = place
-    settings: dict[str, list[tuple[str, Place]]] = {}
+    settings: _Settings = {}
     for parts, place in lines:
         key, _, value = (each.strip() for each in " ".join(parts).partition("="))
         if value:
