@@ -125,13 +125,12 @@ def _choose_engine(machine: Machine) -> Engine:
 
 
 def _install_release(engine: Engine, version: str | None, machine: Machine, say: Say) -> str:
-    built = pinned_engines.install_beside(engine, version, machine, say)
-    if not engines.suits_machine(engine, built, machine):
-        kind = "a CPU" if built.cpu_only else "an NVIDIA GPU, and none is visible"
-        message = f"{engine.title} {built.version} is installed, but the pin stays: it is a build for {kind}."
-        fix = "Put a build for this machine on PATH, and run this again. To pin for another machine, add --hardware."
-        raise SparkserveError(message, fix, code="no-engine")
-    return pinned_engines.name_release(built.version)
+    """The index has only builds for a GPU, so without one the download would be of no use."""
+    if not machine.gpus and not engine.traits.abilities.any_device:
+        message = f"No NVIDIA GPU is visible, and no CPU build of that release of {engine.title} was found."
+        fix = "Put one on PATH, and run this again. To pin for another machine, add --hardware."
+        raise SparkserveError(message, fix, code="no-gpu")
+    return pinned_engines.name_release(pinned_engines.install_beside(engine, version, machine, say).version)
 
 
 def _select_models(values: Mapping[str, Any]) -> list[SelectedModel]:

@@ -130,6 +130,16 @@ def test_upgrade_installs_beside_shows_each_plan_and_can_be_undone(locked, gpu, 
     assert (cli("plan", "chat", "--json").json, gpu) == (before.json, [NEW])
 
 
+def test_with_no_gpu_upgrade_fetches_nothing_and_takes_a_cpu_build_that_is_here(cli, monkeypatch):
+    monkeypatch.setattr(install, "install_engine", Mock(side_effect=AssertionError))
+    install_own(f"{OLD}+cpu")
+    LOCK.write_text(f'version = 2\n[engines.vllm]\nrelease = "{OLD}"\n')
+    assert cli("engine", "upgrade", "--json").codes == ["no-gpu"]
+    install_own(f"{NEW}+cpu")
+    assert cli("engine", "upgrade", "--json").json["engine_version"] == NEW
+    assert pins.load_engines(LOCK) == {"vllm": pins.EnginePin(NEW, previous=OLD)}
+
+
 def test_upgrade_keeps_the_pin_if_an_entry_would_break(locked, cli, planned, model):
     vllm = registry.find_engine("vllm")
     gone = sorted(releases.load_table(vllm, OLD).flags.keys() - releases.load_table(vllm, NEW).flags.keys())
