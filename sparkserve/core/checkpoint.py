@@ -160,6 +160,7 @@ class Checkpoint:
     model_type: str
     task: Task
     is_encoder: bool = field(default=False, kw_only=True)  # it caches nothing
+    pooling: str | None = field(default=None, kw_only=True)  # how an embedder makes one vector: mean, cls, lasttoken
     shape: Shape
     weights: Weights
     quantization: Quantization
