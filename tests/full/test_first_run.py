@@ -43,12 +43,12 @@ def assert_serves(line, folder):
 def test_from_the_readme_a_wheel_and_git(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.base_prefix, 'bin')}:{os.defpath}")
     shell(f"git clone -q '{ROOT}' clone")
-    first, tests, tour = re.findall(r"```sh\n(.+?)\n```", (ROOT / "README.md").read_text(), re.DOTALL)
+    first, tests, *_, tour = re.findall(r"```sh\n(.+?)\n```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert TEST_MODEL in first
     assert_serves(first, tmp_path / "clone")
-    shell(tests, cwd="clone")
+    assert tests in (ROOT / ".ci/run").read_text().splitlines()  # which runs it, so it is not run twice
     said = shell(f"set -e\n{tour.replace(' && ', '; ')}", cwd="clone", stdout=subprocess.PIPE, text=True).stdout
-    assert all(part in said for part in ("is intact", "is up to date", "chat is ready", "decode", "shows no failure"))
+    assert all(part in said for part in ("is intact", "is up to date", "chat is ready", "Paris", "decode", "shows no failure"))
 
     shell(f"'{sys.executable}' -m build -q -o dist clone")
     shutil.rmtree(tmp_path / "clone")
