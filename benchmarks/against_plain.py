@@ -134,7 +134,7 @@ class Contest:
         except BudgetSpent:
             if left <= seconds:
                 raise
-            self.keep(f"{key}/failed", f"It took over {seconds:.0f} s.")
+            self.keep(f"{key}/failed", "It ran out of time. See --start-seconds and --measure-seconds.")
         except SparkserveError as error:
             self.keep(f"{key}/failed", error.message)
         except Exception:
