@@ -39,13 +39,23 @@ def assign_task(checkpoint: Checkpoint, task: Task) -> Checkpoint:
         return replace(checkpoint, task=task, is_encoder=False)
     shape = checkpoint.shape
     context = min([shape.context, *(limit for limit in _list_limits(checkpoint) if type(limit) is int and limit > 0)])
-    return replace(checkpoint, task=task, is_encoder=_is_encoder(checkpoint), pooling=_read_pooling(checkpoint), shape=replace(shape, context=context))
+    return replace(
+        checkpoint,
+        task=task,
+        is_encoder=_is_encoder(checkpoint),
+        pooling=_read_pooling(checkpoint),
+        shape=replace(shape, context=context),
+    )
 
 
 def _read_pooling(checkpoint: Checkpoint) -> str | None:
     """sentence-transformers has written it as one word, and as a switch for each way."""
     config = files.read_json(checkpoint.snapshot, "1_Pooling/config.json")
-    switches = (key.removeprefix("pooling_mode_").partition("_")[0] for key, is_on in config.items() if is_on is True and key.startswith("pooling_mode_"))
+    switches = (
+        key.removeprefix("pooling_mode_").partition("_")[0]
+        for key, is_on in config.items()
+        if is_on is True and key.startswith("pooling_mode_")
+    )
     return str(config.get("pooling_mode") or "+".join(switches)) or None
 
 

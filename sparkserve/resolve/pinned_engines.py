@@ -32,7 +32,8 @@ def list_choices(options: Options, machine: Machine, conditions: Conditions) -> 
         return engines.list_choices(options, machine)
 
     def choose(engine: Engine) -> Choice | None:
-        return _choose_release(engine, pinned[engine.name], machine) if engine.name in pinned else None
+        is_firm = engine.name in conditions.releases or engine.name in pins.load_engines(pins.locate_lock())
+        return _choose_release(engine, pinned[engine.name], machine, is_firm) if engine.name in pinned else None
 
     usual = [each for each in registry.load_engines().values() if each.name in pinned]
     usual = [each for each in usual if not pinned[each.name].on_request]
@@ -112,7 +113,7 @@ def check_pin(facts: Facts, options: Options) -> list[Finding]:
     if pin.release != name_release(facts.release.version):
         if find_install(engine, pin, facts.machine):
             return []  # another release is on trial
-        message = f"{engine.title} {pin.release} is pinned, but is not here and cannot be installed for this machine."
+        message = f"{engine.title} {pin.release} is pinned, but is not installed here."
         fix = (
             f"This plan is for {facts.release.version}. To pin that, run: {_spell_move(engine, facts.release.version)}"
         )
@@ -162,13 +163,14 @@ def make_key(engine_name: str) -> str:
     return f"engine:{engine_name}"
 
 
-def _choose_release(engine: Engine, pin: EnginePin, machine: Machine) -> Choice | None:
+def _choose_release(engine: Engine, pin: EnginePin, machine: Machine, is_firm: bool) -> Choice | None:
     """None if the pin cannot hold on this machine."""
     if install := find_install(engine, pin, machine):
         return engine, releases.describe_install(engine, install)
     can_install = (machine.gpus or engine.traits.abilities.any_device) and _PUBLISHED.fullmatch(pin.release)
-    # What is remembered is about this machine, and says nothing of one that is only planned for.
-    applies = machine.detected or engine.name in pins.load_engines(pins.locate_lock())
+    # Nobody asked for a pin that is only remembered. It says nothing of a machine that is only planned for,
+    # and it must not stop the starts of a user who has replaced the engine with pip.
+    applies = is_firm or (machine.detected and not engines.list_suitable(engine, machine))
     return (engine, releases.describe_version(engine, pin.release)) if can_install and applies else None
 
 

@@ -48,7 +48,9 @@ def test_from_the_readme_a_wheel_and_git(tmp_path, monkeypatch):
     assert_serves(first, tmp_path / "clone")
     assert tests in (ROOT / ".ci/run").read_text().splitlines()  # which runs it, so it is not run twice
     said = shell(f"set -e\n{tour.replace(' && ', '; ')}", cwd="clone", stdout=subprocess.PIPE, text=True).stdout
-    assert all(part in said for part in ("is intact", "is up to date", "chat is ready", "Paris", "decode", "shows no failure"))
+    assert all(
+        part in said for part in ("is intact", "is up to date", "chat is ready", "Paris", "decode", "shows no failure")
+    )
 
     shell(f"'{sys.executable}' -m build -q -o dist clone")
     shutil.rmtree(tmp_path / "clone")

@@ -15,7 +15,7 @@ from sparkserve.engines import registry
 from sparkserve.engines.installed import find, install, releases
 from sparkserve.hardware import detect, named
 from sparkserve.pinning import engine_upgrade
-from sparkserve.resolve import plans
+from sparkserve.resolve import pinned_engines, plans
 from sparkserve.runtime.supervisor import EngineProcess
 from sparkserve.startup import provide
 from sparkserve.store import pins
@@ -102,6 +102,15 @@ def test_a_pinned_release_that_is_missing_is_offered_and_no_other_is_taken(locke
     assert (refused.code, f"engine install vllm=={OLD}" in refused.advice, gpu) == (1, True, [])
     provide.provide_model(plans.plan_model(*entries.resolve_model("chat", {})), Reporter(), install=True, force=False)
     assert gpu == [OLD]
+
+
+def test_an_engine_that_pip_replaced_still_starts_where_no_lock_holds_it(gpu, cli, model):
+    install_own(OLD)
+    pinned_engines.remember_releases(detect.detect_machine())
+    shutil.rmtree(find.locate_own_folder())
+    install_own(NEW)
+    result = cli("plan", model(), "--json")
+    assert (result.json["engine_version"], "engine-not-pinned" in result.codes) == (NEW, True)
 
 
 def test_a_pin_that_this_machine_cannot_have_gives_way_with_a_warning(cli, model):
