@@ -101,7 +101,9 @@ class App:
         model.release()
 
     async def _unload(self, model: Model, order: Literal["unload", "stop"]) -> None:
-        model.order, model.preloads = "stop" if model.order == "stop" else order, False
+        if model.order != "stop":
+            model.order = order
+        model.preloads = False
         self.around.on_change()
         while model.order or model.state in ("sleeping", "stopping"):
             await asyncio.sleep(0.02)

@@ -6,7 +6,6 @@ import ipaddress
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import Literal, TypeVar
 
@@ -19,7 +18,7 @@ from sparkserve.engines import public_api, routes
 from sparkserve.resolve import memory_shares, origins, plans
 from sparkserve.resolve.seating import sleep_levels
 from sparkserve.resolve.seating.seats import Seat, find_sleep_method
-from sparkserve.runtime import api_key, exit_errors
+from sparkserve.runtime import api_key, background, exit_errors
 from sparkserve.startup import wake_check
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers
@@ -29,17 +28,7 @@ T = TypeVar("T")
 
 async def run_in_thread(work: Callable[[], T]) -> T:
     """Unlike asyncio's own threads, this one does not keep the process alive, so a long start cannot delay an exit."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
+    return await asyncio.wrap_future(background.start_call(work))
 
 
 class RunningEngine:

@@ -62,7 +62,7 @@ class Scheduler:
         for model in self._list_wanted():
             evictions = self._choose_evictions(model, everyone)
             victims = [everyone[step.name] for step in evictions]
-            if victims and not (model.queued or model.seat.resident or model.state != "failed"):
+            if victims and model.state == "failed" and not model.queued and not model.seat.resident:
                 model.preloads = False  # a restart that nobody waits for takes no one's place
                 continue
             if victims and not is_first:  # it must not overtake a model that has waited longer

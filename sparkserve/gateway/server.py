@@ -77,13 +77,13 @@ class Gateway:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_MS)
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.record = ServerRecord(
-                NAME,
-                "",
-                url_for(host, port),
-                port,
-                "",
-                "sparkserve",
-                __version__,
+                name=NAME,
+                served_name="",
+                url=url_for(host, port),
+                port=port,
+                model="",
+                engine="sparkserve",
+                engine_version=__version__,
                 state="ready",
                 started=time.time(),
                 is_gateway=True,

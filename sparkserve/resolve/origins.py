@@ -11,6 +11,7 @@ from sparkserve.config import entries
 from sparkserve.core import secrets
 from sparkserve.core.errors import InputError, SparkserveError, explain_os_error
 from sparkserve.core.finding import Finding
+from sparkserve.core.machine import VISIBLE
 from sparkserve.core.options import DECLARATIONS
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.resolve import lineup
@@ -18,7 +19,6 @@ from sparkserve.store import config, config_search, origins, servers
 from sparkserve.store.origins import Origin
 from sparkserve.store.servers import ServerRecord
 
-_GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _OF_NO_ENGINE = ("offline", "ttl", "resident")
 _OF_A_GATEWAY = ("host", "port", "aliases")  # it acts on these itself
 _OF_A_CLUSTER = ("env", "nodes")  # `up --hosts` fills these in
@@ -38,7 +38,7 @@ def capture_origin(models: Sequence[str], values: Mapping[str, Any], **more: Any
         models=tuple(models),
         values={name: value for name, value in typed.items() if name not in withheld},
         withheld=withheld,
-        variables={name: value for name, value in os.environ.items() if name == _GPU_VARIABLE},
+        variables={name: value for name, value in os.environ.items() if name == VISIBLE},
         **more,
     )
 
@@ -49,7 +49,7 @@ def revisit(origin: Origin) -> Iterator[None]:
     if not os.path.isdir(origin.folder):  # noqa: PTH112 (never raises)
         fix = "Stop it with `sparkserve down`, and start it from another folder."
         raise InputError(f"The folder that it was started in is gone: {origin.folder}.", fix, code="no-origin")
-    wanted = {config_search.VARIABLE: origin.config, _GPU_VARIABLE: origin.variables.get(_GPU_VARIABLE)}
+    wanted = {config_search.VARIABLE: origin.config, VISIBLE: origin.variables.get(VISIBLE)}
     before = {name: os.environ.get(name) for name in wanted}
     _set_variables(wanted)
     try:

@@ -8,7 +8,6 @@ import select
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -21,7 +20,7 @@ from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.planned import Node, PlannedModel
 from sparkserve.engines import log_lines
 from sparkserve.placement import nodes
-from sparkserve.runtime import endings, exit_errors, launch, log_reader, start_clock
+from sparkserve.runtime import background, endings, exit_errors, launch, log_reader, start_clock
 from sparkserve.runtime.cluster import ranks
 from sparkserve.runtime.keeper import leader, log_writer
 from sparkserve.runtime.keeper.messages import Ending, KeeperJob
@@ -69,16 +68,8 @@ class EngineProcess:
 
     def outwait(self, request: Callable[[float], T], on_phase: Callable[[str], None], phase: str) -> T:
         """Make a request that may set off a compile, within the start's time. It is called with its own timeout."""
-        outcome: futures.Future[T] = futures.Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(request(self._clock.limit + start_clock.LONGEST_COMPILE_SECONDS))
-            except Exception as error:
-                outcome.set_exception(error)
-
         on_phase(phase)
-        threading.Thread(target=run, daemon=True).start()
+        outcome = background.start_call(request, self._clock.limit + start_clock.LONGEST_COMPILE_SECONDS)
         while not futures.wait([outcome], _POLL_SECONDS).done:
             self.require_alive()
             self._check_time(on_phase, phase)

@@ -1,5 +1,6 @@
 """The supervisor, as a user meets it, against small real child programs."""
 
+import functools
 import json
 import os
 import pty
@@ -11,6 +12,7 @@ import httpx
 import psutil
 import pytest
 
+from sparkserve.runtime import launch
 from sparkserve.store import servers
 from support import checkpoints
 from support.commands import finish, run, spawn
@@ -82,11 +84,10 @@ def test_no_signal_leaves_a_process(words, children, monkeypatch, number, phase)
 
 def test_engine_that_ignores_sigterm_is_killed(words, children, cli, monkeypatch):
     monkeypatch.setenv("CHILD_STUBBORN", "1")
-    process = spawn(*words())
-    ready()
+    monkeypatch.setattr(launch, "Launch", functools.partial(launch.Launch, grace_seconds=0.2))
+    assert cli(*words("-d", "--no-verify")).code == 0
     assert cli("down", "tiny").code == 0
     assert not is_alive(children()[0]["pid"])
-    assert finish(process).code == 0
 
 
 def test_killing_the_keeper_kills_the_engine(words, children, cli, monkeypatch):
