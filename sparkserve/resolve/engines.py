@@ -23,17 +23,7 @@ def list_choices(options: Options, machine: Machine) -> list[Choice]:
     if options.engine_path:
         return [_find_at_path(engines, options, machine)]
     if options.engine_version:
-        engine, wanted = real[0], base_version(options.engine_version)
-        same = (each for each in list_suitable(engine, machine) if base_version(each.version) == wanted)
-        install = next(same, None)
-        return [
-            (
-                engine,
-                releases.describe_install(engine, install)
-                if install
-                else _describe_named(engine, options.engine_version),
-            )
-        ]
+        return [(real[0], _find_version(real[0], options.engine_version, machine))]
     demo = [] if machine.gpus else [engine for engine in engines if engine not in production]
     for group in (real, demo):
         found = [(engine, install) for engine in group if (install := next(iter(list_suitable(engine, machine)), None))]
@@ -60,6 +50,13 @@ def _describe_named(engine: Engine, version: str) -> Release:
 
 def list_suitable(engine: Engine, machine: Machine) -> list[Install]:
     return [install for install in find.list_installs(engine) if suits_machine(engine, install, machine)]
+
+
+def _find_version(engine: Engine, version: str, machine: Machine) -> Release:
+    for install in list_suitable(engine, machine):
+        if base_version(install.version) == base_version(version):
+            return releases.describe_install(engine, install)
+    return _describe_named(engine, version)
 
 
 def _find_in_image(engines: list[Engine], image: str, version: str | None) -> Choice:

@@ -33,11 +33,8 @@ def record_usage(model: PlannedModel, process: EngineProcess) -> Iterator[None]:
 
 def _note_compile_cache(folder: Path, facts: Facts, *, is_new: bool) -> None:
     """One that something else compiled is not ours, even though our engine read it."""
-    before, install, snapshot = (
-        ledger.read(ledger.CompileCache, str(folder)),
-        facts.release.install,
-        facts.checkpoint.snapshot,
-    )
+    before = ledger.read(ledger.CompileCache, str(folder))
+    install, snapshot = facts.release.install, facts.checkpoint.snapshot
     if install and (is_new or before.key):
         record = ledger.CompileCache(
             str(folder),

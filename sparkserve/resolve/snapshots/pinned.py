@@ -52,10 +52,7 @@ def find_snapshot(model: str, options: Options) -> Snapshot:
     named = reference.parse(model)
     if isinstance(named, Path):
         return files.read_folder(named)
-    found = resolve_repo(named, options)
-    if unpinned.is_offline(options):
-        require_whole(found)
-    return unpinned.refuse_adapter(found)
+    return unpinned.refuse_adapter(_resolve_usable(named, options))
 
 
 def find_adapter(place: str, options: Options) -> Snapshot:
@@ -64,7 +61,12 @@ def find_adapter(place: str, options: Options) -> Snapshot:
     named = reference.parse(place)
     if isinstance(named, Path):
         return Snapshot(named, files.select_wanted(files.list_folder(named)))
-    found = resolve_repo(named, options)
+    return _resolve_usable(named, options)
+
+
+def _resolve_usable(repo: Repo, options: Options) -> Resolved:
+    """Offline, a file that is missing cannot be fetched later."""
+    found = resolve_repo(repo, options)
     if unpinned.is_offline(options):
         require_whole(found)
     return found
