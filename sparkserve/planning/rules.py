@@ -164,6 +164,7 @@ def _describe_facts(facts: Facts) -> dict[str, Any]:
         "model_type": checkpoint.model_type,
         "family": checkpoint.families,
         "task": checkpoint.task,
+        "pooling": checkpoint.pooling or "none",
         "layers": frozenset(checkpoint.layer_kinds),
         "quant": frozenset(quantization.schemes or ["none"]),
         "dense_quant": frozenset(quantization.dense or ["none"]),

@@ -25,6 +25,7 @@ def write(tmp_path):
     def write_model(name="model", files=None, **config):
         folder = checkpoints.write(tmp_path / name, template="{{ messages }}", **config)
         for file, document in (files or {}).items():
+            (folder / file).parent.mkdir(exist_ok=True)
             (folder / file).write_text(json.dumps(document))
         return folder
 
@@ -101,6 +102,29 @@ def test_an_encoder_gets_no_pool(cli, write, hardware):
 
 def test_an_encoder_on_sglang_gets_one_batch(cli, write):
     assert cli("plan", write(architectures=["BertModel"], **BERT), *SGLANG).flags["--max-total-tokens"] == "8192"
+
+
+def test_an_encoder_on_sglang_reuses_no_prefix(cli, write):
+    assert "--disable-radix-cache" in cli("plan", write(architectures=["BertModel"], **BERT), *SGLANG).flags
+
+
+@pytest.mark.parametrize(
+    ("config", "pooling", "is_wrong"),
+    [
+        (
+            BERT | {"architectures": ["BertModel"]},
+            {"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True},
+            True,
+        ),
+        (BERT | {"architectures": ["BertModel"]}, {"pooling_mode_cls_token": True, "include_prompt": True}, False),
+        (QWEN, {"pooling_mode": "mean"}, True),
+        (QWEN, {"pooling_mode_lasttoken": True}, False),
+    ],
+)
+def test_sglang_does_not_pool_another_way_in_silence(cli, write, config, pooling, is_wrong):
+    folder = write(files={"modules.json": [], "1_Pooling/config.json": pooling}, **config)
+    assert ("wrong-pooling" in cli("plan", folder, *SGLANG).codes) == is_wrong
+    assert "wrong-pooling" not in cli("plan", folder, *VLLM).codes
 
 
 def test_an_encoder_must_still_fit_and_can_share(cli, write, model):
