@@ -41,7 +41,8 @@ def compare_cells(results, stage, side, kind, streams, goal):
     plain, ours = (results.get(f"{stage}/{each}/{kind} {streams}") for each in ("plain", side))
     if not plain or not ours:
         return work, *leave_open(goal)
-    notes = [f"copied {plain['copied']:.0%} and {ours['copied']:.0%}", f"repeated {ours['repeated']:.0%}"]
+    notes = [f"copied {plain['copied']:.0%} and {ours['copied']:.0%}", f"in order {ours['in_order']:.0%}"]
+    notes += [f"repeated {ours['repeated']:.0%}"]
     notes += [f"{ours['acceptance']:.2f} tokens a step"] if ours["acceptance"] else []
     if not COPIED[kind][0] <= ours["copied"] <= COPIED[kind][1]:
         notes.append("**not the intended share**")

@@ -1,10 +1,11 @@
 """The requests of against_plain.py, and their measurement.
 
 They are made for a model too small to follow instructions, which `bench --workload code` would need. Such a model
-copies a file once the copy is begun, but does not keep up an edit. So an edit is two requests: the first copies for
-half of the tokens, and the second goes on from there with new code.
+copies a file once the copy is begun, though it may end in a loop, and it does not keep up an edit. So an edit is two
+requests: the first copies for half of the tokens, and the second goes on from there with new code.
 """
 
+import difflib
 import itertools
 import random
 import statistics
@@ -42,6 +43,7 @@ def measure_cell(endpoint, kind, streams, repeats, tokens):
         "rates": result.values("output_tok_s"),
         "decode_rates": result.values("decode_tok_s"),
         "copied": traffic.measure_copied_share(pairs) or 0,
+        "in_order": statistics.fmean(measure_ordered_share(*pair) for pair in pairs[:16]),
         "repeated": statistics.fmean(measure_repeated_share(*pair) for pair in pairs),
         "acceptance": result.draft_acceptance,
         "doubts": [finding.code for finding in load.find_doubts(result)],
@@ -80,6 +82,13 @@ def write_edit(chance, functions, tokens):
 
 
 WRITERS = {"prose": write_prose, "copy": write_copy, "edit": write_edit}
+
+
+def measure_ordered_share(prompt, answer):
+    """What is copied in the prompt's own order. It is less than all that is copied where the model runs into a loop."""
+    words = traffic.split_words(answer)
+    blocks = difflib.SequenceMatcher(None, traffic.split_words(prompt), words, autojunk=False).get_matching_blocks()
+    return sum(block.size for block in blocks if block.size >= traffic.COPIED_RUN) / max(len(words), 1)
 
 
 def measure_repeated_share(prompt, answer):
