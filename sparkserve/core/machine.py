@@ -78,7 +78,7 @@ class Machine:
 
     def with_memory(self, total: int | None = None, free: int | None = None) -> Self:
         """This machine with other figures per GPU. A new total keeps the amount that is in use."""
-        free = self.free_bytes + (total or self.total_bytes) - self.total_bytes if free is None else free
-        total, free = total or self.total_bytes, max(free, 0)
+        total, in_use = total or self.total_bytes, self.total_bytes - self.free_bytes
+        free = max(total - in_use if free is None else free, 0)
         machine = replace(self, gpus=tuple(replace(gpu, total_bytes=total, free_bytes=free) for gpu in self.gpus))
         return replace(machine, host_total_bytes=total, host_free_bytes=free) if self.shares_host_memory else machine

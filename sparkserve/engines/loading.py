@@ -5,7 +5,7 @@ from sparkserve.core.settings import Settings
 from sparkserve.core.units import GIB, size
 from sparkserve.engines import footprint
 
-# Several models are planned by what they keep. Up to this much more, for a moment, comes out of the host's reserve.
+# Models that share a machine are planned without these short-lived buffers, so they must be small.
 _MOST_BUFFER_BYTES = 10 * GIB
 _PLAIN_DTYPES = {"BF16", "F16", "F32", "F8_E4M3", "U8", "I8", "I32", "I64", "BOOL"}  # any safetensors reads these whole
 _BUFFERING_FORMATS = ("fastsafetensors", "instanttensor", "runai_streamer")
@@ -19,10 +19,8 @@ def choose_eager_loading(facts: Facts, settings: Settings) -> list[Decision]:
         return []
     drafts = [facts.draft] if facts.draft and settings.draft_model else []
     dtypes = {group.dtype for each in (checkpoint, *drafts) for group in each.tensors}
-    buffers, peak = (
-        _measure_shards(facts, 2),
-        estimate_peak(facts, settings, footprint.estimate_weights(facts, settings)),
-    )
+    buffers = _measure_shards(facts, 2)
+    peak = estimate_peak(facts, settings, footprint.estimate_weights(facts, settings))
     fits = buffers <= min(_MOST_BUFFER_BYTES, machine.free_bytes - machine.host_reserve_bytes - peak)
     if not fits or checkpoint.weights.tables or dtypes - _PLAIN_DTYPES:  # n-gram tables may have to stay mapped
         return []
@@ -52,5 +50,6 @@ def estimate_buffers(facts: Facts, settings: Settings, *, threaded: bool) -> int
 
 
 def _measure_shards(facts: Facts, count: int) -> int:
+    """The most that this many files take at once."""
     sizes = [file.size for name, file in facts.checkpoint.snapshot.files.items() if name.endswith(".safetensors")]
     return min(count * max(sizes, default=0), 2 * sum(sizes))

@@ -25,11 +25,10 @@ def check_compatibility(facts: Facts, given: Given, settings: Settings) -> Itera
 def can_split(checkpoint: Checkpoint, ways: int) -> bool:
     """Whether tensor parallelism can divide the model this many ways."""
     shape = checkpoint.shape
-    heads = all(kind.kv_heads % ways == 0 or ways % kind.kv_heads == 0 for kind in shape.attention)
-    blocks = (
-        ways == 1 or "fp8-block" not in checkpoint.quantization.experts or shape.expert_width % (_FP8_BLOCK * ways) == 0
-    )
-    return shape.heads % ways == 0 and heads and blocks
+    if shape.heads % ways or any(kind.kv_heads % ways and ways % kind.kv_heads for kind in shape.attention):
+        return False
+    has_blocks = ways > 1 and "fp8-block" in checkpoint.quantization.experts
+    return not has_blocks or shape.expert_width % (_FP8_BLOCK * ways) == 0
 
 
 def list_caveats(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -37,8 +36,8 @@ def list_caveats(checkpoint: Checkpoint) -> Iterator[Finding]:
     for assumption in checkpoint.shape.assumptions:
         yield Finding("warning", "assumed", assumption, "Give --context or --memory if the estimate proves wrong.")
     fix = "The estimate errs on the high side. up compares the plan with the pool that the engine reports."
-    for doubt in () if checkpoint.is_encoder else checkpoint.shape.doubts:  # an encoder caches nothing
-        yield Finding("warning", "unknown-cache", doubt, fix, tight=True)
+    if not checkpoint.is_encoder:  # an encoder caches nothing
+        yield from (Finding("warning", "unknown-cache", doubt, fix, tight=True) for doubt in checkpoint.shape.doubts)
 
 
 def _list_assumptions(facts: Facts) -> Iterator[Finding]:
@@ -53,9 +52,8 @@ def _list_assumptions(facts: Facts) -> Iterator[Finding]:
         yield Finding("warning", "unknown-gpu", message, "A hardware profile and rules can describe it.")
     if not facts.engine.traits.abilities.production:
         message = f"With no NVIDIA GPU this uses {facts.engine.title}, a slow demo engine."
-        yield Finding(
-            "note", "demo-engine", message, "To plan for a GPU, pass --hardware dgx-spark or another profile."
-        )
+        fix = "To plan for a GPU, pass --hardware dgx-spark or another profile."
+        yield Finding("note", "demo-engine", message, fix)
 
 
 def _check_model(facts: Facts, settings: Settings) -> Iterator[Finding]:
@@ -105,9 +103,8 @@ def _check_parallelism(facts: Facts, settings: Settings) -> Iterator[Finding]:
         more = "--nodes" if machine.unified else "--gpus"
         yield Finding("error", "too-few-gpus", message, f"Lower the parallel size, or plan for more with {more}.")
     if not can_split(facts.checkpoint, settings.tp):
-        ways = max(
-            n for n in range(1, min(settings.tp, 128)) if settings.tp % n == 0 and can_split(facts.checkpoint, n)
-        )
+        divisors = (n for n in range(1, min(settings.tp, 128)) if settings.tp % n == 0)
+        ways = max(n for n in divisors if can_split(facts.checkpoint, n))
         message = f"The model's heads or experts do not divide among {settings.tp} GPUs."
         change = {"tensor_parallel": ways, "pipeline_parallel": settings.pp * settings.tp // ways}
         fix = f"Use a tensor parallel size of {ways} and a pipeline parallel size of {change['pipeline_parallel']}."

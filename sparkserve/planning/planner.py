@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.machine import VISIBLE
 from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.units import GIB, plural, size
 from sparkserve.planning import adapters, compatibility, fit, policy, quantizing, tasks
 from sparkserve.planning.budget import POLICY, TYPICAL_CONTEXT
+from sparkserve.planning.candidate import YOU
 
 
 def make_plan(facts: Facts, request: Request) -> Plan:
@@ -21,7 +23,7 @@ def make_plan(facts: Facts, request: Request) -> Plan:
 
 
 def plan_without_advice(facts: Facts, request: Request) -> Plan:
-    """The same choices as `plan`, without the search for what else would fit."""
+    """The same choices as `make_plan`, without the search for what else would fit."""
     tried = []
     for count in _list_gpu_counts(facts, request):
         made = _plan_on_gpus(count, facts, request)
@@ -53,18 +55,18 @@ def _plan_on_gpus(count: int, facts: Facts, request: Request) -> Plan:
         *quantizing.decide_settings(facts, request),
     )
     made = policy.choose_plan(replace(facts, machine=machine), request, settled)
-    if len(machine.gpus) == len(facts.machine.gpus) or not machine.detected or "CUDA_VISIBLE_DEVICES" in made.env:
+    if len(machine.gpus) == len(facts.machine.gpus) or not machine.detected or VISIBLE in made.env:
         return made
     indices = ",".join(str(gpu.index) for gpu in machine.gpus)
-    decision = Decision("CUDA_VISIBLE_DEVICES", indices, "The GPUs with the most free memory.", POLICY)
-    env = {**made.env, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": indices}
+    decision = Decision(VISIBLE, indices, "The GPUs with the most free memory.", POLICY)
+    env = {**made.env, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", VISIBLE: indices}
     return replace(made, env=env, decisions=(*made.decisions, decision))
 
 
 def _choose_parallelism(facts: Facts, request: Request, count: int) -> Iterator[Decision]:
     given = request.given.settings
     if request.node_count > 1:
-        yield Decision("nodes", request.node_count, "You asked for them.", "you")
+        yield Decision("nodes", request.node_count, "You asked for them.", YOU)
     total = max(count * (given.nodes or request.node_count) // given.gpus, 1)
     if total == 1:
         return

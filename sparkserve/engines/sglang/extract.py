@@ -56,12 +56,10 @@ def _list_declarations(source: Package) -> Iterator[tuple[list[str], Keywords, F
     """Early releases call argparse for every flag. Later ones annotate a field for most."""
     server = source.module("srt/server_args.py")
     modules = (server, *source.search("class ", "srt/arg_groups/fields/*.py"))
-    groups = [
-        each.at(node) for each in modules for node in list_statements(each.node) if isinstance(node, ast.ClassDef)
-    ]
-    groups += [
-        group for listed in server.member("_INPUT_NAMESPACES") for group in list_items(listed)
-    ]  # some live elsewhere
+    statements = (module.at(node) for module in modules for node in list_statements(module.node))
+    groups = [each for each in statements if isinstance(each.node, ast.ClassDef)]
+    # Some groups are defined in other modules, and only listed here.
+    groups += [group for listed in server.member("_INPUT_NAMESPACES") for group in list_items(listed)]
     for field, hint in {field: hint for group in groups for field, hint in group.fields().items()}.items():
         if (options := _read_field_options(hint)) is not None:
             yield _declare_field(field, list_parameters(hint)[0], options)

@@ -100,9 +100,8 @@ class SglangDialect(Dialect):
 
     def read(self, words: Sequence[str], env: Mapping[str, str], table: Table, file: Sequence[str] = ()) -> Given:
         given = super().read(words, env, table, file)
-        return replace(
-            given, misspelt=(*given.misspelt, *filter(None, (_find_vllm_spelling(a, table) for a in given.arguments)))
-        )
+        foreign = filter(None, (_find_vllm_spelling(argument, table) for argument in given.arguments))
+        return replace(given, misspelt=(*given.misspelt, *foreign))
 
     def read_draft(self, arguments: list[Argument], misspelt: list[Misspelt]) -> dict[str, Any]:
         given = {argument.flag: argument for argument in arguments}

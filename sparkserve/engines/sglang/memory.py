@@ -83,9 +83,8 @@ def find_objections(facts: Facts, settings: Settings, memory: Memory) -> list[Fi
         return [Finding("error", "state-too-small", message)]
     if memory.sequence_limit and memory.sequence_limit < (settings.sequences or 0):
         message = f"The state pool holds {memory.sequence_limit} of the {settings.sequences} requests that may run."
-        return [
-            Finding("warning", "few-state-slots", message, "Raise --max-mamba-cache-size or --mem-fraction-static.")
-        ]
+        fix = "Raise --max-mamba-cache-size or --mem-fraction-static."
+        return [Finding("warning", "few-state-slots", message, fix)]
     return []
 
 
@@ -100,10 +99,10 @@ def _choose_batches(facts: Facts, settings: Settings) -> tuple[int, int]:
 
 
 def _compute_default_fraction(facts: Facts, settings: Settings) -> float:
+    """What SGLang picks when it is given none. Amounts are in MiB, as in its source."""
     total, prefill_graphs = facts.machine.total_bytes / MIB, behaviours.PREFILL_GRAPHS.holds(facts.release)
-    reserve = (
-        512 + 1.5 * max(settings.batched_tokens or 0, 2048) + 2 * (settings.graph_batch or 0) + 128 * settings.gpus
-    )
+    chunk = max(settings.batched_tokens or 0, 2048)
+    reserve = 512 + 1.5 * chunk + 2 * (settings.graph_batch or 0) + 128 * settings.gpus
     if prefill_graphs and not settings.eager:
         reserve += 1536 if facts.checkpoint.shape.attention[0].latent else 464
     if total > 60 * 1024:
@@ -144,11 +143,8 @@ def _estimate_expert_growth(facts: Facts, settings: Settings) -> int:
 def _estimate_overhead(facts: Facts, settings: Settings) -> int:
     """All that lives outside the fraction. It errs on the high side."""
     graph_batch = 0 if settings.eager else min(settings.graph_batch or 0, settings.sequences or 2**31)
-    total = (
-        _BUFFERS
-        + 2 * footprint.estimate_activations(facts, replace(settings, tensor_parallel=1))
-        + 2 * MIB * graph_batch
-    )
+    activations = footprint.estimate_activations(facts, replace(settings, tensor_parallel=1))
+    total = _BUFFERS + 2 * activations + 2 * MIB * graph_batch
     total += GIB if settings.speculation else 0
     total += footprint.VISION_PEAK if footprint.sees_media(facts, settings) else 0
     return total + (footprint.UNIFIED_EXTRA if facts.machine.unified else facts.machine.cuda_context_bytes)

@@ -52,7 +52,7 @@ def size_fixed_windows(facts: Facts, settings: Settings) -> int:
     return _count_window_tokens(facts, settings, settings.sequences or 1) * _count_layer_bytes(facts, settings)[1]
 
 
-def size_state_pool(facts: Facts, settings: Settings, pools: int) -> tuple[int | None, int]:
+def size_state_pool(facts: Facts, settings: Settings, room: int) -> tuple[int | None, int]:
     """The requests that it has slots for, and its bytes with the buffer for checking drafted tokens."""
     state = facts.checkpoint.shape.state
     if not state:
@@ -63,9 +63,9 @@ def size_state_pool(facts: Facts, settings: Settings, pools: int) -> tuple[int |
     share = (settings.state_ratio or 0) / (1 + (settings.state_ratio or 0))
     slots = settings.state_slots or (0 if settings.prefix_caching else sequences)
     if not behaviours.DRAFT_STATE_BY_SLOTS.holds(facts.release):
-        slots = slots or max(int((pools / slot - sequences * checked) * share), 0)
+        slots = slots or max(int((room / slot - sequences * checked) * share), 0)
         return slots // each, (slots + sequences * checked) * slot
-    slots = slots or max(int((pools * share / slot - 1 - checked) / (1 + checked / each)), 0)
+    slots = slots or max(int((room * share / slot - 1 - checked) / (1 + checked / each)), 0)
     return slots // each, (slots + 1 + (min(sequences, slots // each) + 1) * checked) * slot
 
 
@@ -82,9 +82,8 @@ def decide_pools(facts: Facts, chosen: Settings, full: Settings) -> Iterator[Dec
         requests = min(full.sequences or context, ceil_div(context, _SHORT_REQUEST))
         ratio = max(math.ceil(_count_window_tokens(facts, full, requests) / context * 20) / 20, _LEAST_WINDOW_RATIO)
         if ratio < (full.window_ratio or 0):
-            why = (
-                f"Sliding layers need only each request's window and two chunks. SGLang gives them {full.window_ratio}."
-            )
+            needs = "Sliding layers need only each request's window and two chunks."
+            why = f"{needs} SGLang gives them {full.window_ratio}."
             yield Decision("window_ratio", ratio, why, source)
 
 

@@ -111,10 +111,9 @@ DEFAULTS = {
 def keeps_draft_windows(facts: Facts, settings: Settings) -> bool:
     """Whether the draft's sliding layers keep only their window. Laguna's draft turns that off."""
     draft = facts.draft
-    is_dflash = (
-        draft and settings.draft_model and settings.speculation == "dflash" and "Laguna" not in draft.architecture
-    )
-    return bool(is_dflash) and DFLASH_KEEPS_WINDOWS.holds(facts.release)
+    if not (draft and settings.draft_model and settings.speculation == "dflash"):
+        return False
+    return "Laguna" not in draft.architecture and DFLASH_KEEPS_WINDOWS.holds(facts.release)
 
 
 def keeps_checkpoint(facts: Facts, settings: Settings) -> bool:

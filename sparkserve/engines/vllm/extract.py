@@ -182,6 +182,6 @@ def _list_fields(classes: list[Term]) -> dict[str, Term]:
 
 
 def _list_literals(hint: Term | None) -> tuple[str, ...]:
-    return (
-        list_strings(option for option in list_alternatives(hint) if get_type_name(option) == "Literal") if hint else ()
-    )
+    if not hint:
+        return ()
+    return list_strings(option for option in list_alternatives(hint) if get_type_name(option) == "Literal")

@@ -92,10 +92,9 @@ def find_objections(facts: Facts, settings: Settings, memory: Memory) -> list[Fi
         found.append(Finding("error", "draft-batch", message, fix, change={"sequences": 32}))
     if (least := max(sequences, _measure_aligned_block(facts, settings))) > batch:
         message = f"A batch of {batch:,} tokens is less than the sequences or one cache block ({least:,})."
-        fix = f"Use --max-num-batched-tokens {round_up(least, 2048)}."
-        found.append(
-            Finding("error", "batch-too-small", message, fix, change={"batched_tokens": round_up(least, 2048)})
-        )
+        enough = round_up(least, 2048)
+        fix = f"Use --max-num-batched-tokens {enough}."
+        found.append(Finding("error", "batch-too-small", message, fix, change={"batched_tokens": enough}))
     return found
 
 

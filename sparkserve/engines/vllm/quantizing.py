@@ -45,9 +45,8 @@ def offer_settings(facts: Facts, layers: Format | None, head: bool) -> Offer:
         return Offer(obstacle=obstacle)
     if not behaviours.QUANTIZES_BY_NAME.holds(facts.release):
         since = behaviours.QUANTIZES_BY_NAME.since
-        return Offer(
-            obstacle=f"the checkpoint is quantized already, and quantizing its other layers takes vLLM {since}"
-        )
+        obstacle = f"the checkpoint is quantized already, and quantizing its other layers takes vLLM {since}"
+        return Offer(obstacle=obstacle)
     targets = dict.fromkeys(_list_patterns(facts, layers), layers.method) if layers else {}
     if layers and not targets:
         return Offer(obstacle="the checkpoint has no layers of that kind left at 16 bits")
