@@ -53,8 +53,7 @@ class TerminalReporter(events.Reporter):
                 self._display.close()
 
     def confirm_install(self, engine_label: str) -> bool:
-        can_ask = sys.stdin is not None and sys.stdin.isatty()
-        return can_ask and click.confirm(f"Install {engine_label} now (several GB)?", True, err=True)
+        return output.can_ask() and click.confirm(f"Install {engine_label} now (several GB)?", True, err=True)
 
 
 class _Steps:

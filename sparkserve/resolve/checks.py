@@ -19,7 +19,7 @@ from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding, by_weight
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import DECLARATIONS, Options
-from sparkserve.core.plan import Facts, Plan
+from sparkserve.core.plan import VERDICTS, Facts, Plan
 from sparkserve.core.planned import IDLE
 from sparkserve.core.settings import Given, Settings
 from sparkserve.core.table import Table
@@ -31,7 +31,7 @@ from sparkserve.planning.correction import review_command
 from sparkserve.resolve import drafts, engines, gather, lineup, machines
 from sparkserve.resolve.snapshots import unpinned
 
-_VERDICTS = ("no", "tight", "fits")
+_PATH = re.compile(r"[./][^\n{]*|[\w/-]+\.(jinja|py|json|pem)")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def check_command(words: Sequence[str], options: Options) -> Checked:
 
 def choose_worst(servers: Sequence[Checked]) -> Checked:
     """The last of those with the worst verdict."""
-    return min(reversed(servers), key=lambda server: _VERDICTS.index(server.typed.verdict))
+    return max(reversed(servers), key=lambda server: VERDICTS.index(server.typed.verdict))
 
 
 def check_servers(words: Sequence[str], options: Options) -> list[Checked]:
@@ -130,6 +130,7 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
         message = "No NVIDIA GPU is visible, so this is judged for the CPU."
         notes.append(Finding("warning", "no-gpu", message, "Name the machine that it is for with --hardware."))
     notes += _check_habits(launch, given, model, facts.checkpoint.snapshot.commit)
+    notes += _check_files(launch)
     result = review_command(facts, given)
     typed = replace(result.typed, findings=by_weight([*result.typed.findings, *notes]))
     corrected = result.corrected.given
@@ -218,17 +219,15 @@ def _check_habits(launch: Launch, given: Given, model: str, commit: str | None) 
     if host in ("0.0.0.0", "::") and not call.container:
         fix = f"Use {traits.flags.host} 127.0.0.1 unless other machines should reach it."
         yield Finding("note", "open-to-network", "The server listens on every network interface.", fix)
+
+
+def _check_files(launch: Launch) -> Iterator[Finding]:
+    flags, call = launch.engine.traits.flags, launch.call
     for argument in launch.typed:
-        is_path = re.fullmatch(r"[./][^\n{]*|[\w/-]+\.(jinja|py|json|pem)", argument.value) and unknowns.is_known(
-            argument.value
-        )
-        is_hosts = not call.container or call.on_host(argument.value) != argument.value
-        if (
-            is_path
-            and is_hosts
-            and re.search(traits.flags.takes_file, argument.flag)
-            and argument.flag != traits.flags.config_file
-        ):
+        takes_file = re.search(flags.takes_file, argument.flag) and argument.flag != flags.config_file
+        is_path = _PATH.fullmatch(argument.value) and unknowns.is_known(argument.value)
+        is_on_host = not call.container or call.on_host(argument.value) != argument.value
+        if takes_file and is_path and is_on_host:
             path = launch.reading.locate_file(argument.value, call)
             if not os.path.exists(path) and path not in launch.reading.written:  # noqa: PTH110 (never raises)
                 message = f"{argument.flag} names {path}, which is not on this machine."

@@ -1,11 +1,13 @@
 """The supervisor, as a user meets it, against small real child programs."""
 
+import contextlib
 import functools
 import json
 import os
 import pty
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import httpx
@@ -205,13 +207,16 @@ def test_no_engine_and_no_terminal_prints_the_command(cli, model):
     assert "sparkserve engine install vllm==" in result.err
 
 
-def test_no_engine_on_a_terminal_asks(model):
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_no_engine_on_a_terminal_asks_only_if_the_question_is_seen(model, is_seen):
     leader, follower = pty.openpty()
-    process = spawn("up", model(), stdin=follower)
+    process = spawn("up", model(), stdin=follower, stdout=follower, stderr=follower if is_seen else subprocess.PIPE)
     os.write(leader, b"n\n")
     result = finish(process)
-    os.close(leader)
     os.close(follower)
-    assert result.code == 1
-    assert "demo engine" in result.err
-    assert "[Y/n]" in result.err
+    said = result.err or ""
+    with contextlib.suppress(OSError):  # a terminal ends with an error
+        while piece := os.read(leader, 4096):
+            said += piece.decode(errors="replace")
+    os.close(leader)
+    assert (result.code, "demo engine" in said, "[Y/n]" in said) == (1, True, is_seen)

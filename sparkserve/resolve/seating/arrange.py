@@ -30,12 +30,9 @@ def plan_seating(
 
     An entry that cannot be served is listed among the faults, and stops no other.
     """
-    names = names or entries.list_names()
-    if not names:
-        raise InputError("No model was named, and no sparkserve.toml lists any.", "Give a MODEL.", code="no-models")
     models: list[PlannedModel] = []
     faults: dict[str, SparkserveError] = {}
-    for name in names:
+    for name in entries.choose_names(names):
         try:
             models.append(_plan_alone(name, values, conditions, models))
         except SparkserveError as error:
