@@ -13,7 +13,7 @@ import httpx
 from sparkserve.clients.connection import Connection
 from sparkserve.core.errors import SparkserveError
 from sparkserve.engines import public_api, routes
-from sparkserve.runtime.probe.client import Client
+from sparkserve.runtime.probe.client import Client, split_choice
 
 _SILENT_SECONDS = 3600  # behind a gateway, a request may wait for its model to start again
 
@@ -97,8 +97,7 @@ def _take_event(
     event: Mapping[str, Any], answer: Answer, seconds: float, on_piece: Callable[[Part, str], None]
 ) -> None:
     for choice in event.get("choices") or ():
-        said = choice.get("delta") or choice.get("message") or {}
-        thinking, text = said.get("reasoning") or said.get("reasoning_content") or "", said.get("content") or ""
+        thinking, text, _ = split_choice(choice)
         answer.finish_reason = choice.get("finish_reason") or answer.finish_reason
         if thinking or text:
             answer.first_token_seconds = answer.first_token_seconds or seconds

@@ -14,12 +14,10 @@ from sparkserve.planning.judge import NOISE_BYTES
 from sparkserve.resolve import past_starts, plans
 from sparkserve.runtime.diagnosis import signatures
 from sparkserve.runtime.diagnosis.causes import Cause, Failure
-from sparkserve.runtime.diagnosis.signatures import Retry
+from sparkserve.runtime.diagnosis.signatures import WITHOUT_DRAFT, Retry
 from sparkserve.runtime.log_reader import LogReader
 from sparkserve.startup import plan_vs_log
 from sparkserve.store import lessons
-
-_WITHOUT_DRAFT = Retry(set={"speculation": "auto"}, cost="There is no draft.")
 
 
 def find_cause(failure: Failure, failed: PlannedModel, is_last_retry: bool) -> Cause | None:
@@ -32,7 +30,7 @@ def find_cause(failure: Failure, failed: PlannedModel, is_last_retry: bool) -> C
     if not plan.settings.speculation or plan.given.settings.speculation or failed.options.draft:
         return cause if cause and cause.retry else None
     cause = cause or Cause("symptom", "error", failure.code, "Its log gives no cause.", "", failure.message)
-    return replace(cause, retry=(_WITHOUT_DRAFT, *cause.retry) if is_last_retry else (*cause.retry, _WITHOUT_DRAFT))
+    return replace(cause, retry=(WITHOUT_DRAFT, *cause.retry) if is_last_retry else (*cause.retry, WITHOUT_DRAFT))
 
 
 def plan_retry(failed: PlannedModel, cause: Cause, log: LogReader) -> PlannedModel | None:

@@ -2,19 +2,25 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.engines import routes
+from sparkserve.runtime.api_key import build_headers
+
+
+class Said(NamedTuple):
+    thinking: str
+    text: str
+    calls: list[Any]
 
 
 class Client:
     def __init__(self, url: str, key: str | None = None, *, ours: bool = True) -> None:
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
         # A proxy must not come between, and our own engine's certificate is for another name.
-        self._http = httpx.Client(base_url=url, headers=headers, trust_env=False, verify=not ours)
+        self._http = httpx.Client(base_url=url, headers=build_headers(key), trust_env=False, verify=not ours)
 
     def is_healthy(self, timeout: float) -> bool:
         try:
@@ -59,6 +65,13 @@ class Client:
 
     def close(self) -> None:
         self._http.close()
+
+
+def split_choice(choice: dict[str, Any]) -> Said:
+    """Of a chat or a plain completion, streamed or not."""
+    said = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
+    thinking = said.get("reasoning") or said.get("reasoning_content")
+    return Said(thinking or "", said.get("content") or "", said.get("tool_calls") or [])
 
 
 def pick_result(answer: object) -> object:

@@ -68,10 +68,9 @@ def check_prefix_cache(client: Client, model: str, plan: Plan, log: LogReader) -
     metrics = _fetch_metrics(client)
     # A draft makes the engine drop the last block that matches, and only whole blocks match.
     length = _estimate_block(plan, metrics) * (3 if plan.settings.speculation else 2) + 8
-    is_too_long = length >= (plan.effective.context or 0) or (
-        not plan.facts.machine.gpus and length > _MOST_TOKENS_ON_CPU
-    )
-    if is_too_long or (metrics.prefix_hits is None and _read_logged_hit(log) is None):
+    is_too_slow = not plan.facts.machine.gpus and length > _MOST_TOKENS_ON_CPU
+    is_too_long = length >= (plan.effective.context or 0)
+    if is_too_slow or is_too_long or (metrics.prefix_hits is None and _read_logged_hit(log) is None):
         return None
     body = {"model": model, "prompt": _make_prompt(plan, length), "max_tokens": 1, "temperature": 0}
     try:
@@ -101,7 +100,7 @@ def check_lookup(client: Client, model: str) -> Lookup | None:
 
     def measure_acceptance() -> float | None:
         after = _fetch_metrics(client)
-        return after.measure_acceptance(before) or 0 if after.counts_drafts else None
+        return (after.measure_acceptance(before) or 0) if after.counts_drafts else None
 
     acceptance = _wait_for_count(measure_acceptance)
     return None if acceptance is None else Lookup(max(acceptance, 1))

@@ -1,8 +1,8 @@
 """The output check: asks a server a few easy things, alone and then together, and judges what it decodes."""
 
-import threading
 import time
 from collections import Counter
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,8 +10,9 @@ import httpx
 
 from sparkserve.core.finding import Finding
 from sparkserve.engines import registry, routes
+from sparkserve.runtime.background import start_call
 from sparkserve.runtime.probe import gibberish
-from sparkserve.runtime.probe.client import Client
+from sparkserve.runtime.probe.client import Client, split_choice
 from sparkserve.runtime.probe.gibberish import Probe
 
 SECONDS = 19.0
@@ -110,11 +111,8 @@ def _suggest_fix(samples: list[Sample], eager: str) -> str:
 def _ask_round(client: Client, model: str, chat: bool, probes: list[Probe], deadline: float) -> list[Sample]:
     """Answers are streamed, so that what a slow server has said by the deadline can still be judged."""
     samples = [Sample(probe, batched=len(probes) > 1, is_chat=chat) for probe in probes]
-    threads = [threading.Thread(target=_ask_probe, args=(client, model, s, deadline), daemon=True) for s in samples]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
+    calls = [start_call(_ask_probe, client, model, sample, deadline) for sample in samples]
+    futures.wait(calls, max(deadline - time.monotonic(), 0))
     return samples
 
 
@@ -130,10 +128,8 @@ def _ask_probe(client: Client, model: str, sample: Sample, deadline: float) -> N
             if "choices" not in piece:
                 raise ValueError(str(piece)[:200])
             for choice in piece["choices"][:1]:
-                said = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
-                sample.text += (said.get("reasoning") or said.get("reasoning_content") or "") + (
-                    said.get("content") or ""
-                )
+                said = split_choice(choice)
+                sample.text += said.thinking + said.text
                 sample.ran_out |= choice.get("finish_reason") == "length"
     except httpx.HTTPStatusError as error:
         sample.status = error.response.status_code

@@ -1,16 +1,17 @@
 """Finds out whether a server parses tool calls and thinking, or passes them on as text."""
 
 import re
-import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import httpx
 
 from sparkserve.engines import routes
-from sparkserve.runtime.probe.client import Client
+from sparkserve.runtime.background import start_call
+from sparkserve.runtime.probe.client import Client, split_choice
 
 TOOL = "get_weather"
 _TOKENS = 384  # a model may think before it calls
@@ -90,21 +91,18 @@ def _judge_tools(replies: Sequence[Reply]) -> Tools:
 
 def _ask_both_ways(client: Client, body: dict[str, Any], deadline: float) -> tuple[Reply, ...]:
     replies = Reply(streamed=False), Reply(streamed=True)
-    threads = [threading.Thread(target=_fill_reply, args=(client, body, r, deadline), daemon=True) for r in replies]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
+    calls = [start_call(_fill_reply, client, body, reply, deadline) for reply in replies]
+    futures.wait(calls, max(deadline - time.monotonic(), 0))
     return replies
 
 
 def _fill_reply(client: Client, body: dict[str, Any], reply: Reply, deadline: float) -> None:
     try:
         for choice in _read_choices(client, body, reply.streamed, deadline):
-            said = choice.get("delta") or choice.get("message") or {}
-            reply.content += said.get("content") or ""
-            reply.reasoning += said.get("reasoning") or said.get("reasoning_content") or ""
-            reply.calls += said.get("tool_calls") or []
+            said = split_choice(choice)
+            reply.content += said.text
+            reply.reasoning += said.thinking
+            reply.calls += said.calls
             reply.is_whole |= choice.get("finish_reason") == "stop"
     except httpx.HTTPStatusError as error:
         reply.refusal = f"{error.response.status_code} {error.response.text[:200]}"

@@ -1,9 +1,9 @@
 """Makes a server compile, before it is called ready, the kernels that its first real batch would stall on."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from sparkserve.engines.examples import Example
+from sparkserve.runtime.background import start_call
 from sparkserve.runtime.probe.client import Client
 
 # Each way of sampling may have a kernel of its own, and a batch that is all greedy uses none of them.
@@ -22,9 +22,6 @@ def warm_up(client: Client, example: Example, timeout: float) -> None:
     def ask(sampling: dict[str, Any], tokens: int = _TOKENS) -> None:
         client.ask(example.route, example.body | sampling | {"max_tokens": tokens}, timeout)
 
-    pool = ThreadPoolExecutor(len(_SAMPLINGS))
-    try:
-        list(pool.map(ask, _SAMPLINGS))
-    finally:
-        pool.shutdown(wait=False)  # Ctrl-C must not wait for a compile
+    for call in [start_call(ask, sampling) for sampling in _SAMPLINGS]:
+        call.result()
     ask(_PLAIN, 2)
