@@ -15,12 +15,16 @@ def locate_root() -> Path:
     env = os.environ
     home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     path = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(path)).expanduser().absolute()
+    return Path(os.path.expanduser(os.path.expandvars(path))).absolute()  # noqa: PTH111 (never raises)
 
 
 def is_offline_by_environment() -> bool:
-    setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
-    return setting.upper() in ("1", "ON", "YES", "TRUE")
+    return is_switched_on("HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE")
+
+
+def is_switched_on(variable: str) -> bool:
+    """As huggingface_hub reads its variables."""
+    return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def locate_repo(repo: str) -> Path:

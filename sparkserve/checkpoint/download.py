@@ -157,7 +157,7 @@ def _fetch_file(snapshot: Snapshot, name: str, transfer: _Transfer) -> None:
 
 def _is_for_library(name: str, length: int) -> bool:
     """Its transfer, Xet, does not resume, so it is used only where it is needed or the user has asked for it."""
-    is_asked_for = os.environ.get("HF_XET_HIGH_PERFORMANCE", "").upper() in ("1", "ON", "YES", "TRUE")
+    is_asked_for = cache.is_switched_on("HF_XET_HIGH_PERFORMANCE")
     return length > _LARGEST_OVER_HTTP or (is_asked_for and files.is_weights(name))
 
 

@@ -44,9 +44,11 @@ def _is_whole_json(text: str) -> bool:
 
 
 def _is_whole_template(text: str) -> bool:
-    ends = _BLOCK.findall(text)
+    tags = _BLOCK.findall(text)
+    closed = tags.count("end")
+    opened = len(tags) - closed
     is_last_tag_closed = max(text.rfind("{{"), text.rfind("{%")) < max(text.rfind("}}"), text.rfind("%}"))
-    return is_last_tag_closed and not text.endswith("{") and ends.count("end") >= ends.count("")
+    return is_last_tag_closed and not text.endswith("{") and closed >= opened
 
 
 def _is_whole_python(text: str) -> bool:
