@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 
-def ours(given, streams):
+def run_our_bench(given, streams):
     words = ["bench", "--url", given.url, "--streams", streams, "--repeats", "1", "--json"]
     words += ["--prompt-tokens", given.prompt_tokens, "--output-tokens", given.output_tokens]
     said = subprocess.run([sys.executable, "-m", "sparkserve", *words], stdout=subprocess.PIPE, check=True).stdout
@@ -25,7 +25,7 @@ def ours(given, streams):
     return row["decode_tok_s"], row["output_tok_s"]
 
 
-def theirs(given, streams):
+def run_vllm_bench(given, streams):
     with tempfile.TemporaryDirectory() as folder:
         words = ["bench", "serve", "--base-url", given.url, "--tokenizer", given.tokenizer, "--dataset-name", "random"]
         words += ["--random-input-len", given.prompt_tokens, "--random-output-len", given.output_tokens]
@@ -49,7 +49,7 @@ def main():
     given = parser.parse_args()
     missed = False
     for streams in given.streams.split(","):
-        turns = [(ours(given, streams), theirs(given, streams)) for _ in range(given.turns)]
+        turns = [(run_our_bench(given, streams), run_vllm_bench(given, streams)) for _ in range(given.turns)]
         for position, name in enumerate(("decode", "output")):
             mine, other = ([turn[side][position] for turn in turns] for side in (0, 1))
             ratio = statistics.median(mine) / statistics.median(other)

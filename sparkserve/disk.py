@@ -13,7 +13,7 @@ import msgspec
 import platformdirs
 
 from sparkserve import __version__
-from sparkserve.core.errors import InputError
+from sparkserve.core.errors import InputError, explain_unreadable
 
 T = TypeVar("T")
 _APP = "sparkserve"
@@ -56,7 +56,7 @@ def read_text(path: Path, limit: int = 2**26) -> str:
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+        raise explain_unreadable(path, error) from None
     if len(data) > limit:
         raise InputError(f"{path} is larger than {limit >> 20} MiB.", "Check that it is the right file.")
     return decode(data, path)

@@ -78,9 +78,8 @@ def _is_worth_trying(plan: Plan, setting: str, value: Any, kernels: Mapping[str,
         return not plan.settings.quantization and not plan.settings.quantization_options
     if value in ("auto", "off"):
         return getattr(plan.settings, setting) is not None
-    if value == getattr(plan.effective, setting) or _normalize_name(kernels.get(setting, "")).startswith(
-        _normalize_name(value) or "?"
-    ):
+    wanted, running = _normalize_name(value), _normalize_name(kernels.get(setting, ""))
+    if value == getattr(plan.effective, setting) or (wanted and running.startswith(wanted)):
         return False
     if setting == "speculation":
         return flag_checks.is_known_draft(plan.facts, value)

@@ -17,7 +17,7 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.task import Task
 from sparkserve.engines import examples, routes
 from sparkserve.engines.metrics import Metrics
-from sparkserve.runtime.api_key import KEY_VARIABLE
+from sparkserve.runtime.api_key import KEY_VARIABLE, build_headers
 
 _SILENCE_SECONDS = 1800  # a long prompt may wait behind many others
 _ASIDE_SECONDS = 30
@@ -76,25 +76,25 @@ class Endpoint:
     def find_other_task(self) -> Task | None:
         """What a server that writes no text does instead."""
         others = (examples.build_usual_example(task, self.model) for task in ("embed", "classify", "rerank"))
-        return next((each.task for each in others if self._aside(each.route, each.body)), None)
+        return next((each.task for each in others if self._ask_aside(each.route, each.body)), None)
 
-    def count(self, text: str) -> int | None:
+    def count_tokens(self, text: str) -> int | None:
         """Tokens in a text, if the server will say."""
         with contextlib.suppress(*_FAULTS):
             body = {"model": self.model, "prompt": text, "add_special_tokens": False}
-            return len(json.loads(self._aside(routes.TOKENIZE, body))["tokens"]) or None
+            return len(json.loads(self._ask_aside(routes.TOKENIZE, body))["tokens"]) or None
         return None
 
-    def context(self) -> int | None:
+    def fetch_context(self) -> int | None:
         with contextlib.suppress(*_FAULTS):
-            cards = json.loads(self._aside(routes.MODELS))["data"]
+            cards = json.loads(self._ask_aside(routes.MODELS))["data"]
             return next((int(card["max_model_len"]) for card in cards if card["id"] == self.model), None)
         return None
 
-    def metrics(self) -> Metrics:
-        return Metrics(self._aside(routes.METRICS))
+    def fetch_metrics(self) -> Metrics:
+        return Metrics(self._ask_aside(routes.METRICS))
 
-    def _aside(self, route: str, body: dict[str, Any] | None = None) -> str:
+    def _ask_aside(self, route: str, body: dict[str, Any] | None = None) -> str:
         """Empty from a server that lacks the route."""
         with contextlib.suppress(Refused, *_FAULTS), contextlib.closing(self._connect(_ASIDE_SECONDS)) as connection:
             return self._send(connection, route, body).read().decode()
@@ -120,7 +120,7 @@ class Endpoint:
         return http.client.HTTPSConnection(place.netloc, timeout=timeout, context=context)
 
     def _send(self, connection: http.client.HTTPConnection, route: str, body: object) -> http.client.HTTPResponse:
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
+        headers = {"Content-Type": "application/json"} | build_headers(self.key)
         data = json.dumps(body).encode() if body else None
         connection.request("POST" if body else "GET", urlsplit(self.url).path + route, data, headers)
         reply = connection.getresponse()

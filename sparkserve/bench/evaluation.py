@@ -42,7 +42,7 @@ class Harness:
             "tokenizer_backend": "huggingface" if tokenizer else "none",
             "tokenizer": tokenizer and str(tokenizer),
         }
-        model |= {"max_length": context} if (context := endpoint.context()) else {}
+        model |= {"max_length": context} if (context := endpoint.fetch_context()) else {}
         # The user's own OpenAI key must not go to this server.
         env = os.environ | {"OPENAI_API_KEY": endpoint.key or "none", "HF_HUB_DISABLE_TELEMETRY": "1"}
         log = disk.locate_state_folder() / "eval.log"

@@ -33,7 +33,7 @@ class CellResult:
         found = (_compute_figures(timings, self.cell)[figure] for timings in self.rounds)
         return [value for value in found if value is not None]
 
-    def mean_tokens(self, kind: str) -> float:
+    def average_tokens(self, kind: str) -> float:
         return statistics.fmean(getattr(timing, kind) for timings in self.rounds for timing in timings)
 
     @property
@@ -42,7 +42,7 @@ class CellResult:
         rates = self.values("output_tok_s")
         if not rates or self.draft_acceptance:
             return False
-        tokens = self.cell.streams * self.cell.turns * self.mean_tokens("output_tokens")
+        tokens = self.cell.streams * self.cell.turns * self.average_tokens("output_tokens")
         lost, seconds = 1 - min(rates) / max(rates), tokens / min(rates)
         return lost > _UNSTEADY_SHARE and lost * seconds > _UNSTEADY_SECONDS
 
@@ -54,7 +54,7 @@ class CellResult:
         alone = row["decode_tok_s"] if self.cell.streams == 1 else None
         row |= {"ceiling_share": alone / ceiling if alone and ceiling else None}
         row |= {"draft_acceptance": self.draft_acceptance}
-        row |= {f"counted_{kind}": self.mean_tokens(kind) for kind in ("prompt_tokens", "output_tokens")}
+        row |= {f"counted_{kind}": self.average_tokens(kind) for kind in ("prompt_tokens", "output_tokens")}
         if self.cell.workload:
             waits = self.values("later_ttft_s")
             row |= {"later_ttft_s": statistics.fmean(waits) if waits else None, "copied_share": self.copied_share}
@@ -69,7 +69,7 @@ def sweep_cells(
     The `seed` decides a workload's texts, so a server must not be measured twice with the same.
     """
     writer = prompts.calibrate_writer(endpoint, sweep.corpus)
-    context, pool = endpoint.context(), pool or endpoint.metrics().pool_tokens
+    context, pool = endpoint.fetch_context(), pool or endpoint.fetch_metrics().pool_tokens
     deck = traffic.Deck(sweep.corpus, seed)
     for cell in sweep.cells:
         if context and cell.length > context:
@@ -102,12 +102,12 @@ def _measure_cell(writer: prompts.Writer, cell: Cell, sweep: Sweep, deck: traffi
 
 
 def measure_rounds(endpoint: Endpoint, cell: Cell, rounds: Sequence[Sequence[Session]]) -> CellResult:
-    before, began, spent = endpoint.metrics(), time.perf_counter(), time.process_time()
+    before, began, spent = endpoint.fetch_metrics(), time.perf_counter(), time.process_time()
     timings = tuple(send_at_once(endpoint, sessions) for sessions in rounds)
     client_load = (time.process_time() - spent) / (time.perf_counter() - began)
     asked = (turn.text for sessions in rounds for session in sessions for turn in session.turns)
     copied = traffic.measure_copied_share(zip(asked, (t.answer for each in timings for t in each), strict=True))
-    return CellResult(cell, timings, endpoint.metrics().measure_acceptance(before), client_load, copied)
+    return CellResult(cell, timings, endpoint.fetch_metrics().measure_acceptance(before), client_load, copied)
 
 
 def send_at_once(endpoint: Endpoint, sessions: Sequence[Session]) -> tuple[Timing, ...]:
@@ -160,7 +160,7 @@ def _compute_figures(timings: Sequence[Timing], cell: Cell) -> dict[str, float |
 
 
 def find_doubts(result: CellResult) -> Iterator[Finding]:
-    cell, written = result.cell, result.mean_tokens("output_tokens")
+    cell, written = result.cell, result.average_tokens("output_tokens")
     if written < (0.5 if cell.workload == "batch" else 0.9) * cell.output_tokens:
         message = f"With {cell}, the answers ended after {written:.0f} tokens: the server does not honour ignore_eos."
         yield Finding("warning", "short-answers", message, "Compare it only with answers of a like length.")

@@ -28,7 +28,7 @@ class Writer:
     overhead: int  # tokens of the chat template and the request
     density: float  # tokens a character
 
-    def passage(self, tokens: int, seed: object) -> str:
+    def write_passage(self, tokens: int, seed: object) -> str:
         """The same for the same seed, but for a random opening that keeps it out of the prefix cache."""
         text = load_corpus(self.corpus)
         start = text.find("\n", random.Random(str(seed)).randrange(len(text))) + 1
@@ -39,14 +39,14 @@ class Writer:
         """The text's first tokens, and always its opening line."""
         characters, least = round(tokens / self.density), text.find("\n") + 2
         for _ in range(_CUTS):
-            counted = self.endpoint.count(text[: max(characters, least)])
+            counted = self.endpoint.count_tokens(text[: max(characters, least)])
             if not counted or 0 <= tokens - counted <= tokens // 200:
                 break
             characters = characters * tokens // counted
         return text[: max(characters, least)]
 
-    def prompt(self, tokens: int, seed: object) -> str:
-        return self.passage(max(tokens - self.overhead, 1), seed) + _choose_request(self.endpoint, self.corpus)
+    def write_prompt(self, tokens: int, seed: object) -> str:
+        return self.write_passage(max(tokens - self.overhead, 1), seed) + _choose_request(self.endpoint, self.corpus)
 
 
 def calibrate_writer(endpoint: Endpoint, corpus: str) -> Writer:

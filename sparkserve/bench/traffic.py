@@ -82,9 +82,9 @@ def write_rounds(writer: prompts.Writer, cell: Cell, first: int, deck: "Deck") -
 
 def _write_passages(writer: prompts.Writer, cell: Cell, number: int) -> Iterator[list[Session]]:
     streams = range(cell.streams)
-    prefixes = [writer.passage(cell.depth, ("depth", stream)) + "\n\n" if cell.depth else "" for stream in streams]
+    prefixes = [writer.write_passage(cell.depth, ("depth", each)) + "\n\n" if cell.depth else "" for each in streams]
     while True:
-        texts = [writer.prompt(cell.prompt_tokens, (number, stream)) for stream in streams]
+        texts = [writer.write_prompt(cell.prompt_tokens, (number, stream)) for stream in streams]
         yield [Session(each, (Turn(text, cell.output_tokens),)) for each, text in zip(prefixes, texts, strict=True)]
         number += 1
 

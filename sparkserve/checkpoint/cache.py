@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sparkserve.checkpoint import files, headers
 from sparkserve.checkpoint.reference import Repo, is_commit
-from sparkserve.core.checkpoint import File, Snapshot, repo_of
+from sparkserve.core.checkpoint import File, Snapshot, name_repo
 from sparkserve.core.errors import InputError
 
 
@@ -36,7 +36,7 @@ def locate_snapshot(repo: str, commit: str) -> Path:
 
 
 def list_repos() -> list[str]:
-    return sorted(repo_of(path.name) for path in locate_root().glob("models--*"))
+    return sorted(name_repo(path.name) for path in locate_root().glob("models--*"))
 
 
 def list_commits(repo: str) -> list[str]:

@@ -11,7 +11,7 @@ from sparkserve import disk
 from sparkserve.checkpoint import edits
 from sparkserve.checkpoint.reference import explain_gguf
 from sparkserve.core.checkpoint import File, Snapshot
-from sparkserve.core.errors import InputError
+from sparkserve.core.errors import InputError, explain_unreadable
 from sparkserve.core.finding import Finding
 from sparkserve.core.units import MIB
 
@@ -92,7 +92,7 @@ def list_folder(folder: Path) -> dict[str, File]:
         paths = [path for path in (*folder.glob("*"), *folder.glob("[!.]*/*")) if path.is_file()]
         return {path.relative_to(folder).as_posix(): File(path.stat().st_size) for path in paths}
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from None
+        raise explain_unreadable(error.filename, error) from None
 
 
 def read_folder(folder: Path) -> Snapshot:
@@ -189,7 +189,7 @@ def read(snapshot: Snapshot, name: str, start: int, count: int) -> bytes:
             file.seek(start)
             return file.read(count)
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from None
+        raise explain_unreadable(error.filename, error) from None
 
 
 def read_text(snapshot: Snapshot, name: str) -> str | None:
@@ -216,7 +216,7 @@ def read_json(snapshot: Snapshot, name: str) -> dict[str, Any]:
 
 
 def explain_damage(snapshot: Snapshot, name: str, fault: str) -> InputError:
-    pull = f"sparkserve pull {snapshot.repo}@{snapshot.commit}"
+    pull = f"sparkserve pull {snapshot.exact_name}"
     if snapshot.repo and name not in snapshot.files and snapshot.folder.is_dir():
         fix = f"Run: {pull}"
     elif name in snapshot.files and is_edited(snapshot, name):

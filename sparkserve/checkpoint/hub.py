@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from sparkserve.checkpoint import outages
 from sparkserve.checkpoint.outages import Busy, Unreachable
 from sparkserve.checkpoint.reference import Repo, is_commit
+from sparkserve.core import background
 from sparkserve.core.checkpoint import File, Snapshot
 from sparkserve.core.errors import InputError
 
@@ -173,22 +174,15 @@ def _fetch_json(repo: Repo, path: str, kind: type[T], patience: float | None = N
 def _get_url(url: str, patience: float) -> Any:
     """Give up quickly on a dead network. Socket timeouts do not cover name look-ups, and apply per address."""
     connected = threading.Event()
-    outcome: Future[Any] = Future()
 
     def trace(event: str, _: object) -> None:
         if event.endswith(("connect_tcp.complete", "send_request_headers.started")):
             connected.set()
 
-    def request() -> None:
-        try:
-            options = {"headers": _build_headers(), "timeout": patience, "extensions": {"trace": trace}}
-            outcome.set_result(get_session().get(url, follow_redirects=True, **options))  # type: ignore[arg-type]
-        except Exception as error:
-            outcome.set_exception(error)
-        connected.set()
-
-    get_session()  # its first call loads certificates, which is no time spent on the network
-    threading.Thread(target=request, daemon=True).start()
+    session = get_session()  # its first call loads certificates, which is no time spent on the network
+    options: dict[str, Any] = {"headers": _build_headers(), "timeout": patience, "extensions": {"trace": trace}}
+    outcome = background.start_call(lambda: session.get(url, follow_redirects=True, **options))
+    outcome.add_done_callback(lambda _: connected.set())
     if not connected.wait(patience if "SPARKSERVE_HUB_TIMEOUT" in os.environ else min(patience, _CONNECT_SECONDS)):
         raise _http.ConnectError("no connection")
     return outcome.result()

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def complete_model(_context: object, _parameter: object, typed: str) -> list[CompletionItem]:
     """The names in sparkserve.toml and the repos in the cache; failing those, folders."""
     from sparkserve.checkpoint import cache
-    from sparkserve.core.checkpoint import repo_of
+    from sparkserve.core.checkpoint import name_repo
     from sparkserve.store import config
 
     names: list[str] = []
@@ -24,7 +24,7 @@ def complete_model(_context: object, _parameter: object, typed: str) -> list[Com
         found = config.load()
         names += (name for key in found.models for name in (key, *found.list_names(key)))
     with contextlib.suppress(OSError):
-        names += sorted(repo_of(path.name) for path in cache.locate_root().glob("models--*"))
+        names += sorted(name_repo(path.name) for path in cache.locate_root().glob("models--*"))
     return _offer_names(names, typed, otherwise="dir")
 
 

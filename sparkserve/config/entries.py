@@ -27,9 +27,13 @@ def list_names() -> list[str]:
 def choose_names(named: Sequence[str]) -> Sequence[str]:
     """A command that is given no MODEL takes every entry."""
     if not (names := named or list_names()):
-        message = f"No model was named, and there is none in {config.locate_file()}."
-        raise InputError(message, "Name one, or add one with: sparkserve add MODEL", code="no-models")
+        raise explain_no_models()
     return names
+
+
+def explain_no_models() -> InputError:
+    message = f"No model was named, and there is none in {config.locate_file()}."
+    return InputError(message, "Name one, or add one with: sparkserve add MODEL", code="no-models")
 
 
 def resolve_model(model: str, values: Mapping[str, Any]) -> tuple[str, Options]:

@@ -10,7 +10,7 @@ from sparkserve.core.task import Task
 from sparkserve.core.units import ceil_div
 
 
-def repo_of(folder_name: str) -> str:
+def name_repo(folder_name: str) -> str:
     """The repo that a folder of the Hub cache holds."""
     return folder_name.removeprefix("models--").replace("--", "/")
 
@@ -33,7 +33,7 @@ class Snapshot:
     @property
     def name(self) -> str:
         """A snapshot of the Hub cache goes by its repo, even when it was given as a folder."""
-        cached = self.repo_folder and repo_of(self.repo_folder.name)
+        cached = self.repo_folder and name_repo(self.repo_folder.name)
         return self.repo or cached or self.folder.name
 
     @property
@@ -41,6 +41,11 @@ class Snapshot:
         """Of a snapshot in the Hub cache."""
         top = self.folder.parent.parent
         return top if self.folder.parent.name == "snapshots" and top.name.startswith("models--") else None
+
+    @property
+    def exact_name(self) -> str:
+        """What to type for these very files."""
+        return f"{self.repo}@{self.commit}" if self.repo else str(self.folder)
 
     @property
     def label(self) -> str:
@@ -56,6 +61,11 @@ class Tensors:
     shape: tuple[int, ...]
     count: int
     bytes: int
+
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether each element is one weight, so that the shape is the layer's own."""
+        return self.dtype in ("BF16", "F16", "F32", "F8_E4M3")
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def url_for(host: str, port: int | str) -> str:
+def format_url(host: str, port: int | str) -> str:
     """Where a client on the same machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": LOOPBACK, "": LOOPBACK, "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -41,6 +41,10 @@ def explain_os_error(error: OSError) -> SparkserveError:
     return SparkserveError(f"{error.strerror or error}{place}.", fix, code="system")
 
 
+def explain_unreadable(path: object, error: OSError) -> InputError:
+    return InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.")
+
+
 def closest(word: str, known: Iterable[str]) -> str | None:
     import difflib
 

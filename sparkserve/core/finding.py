@@ -23,7 +23,7 @@ class Finding:
         return {"level": self.level, "code": self.code, "message": self.message, "fix": fix}
 
 
-def by_weight(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+def sort_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """The gravest first, each message once."""
     unique = {finding.message: finding for finding in findings}
     return tuple(sorted(unique.values(), key=lambda f: (("error", "warning", "note").index(f.level), not f.tight)))

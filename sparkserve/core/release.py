@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sparkserve.core.errors import InputError
+from sparkserve.core.finding import Level
 from sparkserve.core.table import Table
 
 Version = tuple[int, ...]
 
 
-def base_version(text: str) -> Version:
+def parse_version(text: str) -> Version:
     """The release that a build belongs to: 0.20.2rc1.dev53 counts as 0.20.2."""
     match = re.match(r"v?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?", text.strip())
     if not match:
@@ -21,7 +22,7 @@ def base_version(text: str) -> Version:
 
 def is_source_build(text: str) -> bool:
     """Builds from a checkout without tags call themselves 0.1.dev or 0.0.0, whatever they hold."""
-    return base_version(text) == (0, 0, 0) or bool(re.match(r"0\.1\.dev", text))
+    return parse_version(text) == (0, 0, 0) or bool(re.match(r"0\.1\.dev", text))
 
 
 def label_build(version: str, *, cpu: bool) -> str:
@@ -52,6 +53,11 @@ class Release:
     packages: frozenset[str] = field(default=frozenset(), repr=False)
     install: Install | None = None
     assumed: bool = False  # it is in an image that is not here, whose tag does not give it
+
+    @property
+    def refusal_level(self) -> Level:
+        """Only a release's own table is sure enough to refuse a plan."""
+        return "error" if self.exact else "warning"
 
     @property
     def guessed(self) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkserve.core.errors import InputError
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.emit import installed_units, serve_command, systemd, targets, writing
 from sparkserve.emit.job import Job
@@ -66,7 +66,7 @@ def emit_models(name: str, model_names: Sequence[str], values: Mapping[str, Any]
     steps = systemd.list_next_steps(job, [each.path.name for each in written if each.backup]) if how.install else []
     # `prune` spares what these name. Printed text is followed too, where the shell sends it to a file.
     ledger.note_files("emitted", [each.path for each in written] or [Path("/dev/stdout")])
-    findings = by_weight([*planned.findings, *lineup.gather_findings(models), *notes])
+    findings = sort_findings([*planned.findings, *lineup.gather_findings(models), *notes])
     return Emission(name, [*models, *planned.misfits], texts, written, steps, findings, planned.exit_code)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkserve.checkpoint import cache
-from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, is_loopback, url_for
+from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, format_url, is_loopback
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
@@ -55,7 +55,7 @@ def _describe_gateway(names: Sequence[str], values: Mapping[str, Any], port: int
     ]
     # Any relative path in the command starts from this folder.
     argv = ("/usr/bin/env", "-C", str(Path.cwd()), *locate_program(), "serve", *names, *words)
-    url = url_for(options.host or LOOPBACK, options.port or port)
+    url = format_url(options.host or LOOPBACK, options.port or port)
     env = {"HF_HUB_CACHE": str(cache.locate_root())}
     if (path := config.locate_file()).exists():  # so that another one cannot come to lie nearer
         env[config_search.VARIABLE] = str(path)

@@ -87,7 +87,7 @@ def find_remaining_steps(planned: PlannedModel, made: Server, host: str, *, guar
     plan, facts = planned.plan, planned.plan.facts
     for snapshot in plan.snapshots:
         if not guard and files.list_missing(snapshot):
-            fix = f"Before the first start, run: sparkserve pull {snapshot.repo}@{snapshot.commit}"
+            fix = f"Before the first start, run: sparkserve pull {snapshot.exact_name}"
             yield Finding("warning", "not-downloaded", f"{snapshot.label} is not downloaded yet.", fix)
     if not facts.release.install:
         fix = f"Put it on PATH, or run: {facts.install_command}"
@@ -146,7 +146,7 @@ def _insert_variables(argv: Sequence[str], secrets: _Secrets) -> tuple[str, ...]
 
 def _explain_plan(plan: Plan, image: str | None) -> Iterator[str]:
     facts, memory, snapshot = plan.facts, plan.memory, plan.facts.checkpoint.snapshot
-    model = f"{snapshot.repo}@{snapshot.commit}" if snapshot.repo else snapshot.name
+    model = snapshot.exact_name if snapshot.repo else snapshot.name
     release = images.read_tagged_version(image or "") or facts.release.version
     yield f"{model} on {facts.machine.name} with {facts.engine.title} {release}"
     held = f"{memory.max_concurrency:.1f} requests of {plan.effective.context:,} tokens"

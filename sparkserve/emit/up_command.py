@@ -69,4 +69,4 @@ def spell_option(name: str, value: object) -> list[str]:
 
 
 def _name_snapshot(snapshot: Snapshot) -> str:
-    return f"{snapshot.repo}@{snapshot.commit}" if snapshot.repo else str(snapshot.folder)
+    return snapshot.exact_name

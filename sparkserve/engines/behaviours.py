@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from sparkserve.core.release import Release, base_version
+from sparkserve.core.release import Release, parse_version
 
 
 class Behaviour(Struct, frozen=True):
@@ -22,7 +22,7 @@ class Behaviour(Struct, frozen=True):
 
     def holds(self, release: Release) -> bool:
         shown = release.table.behaviours
-        return release.base >= base_version(self.since) if shown is None else self.name in shown
+        return release.base >= parse_version(self.since) if shown is None else self.name in shown
 
 
 def read_behaviours(package: Path, known: Iterable[Behaviour]) -> tuple[str, ...] | None:

@@ -135,7 +135,7 @@ class Dialect:
         return secrets.conceal(start, arguments, env, self.secret_flags)
 
 
-def python_module(words: Sequence[str]) -> tuple[str, int] | None:
+def find_python_module(words: Sequence[str]) -> tuple[str, int] | None:
     """The module of a `python [options] -m MODULE` command, and how many words that takes."""
     if not words or not re.fullmatch(r"python[\d.]*", words[0].rpartition("/")[2]) or "-m" not in words[:-1]:
         return None

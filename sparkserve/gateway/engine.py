@@ -11,6 +11,7 @@ from typing import Literal, TypeVar
 
 import aiohttp
 
+from sparkserve.core import background
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
 from sparkserve.core.sleep import Call
@@ -18,7 +19,7 @@ from sparkserve.engines import public_api, routes
 from sparkserve.resolve import memory_shares, origins, plans
 from sparkserve.resolve.seating import sleep_levels
 from sparkserve.resolve.seating.seats import Seat, find_sleep_method
-from sparkserve.runtime import api_key, background, exit_errors
+from sparkserve.runtime import api_key, exit_errors
 from sparkserve.startup import wake_check
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers

@@ -14,7 +14,7 @@ import aiohttp
 import uvicorn
 
 from sparkserve import __version__
-from sparkserve.core.command import LOOPBACK, is_loopback, url_for
+from sparkserve.core.command import LOOPBACK, format_url, is_loopback
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
 from sparkserve.core.finding import Finding
@@ -79,7 +79,7 @@ class Gateway:
             self.record = ServerRecord(
                 name=NAME,
                 served_name="",
-                url=url_for(host, port),
+                url=format_url(host, port),
                 port=port,
                 model="",
                 engine="sparkserve",

@@ -16,7 +16,7 @@ from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import AS_IT_IS, Conditions, PlannedModel
-from sparkserve.core.release import Install, base_version
+from sparkserve.core.release import Install, parse_version
 from sparkserve.engines import registry
 from sparkserve.engines.installed import install, releases
 from sparkserve.pinning import selection
@@ -68,11 +68,11 @@ def prepare_upgrade(
     if undo and not (version := pin.previous if pin else None):
         message = f"The pin of {engine.title} has not been moved, so there is nothing to undo."
         raise InputError(message, f"Name a release: sparkserve engine upgrade {engine.name}==VERSION", code="no-undo")
-    newest = max([*here, releases.find_newest(engine)], key=base_version)
+    newest = max([*here, releases.find_newest(engine)], key=parse_version)
     new = pinned_engines.name_release(install.check_version(engine, version or newest))
 
     def is_stay(release: str) -> bool:
-        return old is not None and (release == old if version else base_version(release) <= base_version(old))
+        return old is not None and (release == old if version else parse_version(release) <= parse_version(old))
 
     if not is_stay(new) and new not in here and machine.detected:
         new = _install_release(engine, version, machine, say)

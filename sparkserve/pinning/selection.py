@@ -8,12 +8,12 @@ from sparkserve.catalog import profiles
 from sparkserve.checkpoint import reference
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.config import entries
-from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.settings import Given
 from sparkserve.resolve import drafts, known_drafts
-from sparkserve.store import config, pins
+from sparkserve.store import pins
 
 T = TypeVar("T")
 Role = str  # "model", "draft", "known draft" or "adapter NAME"
@@ -104,6 +104,5 @@ def select_models(names: Sequence[str], values: Mapping[str, Any], pinned: Itera
     needed |= {key for subject in others for key in subject.keys - {subject.name}}
     found += [subject for subject in others if subject.name not in needed]
     if not found:
-        message = f"No model was named, and there is none in {config.locate_file()}."
-        raise InputError(message, "Name one, or add one with: sparkserve add MODEL", code="no-models")
+        raise entries.explain_no_models()
     return found

@@ -250,10 +250,10 @@ def _plan_at_commits(subject: SelectedModel, moves: Mapping[str, Resolved]) -> P
     moved = {role: moves[pins.make_key(repo)] for role, repo in subject.repos.items() if pins.make_key(repo) in moves}
     options, rulebook = subject.options, profiles.load_rulebook()
     if draft := moved.get("draft"):
-        options = replace(options, draft=f"{draft.repo}@{draft.commit}")
+        options = replace(options, draft=draft.exact_name)
     for name in options.lora:
         if new := moved.get(f"adapter {name}"):
-            options = replace(options, lora={**options.lora, name: f"{new.repo}@{new.commit}"})
+            options = replace(options, lora={**options.lora, name: new.exact_name})
     snapshot = moved.get("model") or pinned.find_snapshot(subject.model, options)
     checkpoint = read.read_checkpoint(snapshot, rulebook.config_defaults)
     return plans.plan_checkpoint(checkpoint, options, IDLE, machines.describe_machine(options, IDLE), rulebook)

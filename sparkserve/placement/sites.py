@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sparkserve import disk
-from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, Command, Site, url_for
+from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, Command, Site, format_url
 from sparkserve.core.errors import InputError
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
@@ -48,7 +48,7 @@ def build_rank_commands(model: PlannedModel) -> list[Command]:
 
 
 def build_url(plan: Plan, site: Site) -> str:
-    plain = url_for(site.host, site.port)
+    plain = format_url(site.host, site.port)
     return plain.replace("http", "https", 1) if plan.given.value(plan.flags.certificate) else plain
 
 

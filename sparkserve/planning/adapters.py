@@ -15,7 +15,6 @@ _SOURCE = "adapter_config.json"
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers?|blocks|h)\.(\d{1,9})\.(.+)")
 _IN_TOWER = re.compile(r"vis(ion|ual)|audio|(^|\.)(encoder|mtp)\.layers")
 _READS_HIDDEN = re.compile(r"self_attn\.[qkv]_proj$|mlp\.(gate|up)_proj$")
-_UNPACKED = ("BF16", "F16", "F32", "F8_E4M3")
 _BUILD_SUFFIX = re.compile(
     r"([-_.](unsloth|bnb|\dbit|(nv|mx)?fp\d+|bf16|int\d|awq|gptq|w\d+a\d+|dynamic|quantized|hf))+$"
 )
@@ -76,7 +75,7 @@ def _check_base(adapter: Adapter, checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def _list_misfits(adapter: Adapter, checkpoint: Checkpoint) -> Iterator[str]:
     shape = checkpoint.shape
-    unpacked = (each for each in checkpoint.tensors if each.dtype in _UNPACKED and len(each.shape) == 2)
+    unpacked = (each for each in checkpoint.tensors if each.is_unpacked and len(each.shape) == 2)
     own = {_locate_in_layer(each.name.removesuffix(".weight")): each.shape for each in unpacked}
     for module, (rows, columns) in adapter.matrices.items():
         if not (place := _locate_in_layer(module)):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sparkserve.core.checkpoint import Checkpoint
-from sparkserve.core.finding import Finding, Level
+from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Facts
 from sparkserve.core.settings import Given, Settings
 from sparkserve.core.units import plural
@@ -65,7 +65,7 @@ def _check_model(facts: Facts, settings: Settings) -> Iterator[Finding]:
         or ("AutoConfig" in checkpoint.own_code and not config_known)
         or (bool(checkpoint.own_code) and not native and not config_known)
     )
-    level: Level = "error" if facts.release.exact else "warning"
+    level = facts.release.refusal_level
     if needs_code and not settings.trust_remote_code:
         message = f"{checkpoint.name} needs remote code: {facts.engine_label} cannot load it without the model's own."
         fix = "Read its .py files. If you trust them to run on this machine, add --trust-remote-code."
@@ -126,7 +126,7 @@ def _check_draft(facts: Facts, given: Given, settings: Settings) -> Iterator[Fin
         fix = "Use the method dspark, which a plan chooses where it fits, or turn speculation off."
         yield Finding("error", "draft-method", message, fix, change=change)
     if method and not given.settings.speculation and not is_known_draft(facts, method):
-        level: Level = "error" if facts.release.exact else "warning"
+        level = facts.release.refusal_level
         yield Finding(level, "no-such-draft", f"{facts.engine_label} has no {method} speculation.", "Use --draft off.")
     if method == "draft_model" and not settings.draft_model:
         yield Finding("error", "bad-value", "The speculative config names no method and no model.", "Add a method.")

@@ -10,7 +10,6 @@ from sparkserve.core.settings import Settings
 
 # The engines add one of these to the architecture that a draft's config names, unless it is there already.
 _CLASS_MARKS = {"eagle": "Eagle", "eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark"}
-_UNPACKED = ("BF16", "F16", "F32", "F8_E4M3")
 
 
 def check_separate_draft(facts: Facts, settings: Settings) -> Iterator[Finding]:
@@ -33,7 +32,7 @@ def check_separate_draft(facts: Facts, settings: Settings) -> Iterator[Finding]:
     if _needs_own_code(facts, draft) and not settings.trust_remote_code:
         message = f"{facts.engine_label} cannot read the config of {draft.name} without running the draft's own code."
         fix = "Read its .py files. If you trust them to run on this machine, add --trust-remote-code."
-        yield Finding("error" if facts.release.exact else "warning", "remote-code", message, fix)
+        yield Finding(facts.release.refusal_level, "remote-code", message, fix)
 
 
 def describe_mismatch(draft: Checkpoint, target: Checkpoint) -> str | None:
@@ -58,7 +57,7 @@ def describe_mismatch(draft: Checkpoint, target: Checkpoint) -> str | None:
 def _measure_input(draft: Checkpoint) -> int | None:
     """The width of the layer that joins the hidden states of the target."""
     joining = (each for each in draft.tensors if each.name.removeprefix("model.") == "fc.weight")
-    return next((each.shape[-1] for each in joining if each.shape and each.dtype in _UNPACKED), None)
+    return next((each.shape[-1] for each in joining if each.shape and each.is_unpacked), None)
 
 
 def _is_registered(facts: Facts, draft: Checkpoint) -> bool:

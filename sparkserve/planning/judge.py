@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.plan import Facts, Plan
 from sparkserve.core.settings import Given, Settings
 from sparkserve.core.units import GIB
@@ -33,7 +33,7 @@ def judge_settings(facts: Facts, given: Given, settings: Settings, env: Mapping[
         *engine.objections(facts, effective, memory),
         *fit.check_fit(facts, given, effective, memory, planned),
     ]
-    return Plan(facts, given, settings, env, effective, memory, by_weight(findings))
+    return Plan(facts, given, settings, env, effective, memory, sort_findings(findings))
 
 
 def _find_impossible_values(facts: Facts, settings: Settings) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.machine import VISIBLE
 from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.units import GIB, plural, size
@@ -19,7 +19,7 @@ def make_plan(facts: Facts, request: Request) -> Plan:
     if not policy.fits(made):
         fix = _advise_what_would_fit(facts, request, made)
         findings = [replace(finding, fix=fix) if finding.code in fit.CODES else finding for finding in findings]
-    return replace(made, findings=by_weight(findings))
+    return replace(made, findings=sort_findings(findings))
 
 
 def plan_without_advice(facts: Facts, request: Request) -> Plan:

@@ -12,7 +12,7 @@ from sparkserve.core import draft_config
 from sparkserve.core.engine import Engine, list_names
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Decision, Facts
-from sparkserve.core.release import base_version
+from sparkserve.core.release import parse_version
 from sparkserve.core.rules import Rule
 from sparkserve.core.settings import DRAFT_SETTINGS, SETTING_NAMES, Given, Settings
 from sparkserve.core.table import Table
@@ -222,6 +222,6 @@ def _matches(wanted: Any, actual: Any) -> bool:
     if isinstance(actual, str):
         return actual.startswith(wanted[:-1]) if wanted.endswith("*") else wanted == actual
     tests = [_COMPARISON.fullmatch(part) for part in wanted.split(",")]
-    parse: Callable[[str], Any] = base_version if isinstance(actual, tuple) else float
+    parse: Callable[[str], Any] = parse_version if isinstance(actual, tuple) else float
     comparable = isinstance(actual, tuple | int | float)
     return comparable and all(test and _OPERATORS[test[1]](actual, parse(test[2])) for test in tests)

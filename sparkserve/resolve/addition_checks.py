@@ -16,7 +16,7 @@ from sparkserve.config import entries
 from sparkserve.config.additions import Addition
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import SparkserveError, closest
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.options import DRAFT_METHODS, Options
 from sparkserve.core.settings import Argument, Given
 from sparkserve.core.table import Table
@@ -34,7 +34,7 @@ def check_addition(addition: Addition) -> tuple[Finding, ...]:
     typed = {key: new for key, (_, new) in addition.changes.items() if new not in (None, copied.get(key))}
     old_words = {*addition.old_table.get("args", ()), *copied.get("args", ())}
     flags = _check_flags(addition) if {*typed.get("args", ())} - old_words else {}
-    return by_weight(
+    return sort_findings(
         [
             *_check_names(typed, addition.before),
             *(fault for word, fault in flags.items() if word not in old_words),

@@ -16,7 +16,7 @@ from sparkserve.core import secrets
 from sparkserve.core.command import Command
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import DECLARATIONS, Options
 from sparkserve.core.plan import VERDICTS, Facts, Plan
@@ -109,7 +109,7 @@ def _add_findings(server: Checked, findings: Sequence[Finding], file: reading.La
         {**command.secret_env, **hidden},
         command.secret_words | {value for value in values if secrets.holds_secret(value, known)},
     )
-    typed = replace(server.typed, findings=by_weight(map(file.redact_finding, [*server.typed.findings, *findings])))
+    typed = replace(server.typed, findings=sort_findings(map(file.redact_finding, [*server.typed.findings, *findings])))
     return replace(server, typed=typed, command=command)
 
 
@@ -132,7 +132,7 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
     notes += _check_habits(launch, given, model, facts.checkpoint.snapshot.commit)
     notes += _check_files(launch)
     result = review_command(facts, given)
-    typed = replace(result.typed, findings=by_weight([*result.typed.findings, *notes]))
+    typed = replace(result.typed, findings=sort_findings([*result.typed.findings, *notes]))
     corrected = result.corrected.given
     command = engine.conceal([*map(unknowns.show, found.launcher)], corrected.arguments, corrected.env)
     return Checked(typed, result.corrected, command, is_mended=any(r.kind == "damage" for r in launch.call.remarks))

@@ -6,7 +6,7 @@ from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
-from sparkserve.core.release import Install, Release, base_version, label_build
+from sparkserve.core.release import Install, Release, label_build, parse_version
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find, images, releases
 
@@ -36,7 +36,7 @@ def list_choices(options: Options, machine: Machine) -> list[Choice]:
 def find_first_release(engine: Engine, release: Release, architecture: str) -> str | None:
     if architecture in release.table.architectures:
         return None
-    later = (version for version in releases.list_versions(engine) if base_version(version) > release.base)
+    later = (version for version in releases.list_versions(engine) if parse_version(version) > release.base)
     return next((v for v in later if architecture in releases.load_table(engine, v).architectures), None)
 
 
@@ -54,7 +54,7 @@ def list_suitable(engine: Engine, machine: Machine) -> list[Install]:
 
 def _find_version(engine: Engine, version: str, machine: Machine) -> Release:
     for install in list_suitable(engine, machine):
-        if base_version(install.version) == base_version(version):
+        if parse_version(install.version) == parse_version(version):
             return releases.describe_install(engine, install)
     return _describe_named(engine, version)
 
@@ -62,7 +62,7 @@ def _find_version(engine: Engine, version: str, machine: Machine) -> Release:
 def _find_in_image(engines: list[Engine], image: str, version: str | None) -> Choice:
     if tagged := images.read_tagged_version(image):
         engines = [engine for engine in engines if engine.name in image.rpartition("/")[2]]
-        if version and base_version(version) != base_version(tagged):
+        if version and parse_version(version) != parse_version(tagged):
             raise InputError(f"{image} holds release {tagged}, not {version}.", "Leave out --engine-version.")
     for engine in sorted(engines, key=lambda engine: engine.name not in image):
         if release := images.find_release(engine, image, version and version.removeprefix("v")):

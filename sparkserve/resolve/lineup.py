@@ -7,7 +7,7 @@ from typing import Any
 
 from sparkserve.config import entries
 from sparkserve.core.errors import InputError, SparkserveError
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Verdict, find_worst_verdict
 from sparkserve.core.planned import AS_IT_IS, Conditions, PlannedModel
@@ -132,7 +132,7 @@ def gather_findings(models: Sequence[PlannedModel]) -> tuple[Finding, ...]:
             return finding
         return replace(finding, message=f"{', '.join(names)}: {finding.message}")
 
-    return tuple(map(name_models, by_weight(finding for model in models for finding in model.plan.findings)))
+    return tuple(map(name_models, sort_findings(finding for model in models for finding in model.plan.findings)))
 
 
 def require_fit(models: Sequence[PlannedModel], *, force: bool) -> None:

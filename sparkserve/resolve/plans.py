@@ -10,7 +10,7 @@ from sparkserve.config import entries
 from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
 from sparkserve.core.plan import VERDICTS, Decision, Plan, Request
@@ -121,7 +121,7 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
     )
     faults += check_task(made, options.image)
     faults += check_adapters(made, given.value(made.flags.served_name) or options.name or checkpoint.name)
-    return replace(made, findings=by_weight([*made.findings, *faults, *notes]))
+    return replace(made, findings=sort_findings([*made.findings, *faults, *notes]))
 
 
 def _settle_task(checkpoint: Checkpoint, options: Options, given: Given) -> Checkpoint:

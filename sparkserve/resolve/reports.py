@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from sparkserve.core.command import Command
-from sparkserve.core.finding import SCHEMA, Finding, Level, by_weight
+from sparkserve.core.finding import SCHEMA, Finding, Level, sort_findings
 from sparkserve.core.plan import Decision, Plan, Verdict
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.task import Task
@@ -119,7 +119,7 @@ def list_cluster_findings(plan: Plan) -> tuple[Finding, ...]:
         f"On each node, set {', '.join(nodes.list_link_variables(plan))} for its own end of it."
     )
     fix = "Or have them found, and every node started: sparkserve up MODEL --hosts A,B"
-    return by_weight([*plan.findings, Finding("note", "per-node", message, fix)])
+    return sort_findings([*plan.findings, Finding("note", "per-node", message, fix)])
 
 
 def _list_fields(plan: Plan, command: Command) -> dict[str, Any]:

@@ -7,7 +7,7 @@ ordinary planner then plans each within its share, and its verdict is the one th
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import MIB, size
@@ -69,4 +69,4 @@ def _refuse_plan(plan: Plan, needs: dict[str, Need], room: int) -> Plan:
     )
     fix = "Leave one out, ask for less context or memory, or let them take turns: sparkserve serve"
     rest = [finding for finding in plan.findings if finding.code not in fit.CODES]
-    return replace(plan, findings=by_weight([Finding("error", fit.NOT_TOGETHER, message, fix), *rest]))
+    return replace(plan, findings=sort_findings([Finding("error", fit.NOT_TOGETHER, message, fix), *rest]))

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkserve.core.errors import InputError
+from sparkserve.core.errors import InputError, explain_unreadable
 from sparkserve.core.finding import Finding
 from sparkserve.engines import public_api, routes
 from sparkserve.runtime import api_key, endings
@@ -59,7 +59,7 @@ def diagnose_named(name: str | None) -> list[Cause]:
             return [*([hang] if hang else []), *diagnose_file(path)]
         return endings.diagnose_ended(path)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+        raise explain_unreadable(path, error) from None
 
 
 def _check_server(server: ServerRecord) -> CheckedServer:

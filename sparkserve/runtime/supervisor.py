@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from sparkserve import disk
+from sparkserve.core import background
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.planned import Node, PlannedModel
 from sparkserve.engines import log_lines
 from sparkserve.placement import nodes
-from sparkserve.runtime import background, endings, exit_errors, launch, log_reader, start_clock
+from sparkserve.runtime import endings, exit_errors, launch, log_reader, start_clock
 from sparkserve.runtime.cluster import ranks
 from sparkserve.runtime.keeper import leader, log_writer
 from sparkserve.runtime.keeper.messages import Ending, KeeperJob

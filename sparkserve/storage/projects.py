@@ -10,7 +10,7 @@ from sparkserve.checkpoint import cache
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import Options
-from sparkserve.core.release import base_version
+from sparkserve.core.release import parse_version
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find
 from sparkserve.pinning import selection
@@ -86,7 +86,7 @@ def _list_releases(options: Options) -> Iterator[tuple[str, str]]:
         with contextlib.suppress(InputError):
             for engine in (each for each in registry.load_engines().values() if named in ("", each.name)):
                 for install in find.list_installs(engine):
-                    if base_version(install.version) == base_version(options.engine_version):
+                    if parse_version(install.version) == parse_version(options.engine_version):
                         yield engine.name, pinned_engines.name_release(install.version)
         return
     pinned = pinned_engines.load_pins()

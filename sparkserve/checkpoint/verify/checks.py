@@ -9,7 +9,7 @@ from sparkserve.checkpoint import files, read
 from sparkserve.checkpoint.verify import export_faults, integrity, scales
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.events import Reporter, report_transfer
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 
 CheckName = Literal["structure", "hashes", "scales"]
 
@@ -21,7 +21,7 @@ class Verification:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return by_weight(finding for found in self.results.values() for finding in found)
+        return sort_findings(finding for found in self.results.values() for finding in found)
 
     @property
     def is_intact(self) -> bool:

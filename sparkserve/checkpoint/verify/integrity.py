@@ -32,7 +32,7 @@ def find_absences(snapshot: Snapshot) -> list[Finding]:
         return []
     others = f", and {plural(len(missing) - 1, 'other file')} also need fetching" if len(missing) > 1 else ""
     message = f"{missing[0]} of {snapshot.label} {files.describe_shortfall(snapshot, missing[0])}{others}."
-    return [Finding("error", "incomplete", message, f"Run: sparkserve pull {snapshot.repo}@{snapshot.commit}")]
+    return [Finding("error", "incomplete", message, f"Run: sparkserve pull {snapshot.exact_name}")]
 
 
 def survey_headers(snapshot: Snapshot) -> Survey:

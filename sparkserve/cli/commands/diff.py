@@ -6,7 +6,7 @@ from sparkserve.catalog import profiles
 from sparkserve.checkpoint import diff
 from sparkserve.cli import completion, output, parameters
 from sparkserve.cli.views.diff import encode_diff, format_diff
-from sparkserve.core.finding import by_weight
+from sparkserve.core.finding import sort_findings
 from sparkserve.resolve.snapshots import lookups
 
 
@@ -24,4 +24,6 @@ def command(old: str, new: str, **values: Any) -> None:
     found = diff.compare(
         lookups.find_as_typed(old, values), lookups.find_as_typed(new, values), profiles.load_rulebook().config_defaults
     )
-    output.print_result(encode_diff(found), format_diff(found), by_weight([*found.old.findings, *found.new.findings]))
+    output.print_result(
+        encode_diff(found), format_diff(found), sort_findings([*found.old.findings, *found.new.findings])
+    )

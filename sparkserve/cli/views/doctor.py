@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sparkserve.cli import output
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.runtime.doctor import HostCheck
 
 if TYPE_CHECKING:  # the machine's checks need no HTTP client
@@ -12,8 +12,8 @@ if TYPE_CHECKING:  # the machine's checks need no HTTP client
 
 
 def show_host_checks(checks: Sequence[HostCheck]) -> tuple[Finding, ...]:
-    states = {check.name: by_weight(check.findings)[0].level if check.findings else "ok" for check in checks}
-    findings = by_weight(finding for check in checks for finding in check.findings)
+    states = {check.name: sort_findings(check.findings)[0].level if check.findings else "ok" for check in checks}
+    findings = sort_findings(finding for check in checks for finding in check.findings)
     lines = [*output.format_table(("CHECK", "RESULT"), states.items()), *([""] if findings else [])]
     fields = {"checks": [{"name": name, "result": state} for name, state in states.items()]}
     output.print_result(fields, lines, findings)

@@ -8,7 +8,7 @@ from sparkserve.cli import output
 from sparkserve.cli.views.diff import encode_diff, summarize_diff
 from sparkserve.cli.views.plan import EXIT_CODES
 from sparkserve.cli.views.sections import Section, describe_error, show_sections
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.plan import find_worst_verdict
 from sparkserve.core.units import size
 from sparkserve.pinning.pull import Pulled
@@ -38,7 +38,9 @@ def show_pulls(outcomes: Sequence[Outcome[Pulled]]) -> int:
 
 def confirm_losses(updates: Sequence[Update]) -> bool:
     lines = dict.fromkeys(line for update in updates for line in _format_update(update))
-    output.print_progress(*lines, *output.format_findings(by_weight(loss for each in updates for loss in each.losses)))
+    output.print_progress(
+        *lines, *output.format_findings(sort_findings(loss for each in updates for loss in each.losses))
+    )
     return output.confirm(f"Move {', '.join(update.subject.name for update in updates)} all the same?")
 
 

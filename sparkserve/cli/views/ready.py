@@ -15,7 +15,7 @@ import click
 from sparkserve import disk
 from sparkserve.catalog import templates
 from sparkserve.cli import output
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.units import GIB, size
 from sparkserve.engines import examples
 from sparkserve.resolve import lineup, reports
@@ -32,7 +32,7 @@ def show_ready(
         models = [each.model for each in servers]
         fields = {"verdict": lineup.judge_lineup(models), "models": [_encode_server(each) for each in servers]}
         findings = (finding for each in servers for finding in (*each.model.plan.findings, *each.findings))
-        output.print_result(fields, [], by_weight([*left_out, *findings]))
+        output.print_result(fields, [], sort_findings([*left_out, *findings]))
     else:
         for each in servers:
             output.print_result(_encode_server(each), _format_server(each, detached))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparkserve.cli import output
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.plan import Verdict, find_worst_verdict
 from sparkserve.core.units import size
 from sparkserve.engines import routes
@@ -43,7 +43,7 @@ def _list_findings(seating: Seating) -> tuple[Finding, ...]:
         for name, seat in seating.seats.items()
         for each in seat.model.plan.findings
     ]
-    return by_weight([*faults, *own])
+    return sort_findings([*faults, *own])
 
 
 def _encode_seating(seating: Seating) -> dict[str, Any]:

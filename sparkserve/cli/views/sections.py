@@ -6,7 +6,7 @@ from typing import Any
 
 from sparkserve.cli import output
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,6 @@ def show_sections(models: Mapping[str, Section], whole: Section = _NOTHING) -> i
     output.print_result(
         {"models": [{"name": name, **section.fields} for name, section in models.items()], **whole.fields},
         [line for section in sections for line in section.lines],
-        by_weight(finding for section in sections for finding in section.findings),
+        sort_findings(finding for section in sections for finding in section.findings),
     )
     return min((section.exit_code for section in sections if section.exit_code), default=0)

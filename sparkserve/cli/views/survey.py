@@ -5,7 +5,7 @@ from typing import Any
 
 from sparkserve.cli import output
 from sparkserve.cli.views.plan_row import PLAN_COLUMNS, format_plan_cells
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.planned import PlannedModel
 from sparkserve.resolve import reports
 from sparkserve.resolve.survey import Row, judge_rows
@@ -13,7 +13,7 @@ from sparkserve.resolve.survey import Row, judge_rows
 
 def show_survey(rows: Sequence[Row], notes: Sequence[Finding] = (), **fields: object) -> None:
     """The text gives only each model's gravest finding, since `plan MODEL` has the rest."""
-    findings = by_weight(finding for row in rows for finding in row.findings)
+    findings = sort_findings(finding for row in rows for finding in row.findings)
     encoded = {"models": [*map(_encode_row, rows)], "findings": [finding.as_json() for finding in findings]}
     output.print_result({"verdict": judge_rows(rows), **fields, **encoded}, _format_survey(rows), notes)
 
@@ -36,8 +36,8 @@ def _format_survey(rows: Sequence[Row]) -> Iterator[str]:
             each.append("-" if row.downloads is None else f"{row.downloads:,}")
     yield from output.format_table(header, cells)
     yield ""
-    firsts = [finding for row in rows for finding in by_weight(row.findings)[:1] if finding.level != "note"]
-    yield from output.format_findings(by_weight(firsts))
+    firsts = [finding for row in rows for finding in sort_findings(row.findings)[:1] if finding.level != "note"]
+    yield from output.format_findings(sort_findings(firsts))
     yield "USERS is how many full contexts fit at once; TOK/S is for one stream. For the reasons: sparkserve plan MODEL"
 
 

@@ -61,49 +61,50 @@ def _note_withheld(offers: Offers) -> Iterator[Finding]:
 
 
 def _show_search(tuned: Tuned) -> None:
-    outcome = tuned.outcome
+    outcome, winner = tuned.outcome, tuned.outcome.winner
     baselines = {trial.start: trial for trial in outcome.trials if not trial.changes}
-    rows, trials = [], []
-    for trial in outcome.trials:
-        gain, margin = (
-            noise.measure_gain(trial.rates, baselines[trial.start].rates)
-            if trial.changes and trial.rates
-            else (None, None)
-        )
-        tie = gain is not None and noise.ties(trial.rates, baselines[trial.start].rates)
-        rows.append(
-            (
-                _label_trial(trial),
-                "" if gain is None else f"{gain:+.0%}{' (tie)' if tie else ''}",
-                _describe_result(trial),
-            )
-        )
-        rate = round(statistics.fmean(trial.rates), 4) if trial.rates else None
-        kept = {name: getattr(trial, name) for name in ("changes", "start", "outcome", "detail", "seconds")}
-        trials.append(
-            kept | {"output_tok_s": rate, "gain": gain, "noise": margin, "fidelity": _as_json(trial.fidelity)}
-        )
-    winner = outcome.winner
-    if winner:
-        verdict = f"Tuned for {winner.goal}: {_format_changes(winner.changes)} is {winner.gain:.0%} faster"
-        where = f" with --workload {tuned.workload}" if tuned.workload else ""
-        verdict += f" (noise {winner.noise:.0%}). plan, up and emit use it{where}."
-        verdict += f" It changes the answers: {winner.fidelity}." if winner.fidelity else ""
-    else:
-        verdict = "Nothing has proved faster than the baseline by more than the noise, so the plan stays as it is."
-    unconfirmed = (
-        f" {_format_changes(outcome.unconfirmed)} leads, and needs a second start." if outcome.unconfirmed else ""
-    )
-    fix = "Run it again to go on. The budget must be longer than one start with its measurement."
-    spent = Finding("note", "budget-spent", f"The budget ended the search.{unconfirmed}", fix)
-    fields = {"goal": tuned.goal, **tuned.cell.sizes, "finished": outcome.finished, "trials": trials}
+    pairs = [(trial, baselines[trial.start] if trial.changes and trial.rates else None) for trial in outcome.trials]
+    rows = [(_label_trial(trial), _format_gain(trial, baseline), _describe_result(trial)) for trial, baseline in pairs]
+    fields = {"goal": tuned.goal, **tuned.cell.sizes, "finished": outcome.finished}
+    fields["trials"] = [_encode_trial(trial, baseline) for trial, baseline in pairs]
     fields["winner"] = winner and {
         **{name: getattr(winner, name) for name in ("changes", "goal", "gain", "noise")},
         "fidelity": _as_json(winner.fidelity),
     }
     table = [*output.format_table(("TRIAL", "GAIN", "RESULT"), rows), ""] if rows else []
-    findings = [*([] if outcome.finished else [spent]), *_note_withheld(tuned.offers)]
-    output.print_result(fields, [*table, *_tabulate_costs(outcome.trials), verdict], findings)
+    findings = [*_note_spent_budget(tuned), *_note_withheld(tuned.offers)]
+    output.print_result(fields, [*table, *_tabulate_costs(outcome.trials), _describe_winner(tuned)], findings)
+
+
+def _format_gain(trial: Trial, baseline: Trial | None) -> str:
+    if not baseline:
+        return ""
+    gain, _ = noise.measure_gain(trial.rates, baseline.rates)
+    return f"{gain:+.0%}{' (tie)' if noise.ties(trial.rates, baseline.rates) else ''}"
+
+
+def _encode_trial(trial: Trial, baseline: Trial | None) -> dict[str, Any]:
+    gain, margin = noise.measure_gain(trial.rates, baseline.rates) if baseline else (None, None)
+    rate = round(statistics.fmean(trial.rates), 4) if trial.rates else None
+    kept = {name: getattr(trial, name) for name in ("changes", "start", "outcome", "detail", "seconds")}
+    return kept | {"output_tok_s": rate, "gain": gain, "noise": margin, "fidelity": _as_json(trial.fidelity)}
+
+
+def _describe_winner(tuned: Tuned) -> str:
+    if not (winner := tuned.outcome.winner):
+        return "Nothing has proved faster than the baseline by more than the noise, so the plan stays as it is."
+    gain = f"{_format_changes(winner.changes)} is {winner.gain:.0%} faster (noise {winner.noise:.0%})"
+    where = f" with --workload {tuned.workload}" if tuned.workload else ""
+    cost = f" It changes the answers: {winner.fidelity}." if winner.fidelity else ""
+    return f"Tuned for {winner.goal}: {gain}. plan, up and emit use it{where}.{cost}"
+
+
+def _note_spent_budget(tuned: Tuned) -> Iterator[Finding]:
+    if not tuned.outcome.finished:
+        leader = tuned.outcome.unconfirmed
+        unconfirmed = f" {_format_changes(leader)} leads, and needs a second start." if leader else ""
+        fix = "Run it again to go on. The budget must be longer than one start with its measurement."
+        yield Finding("note", "budget-spent", f"The budget ended the search.{unconfirmed}", fix)
 
 
 def _tabulate_costs(trials: Sequence[Trial]) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sparkserve.config.importers import engine_config
 from sparkserve.core import secrets
-from sparkserve.core.checkpoint import repo_of
+from sparkserve.core.checkpoint import name_repo
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError
 from sparkserve.core.settings import Argument
@@ -74,4 +74,4 @@ def prepare_launch(engine: Engine, call: Call, table: Table, reading: Reading) -
 def name_snapshot(folder: str) -> str | None:
     """The repo and commit that a folder in a Hub cache stands for."""
     match = _SNAPSHOT.fullmatch(folder)
-    return match and f"{repo_of(match[1])}@{match[2]}"
+    return match and f"{name_repo(match[1])}@{match[2]}"

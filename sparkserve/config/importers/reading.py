@@ -12,7 +12,7 @@ from sparkserve.config.importers import compose, engine_config, kubernetes, llam
 from sparkserve.config.importers.source import Source, start_call
 from sparkserve.core import secrets
 from sparkserve.core.engine import Engine
-from sparkserve.core.errors import InputError, SparkserveError, suggest
+from sparkserve.core.errors import InputError, SparkserveError, explain_unreadable, suggest
 from sparkserve.core.finding import Finding
 from sparkserve.core.settings import Given
 from sparkserve.engines.cmdline import arguments, unknowns, wrappers
@@ -68,7 +68,7 @@ def read_file(path: Path, inherited: Mapping[str, str], folder: Path) -> LaunchF
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+        raise explain_unreadable(path, error) from None
     if len(data) > LARGEST_FILE:
         message = f"{path} is too long to be a launch file: the limit is {LARGEST_FILE >> 20} MiB."
         raise InputError(message, FORMATS, code="limit")

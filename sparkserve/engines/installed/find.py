@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.core.engine import Engine
-from sparkserve.core.release import Install, base_version
+from sparkserve.core.release import Install, parse_version
 
 OWN = "sparkserve engine install"
 # find_spec locates a top-level package without running it. The working folder is dropped from the path first.
@@ -69,7 +69,7 @@ def _list_places(engine: Engine) -> Iterator[tuple[Path, str]]:
         if found := shutil.which(engine.name, path=folder):
             yield Path(found), "PATH"
     own = locate_own_folder().glob(f"{engine.name}-[0-9]*")
-    for path in sorted(own, key=lambda path: base_version(path.name.rpartition("-")[2]), reverse=True):
+    for path in sorted(own, key=lambda path: parse_version(path.name.rpartition("-")[2]), reverse=True):
         yield path, OWN
 
 

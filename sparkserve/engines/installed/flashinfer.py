@@ -6,7 +6,7 @@ Until 0.7 `flashinfer-jit-cache` held them all. Since then it only names provide
 import re
 from collections.abc import Iterable
 
-from sparkserve.core.release import Install, base_version
+from sparkserve.core.release import Install, parse_version
 
 CACHE = "flashinfer-jit-cache"
 CUBINS = "flashinfer-cubin"
@@ -18,7 +18,7 @@ _PROVIDER = re.compile(rf"{CACHE}-sm(\d+)([af]?)")
 def has_kernels(install: Install, sm: int) -> bool:
     if not (version := install.packages.get(CACHE)):
         return False
-    return base_version(version) < (0, 7) or choose_provider(install.packages, sm) is not None
+    return parse_version(version) < (0, 7) or choose_provider(install.packages, sm) is not None
 
 
 def list_kernel_packages(install: Install) -> list[str]:

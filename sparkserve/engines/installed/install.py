@@ -14,7 +14,7 @@ from sparkserve import disk
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.machine import Machine
-from sparkserve.core.release import Install, base_version
+from sparkserve.core.release import Install, parse_version
 from sparkserve.engines.installed import find, flashinfer, releases
 
 Say = Callable[[str], None]
@@ -33,7 +33,7 @@ def choose_torch_build(machine: Machine) -> str | None:
     """The newest CUDA build that the driver runs. None where PyPI's own, for CUDA 13, will do."""
     if not machine.gpus:
         return "cpu"
-    driver = base_version(machine.cuda or "13.0")
+    driver = parse_version(machine.cuda or "13.0")
     major, minor = next((build for build in _CUDA_BUILDS if build <= driver), _CUDA_BUILDS[-1])
     return None if major == 13 else f"cu{major}{minor}"
 
@@ -58,7 +58,7 @@ def install_engine(engine: Engine, version: str | None, machine: Machine, say: S
         if fallbacks and "No solution found" in str(error):
             say(f"the index lacks what {engine.title} {version} needs, so taking {fallbacks[0]}")
             return install_engine(engine, fallbacks[0], machine, say)
-        older = [each for each in releases.list_versions(engine) if base_version(each) < base_version(version)]
+        older = [each for each in releases.list_versions(engine) if parse_version(each) < parse_version(version)]
         other = f", or take an older release: sparkserve engine install {engine.name}=={older[-1]}" if older else "."
         message = f"Could not install {engine.title} {version}; nothing of it was kept.\n{error}"
         raise SparkserveError(message, f"Check the version, network and disk{other}", code="install") from None
@@ -106,8 +106,8 @@ def _install_release(engine: Engine, version: str, machine: Machine, say: Say) -
 
 def _require_driver(engine: Engine, version: str, machine: Machine) -> None:
     first = _FIRST_FOR_CUDA_13.get(engine.name)
-    is_old = machine.gpus and machine.cuda and base_version(machine.cuda) < (13,)
-    if is_old and first and base_version(version) >= base_version(first):
+    is_old = machine.gpus and machine.cuda and parse_version(machine.cuda) < (13,)
+    if is_old and first and parse_version(version) >= parse_version(first):
         raise SparkserveError(
             f"{engine.title} {version} is built for CUDA 13; driver {machine.driver} runs only CUDA {machine.cuda}.",
             f"Upgrade the driver to 580 or later. Or install a release before {first}, "

@@ -9,7 +9,7 @@ from sparkserve import disk
 from sparkserve.catalog import profiles
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError
-from sparkserve.core.release import Install, Release, base_version, is_source_build
+from sparkserve.core.release import Install, Release, is_source_build, parse_version
 from sparkserve.core.table import Table
 from sparkserve.engines import registry
 
@@ -18,7 +18,7 @@ _FEWEST_FLAGS = 0.5  # of the nearest table's; fewer means that the source has a
 
 def list_versions(engine: Engine) -> list[str]:
     """The releases that have a table, the oldest first."""
-    return sorted(profiles.list_table_paths(engine.name), key=base_version)
+    return sorted(profiles.list_table_paths(engine.name), key=parse_version)
 
 
 def find_newest(engine: Engine) -> str:
@@ -35,13 +35,13 @@ def load_table(engine: Engine, version: str) -> Table:
 
 def describe_version(engine: Engine, version: str) -> Release:
     """A release that need not be installed."""
-    base, versions = base_version(version), list_versions(engine)
+    base, versions = parse_version(version), list_versions(engine)
     if not versions:
         return Release(version, base, Table(engine.name, version), exact=False, packages=engine.usual_packages)
     if is_source_build(version):
-        base = base_version(versions[-1])
-    nearest = next((each for each in reversed(versions) if base_version(each) <= base), versions[0])
-    exact = base_version(nearest) == base and not is_source_build(version)
+        base = parse_version(versions[-1])
+    nearest = next((each for each in reversed(versions) if parse_version(each) <= base), versions[0])
+    exact = parse_version(nearest) == base and not is_source_build(version)
     return Release(version, base, load_table(engine, nearest), exact, engine.usual_packages)
 
 
@@ -68,8 +68,8 @@ def describe_source(engine: Engine, version: str, package: Path) -> Release:
         return release
     if is_source_build(version) and (tables := [load_table(engine, each) for each in list_versions(engine)]):
         likest = min(tables, key=lambda candidate: len(candidate.flags.keys() ^ table.flags.keys()))
-        return replace(release, base=base_version(likest.release), table=table, exact=False)
-    if release.base > base_version((list_versions(engine) or ["0"])[-1]):
+        return replace(release, base=parse_version(likest.release), table=table, exact=False)
+    if release.base > parse_version((list_versions(engine) or ["0"])[-1]):
         # A release that is newer than any we have read may have moved the code that shows a behaviour.
         return replace(release, table=replace(table, behaviours=None), exact=True)
     return replace(release, table=table, exact=True)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from sparkserve.core.command import Site, url_for
+from sparkserve.core.command import Site, format_url
 from sparkserve.core.plan import Plan
-from sparkserve.core.release import Install, base_version
+from sparkserve.core.release import Install, parse_version
 from sparkserve.core.settings import Argument, Given, Misspelt, Settings
 from sparkserve.core.table import Table
-from sparkserve.engines.dialect import Dialect, python_module
+from sparkserve.engines.dialect import Dialect, find_python_module
 from sparkserve.engines.options import Option, amount, count, mapping, name, named_path, number
 
 _MODULE = "sglang.launch_server"
@@ -31,7 +31,7 @@ def _read_chunk_size(text: str) -> int:
 def _find_vllm_spelling(argument: Argument, table: Table) -> Misspelt | None:
     """Spellings that vLLM takes and SGLang does not."""
     sized = argument.flag in ("--context-length", "--max-total-tokens", "--chunked-prefill-size")
-    suffix = "K" if base_version(table.release) > (0, 5, 9) else "KkM"
+    suffix = "K" if parse_version(table.release) > (0, 5, 9) else "KkM"
     if sized and re.fullmatch(rf"[1-9]\d{{0,8}}[{suffix}]", argument.value):
         return Misspelt(argument, "a plain number", Argument.of(argument.flag, str(amount(argument.value))))
     if argument.flag and argument.words and "_" in argument.words[0].partition("=")[0]:
@@ -95,7 +95,7 @@ class SglangDialect(Dialect):
         return str(install.python) if install else "python3", "-m", _MODULE
 
     def recognise(self, words: Sequence[str]) -> int | None:
-        module, length = python_module(words) or ("", 0)
+        module, length = find_python_module(words) or ("", 0)
         return length if module == _MODULE else super().recognise(words)
 
     def read(self, words: Sequence[str], env: Mapping[str, str], table: Table, file: Sequence[str] = ()) -> Given:
@@ -144,6 +144,6 @@ class SglangDialect(Dialect):
     def spell_place(self, plan: Plan, site: Site) -> list[Argument]:
         place = [Argument.of("--model-path", site.model), *super().spell_place(plan, site)[1:]]
         if site.head:
-            address = url_for(site.head, _RENDEZVOUS_PORT).removeprefix("http://")
+            address = format_url(site.head, _RENDEZVOUS_PORT).removeprefix("http://")
             place += [Argument.of("--node-rank", str(site.rank)), Argument.of("--dist-init-addr", address)]
         return place

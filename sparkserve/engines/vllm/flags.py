@@ -7,7 +7,7 @@ from sparkserve.core.command import Site
 from sparkserve.core.plan import Plan
 from sparkserve.core.settings import Argument, Misspelt, Settings
 from sparkserve.core.table import Table
-from sparkserve.engines.dialect import Dialect, python_module
+from sparkserve.engines.dialect import Dialect, find_python_module
 from sparkserve.engines.options import Option, amount, count, mapping, name, named_path, number, spelled
 
 _DRAFT_KEYS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
@@ -70,7 +70,7 @@ class VllmDialect(Dialect):
     secret_flags: ClassVar[Mapping[str, str | None]] = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
 
     def recognise(self, words: Sequence[str]) -> int | None:
-        module, length = python_module(words) or ("", 0)
+        module, length = find_python_module(words) or ("", 0)
         if module == "vllm.entrypoints.cli.main":
             return length + 1
         return length if module == "vllm.entrypoints.openai.api_server" else super().recognise(words)

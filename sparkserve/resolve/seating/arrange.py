@@ -113,7 +113,8 @@ def is_same_launch(old: PlannedModel, new: PlannedModel) -> bool:
     def describe(model: PlannedModel) -> tuple[object, ...]:
         facts = model.plan.facts
         snapshots = facts.checkpoint.snapshot, *(each.snapshot for each in facts.adapters)
-        return replace(model.options, ttl=None, aliases=(), resident=False), [(s.folder, s.commit) for s in snapshots]
+        options = replace(model.options, ttl=None, aliases=(), resident=False)
+        return options, facts.engine_label, [(each.folder, each.commit) for each in snapshots]
 
     return describe(old) == describe(new)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve.core.errors import InputError, SparkserveError
-from sparkserve.core.finding import Finding, by_weight
+from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
 from sparkserve.core.release import Install
@@ -99,7 +99,7 @@ def check_launch(launch: Launch, detached: bool) -> list[Finding]:
         checks += [host.check_floor(plan.memory, launch.floor_bytes)]
     if machine.unified:
         checks += [host.check_page_cache(plan.memory.used_bytes)]
-    return list(by_weight(finding for check in checks for finding in check))
+    return list(sort_findings(finding for check in checks for finding in check))
 
 
 def _list_engine_checks(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sparkserve.core.finding import Finding, Level
 from sparkserve.core.machine import Machine
-from sparkserve.core.release import Install, Version, base_version
+from sparkserve.core.release import Install, Version, parse_version
 from sparkserve.engines.installed import flashinfer
 from sparkserve.hardware import named
 
@@ -26,15 +26,15 @@ def check_presence(installs: list[Install]) -> Iterator[Finding]:
 def check_cuda_build(machine: Machine, install: Install) -> Iterator[Finding]:
     if not (build := _read_torch_cuda(install)):
         return
-    built, major = f"{install.engine} {install.version} is built for CUDA {build}", base_version(build)[0]
+    built, major = f"{install.engine} {install.version} is built for CUDA {build}", parse_version(build)[0]
     # Within one major version, a build runs on an older driver.
-    if machine.cuda and base_version(machine.cuda)[0] < major:
+    if machine.cuda and parse_version(machine.cuda)[0] < major:
         wanted = f"{_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else f"one for CUDA {major}"
         message = f"{built}, and driver {machine.driver} runs only CUDA {machine.cuda}."
         fix = f"Upgrade the driver to {wanted}, or install a build of the engine for CUDA {machine.cuda}."
         yield Finding("error", "driver-too-old", message, fix)
     least = (named.find_chip(machine.sm) or named.Chip()).first_cuda
-    if base_version(build) < base_version(least):
+    if parse_version(build) < parse_version(least):
         fix = f"Install a build for CUDA {least} or later: sparkserve engine install {install.engine}"
         yield Finding("error", "no-kernel-image", f"{built}, which has no code for sm_{machine.sm}.", fix)
     if major >= 13 and (machine.sm or 0) < 75:
@@ -55,7 +55,7 @@ def check_cuda_compiler(machine: Machine, install: Install, env: Mapping[str, st
         fetch = f"{shlex.quote(str(install.python))} -m flashinfer download-kernels"
         other_way = "" if prebuilt else f", or install the kernels of {flashinfer.CACHE} with: {fetch}"
         yield Finding(level, "no-nvcc", message, f"{toolkit}{other_way}.")
-    elif (release := _read_nvcc_release(nvcc)) and release < base_version(least):
+    elif (release := _read_nvcc_release(nvcc)) and release < parse_version(least):
         message = f"{nvcc} is CUDA {release[0]}.{release[1]}, too old to compile for sm_{machine.sm}."
         yield Finding(level, "nvcc-too-old", message, f"{toolkit}.")
     if not shutil.which("ninja", path=env["PATH"]):
@@ -110,7 +110,7 @@ def _read_torch_cuda(install: Install) -> str | None:
 
 def _read_nvcc_release(nvcc: str) -> Version | None:
     match = re.search(r"release (\d+\.\d+)", capture_output([nvcc, "--version"]))
-    return base_version(match[1]) if match else None
+    return parse_version(match[1]) if match else None
 
 
 def _build_pip_command(install: Install) -> str:

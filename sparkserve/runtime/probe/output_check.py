@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import httpx
 
+from sparkserve.core.background import start_call
 from sparkserve.core.finding import Finding
 from sparkserve.engines import registry, routes
-from sparkserve.runtime.background import start_call
 from sparkserve.runtime.probe import gibberish
 from sparkserve.runtime.probe.client import Client, split_choice
 from sparkserve.runtime.probe.gibberish import Probe

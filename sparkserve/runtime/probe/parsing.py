@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import httpx
 
+from sparkserve.core.background import start_call
 from sparkserve.engines import routes
-from sparkserve.runtime.background import start_call
 from sparkserve.runtime.probe.client import Client, split_choice
 
 TOOL = "get_weather"

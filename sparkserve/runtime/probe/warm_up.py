@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from sparkserve.core.background import start_call
 from sparkserve.engines.examples import Example
-from sparkserve.runtime.background import start_call
 from sparkserve.runtime.probe.client import Client
 
 # Each way of sampling may have a kernel of its own, and a batch that is all greedy uses none of them.
