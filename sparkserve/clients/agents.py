@@ -85,7 +85,7 @@ def check_model(client: Client, connection: Connection) -> Iterator[Finding]:
     if context and context < client.least_context:
         message = f"{name} has a context of {context:,} tokens, and {client.title} needs {client.least_context:,}."
         advice = advise_change(connection, f"--context {client.least_context}")
-        yield Finding("warning", "short-context", message, f"Use a model that has that much. {advice}")
+        yield Finding("warning", "short-context", message, f"{advice} If the model has less, use another.")
 
 
 def build_setup(client: Client, connection: Connection, words: Sequence[str]) -> Setup:

@@ -78,7 +78,8 @@ def advise_change(connection: Connection, options: str) -> str:
     """How to give the model these options, however it is served."""
     if connection.unstarted:
         return f"Add {options}."
-    return f"Run: sparkserve {'add' if connection.gateway else 'restart'} {shlex.quote(connection.name)} {options}"
+    command = "add" if connection.gateway else "restart"
+    return f"Run `sparkserve {command} {shlex.quote(connection.name)} {options}`."
 
 
 def _choose_model(values: Mapping[str, Any], workload: Workload | None) -> str:
