@@ -19,7 +19,7 @@ from sparkserve.engines import public_api, routes
 from sparkserve.resolve import memory_shares, origins, plans
 from sparkserve.resolve.seating import sleep_levels
 from sparkserve.resolve.seating.seats import Seat, find_sleep_method
-from sparkserve.runtime import api_key, exit_errors
+from sparkserve.runtime import api_key, exit_errors, ports
 from sparkserve.startup import wake_check
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers
@@ -38,9 +38,8 @@ class RunningEngine:
     ) -> None:
         """Blocks until the engine is ready."""
         model = replace(seat.model, conditions=replace(seat.model.conditions, machine=None))
-        if seat.level:
-            model = replace(model, options=replace(model.options, host=_choose_hidden_address()))
-        model = plans.replan(model)
+        host = _choose_hidden_address() if seat.level else "127.0.0.1"
+        model = plans.replan(model, options=replace(model.options, host=host, port=ports.choose_private_port(host)))
         model = replace(model, plan=memory_shares.cap_pool(model.plan))
         self._running = contextlib.ExitStack()
         self._closing = threading.Lock()

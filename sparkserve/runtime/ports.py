@@ -2,11 +2,14 @@
 
 import contextlib
 import errno
+import random
 import socket
 
 from sparkserve.core.command import DEFAULT_PORT
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.store import servers
+
+_PRIVATE_PORTS = range(20000, 29000)  # below those that the kernel hands to outgoing connections, and torch's 29500
 
 
 def choose_port(host: str, wanted: int | None) -> int:
@@ -19,6 +22,13 @@ def choose_port(host: str, wanted: int | None) -> int:
     holder = f"the server {claimed[port]}" if port in claimed else _name_holder(port)
     fix = "Give another --port, or leave it out to take a free one."
     raise SparkserveError(f"Port {port} is busy: it is in use by {holder}.", fix, code="port-busy")
+
+
+def choose_private_port(host: str) -> int:
+    """For an engine that only the gateway talks to. Another program could take a usual port while the engine loads."""
+    claimed = {server.port for server in servers.list_running()}
+    offered = random.sample(_PRIVATE_PORTS, 200)
+    return next((port for port in offered if port not in claimed and _is_free(host, port)), offered[0])
 
 
 def _is_free(host: str, port: int) -> bool:

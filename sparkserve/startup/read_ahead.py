@@ -1,6 +1,7 @@
 """Reads the weights into the page cache while the engine imports its libraries, when the disk would be idle."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -47,9 +48,8 @@ def list_pieces(plan: Plan, available_bytes: int) -> list[tuple[Path, int]]:
 
 def _read_piece(path: Path, start: int, is_over: threading.Event) -> None:
     """A fault here is left for the engine to meet and report."""
-    block = bytearray(_BLOCK_BYTES)
-    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
-        file.seek(start)
-        for _ in range(_PIECE_BYTES // _BLOCK_BYTES):
-            if is_over.is_set() or not file.readinto(block):
+    # The kernel reads and discards. Buffers of our own would stay in a gateway's memory after every start.
+    with contextlib.suppress(OSError), path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
+        for offset in range(start, start + _PIECE_BYTES, _BLOCK_BYTES):
+            if is_over.is_set() or not os.sendfile(nowhere.fileno(), file.fileno(), offset, _BLOCK_BYTES):
                 return

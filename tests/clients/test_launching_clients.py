@@ -83,7 +83,7 @@ def test_the_key_of_an_entry_is_found(configure, cli):
 @pytest.mark.parametrize("agent", AGENTS)
 def test_what_is_printed_runs_in_a_shell_and_keeps_any_name_whole(agent, configure, cli, monkeypatch):
     name = """it's "a" $(b) {url} ü"""
-    configure(**{name: {}})
+    configure(**{name: {"port": free_port()}})
     monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame-1234")
     script, fields = cli("launch", agent, "--print", "--", "a b").out, cli("launch", agent, "--print", "--json").json
     told = json.loads(subprocess.run(["sh", "-c", script], capture_output=True, check=False).stdout)
