@@ -74,21 +74,26 @@ class Roster:
             before, seen = seen, read_config()
             # An editor may be halfway through writing, so the files must read the same twice.
             is_changed = seen != applied and seen == before
-            if is_changed or (self.faults and not self.config_fault and time.monotonic() - planned_at > _RETRY_SECONDS):
-                await self._reload(replan)
+            is_due = self.faults and not self.config_fault and time.monotonic() - planned_at > _RETRY_SECONDS
+            if (is_changed or is_due) and await self._reload(replan, seen):
                 applied, planned_at = seen, time.monotonic()
                 if is_changed and not self.config_fault:
                     self._around.history.note("The changed config is in force.")
 
-    async def _reload(self, replan: Replan) -> None:
+    async def _reload(self, replan: Replan, seen: list[bytes | None]) -> bool:
+        """False if the files changed meanwhile: each entry reads them anew, so the plans may be of different files."""
         models = self.scheduler.models
         running = {name: model.seat for name, model in models.items() if model.engine or model.state == "starting"}
         try:
-            self.apply(await run_in_thread(lambda: replan(running)))
+            seating = await run_in_thread(lambda: replan(running))
+            if read_config() != seen:
+                return False
+            self.apply(seating)
             self.config_fault = None
         except (SparkserveError, OSError) as error:
             self.config_fault = explain_os_error(error) if isinstance(error, OSError) else error
             self._around.history.note_findings("The old config stays in force", [self.config_fault.finding()])
+        return True
 
 
 def read_config() -> list[bytes | None]:
