@@ -58,7 +58,7 @@ def _plan_row(name: str, values: Mapping[str, Any]) -> Row:
 
 
 def _plan_from_cache_first(name: str, values: Mapping[str, Any]) -> PlannedModel:
-    """A cached model would ask the Hub only about a draft, which changes neither its verdict nor its context."""
+    """A cached model would ask the Hub only about a draft, so its row goes without one that is not cached."""
     try:
         return lineup.plan_models([name], {**values, "offline": True})[0]
     except InputError as error:
