@@ -15,7 +15,7 @@ from sparkserve.planning.budget import POLICY
 
 LEFT_OUT = "no-draft"  # the code of the note on a trained draft that a plan does not use
 _MOST_USERS = 8
-_MOST_AGENTS = 64  # a look-up still gave 2.6 times on copied code at 64 streams
+_MOST_AGENTS = 64  # on an H100, a look-up still sped up copied code at this many streams
 
 
 class Objection(Struct, frozen=True):

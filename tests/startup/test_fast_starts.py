@@ -76,6 +76,22 @@ def test_the_engine_is_forked_where_that_is_safe(plan_for, version, method):
 
 
 @pytest.mark.parametrize(
+    ("version", "more", "value"),
+    [
+        ("0.25.1", {}, "1"),
+        ("0.35.0", {}, None),
+        ("0.25.1", {"name": "hybrid"}, None),
+        ("0.25.1", {"workload": "code"}, None),
+        ("0.25.1", {"quantize": "fp8"}, None),
+        ("0.25.1", {"env": {"VLLM_USE_STANDALONE_COMPILE": "0"}}, None),
+        ("0.25.1", {"env": {"VLLM_USE_MEGA_AOT_ARTIFACT": "0"}}, "0"),
+    ],
+)
+def test_the_compiled_model_is_kept_in_one_piece_where_that_was_tried(plan_for, version, more, value):
+    assert plan_for("h100", version, **more).env.get("VLLM_USE_MEGA_AOT_ARTIFACT") == value
+
+
+@pytest.mark.parametrize(
     ("hardware", "version", "more", "is_kept"),
     [
         ("h100", "0.32.0", {}, True),
