@@ -12,6 +12,8 @@ PREFIX = re.compile(
         ){0,6}""",
     re.VERBOSE,
 )
+# The parts of a prefix that no other program would write.
+ENTRY = r"\([\w:-]{1,64} pid=\d+|\[rank\d+\]:|(?:ERROR|WARNING|INFO) \d\d-\d\d \d\d:|\[\d{4}-\d\d-\d\d \d\d:"
 VERSION = re.compile(r"(?:API server version |LLM engine \(v|█ +version )(\d+\.\d+\.\d+)")
 # A rank logs this when another rank has died.
 PEER_LOST = r"gloo/transport.{0,200}(?:reset|closed) by peer|ncclRemoteError"

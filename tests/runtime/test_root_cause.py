@@ -61,6 +61,28 @@ def test_a_caught_error_is_no_alarm(how):
     assert list_codes(*CAUGHT[how], "INFO:     Application startup complete.") == []
 
 
+STRANGE_CARRIERS = {
+    "a launcher's logger": "2026-03-04 10:00:{n:02},5{n} - launcher - INFO - {line}",
+    "a tag and two spaces": "[10:00:{n:02}] out/head  {line}",
+    "a pod and its container": "llm-5c9d-x2 engine {line}",
+    "line numbers": "{n:6}\t{line}",
+    "a quotation": "> {line}",
+    "a terminal's box": "│ {line:<150} │",
+    "spelled-out colours": "^[[1;36m{line}^[[0m^M",
+    "colours that lost their escape": "[1;36m{line}[0;0m",
+}
+
+
+@pytest.mark.parametrize("carrier", STRANGE_CARRIERS)
+@pytest.mark.parametrize("how", CAUGHT)
+def test_a_carrier_that_is_not_known_changes_nothing(how, carrier):
+    failed = trace(ODD, ENTRY, "vllm/spec_decode/draft.py load", prefix="(EngineCore pid=8) ERROR 03-04 10:00:03 [a.py:1] ")  # fmt: skip
+    clean = [*CAUGHT[how], "", *failed, WRAPPER]
+    carried = [STRANGE_CARRIERS[carrier].format(n=n, line=line) for n, line in enumerate(clean)]
+    assert list_codes(*clean) == ["draft-failed"]
+    assert diagnose(*carried) == diagnose(*clean)
+
+
 def test_a_later_error_of_a_known_kind_does_not_outrank_the_root():
     later = trace("OSError: [Errno 98] Address already in use", ENTRY, prefix="(EngineCore pid=8) ")
     assert list_codes(*trace(ODD, ENTRY, prefix="(Worker pid=7) "), *later)[0] == "unknown-error"

@@ -7,26 +7,16 @@ from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
 from sparkserve.engines import log_lines
+from sparkserve.runtime.diagnosis import carriers
 
-COLOUR = re.compile(r"(?:\x1b|#033|\\u001b)\[[0-9;?]{0,40}[A-Za-z]")
+# A log that was pasted shows the escape character in some other way, or has lost it.
+COLOUR = re.compile(r"(?:\x1b|#033|\\u001b|\\x1b|\^\[|\ufffd|␛)\[[0-9;?]{0,40}[A-Za-z]|\[\d\d?(?:;\d{1,3}){0,4}m")
 HARMLESS_LEVELS = ("WARNING", "INFO", "DEBUG")
 
 _BLOCK_BYTES = 2**19
 _OVERLAP_BYTES = 2**13  # so that a message on the edge of a block is whole in the next
 _VARYING = b"0123456789abcdef"  # counts, times and request ids
 _SHORTEST_WRAP = 30
-# Prefixes from the programs that carry a log. They stand on every line, even on the rest of a wrapped one.
-_CARRIER = re.compile(
-    r"""(?: \d{4}-\d\d-\d\dT[\d:.,]+(?:Z|[+-][\d:]+)?\ (?:std(?:out|err)\ [FP]\ )?  # docker -t, CRI, journald
-          | [A-Z][a-z]{2}\ [ \d]\d\ [\d:.]{8,15}\                                   # journald, syslog
-          | [\w.-]{1,64}\ [\w.@()-]{1,64}\[\d+\]:\ ?                                # their host and unit
-          | [\w.-]{1,64}\ +\|\ ?                                                    # docker compose
-          | \[pod/[^\]]{1,200}\]\                                                   # kubectl
-          | \{"log":"
-        ){0,4}""",
-    re.VERBOSE,
-)
-_JSON_END = re.compile(r'(?:\\r)?(?:\\n)?","stream":"std.*')
 _OPENING = re.compile(
     r"""\s*(?:[\w.]{0,120}(?:Error|Exception|Warning)\b|(?:\w+\.)+[A-Z]\w+:|Traceback|File\ "|sparkserve:
         |During\ handling|The\ above\ exception|Process\ [\w:-]+:$|$)""",
@@ -69,7 +59,8 @@ def read_blocks(stream: BinaryIO) -> Iterator[Block]:
         text = carried + piece
         carried = text[-_OVERLAP_BYTES:]
         carried = carried.partition(b"\n")[2] or carried
-        yield _unwrap_lines(COLOUR.sub("", b"\n".join(_drop_repeats(text)).decode(errors="replace")).split("\n"))
+        lines = COLOUR.sub("", b"\n".join(_drop_repeats(text)).decode(errors="replace")).split("\n")
+        yield _unwrap_lines([_strip_line_end(line) for line in lines])
 
 
 def _read_as_utf8(stream: BinaryIO) -> Iterator[bytes]:
@@ -95,13 +86,17 @@ def _drop_repeats(text: bytes) -> list[bytes]:
     return [lines[number] for number in sorted({*first.values(), *last.values()})]
 
 
+def _strip_line_end(line: str) -> str:
+    """Drops the right side of a terminal's box, or a carriage return that an editor spelled out."""
+    return line[:-1].rstrip() if line.endswith("│") else line.removesuffix("^M")
+
+
 def _unwrap_lines(lines: list[str]) -> Block:
     records: list[Record] = []
     frames: dict[str, Record] = {}  # by process, the frame whose code may follow
     width = max((len(line) for line in lines), default=0)
     before = worker = ""
-    for whole in lines:
-        line = _strip_carrier(whole)
+    for whole, line in zip(lines, carriers.strip_carriers(lines), strict=True):
         prefix = log_lines.PREFIX.match(line)
         assert prefix
         text = line[prefix.end() :]
@@ -142,10 +137,3 @@ def _join_parts(parts: list[_Part], width: int) -> str:
     is_terminal = all(part.length >= width - 1 for part in parts[:-1])
     texts = (part.text if is_terminal and part.length == width else f"{part.text} " for part in parts[:-1])
     return "".join(texts) + parts[-1].text
-
-
-def _strip_carrier(whole: str) -> str:
-    line = _CARRIER.sub("", whole, count=1)
-    if whole.startswith('{"log":"'):
-        return _JSON_END.sub("", line).replace('\\"', '"').replace("\\u003c", "<").replace("\\u003e", ">")
-    return line
