@@ -14,6 +14,7 @@ from sparkserve.core.options import DECLARATIONS, Options
 from sparkserve.core.plan import VERDICTS
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import plural
+from sparkserve.planning import quantizing
 from sparkserve.resolve import speeds, survey
 from sparkserve.resolve.snapshots import unpinned
 from sparkserve.resolve.survey import Row
@@ -48,7 +49,8 @@ def rank_builds(name: str, values: Mapping[str, Any]) -> Ranking:
     }
     by_name = [each.id for each in read.values() if not builds.is_declared(each, original) and each.id not in unlike]
     kept = sorted((row for row in rows if row.name not in unlike), key=_rank_row)
-    return Ranking(original.id, kept, tuple(_explain_search(original, len(kept) - 1, left_out, by_name)))
+    findings = _advise_on_builds(rows[0], len(kept) - 1), *_explain_search(left_out, by_name)
+    return Ranking(original.id, kept, findings)
 
 
 def _require_searchable(model: str, options: Options) -> Repo:
@@ -83,15 +85,17 @@ def _rank_row(row: Row) -> tuple[float, ...]:
     return VERDICTS.index(plan.verdict), warnings, -(plan.effective.context or 0), -tok_s, -(row.downloads or 0)
 
 
-def _explain_search(original: Repo, count: int, left_out: Mapping[str, int], by_name: list[str]) -> Iterator[Finding]:
-    if not count:
-        message = f"The Hub lists no build of {original.id} that these engines read."
-        yield Finding(
-            "note", "no-builds", message, f"Quantize it as it loads: sparkserve plan {original.id} --quantize fp8"
-        )
-    else:
+def _advise_on_builds(original: Row, count: int) -> Finding:
+    if count:
         message = "Headers show what fits and how fast it runs, not how well a build answers."
-        yield Finding("note", "quality-unknown", message, "Measure that with: sparkserve bench A B")
+        return Finding("note", "quality-unknown", message, "Measure that with: sparkserve bench A B")
+    model = original.outcome
+    can_quantize = isinstance(model, PlannedModel) and quantizing.find_offer(model.plan.facts, "fp8").settings
+    fix = f"Quantize it as it loads: sparkserve plan {original.name} --quantize fp8" if can_quantize else ""
+    return Finding("note", "no-builds", f"The Hub lists no build of {original.name} that these engines read.", fix)
+
+
+def _explain_search(left_out: Mapping[str, int], by_name: list[str]) -> Iterator[Finding]:
     if reasons := [f"{plural(number, 'repo')} {why}" for why, number in left_out.items() if number]:
         yield Finding("note", "builds-left-out", f"Left out: {'; '.join(reasons)}.")
     if by_name:

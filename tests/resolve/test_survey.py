@@ -100,9 +100,11 @@ def test_the_search_is_the_one_that_huggingface_hub_sends(family):
     assert family.searches[:2] == family.searches[2:]
 
 
-def test_a_model_with_no_builds_is_told_of_quantizing(cli, hub):
+def test_a_model_with_no_builds_is_told_of_quantizing_where_that_can_be_had(cli, hub):
     repos.publish(hub)
     assert "--quantize fp8" in cli("plan", repos.REPO, "--builds", *H100, "--json").advice
+    without_gpu = cli("plan", repos.REPO, "--builds", "--json")
+    assert "no-builds" in without_gpu.codes and "--quantize" not in without_gpu.advice
 
 
 def test_builds_need_the_hub(cli, model, hub):
