@@ -46,10 +46,6 @@ def is_known_draft(facts: Facts, method: str) -> bool:
     return bool(spelled) and (not names or method in names or plain(spelled[0].value) in names)
 
 
-def _choose_level(facts: Facts, level: Level = "error") -> Level:
-    return level if facts.release.exact else "warning"
-
-
 def _check_flag(facts: Facts, given: Given, argument: Argument, unknown: Level) -> Fault | None:
     table, name = facts.release.table, argument.flag
     flag = table.flags.get(name)
@@ -58,21 +54,21 @@ def _check_flag(facts: Facts, given: Given, argument: Argument, unknown: Level) 
         message = f"{facts.engine_label} has no flag {name}."
         if new is not None:
             fix = f"It is now {shlex.join(new)}." if new else "It was removed: leave it out."
-            return Fault(Finding(_choose_level(facts), "renamed-flag", message, fix), argument, new)
+            return Fault(Finding(facts.release.refusal_level, "renamed-flag", message, fix), argument, new)
         meant = table.matches(name)[:4] or list(filter(None, [closest(name, table.flags)]))
         fix = (
             f"Did you mean {' or '.join(meant)}?" if meant else "Leave it out, unless a plug-in of the engine adds it."
         )
-        return Fault(Finding(_choose_level(facts, unknown), "unknown-flag", message, fix))
+        return Fault(Finding(unknown if facts.release.exact else "warning", "unknown-flag", message, fix))
     if flag.takes in ("one", "many") and not argument.values:
-        return Fault(Finding(_choose_level(facts), "bad-value", f"{name} needs a value.", "Give it one."))
+        return Fault(Finding(facts.release.refusal_level, "bad-value", f"{name} needs a value.", "Give it one."))
     wrong = [value for value in argument.values if not argument.key and not table.accepts(name, value)]
     if not wrong or given.value(facts.engine.traits.flags.plugins.get(name, "?")) is not None:
         return None
     new = _find_successor(facts, f"{name} {wrong[0]}", "")
     message = f"{facts.engine_label} does not accept {name} {wrong[0][:60]}."
     fix = f"Use {shlex.join(new)}." if new else suggest(wrong[0], flag.choices)
-    return Fault(Finding(_choose_level(facts), "bad-value", message, fix), *((argument, new) if new else ()))
+    return Fault(Finding(facts.release.refusal_level, "bad-value", message, fix), *((argument, new) if new else ()))
 
 
 def _check_draft(facts: Facts, settings: Settings) -> Iterator[Finding]:
@@ -80,12 +76,12 @@ def _check_draft(facts: Facts, settings: Settings) -> Iterator[Finding]:
     if settings.speculation and not is_known_draft(facts, settings.speculation):
         message = f"{facts.engine_label} has no {settings.speculation} speculation."
         yield Finding(
-            _choose_level(facts), "bad-value", message, suggest(settings.speculation, table.speculative_methods)
+            facts.release.refusal_level, "bad-value", message, suggest(settings.speculation, table.speculative_methods)
         )
     for key in settings.draft_options or ():
         if table.speculative_keys and key not in table.speculative_keys:
             message = f"The speculative config of {facts.engine_label} has no key {key[:60]!r}."
-            yield Finding(_choose_level(facts), "bad-value", message, suggest(key, table.speculative_keys))
+            yield Finding(facts.release.refusal_level, "bad-value", message, suggest(key, table.speculative_keys))
 
 
 def _find_successor(facts: Facts, old: str, value: str) -> tuple[str, ...] | None:
