@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from sparkserve.core import secrets
 from sparkserve.core.errors import InputError
 from sparkserve.engines.cmdline import containers, unknowns
 from sparkserve.engines.cmdline.invocation import Call, Container, Reading, require_shallow, require_short
-from sparkserve.engines.cmdline.remarks import Remark
+from sparkserve.engines.cmdline.remarks import Place, Remark
 
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(:?[-?+]|(?=\})))", re.ASCII)
 _WORD_PART = re.compile(
@@ -31,25 +31,59 @@ _JOINED_KEYS = ("volumes", "ports", "env_file")  # a service that extends anothe
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
-    return bool(_list_services(document))
+    return bool(_list_services(document)) or isinstance(document.get("include"), list)
 
 
 def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[Source]:
-    call = replace(call, folder=str(reading.home))
+    return _read_project(document, [str(reading.home / ".env")], replace(call, folder=str(reading.home)), reading)
+
+
+def _read_project(
+    document: Mapping[str, Any], env_files: Sequence[str], call: Call, reading: Reading, depth: int = 0
+) -> Iterator[Source]:
+    """The call's folder is the project's."""
+    require_shallow(depth)
     saved: dict[str, str] = {}
-    for name, value in containers.parse_variables(reading.read_file(str(reading.home / ".env")) or "").items():
-        saved[name] = _Interpolation(saved | dict(call.inherited), call, reading).expand(value)
+    for file in env_files:
+        for name, value in containers.parse_variables(reading.read_file(file) or "").items():
+            saved[name] = _Interpolation(saved | dict(call.inherited), call, reading).expand(value)
     reading.secrets |= secrets.collect_secrets((), saved)
     for name in _list_services(document):
-        service = _extend_service(document, name, reading)
+        service = _extend_service(document, name, call.folder, reading)
         start = place_at(call, service.get("command") or service.get("entrypoint") or name)
         values = _Interpolation(saved | dict(call.inherited), start, reading)
         try:
             yield from _read_service(name, service, values, reading)
         except ValueError as error:
             yield Source(name, None, lost=(f"On {start.place}, {error}.",))
-    if document.get("include"):
-        yield Source("include", None, lost=("The files that it includes are not read: give each of them.",))
+    # The variables of a file win over those of the files that it includes.
+    outer = replace(call, inherited=saved | dict(call.inherited))
+    for item in list_items(document.get("include")):
+        yield from _read_included(item, outer, reading, depth + 1)
+
+
+def _read_included(item: object, call: Call, reading: Reading, depth: int) -> Iterator[Source]:
+    settings, values = get_mapping(item) or {"path": item}, _Interpolation(call.inherited, call, reading)
+
+    def locate(key: str) -> list[str]:
+        return [os.path.normpath(Path(call.folder, values.expand(each))) for each in list_items(settings.get(key))]
+
+    paths = locate("path")
+    if len(paths) != 1:
+        yield Source("include", None, lost=("It merges several files: give the output of docker compose config.",))
+    elif (document := _load_file(paths[0], reading)) is None:
+        yield Source("include", None, lost=(f"{unknowns.show(paths[0])} is not here.",))
+    else:
+        folder = next(iter(locate("project_directory")), str(Path(paths[0]).parent))
+        inner = replace(values.call, folder=folder, place=Place(Path(paths[0]).name))
+        yield from _read_project(document, locate("env_file") or [f"{folder}/.env"], inner, reading, depth)
+
+
+def _load_file(path: str, reading: Reading) -> dict[str, Any] | None:
+    if (text := reading.read_file(path)) is None:
+        return None
+    reading.spend(len(text) // 20)
+    return get_mapping(next(iter(yaml_text.load_all(text, Path(path).name)), None))
 
 
 def split_command(text: str) -> tuple[list[str], bool]:
@@ -137,19 +171,20 @@ def _list_services(document: Mapping[str, Any]) -> dict[str, Any]:
     return {name: each for name, each in document.items() if "command" in get_mapping(each)}
 
 
-def _extend_service(document: Mapping[str, Any], name: str, reading: Reading, depth: int = 0) -> dict[str, Any]:
+def _extend_service(
+    document: Mapping[str, Any], name: str, folder: str, reading: Reading, depth: int = 0
+) -> dict[str, Any]:
     require_shallow(depth)
     reading.spend()
     service = get_mapping(_list_services(document), name)
     if not (base := service.get("extends")):
         return service
     if file := format_value(get_mapping(base).get("file")):
-        if (text := reading.read_file(str(reading.home / file))) is None:
+        if (other := _load_file(str(Path(folder, file)), reading)) is None:
             message = f"The service {name} extends one in {file}, which is not here."
             raise InputError(message, "Put it beside this file.")
-        reading.spend(len(text) // 20)
-        document = get_mapping(next(iter(yaml_text.load_all(text, file)), None))
-    parent = _extend_service(document, format_value(get_mapping(base).get("service", base)), reading, depth + 1)
+        document = other
+    parent = _extend_service(document, format_value(get_mapping(base).get("service", base)), folder, reading, depth + 1)
     lists = {key: [*list_items(parent.get(key)), *list_items(service.get(key))] for key in _JOINED_KEYS}
     return parent | service | lists | {"environment": _get_settings(parent) | _get_settings(service)}
 

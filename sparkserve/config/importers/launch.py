@@ -35,8 +35,11 @@ class Launch:
         """As the command names it."""
         model = arguments.find_model(self.typed, self.engine) or arguments.find_model(self.filed, self.engine)
         if not model:
-            damage = remarks.list_findings(remark for remark in self.call.remarks if remark.kind == "damage")
-            message = " ".join(["The command names no model.", *(finding.message for finding in damage)])
+            causes = remarks.list_findings(each for each in self.call.remarks if each.kind in ("damage", "guess"))
+            message = " ".join(["The command names no model.", *(finding.message for finding in causes)])
+            if any(remark.text in (remarks.ARGUMENTS, "$1") for remark in self.call.remarks):
+                fix = "Give the command or the file that starts the script with its arguments."
+                raise InputError(f"{message} It may come from {remarks.ARGUMENTS}.", fix)
             raise InputError(message, "Add the model's folder or repo id.")
         if not unknowns.is_known(model) and not name_snapshot(model):
             message = f"The model on {self.call.place}, {model}, is not known without running it."

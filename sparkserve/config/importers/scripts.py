@@ -46,7 +46,7 @@ def read(text: str, call: Call, reading: Reading, script: str = "bash") -> list[
         offered = [replace(each, name=choice) for choice in choices for each in run(text, [choice])]
         reading.is_eager = was_eager
         # With start, stop and restart there is one server, and `start` is not its name.
-        is_menu = len({each.call.words for each in offered}) > 1
+        is_menu = len({each.identity for each in offered}) > 1
         return offered if is_menu else [replace(each, name=None) for each in offered] or found
 
     return find_sources(None, search, reading)

@@ -36,7 +36,7 @@ def find_sources(name: str | None, search: Callable[[], list[Invocation]], readi
     if not found:
         return [Source(name, None, lost=tuple(each.message for each in list_findings(reading.unread)))]
     lost = _name_commands(reading.other_commands)
-    distinct = {(each.launcher, each.call.words): each for each in found}
+    distinct = {each.identity: each for each in found}
     return [Source(name or each.name, each, lost=lost) for each in distinct.values()]
 
 

@@ -1,4 +1,4 @@
-"""From `docker run` and `docker exec` to the command inside the container."""
+"""From `docker run`, `docker exec` and Apptainer to the command inside the container."""
 
 import csv
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sparkserve.core.engine import Engine
 from sparkserve.engines import registry
 from sparkserve.engines.cmdline import unknowns
 from sparkserve.engines.cmdline.invocation import Call, Container, Invocation, Reading
@@ -18,7 +19,15 @@ _SWITCH = re.compile(
 _SHORT = {"-e": "--env", "-v": "--volume", "-p": "--publish", "-w": "--workdir"}
 _IMAGE_LIKE = re.compile(r"(?=[^=]*(vllm|sglang))\w[\w.-]*[/:][\w./:@-]+")
 _VARIABLE_LINE = re.compile(r"""(?m)^[ \t]*+(?:export +)?(\w+) *= *(?:"((?:\\.|[^"\\\n])*+)"|'([^'\n]*+)'|(.*))""")
-_ROOT = {"HOME": "/root"}
+# An image sets its own search paths.
+_ROOT = {"HOME": "/root"} | {name: unknowns.mark_unknown(f"${name}") for name in ("PATH", "LD_LIBRARY_PATH")}
+_APPTAINER_SHORT = {"-B": "--bind", "-H": "--home", "-o": "--overlay", "-S": "--scratch", "-W": "--workdir"}
+_APPTAINER_VALUED = re.compile(
+    r"--(bind|mount|env|env-file|home|overlay|scratch|workdir|pwd|cwd|no-mount|app|hostname|network|network-args|dns"
+    r"|security|add-caps|drop-caps|cpus|memory|device)"
+)
+_APPTAINER_CLEAN = re.compile(r"--(cleanenv|containall|compat)|-[a-zA-Z]*[eC][a-zA-Z]*")
+_APPTAINER_VARIABLE = re.compile(r"(?:APPTAINER|SINGULARITY)ENV_(\w+)")
 
 
 def read_run(call: Call, reading: Reading) -> list[Invocation]:
@@ -44,6 +53,40 @@ def read_exec(call: Call, reading: Reading) -> list[Invocation]:
     folder = dict(options).get("--workdir") or (running.folder if running else None)
     inside = enter(call, container, {**(running.env if running else {}), **env}, folder)
     return reading.start(replace(inside, words=tuple(rest[1:])), reading)
+
+
+def read_apptainer(call: Call, reading: Reading) -> list[Invocation]:
+    """Unlike Docker's, its container has the caller's folder and, unless it is told otherwise, variables."""
+    start = next((n for n, word in enumerate(call.words[:4]) if word in ("run", "exec")), None)
+    if start is None:
+        return []
+    options, rest = _split_apptainer_options(call.words[start + 1 :])
+    if not rest:
+        return []
+    is_clean = any(_APPTAINER_CLEAN.fullmatch(option) for option, _ in options)
+    passed = {match[1]: value for name, value in call.env.items() if (match := _APPTAINER_VARIABLE.fullmatch(name))}
+    kept = {name: value for name, value in call.env.items() if not is_clean and not _APPTAINER_VARIABLE.fullmatch(name)}
+    env, call = _read_variables(options, call, reading)
+    image = rest[0].removeprefix("docker://") if rest[0].startswith("docker://") else None  # a .sif is no image name
+    container = Container(image, dict(_list_mounts(options, call)))
+    inside = replace(
+        call, env=kept | passed | env, inherited=_ROOT if is_clean else call.inherited, container=container
+    )
+    command = rest[2:] if "instance" in call.words[:start] else rest[1:]  # an instance has a name
+    return start_image(inside, () if call.words[start] == "exec" else None, command, reading)
+
+
+def _split_apptainer_options(typed: Sequence[str]) -> tuple[list[tuple[str, str]], list[str]]:
+    """The options as `docker run` spells them, and the words from the image on."""
+    words, options = list(reversed(typed)), list[tuple[str, str]]()
+    while words and words[-1].startswith("-"):
+        name, equals, value = words.pop().partition("=")
+        name = _APPTAINER_SHORT.get(name, name)
+        if words and not equals and _APPTAINER_VALUED.fullmatch(name):
+            value = words.pop()
+        values = re.split(r",(?=\w+=)" if name == "--env" else ",", value) if name in ("--bind", "--env") else [value]
+        options += [("--volume" if name == "--bind" else name, each) for each in values]
+    return options, words[::-1]
 
 
 def enter(call: Call, container: Container, env: Mapping[str, str], folder: str | None = None) -> Call:
@@ -89,16 +132,19 @@ def parse_variables(text: str) -> dict[str, str]:
     return found
 
 
-def _guess_launcher(image: str, command: Sequence[str]) -> tuple[str, ...]:
-    """An image of the user's own, or one whose name is not known, is told by its name or by the flags that it gets."""
-    if not any(word.startswith("--") for word in command[:3]):
-        return ()
+def guess_engine(name: str, command: Sequence[str]) -> Engine | None:
+    """What an image or a program of the user's own runs is told by its name, or by the flags that it gets."""
     for engine in registry.list_production_engines():
         table = releases.load_newest_table(engine)
         own = [engine.flag_for(setting, table) for setting in ("context", "memory_fraction")]
-        if engine.name in image.lower() or any(word.partition("=")[0] in own for word in command):
-            return engine.launcher(None)
-    return ()
+        if engine.name in name.lower() or any(word.partition("=")[0] in own for word in command):
+            return engine
+    return None
+
+
+def _guess_launcher(image: str, command: Sequence[str]) -> tuple[str, ...]:
+    engine = guess_engine(image, command) if any(word.startswith("--") for word in command[:3]) else None
+    return engine.launcher(None) if engine else ()
 
 
 def _split_options(call: Call) -> tuple[list[tuple[str, str]], list[str], Call]:

@@ -1,7 +1,7 @@
 """A program that a file starts, and what is shared while one file is read."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
@@ -58,6 +58,12 @@ class Invocation:
     call: Call  # its words are those after the launcher
     name: str | None = None  # the argument that makes a script choose it
     is_spread: bool = False  # its launcher puts one GPU on each machine
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for a command that a file only repeats."""
+        image = self.call.container and self.call.container.image
+        return self.launcher, self.call.words, frozenset(self.call.env.items()), image
 
 
 @dataclass

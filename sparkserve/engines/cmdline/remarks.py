@@ -9,6 +9,7 @@ from sparkserve.engines.cmdline import unknowns
 
 # A `success` is the guess that a program works. An `assumption` holds on this machine, but may not on another.
 Kind = Literal["damage", "guess", "success", "assumption", "unset"]
+ARGUMENTS = "the script's arguments"  # their name in a remark that they are unset
 _LEVELS_AND_CODES: dict[Kind, tuple[Level, str]] = {
     "damage": ("error", "damaged-command"),
     "guess": ("warning", "guessed"),

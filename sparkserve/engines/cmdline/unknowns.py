@@ -38,6 +38,10 @@ def is_stand_in(text: str) -> bool:
     return bool(text) and not _STAND_IN.sub("", text)
 
 
+def list_stand_ins(text: str) -> list[str]:
+    return [match[0] for match in _STAND_IN.finditer(text)]
+
+
 def drop_unset(text: str) -> str:
     return _UNSET_STAND_IN.sub("", text)
 

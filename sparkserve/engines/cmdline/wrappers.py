@@ -1,5 +1,6 @@
 """Sees through the programs that only start another: sudo, uv run, bash -c, tmux, docker and their like."""
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -17,12 +18,14 @@ Wrapper = Callable[[Call, Reading], list[Invocation]]
 _PREFIXES = frozenset(
     "exec command env sudo doas nohup setsid time timeout nice ionice stdbuf unbuffer numactl taskset chrt prlimit "  # noqa: SIM905
     "flock tini dumb-init gosu runuser systemd-run srun uv uvx conda mamba micromamba poetry pixi pipx nsys "
-    "apptainer singularity screen --".split()
+    "screen --".split()
 )
 # Their arguments only look like a command.
 _BYSTANDERS = frozenset("echo printf grep egrep pgrep pkill kill logger man cat tee sed awk git pip which type".split())  # noqa: SIM905
 _SHELLS = ("sh", "bash", "zsh", "dash")
 _SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
+_VARIABLE_OPTIONS = ("-e", "-E", "--env", "--setenv", "--export")  # of tmux, systemd-run and srun
+_PYTHON = re.compile(r"python[\d.]*")
 _SHEBANG = re.compile(r"#!.*\b(ba|z|da)?sh\b")
 _OWN_COMMANDS = ("up", "serve")
 
@@ -37,35 +40,62 @@ def find_launches(call: Call, reading: Reading) -> list[Invocation]:
 
 def _search_words(call: Call, reading: Reading) -> list[Invocation]:
     """Tries each word in turn as the start of a command. `stranger` is the first program that we do not know."""
-    env, stranger, is_wrapped = dict(call.env), None, False
+    env, stranger, prefix = dict(call.env), None, ""
     for position, word in enumerate(call.words[:200]):
         reading.spend()
         program = word.rpartition("/")[2]
-        if setting := _SETTING.fullmatch(word):
-            env[setting[1]] = setting[2]
+        env = _apply_word(env, word, call.words[position - 1] if position else "", prefix)
+        if _SETTING.fullmatch(word):
             continue
-        if call.words[position - 1 : position] == ("-u",) and "env" in call.words[:position]:
-            env.pop(word, None)
         inner = replace(call, words=call.words[position:], env=env)
         if stranger:
             if not any(word.startswith("-") or "/" in word for word in inner.words):  # a sentence, not a command
                 break
             inner = inner.add_remark("guess", f"starts it through {stranger}, which was taken to change nothing")
-        if launch := _recognise_launch(inner):
+        if launch := _recognise_launch(inner) or _recognise_python_script(inner):
             return [launch]
         if (wrapper := _choose_wrapper(program)) and (found := wrapper(inner, reading)):
             return found
-        is_program = not position or is_wrapped
+        is_program = not position or prefix
         if is_program and "/" in word and (found := _follow_script(word, inner.words[1:], inner, reading)):
             return found
         if program in _BYSTANDERS or wrapper:
-            break
-        is_wrapped = is_wrapped or program in _PREFIXES
-        if not is_wrapped and not stranger:
+            return []
+        prefix = program if program in _PREFIXES else prefix
+        if not prefix and not stranger:
             stranger = word
-    if stranger and unknowns.is_stand_in(stranger) and any(word.startswith("--") for word in call.words):
-        reading.unread.append(Remark(call.place, "guess", f"starts {stranger}, which is not known without running it"))
+    _note_other_program(call, stranger, reading)
     return []
+
+
+def _apply_word(env: dict[str, str], word: str, before: str, prefix: str) -> dict[str, str]:
+    """The variables after one word of a wrapper. NAME=value may also be an option's value, as in `ssh -o A=b`."""
+    if prefix == "env" and word in ("-i", "--ignore-environment"):
+        return {}
+    if prefix == "env" and before == "-u":
+        return {name: value for name, value in env.items() if name != word}
+    option, _, value = word.partition("=")
+    if option in _VARIABLE_OPTIONS:
+        before, word = option, value
+    is_option = before.startswith("-") and "=" not in before and before not in ("--", *_VARIABLE_OPTIONS)
+    if is_option and prefix not in ("env", "sudo"):
+        return env
+    settings = map(_SETTING.fullmatch, word.split(",") if before == "--export" else [word])
+    return env | {each[1]: each[2] for each in settings if each}
+
+
+def _note_other_program(call: Call, stranger: str | None, reading: Reading) -> None:
+    """Says where the launch may be, in case none is found."""
+    has_flags = any(word.startswith("--") for word in call.words)
+    has_python = any(_PYTHON.fullmatch(word.rpartition("/")[2]) for word in call.words)
+    script = next((word for word in call.words if word.endswith(".py")), None) if has_python else None
+    if stranger and unknowns.is_stand_in(stranger) and has_flags:
+        text = f"starts {stranger}, which is not known without running it"
+    elif script and containers.guess_engine(f"{script} {call.folder}", call.words):
+        text = f"starts {script}, and Python is not read"
+    else:
+        return
+    reading.unread.append(Remark(call.place, "guess", text))
 
 
 def _recognise_launch(call: Call) -> Invocation | None:
@@ -80,6 +110,12 @@ def _recognise_launch(call: Call) -> Invocation | None:
     return None
 
 
+def _recognise_python_script(call: Call) -> Invocation | None:
+    """An engine's own command is a Python script, so `python3 /usr/local/bin/vllm serve` starts it too."""
+    is_python = call.words[1:] and _PYTHON.fullmatch(call.words[0].rpartition("/")[2])
+    return _recognise_launch(replace(call, words=call.words[1:])) if is_python else None
+
+
 def _guess_program(words: Sequence[str]) -> str:
     """For a program whose name is not known, as in `$PYTHON -m MODULE` or `$VLLM_BIN serve MODEL`."""
     if "-m" in words[1:4]:
@@ -88,8 +124,10 @@ def _guess_program(words: Sequence[str]) -> str:
 
 
 def _choose_wrapper(program: str) -> Wrapper | None:
-    if program in ("docker", "podman", "nerdctl", "kubectl"):
+    if program in ("docker", "podman", "nerdctl", "kubectl", "docker-compose", "podman-compose"):
         return _read_docker
+    if program in ("apptainer", "singularity"):
+        return containers.read_apptainer
     if program in _SHELLS:
         return _read_shell
     if program in ("tmux", "ssh", "su", "sg", "script", "pm2"):
@@ -98,6 +136,11 @@ def _choose_wrapper(program: str) -> Wrapper | None:
 
 
 def _read_docker(call: Call, reading: Reading) -> list[Invocation]:
+    if "up" in call.words and any(word.endswith("compose") for word in call.words[:2]):
+        files = [name for option, name in itertools.pairwise(call.words) if option in ("-f", "--file")]
+        text = f"leaves the launch to Compose, so give {' or '.join(files) or 'the Compose file'} instead"
+        reading.unread.append(Remark(call.place, "guess", text))
+        return []
     for position, word in enumerate(call.words[:4]):
         if word in ("run", "create", "exec"):
             read = containers.read_exec if word == "exec" else containers.read_run

@@ -48,6 +48,7 @@ _GAPS = {
 _BREAKS = {
     "comment": ("is a comment inside a continued command, which ends there", "Move the comment above the command."),
     "blank": ("is a blank line inside a continued command, which ends there", "Remove the blank line."),
+    "hidden": ("has its backslash inside a comment, so the command ends there", "Move the comment above the command."),
     "lost": ("has no backslash at its end, so the lines below do not continue the command", "Add the backslash."),
 }
 
@@ -112,6 +113,8 @@ def _continues(command: list[Token], skipped: list[Token], line: list[Token]) ->
 
 def _mark_break(command: list[Token], skipped: list[Token]) -> Token:
     last = command[-1]
+    if skipped[0].kind == "comment" and skipped[0].text.endswith("\\"):
+        return _add_remark(last, last.place, "damage", *_BREAKS["hidden"])
     if not skipped[0].kind.endswith("join"):
         is_mark = last.text == "^"  # how cmd.exe continues a line
         return _add_remark(replace(last, kind="join") if is_mark else last, last.place, "damage", *_BREAKS["lost"])

@@ -8,7 +8,7 @@ from sparkserve.core import secrets
 from sparkserve.engines.cmdline import unknowns
 from sparkserve.engines.cmdline.bash.syntax import Statement
 from sparkserve.engines.cmdline.invocation import Call, Invocation, Reading, require_short
-from sparkserve.engines.cmdline.remarks import Kind, Place, Remark, Remarks
+from sparkserve.engines.cmdline.remarks import ARGUMENTS, Kind, Place, Remark, Remarks
 
 Jump = Literal["exit", "return", "break", "continue"]
 # Bash sets these itself, to values that differ from run to run.
@@ -84,7 +84,7 @@ class Shell:
         variable = self.find_variable(name)
         self.used |= variable.remarks
         if name not in self.variables and not variable.items:
-            if name in _VOLATILE:
+            if name in _VOLATILE or name == "PATH":  # no shell is without one
                 return {"0": unknowns.mark_unknown(f"${name}")}
             self.note("unset", name)
         return variable.items
@@ -114,7 +114,7 @@ class Shell:
 
     def _look_up_arguments(self, name: str) -> Mapping[str, str]:
         if self.arguments is None:
-            self.note("unset", f"${name}" if name.isdecimal() else "the script's arguments")
+            self.note("unset", f"${name}" if name.isdecimal() else ARGUMENTS)
         arguments = self.arguments or ()
         if name == "#":
             return {"0": str(len(arguments))}

@@ -146,9 +146,18 @@ def _expand_group(group: str, shell: Shell, is_quoted: bool) -> list[Piece]:
         value = unknowns.mark_unknown(group)
     else:
         value = shell.capture(shell, group.removeprefix("$")[1:-1]).rstrip("\n")
-        if not unknowns.is_known(unknowns.drop_unset(value)) and "<<" not in group:  # a document keeps its known parts
+        if _has_new_unknown(value, shell) and "<<" not in group:  # a document keeps its known parts
             value = unknowns.mark_unknown(group)
     return [Piece(value, "quoted" if is_quoted else "loose")]
+
+
+def _has_new_unknown(output: str, shell: Shell) -> bool:
+    """One that was only passed through, as by `printf %q "$PORT"`, is still that variable's value."""
+    if not (found := unknowns.list_stand_ins(unknowns.drop_unset(output))):
+        return False
+    held = " ".join(value for variable in shell.variables.values() for value in variable.items.values())
+    shell.reading.spend(len(held) // 2000)
+    return not set(found) <= set(unknowns.list_stand_ins(held))
 
 
 def _expand_parameter(inner: str, source: str, shell: Shell, is_quoted: bool) -> list[Piece]:
