@@ -95,3 +95,21 @@ def test_an_included_compose_file_has_its_own_folder_and_variables():
     (launch,) = read("include:\n  - part/chat.yaml", "compose.yaml")
     assert words_of(launch)[:5] == ["/w", "--seed", "1", "--port", "3"]
     assert launch.call.on_host("/w") == str(Path.cwd() / "part/w") and "line 2 of chat.yaml" in advice_of(launch)
+
+
+def test_a_units_drop_ins_are_applied_in_order():
+    Path("llm.service.d").mkdir()
+    Path("llm.service.d/20-late.conf").write_text("[Service]\nEnvironment=B=3\n")
+    Path("llm.service.d/10-early.conf").write_text("[Service]\nEnvironment=B=2\nExecStart=\nExecStart=vllm serve new\n")
+    (launch,) = read("[Service]\nEnvironment=A=1 B=1\nExecStart=vllm serve old\n", "llm.service")
+    assert (words_of(launch), launch.call.env) == (["new"], {"A": "1", "B": "3"})
+    assert str(launch.call.place) == "line 4 of 10-early.conf"
+
+
+def test_an_override_file_that_compose_would_merge_is_named():
+    text = "services:\n  llm:\n    image: vllm/vllm-openai\n    command: a/b\n"
+    Path("compose.override.yml").write_text("services:\n  llm:\n    command: c/d\n")
+    assert "warning: Line 1 and the rest are read without compose.override.yml" in advice_of(
+        *read(text, "compose.yaml")
+    )
+    assert advice_of(*read(text, "other.yaml")) == ""

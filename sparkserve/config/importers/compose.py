@@ -34,7 +34,11 @@ def recognises(document: Mapping[str, Any]) -> bool:
     return bool(_list_services(document)) or isinstance(document.get("include"), list)
 
 
-def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[Source]:
+def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -> Iterator[Source]:
+    if stem in ("compose", "docker-compose"):
+        for override in reading.home.glob(f"{stem}.override.y*ml"):
+            guess = f"and the rest are read without {override.name}, which docker compose merges into them"
+            call = call.add_remark("guess", guess, "Give the output of docker compose config.")
     return _read_project(document, [str(reading.home / ".env")], replace(call, folder=str(reading.home)), reading)
 
 

@@ -165,7 +165,7 @@ def _read_document(text: str, path: Path, call: Call, reading: Reading) -> list[
     if recipes.recognises(document):
         return [recipes.read(document, path.stem, call, reading)]
     if compose.recognises(document):
-        return list(compose.read(document, call, reading))
+        return list(compose.read(document, path.stem, call, reading))
     if engine := engine_config.find_engine(document):
         return [engine_config.read(document, engine, call)]
     # As shell, YAML of another tool might yield a command without the flags that stand beside it.

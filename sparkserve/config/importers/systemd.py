@@ -25,7 +25,10 @@ def recognises(text: str) -> bool:
 
 
 def read(text: str, unit: str, call: Call, reading: Reading) -> Iterator[Source]:
-    settings, remarks = _read_settings(text, call.place)
+    settings: _Settings = {}
+    remarks = _add_settings(settings, text, call.place)
+    for path in sorted((reading.home / f"{unit}.d").glob("*.conf")):  # the drop-ins, which `systemctl edit` writes
+        remarks |= _add_settings(settings, reading.read_file(str(path)) or "", Place(path.name))
     home, user = call.inherited.get("HOME", "/root"), call.inherited.get("USER", "root")
     specifiers = {"%": "%", "h": home, "u": user, "E": f"{home}/.config", "n": unit, "N": unit.rpartition(".")[0]}
     specifiers |= {letter: match[1] for letter in "iI" if (match := re.search(r"@(.+)\.", unit))}
@@ -106,8 +109,8 @@ def _expand_variables(words: Iterable[str], env: Mapping[str, str]) -> Iterator[
             yield re.sub(r"\$\$|\$\{(\w+)\}", look_up, word)
 
 
-def _read_settings(text: str, start: Place) -> tuple[_Settings, set[Remark]]:
-    """Each key's values since its last empty one. A line that starts with a flag is taken to continue the one above."""
+def _add_settings(settings: _Settings, text: str, start: Place) -> set[Remark]:
+    """An empty value clears its key. A line that starts with a flag is taken to continue the one above."""
     lines: list[tuple[list[str], Place]] = []
     remarks, is_continued, last = set(), False, start
     for number, typed in enumerate(text.split("\n")):
@@ -127,11 +130,10 @@ def _read_settings(text: str, start: Place) -> tuple[_Settings, set[Remark]]:
         if line:
             lines[-1][0].append(typed.rstrip()[:-1] if is_continued else typed)
             last = place
-    settings: _Settings = {}
     for parts, place in lines:
         key, _, value = (each.strip() for each in " ".join(parts).partition("="))
         if value:
             settings.setdefault(key, []).append((value, place))
         else:
             settings.pop(key, None)
-    return settings, remarks
+    return remarks
