@@ -41,7 +41,7 @@ FEATURES = {
     r"cuda ?graph": "eager",
     r"pipeline[ _-]parallel": "pipeline_parallel",
     r"tensor[ _-]parallel|\btp[ _]size": "tensor_parallel",
-    r"kv[ _-]cache[ _-](?:dtype|quant)|\bfp[48]\w* kv": "kv_cache_dtype",
+    r"cache[ _-]dtype|kv[ _-]cache[ _-]quant|\bfp[48]\w* kv": "kv_cache_dtype",
     r"attention[ _]backend": "attention_backend",
     r"moe[ _](?:runner[ _])?backend": "moe_backend",
     r"\breasoning\b|think_end": "reasoning_parser",
