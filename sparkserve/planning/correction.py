@@ -29,7 +29,7 @@ class Review:
 def review_command(facts: Facts, given: Given) -> Review:
     typed = current = _judge_command(facts, given)
     for _ in range(_ROUNDS):
-        better = _respell_flags(facts, current.given)
+        better = _respell_flags(facts, current.given, doubtful=False)
         if better == current.given:
             changes = {key: value for finding in reversed(current.findings) for key, value in finding.change.items()}
             better = _reread_arguments(facts, facts.engine.rewrite(better, changes, facts.release.table), better.env)
@@ -40,7 +40,9 @@ def review_command(facts: Facts, given: Given) -> Review:
 
 
 def _judge_command(facts: Facts, given: Given) -> Plan:
-    plan = judge_settings(facts, given, given.settings, given.env, planned=False)
+    # A flag that an old release may still have counts as its successor does.
+    settings = _respell_flags(facts, given, doubtful=True).settings
+    plan = judge_settings(facts, given, settings, given.env, planned=False)
     if policy.fits(plan):
         return plan
     change = _resize_memory(facts, plan)
@@ -69,9 +71,11 @@ def _resize_memory(facts: Facts, typed: Plan) -> dict[str, Any]:
     return {}
 
 
-def _respell_flags(facts: Facts, given: Given) -> Given:
+def _respell_flags(facts: Facts, given: Given, *, doubtful: bool) -> Given:
     arguments, env = list(given.arguments), dict(given.env)
     for fault in flag_checks.find_faults(facts, given, unknown="error"):
+        if fault.is_doubtful != doubtful:
+            continue
         new = facts.engine.read(fault.new, {}, facts.release.table).arguments
         if isinstance(fault.old, str):
             del env[fault.old]

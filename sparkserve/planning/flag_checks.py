@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 from msgspec import Struct
 
@@ -9,6 +10,7 @@ from sparkserve.core.engine import list_names
 from sparkserve.core.errors import closest, suggest
 from sparkserve.core.finding import Finding, Level
 from sparkserve.core.plan import Facts
+from sparkserve.core.release import parse_version
 from sparkserve.core.settings import Argument, Given, Settings
 from sparkserve.core.table import plain
 from sparkserve.planning.rules import is_dead
@@ -18,6 +20,7 @@ class Fault(Struct, frozen=True):
     finding: Finding
     old: Argument | str | None = None  # an argument or a variable
     new: tuple[str, ...] = ()  # the words to put in its place
+    is_doubtful: bool = False  # the release is older than its table, so it may still have the old one
 
 
 def find_faults(facts: Facts, given: Given, unknown: Level) -> Iterator[Fault]:
@@ -28,14 +31,16 @@ def find_faults(facts: Facts, given: Given, unknown: Level) -> Iterator[Fault]:
         finding = Finding("error", "bad-value", f"{name} needs {wrong.needs} (it has {value!r}).", fix)
         yield Fault(finding, *((wrong.argument, wrong.instead.words) if wrong.instead else ()))
     if facts.release.table.flags:
-        yield from filter(None, (_check_flag(facts, given, a, unknown) for a in given.arguments if a.flag))
+        faults = (_check_flag(facts, given, a, unknown) for a in given.arguments if a.flag)
+        yield from (_doubt_fault(facts, fault) for fault in faults if fault)
         yield from map(Fault, _check_draft(facts, given.settings))
     for name, value in given.env.items():
         if is_dead(name, facts.engine, facts.release.table):
             new = _find_successor(facts, name, plain(value)) if value not in ("", "0") else None
+            new = new if new and _accepts_words(facts, new) else None
             fix = f"Use {shlex.join(new)} instead." if new else "Remove it."
-            message = f"{name} does nothing in {facts.engine_label}."
-            yield Fault(Finding("warning", "dead-variable", message, fix), name, new or ())
+            message = f"{name} does nothing in {_name_table(facts)}."
+            yield _doubt_fault(facts, Fault(Finding("warning", "dead-variable", message, fix), name, new or ()))
 
 
 def is_known_draft(facts: Facts, method: str) -> bool:
@@ -46,12 +51,34 @@ def is_known_draft(facts: Facts, method: str) -> bool:
     return bool(spelled) and (not names or method in names or plain(spelled[0].value) in names)
 
 
+def _accepts_words(facts: Facts, words: tuple[str, ...]) -> bool:
+    """A variable's value may have gone with it, and a correction must not break a command that starts."""
+    table = facts.release.table
+    arguments = facts.engine.read(words, {}, table).arguments
+    return all(table.accepts(argument.flag, value) for argument in arguments for value in argument.values)
+
+
+def _name_table(facts: Facts) -> str:
+    """What a table lacks is known only of the release that it was made from."""
+    return facts.engine_label if facts.release.exact else f"{facts.engine.title} {facts.release.table.release}"
+
+
+def _doubt_fault(facts: Facts, fault: Fault) -> Fault:
+    release = facts.release
+    if release.exact or release.base >= parse_version(release.table.release):
+        return fault
+    fix = (
+        f"{facts.engine_label} is older, and may take it as it is. If it does not, or you upgrade: {fault.finding.fix}"
+    )
+    return Fault(replace(fault.finding, fix=fix), fault.old, fault.new, is_doubtful=True)
+
+
 def _check_flag(facts: Facts, given: Given, argument: Argument, unknown: Level) -> Fault | None:
     table, name = facts.release.table, argument.flag
     flag = table.flags.get(name)
     if flag is None:
         new = _find_successor(facts, name, argument.value)
-        message = f"{facts.engine_label} has no flag {name}."
+        message = f"{_name_table(facts)} has no flag {name}."
         if new is not None:
             fix = f"It is now {shlex.join(new)}." if new else "It was removed: leave it out."
             return Fault(Finding(facts.release.refusal_level, "renamed-flag", message, fix), argument, new)
@@ -66,7 +93,7 @@ def _check_flag(facts: Facts, given: Given, argument: Argument, unknown: Level) 
     if not wrong or given.value(facts.engine.traits.flags.plugins.get(name, "?")) is not None:
         return None
     new = _find_successor(facts, f"{name} {wrong[0]}", "")
-    message = f"{facts.engine_label} does not accept {name} {wrong[0][:60]}."
+    message = f"{_name_table(facts)} does not accept {name} {wrong[0][:60]}."
     fix = f"Use {shlex.join(new)}." if new else suggest(wrong[0], flag.choices)
     return Fault(Finding(facts.release.refusal_level, "bad-value", message, fix), *((argument, new) if new else ()))
 
@@ -88,7 +115,7 @@ def _find_successor(facts: Facts, old: str, value: str) -> tuple[str, ...] | Non
     """None where no successor is known or this release lacks it; empty where there is known to be none."""
     for rename in reversed(facts.rulebook.renames):
         if rename.old == old and rename.engine in list_names(facts.engine):
-            words = tuple(value if word == "{}" else word for word in rename.new.split())
+            words = tuple(word.replace("{}", value) for word in rename.new.split())
             if all(word in facts.release.table.flags for word in words if word.startswith("--")):
                 return words
     return None

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,6 +32,7 @@ from sparkserve.resolve import drafts, engines, gather, lineup, machines
 from sparkserve.resolve.snapshots import unpinned
 
 _PATH = re.compile(r"[./][^\n{]*|[\w/-]+\.(jinja|py|json|pem)")
+_MOST_FAILURES = 8
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,18 @@ def check_servers(words: Sequence[str], options: Options) -> list[Checked]:
         except SparkserveError as error:
             failures.append((name, error))
     if not servers:
-        raise failures[0][1]
+        first = failures[0][1]
+        others_too = [f"{name} was not judged either. {error.message}" for name, error in failures[1:_MOST_FAILURES]]
+        raise _extend_error(first, others_too)
     notes = [error.finding(f"{name} was not judged. ", "warning") for name, error in failures]
     notes += [] if options.name else _describe_others(len(servers), others)
     return [_add_findings(server, notes, file) for server in servers]
+
+
+def _extend_error(error: SparkserveError, lines: Iterable[str]) -> SparkserveError:
+    error.message = "\n".join([error.message, *lines])
+    error.args = (error.message,)
+    return error
 
 
 def _read_input(words: Sequence[str]) -> reading.LaunchFile:
@@ -121,7 +130,15 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
     launch = prepare_launch(engine, found.call, release.table, shared)
     model = launch.find_model()
     given, notes = _read_given(launch, release.table)
-    facts = _collect_facts(launch, given, found.is_spread, machine, choice, options)
+    damage = list(remarks.list_findings(each for each in launch.call.remarks if each.kind == "damage"))
+    is_ray_cluster = _needs_ray_cluster(given, machine) and not found.is_spread and not options.nodes
+    try:
+        facts = _collect_facts(launch, given, found.is_spread or is_ray_cluster, machine, choice, options)
+    except SparkserveError as error:  # the damage should not come to light only after a long download
+        raise _extend_error(error, (f"{each.message} {each.fix}" for each in damage)) from None
+    if is_ray_cluster:
+        message = f"Each machine has one GPU, so this is judged for a Ray cluster of {given.settings.gpus}."
+        notes.append(Finding("warning", "assumed-cluster", message, "Start Ray on each machine first."))
     notes += remarks.list_findings(launch.call.remarks)
     if not release.install and not options.engine_version and not images.read_tagged_version(launch.image or ""):
         message = f"The engine's release is not known, so this is judged for {facts.engine_label}."
@@ -135,7 +152,12 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
     typed = replace(result.typed, findings=sort_findings([*result.typed.findings, *notes]))
     corrected = result.corrected.given
     command = engine.conceal([*map(unknowns.show, found.launcher)], corrected.arguments, corrected.env)
-    return Checked(typed, result.corrected, command, is_mended=any(r.kind == "damage" for r in launch.call.remarks))
+    return Checked(typed, result.corrected, command, is_mended=bool(damage))
+
+
+def _needs_ray_cluster(given: Given, machine: Machine) -> bool:
+    is_ray = given.value("--distributed-executor-backend") == "ray"
+    return is_ray and machine.unified and given.settings.gpus > 1 and not given.settings.nodes
 
 
 def _check_own_command(found: Invocation, options: Options) -> Checked:
@@ -186,7 +208,10 @@ def _collect_facts(
     if not settings.draft_model:
         return facts
     draft = _locate_model(launch, settings.draft_model, drafts.get_revision(given))
-    return replace(facts, draft=unpinned.load_checkpoint(draft, options, rulebook))
+    try:
+        return replace(facts, draft=unpinned.load_checkpoint(draft, options, rulebook))
+    except SparkserveError as error:
+        raise _extend_error(error, ["It is the command's draft model."]) from None
 
 
 def _choose_release(engine: Engine, found: Invocation, options: Options, machine: Machine) -> engines.Choice:

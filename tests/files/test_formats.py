@@ -290,3 +290,55 @@ def test_output_to_a_full_disk_gets_a_plain_error():
     with Path("/dev/full").open("w") as full:
         result = commands.run("ps", "--json", stdout=full)
     assert result.code == 1 and result.err.count("No space left") == 1
+
+
+@pytest.mark.parametrize(
+    ("volume", "expected"), [("{}", "/w/small"), ("{driver_opts: {o: bind, device: /srv/all}}", "/srv/all/small")]
+)
+def test_a_volumes_name_is_no_path(cli, volume, expected):
+    service = "{image: vllm/vllm-openai, volumes: ['w:/w'], command: /w/small}"
+    Path("c.yaml").write_text(f"services:\n  chat: {service}\nvolumes:\n  w: {volume}\n")
+    result = cli("import", "c.yaml", "--json")
+    assert entries()["chat"]["model"] == expected
+    assert ("the mount of w" in result.advice) == (volume == "{}")
+
+
+def test_an_image_with_no_command_is_named(check):
+    assert "gives me/my-sglang no command" in check("services:\n  chat: {image: me/my-sglang}\n").advice
+
+
+def test_flags_in_the_place_of_a_program():
+    (launch,) = read("containers:\n- {image: vllm/vllm-openai, command: [--model, a/b]}\n", "pod.yaml")
+    assert words_of(launch) == ["--model", "a/b"] and "in the place of the program" in advice_of(launch)
+
+
+def test_import_keeps_the_port_that_sglang_takes_by_default(cli):
+    Path("a.sh").write_text("sglang serve --model-path a/b")
+    assert cli("import", "a.sh").code == 0 and entries()["b"]["port"] == 30000
+
+
+def test_a_compose_service_is_no_image():
+    (launch,) = read("docker compose -f a.yaml -p b run --service-ports -e A=1 chat vllm serve a/b")
+    assert (words_of(launch), launch.call.env, launch.call.container.image) == (["a/b"], {"A": "1"}, None)
+    assert "Compose service chat" in advice_of(launch)
+
+
+def test_popd_goes_back():
+    (launch,) = read("cd /srv\npushd build\npushd /opt\npopd\npopd\nvllm serve $(pwd)/m")
+    assert words_of(launch) == ["/srv/m"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'I ran\n"""\nCOMMAND\n"""\nand it hung.',
+        'COMMAND\n\nThen I sent\n```\n{"model": "b", "messages": []}\n```\n',
+        "3.\u542f\u52a8\uff1aCOMMAND\n",
+        "(work) \u2b22 [me@box ~]$ COMMAND\n",
+        "COMMAND\n=====\nACME Runtime 1.0 (built today)\n",
+    ],
+    ids=["triple quotes", "request", "wide colon", "symbol in a prompt", "banner"],
+)
+def test_what_stands_around_a_pasted_command(text):
+    (launch,) = read(text.replace("COMMAND", "A=1 vllm serve a/b --seed 1"), "page.md")
+    assert (words_of(launch), launch.call.env, advice_of(launch)) == (["a/b", "--seed", "1"], {"A": "1"}, "")

@@ -57,7 +57,7 @@ def _read_project(
         start = place_at(call, service.get("command") or service.get("entrypoint") or name)
         values = _Interpolation(saved | dict(call.inherited), start, reading)
         try:
-            yield from _read_service(name, service, values, reading)
+            yield from _read_service(name, service, get_mapping(document, "volumes"), values, reading)
         except ValueError as error:
             yield Source(name, None, lost=(f"On {start.place}, {error}.",))
     # The variables of a file win over those of the files that it includes.
@@ -202,7 +202,9 @@ def _get_settings(service: Mapping[str, Any]) -> dict[str, Any]:
     return {name: yaml_text.copy_place(value, item) if equals else None for item, name, equals, value in pairs}
 
 
-def _read_service(name: str, service: dict[str, Any], values: _Interpolation, reading: Reading) -> list[Source]:
+def _read_service(
+    name: str, service: dict[str, Any], volumes: Mapping[str, Any], values: _Interpolation, reading: Reading
+) -> list[Source]:
     env: dict[str, str] = {}
     for file in list_items(service.get("env_file")):
         path = values.expand(get_mapping(file).get("path", file))
@@ -213,7 +215,7 @@ def _read_service(name: str, service: dict[str, Any], values: _Interpolation, re
             env[variable] = values.values[variable] if value is None else values.expand(value)
     options = [("--publish", values.expand(_spell_port(each))) for each in list_items(service.get("ports"))]
     options += [(key, "") for key in service if key not in _USUAL_KEYS]
-    mounts = dict(_read_mount(each, values) for each in list_items(service.get("volumes")))
+    mounts = dict(_read_mount(each, volumes, values) for each in list_items(service.get("volumes")))
     container = Container(values.expand(service.get("image")) or None, mounts, tuple(options))
     entrypoint = None if service.get("entrypoint") is None else values.split(service["entrypoint"])
     command, folder = values.split(service.get("command")), values.expand(service.get("working_dir"))
@@ -227,12 +229,15 @@ def _spell_port(port: object) -> object:
     return ":".join(format_value(port[key]) for key in ("host_ip", "published", "target") if key in port)
 
 
-def _read_mount(volume: object, values: _Interpolation) -> tuple[str, str]:
+def _read_mount(volume: object, volumes: Mapping[str, Any], values: _Interpolation) -> tuple[str, str]:
     """The path inside, and the host's."""
     if isinstance(volume, dict):
         source, target = (values.expand(volume.get(key)) for key in ("source", "target"))
     else:
         source, target, *_ = *values.expand(volume).split(":"), ""
+    driver = get_mapping(volumes, source, "driver_opts")
+    if "bind" in format_value(driver.get("o")):  # the volume is only a name for a folder
+        source = values.expand(driver.get("device"))
     if source.startswith("~"):
         source = values.call.inherited.get("HOME", "") + source[1:]
     return target or source, os.path.normpath(Path(values.call.folder, source)) if source.startswith(".") else source

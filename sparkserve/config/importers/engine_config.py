@@ -14,9 +14,13 @@ from sparkserve.engines import registry
 from sparkserve.engines.cmdline.invocation import Call, Invocation
 from sparkserve.engines.installed import releases
 
+_REQUEST_KEYS = {"messages", "prompt", "input"}  # a request to a server also names a model
+
 
 def find_engine(document: Mapping[str, Any]) -> Engine | None:
     """The one that knows the most of its keys, if that is half or more."""
+    if _REQUEST_KEYS & document.keys():
+        return None
     flags = {f"--{key.replace('_', '-')}" for key in document}
     engines = [engine for engine in registry.list_production_engines() if releases.list_versions(engine)]
     counts = [len(flags & releases.load_newest_table(engine).flags.keys()) for engine in engines]

@@ -15,12 +15,13 @@ from sparkserve.core.errors import InputError
 from sparkserve.core.settings import Argument, Given
 from sparkserve.core.table import Table
 from sparkserve.engines import registry
-from sparkserve.engines.cmdline.invocation import Invocation, Reading
+from sparkserve.engines.cmdline.invocation import Invocation, Reading, is_volume_name
 from sparkserve.engines.cmdline.remarks import Remarks
 from sparkserve.engines.cmdline.unknowns import is_known, is_unset
 from sparkserve.engines.installed import images, releases
 
 _EXPANSION = re.compile(r"\$[({A-Za-z_]|`")
+_OWN_PORTS = {"sglang": "30000"}  # where an engine listens unless told, if sparkserve would choose another port
 # sparkserve's own container does what these do.
 _USUAL_OPTIONS = re.compile(
     r"-[dit]+|--(rm|name|gpus|runtime|ipc|shm-size|init|env|env-file|volume|mount|publish|entrypoint|detach|interactive"
@@ -39,7 +40,7 @@ class ImportedEntry:
 def build_entry(source: Source, reading: Reading) -> ImportedEntry:
     found = source.invocation
     if not found:
-        raise InputError(" ".join(["It starts neither vLLM nor SGLang.", *source.lost]), "")
+        raise InputError(" ".join(["No vLLM or SGLang command was found in it.", *source.lost]), "")
     if not found.engine:
         return _adopt_own_command(source, found, reading)
     engine, container = found.engine, found.call.container
@@ -122,7 +123,7 @@ def _carry_program(entry: ImportedEntry, launch: Launch, program: str) -> None:
 
 
 def _carry_address(entry: ImportedEntry, launch: Launch, given: Given, published: bool) -> None:
-    host, port = given.value("--host"), given.value("--port")
+    host, port = given.value("--host"), given.value("--port") or _OWN_PORTS.get(launch.engine.name)
     options = launch.call.container.options if launch.call.container else ()
     if ports := [value.partition("/")[0] for name, value in options if name == "--publish" and ":" in value]:
         outside = next((each for each in ports if each.endswith(f":{port or DEFAULT_PORT}")), ports[0])
@@ -189,5 +190,6 @@ def _list_container_losses(launch: Launch, used: list[str]) -> Iterator[str]:
         elif not _USUAL_OPTIONS.fullmatch(name):
             yield f"the container option {name}"
     for inside, outside in container.mounts.items():
-        if ".cache" not in inside and "models--" not in inside and not any(outside.strip(".") in word for word in used):
+        is_carried = not is_volume_name(outside) and any(outside.strip(".") in word for word in used)
+        if ".cache" not in inside and "models--" not in inside and not is_carried:
             yield f"the mount of {outside} at {inside}"

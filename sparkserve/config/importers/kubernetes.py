@@ -56,7 +56,7 @@ def _read_container(
         if name not in maps:
             text = "takes variables from an object that is not in the file, so they are missing"
             call = call.add_remark("guess", text)
-    for setting in map(get_mapping, list_items(spec.get("env"))):
+    for setting in filter(_get_name, map(get_mapping, list_items(spec.get("env")))):
         env[_get_name(setting)] = _read_value(setting, env, maps)
         reading.spend(1 + len(env[_get_name(setting)]) // 200)
     container = Container(format_value(spec.get("image")) or None, dict(_list_mounts(spec, pod, maps, reading)))

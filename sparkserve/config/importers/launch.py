@@ -34,9 +34,10 @@ class Launch:
     def find_model(self) -> str:
         """As the command names it."""
         model = arguments.find_model(self.typed, self.engine) or arguments.find_model(self.filed, self.engine)
+        doubts = remarks.list_findings(each for each in self.call.remarks if each.kind in ("damage", "guess"))
+        causes = [finding.message for finding in doubts]
         if not model:
-            causes = remarks.list_findings(each for each in self.call.remarks if each.kind in ("damage", "guess"))
-            message = " ".join(["The command names no model.", *(finding.message for finding in causes)])
+            message = " ".join(["The command names no model.", *causes])
             if any(remark.text in (remarks.ARGUMENTS, "$1") for remark in self.call.remarks):
                 fix = "Give the command or the file that starts the script with its arguments."
                 raise InputError(f"{message} It may come from {remarks.ARGUMENTS}.", fix)
@@ -44,7 +45,7 @@ class Launch:
         if not unknowns.is_known(model) and not name_snapshot(model):
             message = f"The model on {self.call.place}, {model}, is not known without running it."
             fix = "Write the value out. For check, a variable can also be exported."
-            raise InputError(message, fix, code="unresolved")
+            raise InputError(" ".join([message, *causes]), fix, code="unresolved")
         return model
 
     def locate_path(self, text: str) -> str:

@@ -25,6 +25,7 @@ FORMATS = (
     "a llama-swap config or a recipe that starts vLLM or SGLang."
 )
 _FENCE = re.compile(r"^[ \t]*+(?:```|~~~)([\w-]*+)[^\n`]*+\n(.*?)(?:^[ \t]*+(?:```|~~~)|\Z)", re.MULTILINE | re.DOTALL)
+_QUOTE_FENCE = re.compile(r"""^[ \t]*+("{3}|'{3})[ \t]*+$""", re.MULTILINE)
 _SHELL_LANGUAGES = ("", "bash", "sh", "shell", "zsh", "console", "text", "shell-session")
 _STARTS_AS_YAML = re.compile(
     r"""(?:[ \t]*+(?:#[^\n]*+)?\n)*+\s*(?:---|\{\s*"|(?:- )?["']?[\w./:@ -]{1,200}?["']?:\s)"""
@@ -127,6 +128,8 @@ def _read_any(text: str, path: Path, call: Call, reading: Reading, has_returns: 
             return sources
         if _has_launch(sources := _read_fenced(text, path, call, reading)):
             return sources
+        if _has_launch(quoted := _read_triple_quoted(text, path, call, reading)):
+            return quoted
         text = _FENCE.sub(lambda block: "\n" * block[0].count("\n"), text)
         if is_page and not scripts.names_engine(text):
             return sources
@@ -183,6 +186,14 @@ def _read_fenced(text: str, path: Path, call: Call, reading: Reading) -> list[So
         if found is None and block[1].lower() in _SHELL_LANGUAGES and scripts.is_script(block[2]):
             script += "\n" * (above - script.count("\n")) + block[2]
     return sources + [each for each in scripts.read(script, call, reading) if each.invocation]
+
+
+def _read_triple_quoted(text: str, path: Path, call: Call, reading: Reading) -> list[Source]:
+    """People type three quotes for a fence. In a script, the first three would follow a command on their line."""
+    first = _QUOTE_FENCE.search(text)
+    if not first or first[1] in text[: first.start()]:
+        return []
+    return _read_fenced(_QUOTE_FENCE.sub("```", text), path, call, reading)
 
 
 def _read_written(call: Call, reading: Reading) -> list[Source]:

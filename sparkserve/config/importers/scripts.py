@@ -12,7 +12,7 @@ from sparkserve.engines.cmdline.remarks import Place
 # A command that starts in the middle of a sentence, or stands in its backquotes.
 _STARTS = r"(?:\b[A-Z_]{1,60}+=\S{1,200}+ ){0,20}(?:(?:vllm|sglang) serve|python3? -m|docker run) "
 _IN_SENTENCE = re.compile(
-    rf"^(?![ \t]*+(?:#|echo|printf))[^\n\"=]{{0,300}}?(?:`({_STARTS}[^`]*+)`[^\n]*|(?<=[: ])(?={_STARTS}))",
+    rf"^(?![ \t]*+(?:#|echo|printf))[^\n\"=]{{0,300}}?(?:`({_STARTS}[^`]*+)`[^\n]*|(?<=[: \uff1a])(?={_STARTS}))",
     re.MULTILINE,
 )
 _MOST_CHOICES = 400

@@ -10,11 +10,13 @@ from sparkserve.core.engine import Engine
 from sparkserve.engines import registry
 from sparkserve.engines.cmdline import unknowns
 from sparkserve.engines.cmdline.invocation import Call, Container, Invocation, Reading
+from sparkserve.engines.cmdline.remarks import Remark
 from sparkserve.engines.installed import images, releases
 
 _SWITCH = re.compile(
     r"-[ditPqT]+|--(rm|detach|interactive|tty|init|privileged|read-only|publish-all|quiet|replace|no-healthcheck"
-    r"|oom-kill-disable|sig-proxy|disable-content-trust)"
+    r"|oom-kill-disable|sig-proxy|disable-content-trust|service-ports|no-deps|no-TTY|no-tty|use-aliases|build"
+    r"|remove-orphans|quiet-pull)"
 )
 _SHORT = {"-e": "--env", "-v": "--volume", "-p": "--publish", "-w": "--workdir"}
 _IMAGE_LIKE = re.compile(r"(?=[^=]*(vllm|sglang))\w[\w.-]*[/:][\w./:@-]+")
@@ -42,6 +44,20 @@ def read_run(call: Call, reading: Reading) -> list[Invocation]:
     reading.containers[named.get("--name", "")] = inside
     entrypoint = named.get("--entrypoint")
     return start_image(inside, None if entrypoint is None else entrypoint.split(), rest[1:], reading)
+
+
+def read_service(call: Call, reading: Reading) -> list[Invocation]:
+    """The call's words are those after `compose run`, where a service stands in the place of an image."""
+    options, rest, call = _split_options(call)
+    if not rest:
+        return []
+    text = f"runs the Compose service {rest[0]}, whose image, variables and mounts were not read"
+    env, call = _read_variables(options, call.add_remark("guess", text), reading)
+    named = dict(options)
+    inside = enter(
+        call, Container(None, dict(_list_mounts(options, call)), tuple(options)), env, named.get("--workdir")
+    )
+    return start_image(inside, named["--entrypoint"].split() if "--entrypoint" in named else None, rest[1:], reading)
 
 
 def read_exec(call: Call, reading: Reading) -> list[Invocation]:
@@ -98,6 +114,13 @@ def start_image(
 ) -> list[Invocation]:
     """With no entrypoint given, the image's own comes first."""
     image = (inside.container and inside.container.image) or ""
+    if entrypoint and entrypoint[0].startswith("--"):
+        text = "has flags in the place of the program, and they were taken for arguments of the image's own"
+        inside = inside.add_remark("guess", text, "Kubernetes wants them under args, and Compose under command.")
+        command, entrypoint = [*entrypoint, *command], None
+    if not entrypoint and not command and guess_engine(image, ()):
+        text = f"gives {image} no command, and what an image starts by itself is not read"
+        reading.unread.append(Remark(inside.place, "guess", text))
     found = reading.start(replace(inside, words=(*(entrypoint or ()), *command)), reading)
     if entrypoint is not None or not command:
         return found

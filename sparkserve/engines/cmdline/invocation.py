@@ -1,6 +1,7 @@
 """A program that a file starts, and what is shared while one file is read."""
 
 import os
+import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -47,7 +48,7 @@ class Call:
         whole = PurePosixPath(self.folder if path.startswith(".") else "", path)
         for inside in sorted(mounts, key=len, reverse=True):
             if whole.is_relative_to(inside):
-                return str(mounts[inside] / whole.relative_to(inside))
+                return path if is_volume_name(mounts[inside]) else str(mounts[inside] / whole.relative_to(inside))
         return path
 
 
@@ -105,6 +106,11 @@ class Reading:
             return disk.read_text(Path(path)) if Path(path).stat().st_size <= LARGEST_FILE else None
         except InputError:
             return None
+
+
+def is_volume_name(source: str) -> bool:
+    """Docker keeps such a volume in a place of its own, so the name is no path on the host."""
+    return bool(re.fullmatch(r"\w[\w.-]*", source, re.ASCII))
 
 
 def explain_limit(excess: str) -> InputError:

@@ -136,14 +136,16 @@ def _choose_wrapper(program: str) -> Wrapper | None:
 
 
 def _read_docker(call: Call, reading: Reading) -> list[Invocation]:
-    if "up" in call.words and any(word.endswith("compose") for word in call.words[:2]):
+    is_compose = any(word.endswith("compose") for word in call.words[:2])
+    if is_compose and "up" in call.words:
         files = [name for option, name in itertools.pairwise(call.words) if option in ("-f", "--file")]
         text = f"leaves the launch to Compose, so give {' or '.join(files) or 'the Compose file'} instead"
         reading.unread.append(Remark(call.place, "guess", text))
         return []
-    for position, word in enumerate(call.words[:4]):
+    read_run = containers.read_service if is_compose else containers.read_run
+    for position, word in enumerate(call.words[: 12 if is_compose else 4]):
         if word in ("run", "create", "exec"):
-            read = containers.read_exec if word == "exec" else containers.read_run
+            read = containers.read_exec if word == "exec" else read_run
             return read(replace(call, words=call.words[position + 1 :]), reading)
     return []
 

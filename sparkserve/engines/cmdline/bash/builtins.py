@@ -35,6 +35,16 @@ def _change_folder(arguments: list[str], shell: Shell) -> bool:
     return True
 
 
+def _push_folder(arguments: list[str], shell: Shell) -> bool:
+    shell.folders = (*shell.folders[-100:], shell.call.folder)
+    return _change_folder(arguments, shell)
+
+
+def _pop_folder(_arguments: list[str], shell: Shell) -> bool:
+    last, shell.folders = list(shell.folders[-1:]), shell.folders[:-1]
+    return bool(last) and _change_folder(last, shell)
+
+
 def _echo(arguments: list[str], shell: Shell) -> bool:
     options = arguments.pop(0) if arguments and re.fullmatch(r"-[neE]+", arguments[0]) else ""
     text = " ".join(arguments)
@@ -182,7 +192,8 @@ BUILTINS: dict[str, Builtin] = {
     "let": lambda arguments, shell: bool(arithmetic.calculate(",".join(arguments), shell)),
     "pwd": lambda arguments, shell: _print_line(shell.call.folder, shell),
     "cd": _change_folder,
-    "pushd": _change_folder,
+    "pushd": _push_folder,
+    "popd": _pop_folder,
     "echo": _echo,
     "printf": _print_formatted,
     "set": _set,

@@ -11,14 +11,17 @@ from sparkserve.engines.cmdline.remarks import Kind, Place, Remark
 # What may stand around a pasted command, at the start of a line.
 NOISE = re.compile(
     r"""[ \t]*+(?:
-        (?:\([\w./-]+\)\ )?(?:\[?[\w.-]++@[\w.-]++[:\ ][^\n$\#%]*+|(?:ba|z)?sh-[\d.]+)[$\#%]\ +  # user@host:~$
+        (?:\([\w./-]+\)\ )?(?:[^\x00-\x7f]\ ?)?
+            (?:\[?[\w.-]++@[\w.-]++[:\ ][^\n$\#%]*+|(?:ba|z)?sh-[\d.]+)[$\#%]\ +  # user@host:~$
         |(?:\([\w./-]+\)\ )?(?:[~/][\w./-]*+\ ?)?[$%\u276f\u279c]\ +|>+\ +(?=\S+\ +\S)|!(?=\w)  # a bare prompt
-        |(?:[A-Z][a-z]*+(?:[,:.!?]|['\u2019][a-z]+)?(?=\s)|\*\*|[-*]\ |\d+\.\ |[^\x00-\x7f\s\u2010-\u2015\u2212\u200b]
+        |(?:[A-Z][a-z]*+(?:[,:.!?]|['\u2019][a-z]+)?(?=\s)|\*\*|[-*]\ |\d+\.(?![!-~])
+            |[^\x00-\x7f\s\u2010-\u2015\u2212\u200b]
             |[a-z][\w\ ,.]*?[a-z]['\u2019](?:s|t|m|re|ve|ll|d)\b  # a sentence
             |(?!(?:if|elif|then|else|do|while|until|for|case|time|function)\b)
                 [a-z][a-z\ ,.-]*+(?<=\ )\((?=\w)  # an aside in brackets
             |(?:if|for|while|until|case|then|do|done|else)(?:\ [a-z]+,?){4}(?![^\n]*[$;=]|[^\n]*\n\s*do\b)
             |\([\w\ ]+pid=\d+\)|\[?(?:INFO|WARNING|ERROR|DEBUG)\b(?!=)|\[\d{4}-|File\ "|---+$  # a log
+            |[A-Z][A-Za-z]++\ [A-Z][a-z]++\ |={3}  # an image's banner
             |[\w.]*(?:Error|Exception|Warning):\ |[\w.=\ ]{0,200}\w\((?![()]|\ \))  # a traceback
         )[^\n]*
     )""",

@@ -43,6 +43,7 @@ class Shell:
     functions: Mapping[str, Statement] = field(default_factory=dict)
     calls: tuple[str, ...] = ()  # the functions that are running
     shadowed: Mapping[str, Variable | None] = field(default_factory=dict)  # by the innermost one's locals
+    folders: tuple[str, ...] = ()  # those that pushd has left
     exports_all: bool = False
     place: Place = field(default_factory=Place)
     status: Status = Status()

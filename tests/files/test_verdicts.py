@@ -1,0 +1,58 @@
+"""What `check` says where a model is missing, a release is not known or a command needs a cluster."""
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def check(cli):
+    def run(text, *words, hardware="h100"):
+        Path("start.sh").write_text(text)
+        return cli("check", "start.sh", "--json", "--offline", "--hardware", hardware, *words)
+
+    return run
+
+
+@pytest.mark.parametrize("missing", ["nobody/nothing", "/no/such/folder"])
+def test_a_missing_model_does_not_hide_damage(check, missing):
+    whole = check(f"vllm serve {missing} \\\n  --port 1\n")
+    broken = check(f"vllm serve {missing} --api-key hush-hush-hush\n  --port 1\n")
+    assert (broken.code, broken.json["findings"][0]["code"]) == (whole.code, whole.json["findings"][0]["code"])
+    assert missing in broken.advice and "Line 1 has no backslash" in broken.advice
+    assert "hush" not in broken.advice and "backslash" not in whole.advice
+
+
+def test_the_damage_of_a_later_server_is_listed_too(check):
+    result = check("vllm serve a/first\nvllm serve a/second --enforce-eager true\n")
+    assert result.code == 2 and "a/first" in result.advice and "Line 2 gives --enforce-eager" in result.advice
+
+
+def test_a_missing_draft_is_called_one(check, model):
+    draft = '{"model": "a/small", "num_speculative_tokens": 2}'
+    assert "draft model" in check(f"vllm serve {model('dense-8b')} --speculative-config '{draft}'").advice
+
+
+def test_an_unknown_model_names_the_file_that_might_set_it(check):
+    assert "reads site.env, which is not here" in check("source site.env\nvllm serve $WEIGHTS\n").advice
+
+
+def test_rope_scaling_stays_for_an_old_release_and_is_respelled_for_a_new_one(check, model):
+    text = f"""vllm serve {model("dense-8b")} --max-model-len 160000 --swap-space 2 --rope-scaling '{{"factor":4}}'"""
+    old, new = check(text, "--engine-version", "0.9.0"), check(text, "--engine-version", "0.35.0")
+    assert old.code == 0 and "0.9.0 has no flag" not in old.advice
+    assert {"--swap-space", "--rope-scaling"} <= set(old.json["argv"])
+    assert new.code == 3 and {'{"rope_parameters":{"factor":4}}', "160000"} <= set(new.json["argv"])
+
+
+@pytest.mark.parametrize(("backend", "is_carried"), [("FLASHINFER", True), ("LONG_GONE", False)])
+def test_a_variable_becomes_a_flag_only_with_a_value_that_it_takes(check, model, backend, is_carried):
+    result = check(f"VLLM_ATTENTION_BACKEND={backend} vllm serve {model('dense-8b')}", "--engine-version", "0.35.0")
+    assert ("--attention-backend" in result.json["argv"]) == is_carried
+
+
+@pytest.mark.parametrize(("backend", "code"), [("ray", 0), ("mp", 3)])
+def test_only_ray_spreads_a_command_over_sparks(check, model, backend, code):
+    flags = f"-tp 2 --gpu-memory-utilization 0.5 --distributed-executor-backend {backend}"
+    result = check(f"vllm serve {model('dense-8b')} {flags}", hardware="dgx-spark")
+    assert result.code == code and ("Ray cluster of 2" in result.advice) == (backend == "ray")
