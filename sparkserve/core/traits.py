@@ -18,6 +18,7 @@ class Abilities(Struct, frozen=True):
     sized_pool: bool = True  # its KV cache can be held to a share of the memory
     builds_kernels: bool = True  # it compiles or downloads code as it starts
     pools_encoders: bool = False  # it keeps a KV pool even for a model that caches nothing
+    merges_rope: bool = True  # an override of the RoPE settings keeps those that it does not name
 
 
 @dataclass(frozen=True)

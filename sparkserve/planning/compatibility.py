@@ -7,7 +7,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Facts
 from sparkserve.core.settings import Given, Settings
 from sparkserve.core.units import plural
-from sparkserve.planning import draft_checks, parsers
+from sparkserve.planning import draft_checks, parsers, rope
 from sparkserve.planning.flag_checks import is_known_draft
 
 _FP8_BLOCK = 128
@@ -18,6 +18,7 @@ def check_compatibility(facts: Facts, given: Given, settings: Settings) -> Itera
     yield from _check_model(facts, settings)
     yield from parsers.check_parsers(facts, settings)
     yield from _check_context(facts, given, settings)
+    yield from rope.check_overrides(facts, given)
     yield from _check_parallelism(facts, settings)
     yield from _check_draft(facts, given, settings)
 

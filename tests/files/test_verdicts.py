@@ -1,8 +1,11 @@
 """What `check` says where a model is missing, a release is not known or a command needs a cluster."""
 
+import json
 from pathlib import Path
 
 import pytest
+
+from support import checkpoints
 
 
 @pytest.fixture
@@ -43,6 +46,30 @@ def test_rope_scaling_stays_for_an_old_release_and_is_respelled_for_a_new_one(ch
     assert old.code == 0 and "0.9.0 has no flag" not in old.advice
     assert {"--swap-space", "--rope-scaling"} <= set(old.json["argv"])
     assert new.code == 3 and {'{"rope_parameters":{"factor":4}}', "160000"} <= set(new.json["argv"])
+
+
+@pytest.mark.parametrize(
+    "typed", ["""--rope-scaling '{"factor":4}'""", """--hf-overrides '{"rope_parameters":{"factor":4}}'"""]
+)
+@pytest.mark.parametrize("config", [{"rope_theta": 5e5}, {"rope_parameters": {"rope_theta": 5e5}}])
+def test_a_correction_keeps_the_base_of_the_models_rope(check, tmp_path, typed, config):
+    folder = checkpoints.write(tmp_path / "m", **config)
+    argv = check(f"vllm serve {folder} {typed}").json["argv"]
+    assert json.loads(argv[argv.index("--hf-overrides") + 1]) == {"rope_parameters": {"factor": 4, "rope_theta": 5e5}}
+
+
+@pytest.mark.parametrize(
+    ("engine", "flag", "rope", "is_lost"),
+    [
+        ("vllm", "--hf-overrides", {"factor": 4}, True),
+        ("vllm", "--hf-overrides", {"factor": 4, "rope_theta": 7}, False),
+        ("sglang", "--json-model-override-args", {"factor": 4}, False),
+    ],
+)
+def test_a_plan_warns_where_an_override_loses_that_base(cli, tmp_path, engine, flag, rope, is_lost):
+    folder, override = checkpoints.write(tmp_path / "m", rope_theta=5e5), json.dumps({"rope_scaling": rope})
+    result = cli("plan", folder, "--hardware", "h100", "--engine", engine, "--json", "--", flag, override)
+    assert ("rope-base-lost" in result.codes) == is_lost
 
 
 @pytest.mark.parametrize(("backend", "is_carried"), [("FLASHINFER", True), ("LONG_GONE", False)])

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sparkserve.core.traits import ImageNames, MetricNames, TaskNames, Traits, VariableNames
+from sparkserve.core.traits import Abilities, ImageNames, MetricNames, TaskNames, Traits, VariableNames
 from sparkserve.engines.dialect import USUAL_FLAGS
 from sparkserve.engines.vllm import log
 from sparkserve.engines.vllm.quantizing import QUANTIZER
@@ -10,6 +10,7 @@ from sparkserve.engines.vllm.sleep import find_sleep_method
 
 TRAITS = Traits(
     family="vllm",
+    abilities=Abilities(merges_rope=False),
     flags=replace(
         USUAL_FLAGS,
         plugins={"--tool-call-parser": "--tool-parser-plugin", "--reasoning-parser": "--reasoning-parser-plugin"},
