@@ -89,20 +89,23 @@ class Exchange:
             if reply.status >= 500 and not await engine.is_healthy(self.http):
                 raise aiohttp.ServerConnectionError
             returned = [(n, v) for name, v in reply.raw_headers if (n := name.lower()) not in _NOT_RETURNED]
+            # An answer of known length is read first, since no error can be sent once a part of it has gone out.
+            whole = await reply.read() if reply.content_length else b""
             self._is_stream = reply.content_type == "text/event-stream"
             await self.send({"type": "http.response.start", "status": reply.status, "headers": returned})
-            await self._copy_answer(reply)
+            await self._copy_answer(whole or await reply.content.readany(), reply.content)
         await self.send({"type": "http.response.body"})
 
-    async def _copy_answer(self, reply: aiohttp.ClientResponse) -> None:
+    async def _copy_answer(self, piece: bytes, rest: aiohttp.StreamReader) -> None:
         """Counts each event as a token, and corrects that at the end if the answer gives its usage."""
         model, counted, tail = self.model, 0, b""
-        async for piece in reply.content.iter_any():
+        while piece:
             await self.send({"type": "http.response.body", "body": piece, "more_body": True})
             events = piece.count(b"data: {") if self._is_stream else 0
             counted, tail = counted + events, (tail + piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
             model.usage.tokens += events
             model.last_progress = time.monotonic()
+            piece = await rest.readany()
         model.usage.tokens += max((public_api.read_output_tokens(tail) or 0) - counted, 0)
 
     async def _explain_break(self, engine: RunningEngine) -> SparkserveError:

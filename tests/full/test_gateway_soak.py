@@ -30,12 +30,12 @@ CLEAR_ERRORS = {"engine-died", "engine-hung", "no-answer", "stopped", "model_not
 
 
 def judge_request(gateway, name, user, *, stream):
-    """Gives "right", or the code of the error."""
+    """Gives "right", "paused" for a model that is not started again yet, or the code of the error."""
     reply = gateway.ask(name, user, stream=stream)
     pieces = read_events(reply.text) if stream and reply.is_success else [reply.json()]
     if error := pieces[-1].get("error"):
         assert error["code"] in CLEAR_ERRORS and error["message"], error
-        return error["code"]
+        return "paused" if "Retry-After" in reply.headers else error["code"]
     assert {(piece["engine"], piece["user"]) for piece in pieces} == {(name.removesuffix("-too"), user)}
     choices = [piece["choices"][0] for piece in pieces]
     assert (
@@ -100,7 +100,9 @@ def test_every_request_gets_its_answer_or_a_clear_error(tmp_path, model, childre
         print(outcomes, events, f"{early_bytes / 1e6:.0f} MB, then {grown_mb:.1f} more")
 
     wait_for(lambda: not any(each["in_flight"] or each["queued"] for each in gateway.read_status()["models"]))
-    assert (events["asked while asleep"], outcomes["right"] > 0.8 * REQUESTS, grown_mb < 30) == (0, True, True)
+    assert (events["asked while asleep"], grown_mb < 30) == (0, True)
+    # A model that keeps dying is paused, and the faster the machine, the more requests fall into that pause.
+    assert outcomes["right"] > max(0.8 * (REQUESTS - outcomes["paused"]), REQUESTS / 3)
     gateway.http.close()
     wait_for(lambda: process.num_fds() < 50 and process.num_threads() < 8)
     assert cli("down").code == 0

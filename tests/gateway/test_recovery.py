@@ -26,6 +26,11 @@ def test_a_death_is_told_in_each_apis_format_with_its_cause(serve):
     assert (len(tokens), last["type"], "out of memory" in last["error"]["message"]) == (6, "error", True)
 
 
+def test_a_death_halfway_through_a_whole_answer_is_told_too(serve):
+    reply = serve(a={}).ask("a", "cut")
+    assert (reply.status_code, reply.json()["error"]["code"]) == (502, "engine-died")
+
+
 def test_a_hang_is_ended_and_a_slow_answer_is_not(serve, events):
     gateway = serve("--hang-timeout", 2, a={})
     assert gateway.ask("a", "slow:4").status_code == 200

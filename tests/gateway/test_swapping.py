@@ -96,6 +96,13 @@ def test_a_wrong_answer_after_a_wake_reaches_no_client(serve, events):
     assert (first["state"], first["last_failure"]["code"]) == ("stopped", "gibberish")
 
 
+def test_a_death_on_the_way_to_sleep_is_reported_as_a_death(serve):
+    gateway = serve(a={}, b={})
+    gateway.ask("a", "fall")
+    assert gateway.ask("b").is_success
+    assert gateway.read_status()["models"][0]["last_failure"]["code"] == "engine-died"
+
+
 def test_a_changed_config_leaves_unchanged_models_alone(serve, configure, children):
     small = {"memory": "10GiB"}
     gateway = serve(same=small, changed=small, gone=small)

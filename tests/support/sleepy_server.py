@@ -3,8 +3,10 @@
 It appends what it does to the file CHILD_REPORT. A request's `user` can start with an order:
 
     die      exit with an out-of-memory error, after a second and a half
+    cut      the same, but between the headers and the body of an answer
     hang     answer nothing from now on but /health
     spoil    answer gibberish after the next wake
+    fall     exit when it is next told to sleep
     slow:S   take S seconds over the answer
 """
 
@@ -19,7 +21,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
-state = {"asleep": set(), "has_weights": True, "hung": False, "spoil": False, "spoilt": False}
+state = {"asleep": set(), "has_weights": True, "hung": False, "spoil": False, "spoilt": False, "fall": False}
 
 
 def flag(name):
@@ -70,6 +72,9 @@ class Handler(BaseHTTPRequestHandler):
         report(self.path)
         if "--enable-sleep-mode" not in sys.argv or os.environ.get("VLLM_SERVER_DEV_MODE") != "1":
             return self.reply(404, {})
+        if self.path.startswith("/sleep") and state["fall"]:
+            print(OUT_OF_MEMORY, flush=True)
+            os._exit(1)
         if self.path.startswith("/sleep"):
             state.update(asleep={"weights", "kv_cache"}, has_weights=self.path.endswith("1"), spoilt=state["spoil"])
         elif self.path.startswith("/wake_up"):
@@ -82,10 +87,13 @@ class Handler(BaseHTTPRequestHandler):
         user = body.get("user", "")
         state["hung"] |= user.startswith("hang")
         state["spoil"] |= user.startswith("spoil")
+        state["fall"] |= user.startswith("fall")
         if state["hung"]:
             time.sleep(600)
         text = "The capital of France is Paris." if state["has_weights"] and not state["spoilt"] else "!" * 40
-        seconds = float(user.split(":")[1]) if user.startswith("slow") else 1.5 if user.startswith("die") else 0
+        seconds = (
+            float(user.split(":")[1]) if user.startswith("slow") else 1.5 if user.startswith(("die", "cut")) else 0
+        )
         about = {"model": body["model"], "user": user, "engine": flag("--served-model-name")}
         if body.get("stream"):
             self.send_response(200)
@@ -100,7 +108,9 @@ class Handler(BaseHTTPRequestHandler):
                 time.sleep(seconds / len(text.split()))
         else:
             time.sleep(seconds)
-        if user.startswith("die"):
+        if user.startswith("cut"):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{")
+        if user.startswith(("die", "cut")):
             print(OUT_OF_MEMORY, flush=True)
             os._exit(1)
         if state["asleep"]:
