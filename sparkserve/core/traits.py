@@ -38,6 +38,7 @@ class FlagNames:
     draft_revision: str = ""  # empty where the draft's own options hold it
     plugins: Mapping[str, str] = field(default_factory=dict)  # by flag, the one that lets it take any value
     loose_suffix: str = ""  # flags that end in it take values in any case, and with either kind of dash
+    executor: str = ""  # the one that can hand the workers to Ray
 
 
 class VariableNames(Struct, frozen=True):

@@ -131,7 +131,7 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
     model = launch.find_model()
     given, notes = _read_given(launch, release.table)
     damage = list(remarks.list_findings(each for each in launch.call.remarks if each.kind == "damage"))
-    is_ray_cluster = _needs_ray_cluster(given, machine) and not found.is_spread and not options.nodes
+    is_ray_cluster = _needs_ray_cluster(engine, given, machine) and not found.is_spread and not options.nodes
     try:
         facts = _collect_facts(launch, given, found.is_spread or is_ray_cluster, machine, choice, options)
     except SparkserveError as error:  # the damage should not come to light only after a long download
@@ -155,8 +155,8 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
     return Checked(typed, result.corrected, command, is_mended=bool(damage))
 
 
-def _needs_ray_cluster(given: Given, machine: Machine) -> bool:
-    is_ray = given.value("--distributed-executor-backend") == "ray"
+def _needs_ray_cluster(engine: Engine, given: Given, machine: Machine) -> bool:
+    is_ray = given.value(engine.traits.flags.executor or "?") == "ray"
     return is_ray and machine.unified and given.settings.gpus > 1 and not given.settings.nodes
 
 

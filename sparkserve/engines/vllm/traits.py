@@ -15,6 +15,7 @@ TRAITS = Traits(
         USUAL_FLAGS,
         plugins={"--tool-call-parser": "--tool-parser-plugin", "--reasoning-parser": "--reasoning-parser-plugin"},
         loose_suffix="-backend",
+        executor="--distributed-executor-backend",
     ),
     variables=VariableNames(
         prefix="VLLM_",
