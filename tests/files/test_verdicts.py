@@ -83,3 +83,8 @@ def test_only_ray_spreads_a_command_over_sparks(check, model, backend, code):
     flags = f"-tp 2 --gpu-memory-utilization 0.5 --distributed-executor-backend {backend}"
     result = check(f"vllm serve {model('dense-8b')} {flags}", hardware="dgx-spark")
     assert result.code == code and ("Ray cluster of 2" in result.advice) == (backend == "ray")
+
+
+def test_a_command_of_thousands_of_words_is_refused(check):
+    result = check("[Service]\nExecStart=vllm serve a/b" + " --seed 1 stray" * 2000)
+    assert (result.codes, "more than 5,000 words" in result.advice) == (["limit"], True)

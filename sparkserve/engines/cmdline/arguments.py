@@ -10,15 +10,18 @@ from sparkserve.core.settings import Argument
 from sparkserve.core.table import Table
 from sparkserve.engines.cmdline import unknowns
 from sparkserve.engines.cmdline.bash import pasted
-from sparkserve.engines.cmdline.invocation import Call
+from sparkserve.engines.cmdline.invocation import Call, explain_limit
 
 _FLAG_AND_VALUE = re.compile(r"(--[\w.-]+)\s+(\S.*)", re.DOTALL)
 _SWITCH_VALUES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_MOST_WORDS = 5000
 _LIST_FIX = "Give each flag and each value as a word or an item of its own, with no backslash."
 
 
 def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argument], Call]:
     """Only the model is left without a flag. The call comes back with a remark for each change."""
+    if len(call.words) > _MOST_WORDS:
+        raise explain_limit(f"gives an engine more than {_MOST_WORDS:,} words")
     words, call = _mend_words(call, table)
     arguments = list(_split_inline_switches(engine.read(words, {}, table).arguments, table))
     kept: list[Argument] = []
