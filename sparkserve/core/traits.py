@@ -102,6 +102,7 @@ class Traits:
     metrics: MetricNames = field(default_factory=MetricNames)
     images: ImageNames = field(default_factory=ImageNames)
     default_host: str = ""  # where it listens unless told, if that is not loopback
+    default_port: str = ""  # likewise, if that is not sparkserve's own
     open_routes: str = ""  # in words: those that its API key does not guard
     open_routes_level: Level = "note"
     worker_prefix: str = ""  # of its child processes' names

@@ -26,6 +26,8 @@ from sparkserve.store import servers
 
 T = TypeVar("T")
 
+_DYING_SECONDS = 5
+
 
 async def run_in_thread(work: Callable[[], T]) -> T:
     """Unlike asyncio's own threads, this one does not keep the process alive, so a long start cannot delay an exit."""
@@ -81,6 +83,10 @@ class RunningEngine:
 
         loop.add_reader(descriptor, hear)
         self._watcher = loop.create_task(explain())
+
+    async def wait_for_death(self) -> None:
+        """Gives an engine that has failed a call a moment to end by itself, since its log then has the cause."""
+        await asyncio.wait([self.ended], timeout=_DYING_SECONDS)
 
     async def stop(self) -> None:
         """Returns once all its processes are gone."""

@@ -29,7 +29,6 @@ State = Literal["stopped", "starting", "ready", "sleeping", "asleep", "waking", 
 
 _LONGEST_PAUSE_SECONDS = 300
 _SOUND_SECONDS = 60  # of serving, after which earlier failures are forgotten
-_DYING_SECONDS = 5
 _PATIENT_SECONDS = 10  # requests wait out a pause up to this long, and are refused during a longer one
 
 
@@ -219,8 +218,8 @@ class Model(events.Reporter):
         """An engine that sleep has harmed is stopped, and its successors are never put to sleep."""
         if await engine.is_healthy(self._around.http):
             self._may_sleep = False
-        else:  # if it has died, its log has a better cause than the failed call
-            await asyncio.wait([engine.ended], timeout=_DYING_SECONDS)
+        else:
+            await engine.wait_for_death()
         if engine is self.engine:
             self.failure = error
             self._around.history.note_failure(self.name, error)

@@ -1,7 +1,6 @@
 """Passes one request to its model's engine, and the answer back as it comes."""
 
 import asyncio
-import contextlib
 import time
 from dataclasses import dataclass
 
@@ -31,7 +30,6 @@ _NOT_SENT = {
 }
 _NOT_RETURNED = {name.encode() for name in (*_HOP_HEADERS, "date", "server")}
 _ALREADY_DEAD_SECONDS = 1  # a request that fails this soon met a dead engine, and did not kill it
-_DYING_SECONDS = 5  # for an engine that has dropped a request to end by itself
 _TAIL_BYTES = 512
 
 
@@ -115,8 +113,7 @@ class Exchange:
         )
         if model.engine is engine and model.state == "ready" and await engine.is_healthy(self.http):
             return dropped
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(engine.ended), _DYING_SECONDS)
+        await engine.wait_for_death()
         await model.condemn(engine, dropped)
         await asyncio.shield(engine.ended)
         return engine.failure or SparkserveError(

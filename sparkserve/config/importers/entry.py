@@ -21,7 +21,6 @@ from sparkserve.engines.cmdline.unknowns import is_known, is_unset
 from sparkserve.engines.installed import images, releases
 
 _EXPANSION = re.compile(r"\$[({A-Za-z_]|`")
-_OWN_PORTS = {"sglang": "30000"}  # where an engine listens unless told, if sparkserve would choose another port
 # sparkserve's own container does what these do.
 _USUAL_OPTIONS = re.compile(
     r"-[dit]+|--(rm|name|gpus|runtime|ipc|shm-size|init|env|env-file|volume|mount|publish|entrypoint|detach|interactive"
@@ -123,7 +122,7 @@ def _carry_program(entry: ImportedEntry, launch: Launch, program: str) -> None:
 
 
 def _carry_address(entry: ImportedEntry, launch: Launch, given: Given, published: bool) -> None:
-    host, port = given.value("--host"), given.value("--port") or _OWN_PORTS.get(launch.engine.name)
+    host, port = given.value("--host"), given.value("--port") or launch.engine.traits.default_port
     options = launch.call.container.options if launch.call.container else ()
     if ports := [value.partition("/")[0] for name, value in options if name == "--publish" and ":" in value]:
         outside = next((each for each in ports if each.endswith(f":{port or DEFAULT_PORT}")), ports[0])

@@ -34,6 +34,8 @@ class Launch:
     def find_model(self) -> str:
         """As the command names it."""
         model = arguments.find_model(self.typed, self.engine) or arguments.find_model(self.filed, self.engine)
+        if model and (unknowns.is_known(model) or name_snapshot(model)):
+            return model
         doubts = remarks.list_findings(each for each in self.call.remarks if each.kind in ("damage", "guess"))
         causes = [finding.message for finding in doubts]
         if not model:
@@ -42,11 +44,9 @@ class Launch:
                 fix = "Give the command or the file that starts the script with its arguments."
                 raise InputError(f"{message} It may come from {remarks.ARGUMENTS}.", fix)
             raise InputError(message, "Add the model's folder or repo id.")
-        if not unknowns.is_known(model) and not name_snapshot(model):
-            message = f"The model on {self.call.place}, {model}, is not known without running it."
-            fix = "Write the value out. For check, a variable can also be exported."
-            raise InputError(" ".join([message, *causes]), fix, code="unresolved")
-        return model
+        message = f"The model on {self.call.place}, {model}, is not known without running it."
+        fix = "Write the value out. For check, a variable can also be exported."
+        raise InputError(" ".join([message, *causes]), fix, code="unresolved")
 
     def locate_path(self, text: str) -> str:
         """The host's full path, for text that is one. Anything else, such as a repo id, comes back as it is."""

@@ -32,32 +32,22 @@ _APPTAINER_CLEAN = re.compile(r"--(cleanenv|containall|compat)|-[a-zA-Z]*[eC][a-
 _APPTAINER_VARIABLE = re.compile(r"(?:APPTAINER|SINGULARITY)ENV_(\w+)")
 
 
-def read_run(call: Call, reading: Reading) -> list[Invocation]:
-    """The call's words are those after `run`."""
+def read_run(call: Call, reading: Reading, *, is_compose: bool = False) -> list[Invocation]:
+    """The call's words are those after `run`. For Compose, a service stands in the place of the image."""
     options, rest, call = _split_options(call)
     if not rest:
         return []
+    if is_compose:
+        text = f"runs the Compose service {rest[0]}, whose image, variables and mounts were not read"
+        call = call.add_remark("guess", text)
     named = dict(options)
     env, call = _read_variables(options, call, reading)
-    container = Container(rest[0], dict(_list_mounts(options, call)), tuple(options))
+    container = Container(None if is_compose else rest[0], dict(_list_mounts(options, call)), tuple(options))
     inside = enter(call, container, env, named.get("--workdir"))
-    reading.containers[named.get("--name", "")] = inside
+    if not is_compose:
+        reading.containers[named.get("--name", "")] = inside
     entrypoint = named.get("--entrypoint")
     return start_image(inside, None if entrypoint is None else entrypoint.split(), rest[1:], reading)
-
-
-def read_service(call: Call, reading: Reading) -> list[Invocation]:
-    """The call's words are those after `compose run`, where a service stands in the place of an image."""
-    options, rest, call = _split_options(call)
-    if not rest:
-        return []
-    text = f"runs the Compose service {rest[0]}, whose image, variables and mounts were not read"
-    env, call = _read_variables(options, call.add_remark("guess", text), reading)
-    named = dict(options)
-    inside = enter(
-        call, Container(None, dict(_list_mounts(options, call)), tuple(options)), env, named.get("--workdir")
-    )
-    return start_image(inside, named["--entrypoint"].split() if "--entrypoint" in named else None, rest[1:], reading)
 
 
 def read_exec(call: Call, reading: Reading) -> list[Invocation]:

@@ -142,11 +142,12 @@ def _read_docker(call: Call, reading: Reading) -> list[Invocation]:
         text = f"leaves the launch to Compose, so give {' or '.join(files) or 'the Compose file'} instead"
         reading.unread.append(Remark(call.place, "guess", text))
         return []
-    read_run = containers.read_service if is_compose else containers.read_run
     for position, word in enumerate(call.words[: 12 if is_compose else 4]):
         if word in ("run", "create", "exec"):
-            read = containers.read_exec if word == "exec" else read_run
-            return read(replace(call, words=call.words[position + 1 :]), reading)
+            inner = replace(call, words=call.words[position + 1 :])
+            if word == "exec":
+                return containers.read_exec(inner, reading)
+            return containers.read_run(inner, reading, is_compose=is_compose)
     return []
 
 

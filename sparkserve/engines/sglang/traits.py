@@ -22,6 +22,7 @@ TRAITS = Traits(
     log=log.MARKS,
     metrics=MetricNames(acceptance="sglang:spec_accept_length", pool="sglang:max_total_num_tokens"),
     images=ImageNames(gpu="lmsysorg/sglang"),
+    default_port="30000",
     open_routes="/health, /metrics and the readiness routes",  # from its authentication middleware
     worker_prefix="sglang::",
     find_sleep_method=find_sleep_method,
