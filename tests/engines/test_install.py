@@ -46,6 +46,26 @@ def test_only_the_kernels_of_this_gpu_are_installed(publish):
     assert {*flashinfer.list_kernel_packages(built)} == {"flashinfer-cubin", "flashinfer-jit-cache", PROVIDERS[-1]}
 
 
+@pytest.mark.parametrize("is_at_flashinfer", [True, False])
+def test_kernels_are_never_taken_from_the_default_index(publish, tmp_path, monkeypatch, is_at_flashinfer):
+    def publish_at(site, version):
+        publish(flashinfer.CACHE, version)
+        (page := tmp_path / site / flashinfer.CACHE).mkdir(parents=True)
+        (wheel,) = tmp_path.glob("flashinfer_jit_cache-*.whl")
+        wheel.rename(page / wheel.name)
+        (page / "index.html").write_text(f'<a href="{wheel.name}">{wheel.name}</a>')
+
+    publish("vllm", "0.35.0", "flashinfer-python==0.6.9")
+    publish("flashinfer-python", "0.6.9")
+    publish_at("pypi", "0.6.9+stranger")
+    if is_at_flashinfer:
+        publish_at("flashinfer/cu130", "0.6.9+cu130")
+    monkeypatch.setenv("UV_DEFAULT_INDEX", (tmp_path / "pypi").as_uri())
+    monkeypatch.setattr(flashinfer, "INDEX", (tmp_path / "flashinfer").as_uri())
+    built = install.install_engine(VLLM, "0.35.0", named.load_machine("dgx-spark"), print)
+    assert built.packages.get(flashinfer.CACHE) == ("0.6.9+cu130" if is_at_flashinfer else None)
+
+
 @pytest.mark.parametrize(("sm", "tag"), [(86, "sm80"), (90, "sm90a"), (103, None), (120, "sm120f"), (122, "sm120f")])
 def test_a_provider_is_chosen_as_flashinfer_does(sm, tag):
     assert flashinfer.choose_provider(PROVIDERS, sm) == (tag and f"flashinfer-jit-cache-{tag}")

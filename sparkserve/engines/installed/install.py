@@ -180,8 +180,11 @@ class _Build:
                 self.say(f"FlashInfer has no prebuilt kernels for sm_{sm}, and will compile them at first use")
 
     def _add_if_found(self, name: str, version: str, index: str) -> None:
+        """Install a kernel package from the user's own folder of wheels, or else from FlashInfer's page for it."""
         self.say(f"installing {name} {version}")
-        for where in ([], ["--index", index]):
+        # Of these names FlashInfer holds only the cubins' on PyPI. Anyone could publish the others there.
+        own = [] if name == flashinfer.CUBINS else ["--no-index"]
+        for where in (own, ["--no-index", "--find-links", f"{index}/{name}/"]):
             with contextlib.suppress(_UvFailed):
                 self._install(f"{name}=={version}", "--no-deps", *where)
                 return
