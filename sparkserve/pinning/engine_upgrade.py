@@ -20,6 +20,7 @@ from sparkserve.core.release import Install, parse_version
 from sparkserve.engines import registry
 from sparkserve.engines.installed import install, releases
 from sparkserve.pinning import selection
+from sparkserve.pinning.losses import list_losses
 from sparkserve.pinning.selection import SelectedModel
 from sparkserve.placement import sites
 from sparkserve.resolve import engines, machines, origins, pinned_engines, plans
@@ -45,6 +46,10 @@ class PlanChange:
             return False
         return not self.after or self.after.verdict == "no" or any(f.code == "unknown-flag" for f in self.findings)
 
+    @property
+    def is_worse(self) -> bool:
+        return bool(self.before and self.after and list_losses(self.before, self.after))
+
 
 @dataclass(frozen=True)
 class Upgrade:
@@ -61,7 +66,7 @@ def prepare_upgrade(
 ) -> Upgrade:
     """No pin moves yet. For another machine than this one, nothing is installed."""
     machine = machines.describe_machine(Options.parse(values))
-    engine = registry.find_engine(name) if name else _choose_engine(machine)
+    engine = registry.find_engine(name) if name else _choose_engine(machine, values)
     pin = pinned_engines.load_pins().get(engine.name)
     here = [pinned_engines.name_release(each.version) for each in engines.list_suitable(engine, machine)]
     old = pin.release if pin else next(iter(here), None)
@@ -87,6 +92,24 @@ def prepare_upgrade(
         changes,
         pinned_engines.find_install(engine, EnginePin(old), machine) if old else None,
     )
+
+
+def drop_unused_pin(name: str | None, values: Mapping[str, Any]) -> tuple[Engine, Path] | None:
+    """Undo an engine's first pin, which has no release to go back to, unless a model follows it.
+
+    Return the engine and the file that had the pin. With no name, it must be the only pin.
+    """
+    pinned = pinned_engines.load_pins()
+    named = [registry.find_engine(each) for each in ([name] if name else pinned)]
+    if len(named) != 1 or (engine := named[0]).name not in pinned or pinned[engine.name].previous:
+        return None
+    models = _select_models(values)
+    if engine in _list_followed(models, machines.describe_machine(Options.parse(values))):
+        return None
+    is_locked = engine.name in pins.load_engines(pins.locate_lock())
+    path = pins.locate_lock() if is_locked else pins.locate_remembered_engines()
+    pins.remove(path, engines=[engine.name])
+    return engine, path
 
 
 def move_pin(upgrade: Upgrade) -> Path:
@@ -116,12 +139,31 @@ def _is_in_project() -> bool:
     return config.locate_file().exists() or pins.locate_lock().exists()
 
 
-def _choose_engine(machine: Machine) -> Engine:
-    first, *others = (engine for engine, _ in pinned_engines.list_choices(Options(), machine, AS_IT_IS))
-    if others:
-        names = " or ".join(engine.name for engine in (first, *others))
+def _choose_engine(machine: Machine, values: Mapping[str, Any]) -> Engine:
+    """Return the engine that plans get, if an entry uses it. The demo engine counts only once it is here."""
+    choices = [engine for engine, _ in pinned_engines.list_choices(Options(), machine, AS_IT_IS)]
+    if entries := selection.select_entries(values):
+        followed = _list_followed(entries, machine)
+        choices = [engine for engine in choices if engine in followed] or followed
+    if not choices:
+        fix = "Change engine_path, engine_version or image in sparkserve.toml, or name the engine to pin."
+        raise InputError("Every entry names its own engine, so there is no pin to move.", fix, code="no-upgrade")
+    if len(choices) > 1:
+        names = " or ".join(engine.name for engine in choices)
         raise InputError("Plans choose among several engines.", f"Name the one to upgrade: {names}.")
-    return first
+    engine = choices[0]
+    is_here = engine.name in pinned_engines.load_pins() or engines.list_suitable(engine, machine)
+    if not (engine.traits.abilities.production or is_here):
+        fix = "Install one with `sparkserve engine install`, or name the one to pin."
+        raise InputError("No engine is installed or pinned, so there is none to upgrade.", fix, code="no-upgrade")
+    return engine
+
+
+def _list_followed(models: Sequence[SelectedModel], machine: Machine) -> list[Engine]:
+    """Return the engines whose pins these models would follow."""
+    options = (model.options for model in models if not pinned_engines.names_release(model.options))
+    choices = (choice for each in options for choice in pinned_engines.list_choices(each, machine, AS_IT_IS))
+    return list({engine.name: engine for engine, _ in choices}.values())
 
 
 def _install_release(engine: Engine, version: str | None, machine: Machine, say: Say) -> str:

@@ -19,6 +19,7 @@ from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE
 from sparkserve.pinning import aftermath, draft_pins, selection
+from sparkserve.pinning.losses import list_losses
 from sparkserve.pinning.selection import Outcome, Role, SelectedModel
 from sparkserve.resolve import drafts, machines, origins, pinned_engines, plans
 from sparkserve.resolve.snapshots import pinned, unpinned
@@ -67,7 +68,7 @@ class Pinning:
     outcomes: Sequence[Outcome[Update]]
     path: Path
     engines: Mapping[str, str]  # the releases that were newly pinned, by the engine's name
-    findings: Sequence[Finding]  # about the servers that still run what was pinned before
+    findings: Sequence[Finding]  # why no pin moved, or the servers that still run what was pinned before
 
 
 def find_updates(names: Sequence[str], values: Mapping[str, Any]) -> list[Outcome[Update]]:
@@ -82,21 +83,27 @@ def pin_models(
     *,
     move: bool,
     force: bool,
-    confirm: Callable[[Sequence[Update]], bool] | None = None,
+    confirm: Callable[[Sequence[Update]], bool] | None,
 ) -> Pinning:
     """Pin each where `up` would serve it; with `move`, at the Hub's commit or the one typed after its name.
 
     A move that is not safe is not saved, unless it is forced. `confirm` is asked about those that cost something.
+    If there are any, and nobody to ask, no pin is saved.
     """
     locked = pins.list_movable(pins.locate_lock())
     others = [] if entries.list_names() else locked or pins.list_movable(pins.locate_remembered())
     subjects = selection.select_models(names, values, others)
     outcomes = _prepare_updates(subjects, values if move else {}, move=move)
-    if confirm:
-        outcomes = _ask_about_losses(outcomes, confirm)
+    path = _locate_pins(move)
+    costly = {each.name: each.result for each in outcomes if each.result and each.result.is_safe and each.result.losses}
+    if costly and not confirm:
+        message = f"No pin was moved, since the plan of {' and '.join(costly)} would be worse."
+        return Pinning(outcomes, path, {}, [Finding("error", "needs-yes", message, "To accept that, add --yes.")])
+    if costly and confirm and not confirm([*costly.values()]):
+        declined = SparkserveError("The pin stays where it was.", "", code="declined")
+        outcomes = [Outcome(each.name, error=declined) if each.name in costly else each for each in outcomes]
     updates = {each.name: each.result for each in outcomes if each.result and (each.result.is_safe or force)}
     changes = {pins.make_key(step.repo): step.new.pin for update in updates.values() for step in update.steps}
-    path = _locate_pins(move)
     after = pins.save(path, changes, move=move) if changes else {}
     outcomes = [_mark_as_saved(updates[each.name], after, path) if each.name in updates else each for each in outcomes]
     if len(outcomes) == 1 and outcomes[0].error:
@@ -104,16 +111,6 @@ def pin_models(
     done = {each.name for each in outcomes if not each.error and (not each.result or each.result.saved_to)}
     engines = _lock_engines([each for each in subjects if each.name in done], path)
     return Pinning(outcomes, path, engines, origins.list_outdated() if move else ())
-
-
-def _ask_about_losses(
-    outcomes: list[Outcome[Update]], confirm: Callable[[Sequence[Update]], bool]
-) -> list[Outcome[Update]]:
-    costly = {each.name: each.result for each in outcomes if each.result and each.result.is_safe and each.result.losses}
-    if not costly or confirm([*costly.values()]):
-        return outcomes
-    declined = SparkserveError("The pin stays where it was.", "", code="declined")
-    return [Outcome(each.name, error=declined) if each.name in costly else each for each in outcomes]
 
 
 def _lock_engines(subjects: Sequence[SelectedModel], path: Path) -> dict[str, str]:
@@ -182,7 +179,7 @@ def _prepare_update(subject: SelectedModel, list_entries: Callable[[], list[Sele
     held = replace(subject, name=subject.name.partition("@")[0], repos={step.role: step.repo for step in steps})
     affected = _list_affected(held if is_aimed else subject, moves, list_entries()) if moves else []
     made = {each.name: _plan_at_commits(each, moves) for each in affected}
-    if olds := {pins.make_key(step.repo): step.old for step in steps if step.old and step.changes}:
+    if olds := {pins.make_key(step.repo): step.old for step in steps if move and step.old and step.moves}:
         findings += [finding for each in affected for finding in _find_losses(each, olds, made[each.name])]
     return Update(subject, tuple(steps), made, tuple(findings))
 
@@ -235,14 +232,8 @@ def _list_affected(
 def _find_losses(subject: SelectedModel, olds: Mapping[str, Resolved], new: Plan) -> Iterator[Finding]:
     """A larger revision may fit only because the plan gives things up for it."""
     with contextlib.suppress(SparkserveError):
-        old = _plan_at_commits(subject, olds)
-        was, now = old.effective.context or 0, new.effective.context or 0
-        lost = [f"its context falls from {was:,} to {now:,} tokens"] if now < was else []
-        if old.settings.speculation and not new.settings.speculation:
-            lost.append("it loses its draft")
-        if lost and "no" not in (old.verdict, new.verdict):
-            message = f"At the new revision {subject.name} fits, but {' and '.join(lost)}."
-            yield Finding("warning", _LOSS, message)
+        if lost := list_losses(_plan_at_commits(subject, olds), new):
+            yield Finding("warning", _LOSS, f"At the new revision {subject.name} fits, but {' and '.join(lost)}.")
 
 
 def _plan_at_commits(subject: SelectedModel, moves: Mapping[str, Resolved]) -> Plan:

@@ -1,5 +1,6 @@
 """The engines that sparkserve installed, and what they compiled when it started them."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Collection
@@ -8,13 +9,27 @@ from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.checkpoint import cache, files
+from sparkserve.core.errors import InputError
+from sparkserve.core.release import Install
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find, install
+from sparkserve.pinning import selection
 from sparkserve.resolve import pinned_engines
 from sparkserve.storage import items
 from sparkserve.storage.items import Item
 from sparkserve.store import ledger
 from sparkserve.store.ledger import CompileCache
+
+
+def list_installs() -> list[Install]:
+    """Return the engines that plans can get, and then those that only an entry's engine_path leads to."""
+    known = registry.load_engines().values()
+    found = {each.executable: each for engine in known for each in find.list_installs(engine)}
+    with contextlib.suppress(InputError):  # a broken config hides only its own engines
+        paths = {model.options.engine_path for model in selection.select_entries({})}
+        named = (find.find_at(engine, path) for path in sorted(filter(None, paths)) for engine in known)
+        found |= {each.executable: each for each in named if each and each.executable not in found}
+    return list(found.values())
 
 
 def list_engines() -> list[Item]:

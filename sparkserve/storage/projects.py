@@ -98,7 +98,8 @@ def _list_locked(locks: Iterable[Path]) -> Iterator[Holder]:
     for lock in locks:
         yield from (_describe_pin("pin", f"a pin in {lock}", lock, key) for key in pins.load(lock))
         for name, pin in pins.load_engines(lock).items():
-            yield Holder("pin", f"a pin in {lock}", releases=frozenset({(name, pin.release)}))
+            place = locate_place(lock, pinned_engines.make_key(name))
+            yield Holder("pin", f"a pin in {lock}", place, releases=frozenset({(name, pin.release)}))
 
 
 def _list_remembered_models() -> Iterator[Holder]:

@@ -38,6 +38,7 @@ class Removal:
     kept: Sequence[Kept] = ()
     entries: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # as they were written
     pins: Sequence[Place] = ()
+    engine_pins: Sequence[Place] = ()  # each goes only with its engine's files
     overruled: Sequence[Holder] = ()  # those that hold a deletion and do not stop it
     findings: Sequence[Finding] = ()
 
@@ -76,18 +77,22 @@ def plan_model_removal(names: Sequence[str]) -> Removal:
 def plan_engine_removal(name: str, release: str | None, *, force: bool) -> Removal:
     """With `force`, only a running engine stays."""
     item = _choose_engine(name, release)
-    everyone = _list_holders()
-    users = [each for each in everyone if each.holds(item)]
+    users = [each for each in _list_holders() if each.holds(item)]
+    pin = _find_unfollowed_pin(item, users)
     passed = ("default", "remembered", *(("entry", "pin", "file") if force else ()))
-    if firm := [each for each in users if each.kind not in passed]:
+    # With no entries, any model that is started here would follow the pin.
+    others = [each for each in users if each is not pin]
+    if firm := [each for each in (others if config.load().models else users) if each.kind not in passed]:
         is_running = any(each.kind == "running" for each in firm)
         other = "Move them with `sparkserve engine upgrade`, and emit any files again. Or add --force."
         message = f"{item.name} is used by {'; '.join(dict.fromkeys(each.label for each in firm))}."
         raise SparkserveError(message, "Stop what runs it first." if is_running else other, code="in-use")
-    notes = [f"{item.name} is used by {label}." for label in dict.fromkeys(each.label for each in users)]
+    notes = [f"{item.name} is used by {label}." for label in dict.fromkeys(each.label for each in others)]
     caches = set(engines.list_compile_caches([item.path])) - set(engines.list_compile_caches([]))
     deletions = [engines.measure_item(each) for each in (*sorted(caches, key=lambda each: each.path), item)]
-    return Removal(deletions, overruled=users, findings=[Finding("warning", "in-use", note) for note in notes])
+    findings = [Finding("warning", "in-use", note) for note in notes]
+    unpinned = [(pins.locate_lock(), item.owner)] if pin else []
+    return Removal(deletions, engine_pins=unpinned, overruled=users, findings=findings)
 
 
 def remove_entries(removal: Removal) -> None:
@@ -106,7 +111,10 @@ def delete_items(removal: Removal) -> Removal:
     for item in deletions:
         _forget_remembered(item)
         _DELETERS[item.kind](item)
-    return replace(removal, deletions=deletions, kept=[*removal.kept, *late])
+    unpinned = () if late else removal.engine_pins
+    for path, name in unpinned:
+        pins.remove(path, engines=[name])
+    return replace(removal, deletions=deletions, kept=[*removal.kept, *late], engine_pins=unpinned)
 
 
 def _list_holders() -> list[Holder]:
@@ -188,6 +196,14 @@ def _choose_engine(name: str, release: str | None) -> Item:
             raise InputError(message, "Remove it with the tool that installed it.", code="not-ours")
     fix = f"Name one of: {choices}" if here else "See what there is with: sparkserve engine list"
     raise InputError(f"{engine.title} {f'{release} ' if release else ''}is not installed.", fix, code="no-engine")
+
+
+def _find_unfollowed_pin(engine: Item, users: Sequence[Holder]) -> Holder | None:
+    """Return the engine's pin in this project's lock, unless an entry follows it."""
+    place = locate_place(pins.locate_lock(), pinned_engines.make_key(engine.owner))
+    if any(each.kind == "entry" and each.place and pins.locate_lock(each.place[0]) == place[0] for each in users):
+        return None
+    return next((each for each in users if each.place == place), None)
 
 
 def _forget_remembered(item: Item) -> None:

@@ -165,7 +165,7 @@ def test_update_says_what_the_plan_gives_up_and_how_to_go_back(hub, cli):
     cli("pin")
     second = publish(hub, max_position_embeddings=1024)
     publish(hub, DRAFT, width=128)
-    for words in (("outdated",), ("pin", "--update", f"model@{second}")):
+    for words in (("outdated",), ("pin", "--update", "--yes", f"model@{second}")):
         result = cli(*words, *SPARK, "--json")
         (loss,) = (each for each in result.json["findings"] if each["code"] == "smaller-plan")
         assert "model fits, but its context falls from 2,048 to 1,024 tokens" in loss["message"]

@@ -173,6 +173,52 @@ def test_upgrade_refuses_bad_input(locked, gpu, cli, words):
     assert (cli("engine", "upgrade", *words).code, gpu) == (2, [])
 
 
+@pytest.fixture
+def by_path(cli, model, child_engine):
+    assert cli("add", model(), "--name", "chat", "--engine-path", child_engine).code == 0
+
+
+@pytest.mark.parametrize("has_entry", [True, False])
+def test_upgrade_installs_no_engine_that_is_neither_named_nor_used(request, cli, monkeypatch, has_entry):
+    monkeypatch.setattr(install, "install_engine", Mock(side_effect=AssertionError))
+    if has_entry:
+        request.getfixturevalue("by_path")
+    assert cli("engine", "upgrade", "--json").codes == ["no-upgrade"]
+    assert pinned_engines.load_pins() == {}
+
+
+def test_upgrade_takes_the_engine_that_the_entries_use(gpu, cli, model):
+    install_own(OLD)
+    install_own("0.5.23", "sglang")
+    cli("add", model(), "--engine", "sglang")
+    assert cli("engine", "upgrade", "--json").json["engine"] == "sglang"
+
+
+def test_an_upgrade_that_makes_a_plan_worse_needs_a_yes(locked, cli, planned, monkeypatch):
+    monkeypatch.setattr(engine_upgrade, "list_losses", lambda old, new: ["it loses its draft"])
+    assert cli("engine", "upgrade").code == 1
+    assert planned() == ("vllm", OLD)
+    cli("engine", "upgrade", "--yes")
+    assert planned() == ("vllm", NEW)
+
+
+@pytest.mark.parametrize("words", [("upgrade", "--undo"), ("rm", "vllm", "--yes")])
+def test_a_pin_that_no_entry_follows_can_be_taken_back(gpu, by_path, cli, words):
+    cli("engine", "upgrade", f"vllm=={NEW}")
+    assert pins.load_engines(LOCK)["vllm"].release == NEW
+    assert cli("engine", *words).code == 0
+    assert pinned_engines.load_pins() == {}
+
+
+def test_a_pin_that_an_entry_follows_outlives_its_engine(locked, cli):
+    assert cli("engine", "rm", "vllm", "--yes", "--force").code == 0
+    assert pins.load_engines(LOCK)["vllm"].release == OLD
+
+
+def test_the_list_has_the_engine_that_an_entry_names(by_path, cli, child_engine):
+    assert [each["path"] for each in cli("engine", "list", "--json").json["engines"]] == [f"{child_engine}/bin/vllm"]
+
+
 def test_prune_takes_an_engine_only_after_every_project_has_left_it(locked, cli, model, tmp_path, monkeypatch):
     def prune():
         return [item["name"] for item in cli("prune", "--yes", "--json").json["items"]]

@@ -11,11 +11,10 @@ from sparkserve.core.events import report_steps
 from sparkserve.core.finding import Finding
 from sparkserve.core.release import Install
 from sparkserve.engines import registry
-from sparkserve.engines.installed import find
 from sparkserve.hardware import detect
 from sparkserve.pinning import engine_upgrade
 from sparkserve.resolve import pinned_engines
-from sparkserve.storage import removal
+from sparkserve.storage import engines, removal
 
 _REQUIREMENT = "vllm|sglang[==VERSION]"
 
@@ -29,7 +28,7 @@ def command() -> None:
 @parameters.as_json
 def list_engines() -> None:
     """List the engines that were found. Plans get the pinned one, or else the first of its kind."""
-    found = [each for engine in registry.load_engines().values() for each in find.list_installs(engine)]
+    found = engines.list_installs()
     encoded = [_encode_install(each) | {"pin": pinned_engines.find_pin_kind(each)} for each in found]
     rows = ([value or "-" for value in each.values()] for each in encoded)
     table = output.format_table(("ENGINE", "VERSION", "PATH", "FOUND THROUGH", "PIN"), rows)
@@ -63,11 +62,17 @@ def install_engine(requirement: str) -> None:
 def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **values: Any) -> int:
     """Install a release beside the pinned one, show what it changes in each entry's plan, and move the pin.
 
-    By default it is the newest that sparkserve knows. The pin stays if an entry would no longer fit.
+    By default it is the newest that sparkserve knows. The pin stays if an entry would no longer fit, and a worse
+    verdict or context needs a yes.
     """
     name, version = _split_requirement(requirement)
     if undo and version:
         raise click.UsageError("--undo takes no version.")
+    if undo and (dropped := engine_upgrade.drop_unused_pin(name, values)):
+        engine, path = dropped
+        line = output.sanitize(f"Removed the pin of {engine.title} from {path}. No model followed it.")
+        output.print_result({"engine": engine.name, "engine_version": None, "models": [], "path": str(path)}, [line])
+        return 0
     with report_steps(TerminalReporter()) as say:
         upgrade = engine_upgrade.prepare_upgrade(name, version, values, say, undo=undo)
     fields, label = upgrade_view.encode_upgrade(upgrade), f"{upgrade.engine.title} {upgrade.new}"
@@ -83,6 +88,12 @@ def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **value
         fix = "To move it all the same, add --force. An entry with engine_version keeps to that release."
         output.print_result(fields | {"path": None}, [], [Finding("error", "does-not-fit", message, fix), *findings])
         return EXIT_CODES["no"]
+    worse = [each.name for each in upgrade.changes if each.is_worse]
+    if worse and not (yes or force or undo or output.can_ask()):
+        message = f"With {label}, the plan of {', '.join(worse)} would be worse, so the pin stays."
+        refusal = Finding("error", "needs-yes", message, "To accept that, add --yes.")
+        output.print_result(fields | {"path": None}, [], [refusal, *findings])
+        return 1
     if not yes and output.can_ask() and not output.confirm(f"Move the pin to {label}?"):
         output.print_result({}, ["The pin stays."])
         return 1
@@ -99,7 +110,10 @@ def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **value
 @click.option("--force", is_flag=True, help="Remove it even if an entry, a lock or an emitted file names it.")
 @parameters.as_json
 def remove_engine(requirement: str, yes: bool, force: bool) -> int:
-    """Delete an engine that sparkserve installed, and what it compiled. One that is running always stays."""
+    """Delete an engine that sparkserve installed, and what it compiled. One that is running always stays.
+
+    Its pin goes with it, unless an entry follows that.
+    """
     planned = removal.plan_engine_removal(*_split_requirement(requirement), force=force)
     done = removal.delete_items(planned) if confirm_deletions(planned, yes=yes) else None
     show_removal(planned, done)

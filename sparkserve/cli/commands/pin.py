@@ -17,8 +17,8 @@ from sparkserve.pinning import updates
 def command(models: tuple[str, ...], update: bool, force: bool, yes: bool, **values: Any) -> int:
     """Write the commit and files of each MODEL and its draft to sparkserve.lock. By default, of every entry.
 
-    A pin moves only with --update, which shows what changed and refuses a revision that does not fit. On a terminal
-    it asks before a move that costs context or the draft. The engines' releases are pinned too.
+    A pin moves only with --update, which shows what changed and refuses a revision that does not fit. A move that
+    worsens the verdict, or costs context or the draft, needs a yes. The engines' releases are pinned too.
     """
-    confirm = confirm_losses if output.can_ask() and not (yes or force) else None
+    confirm = (lambda _: True) if yes or force else confirm_losses if output.can_ask() else None
     return show_pins(updates.pin_models(models, values, move=update, force=force, confirm=confirm), moved=update)

@@ -68,6 +68,8 @@ def _describe_pull(pulled: Pulled) -> Section:
 
 def _describe_pin(update: Update, moved: bool) -> Section:
     section, path = _describe_update(update), update.saved_to
+    if not path and update.is_safe:  # it waits for a yes
+        return Section(section.fields | {"path": None}, section.lines, section.findings, 1)
     if not path:
         message = f"The new revision of {update.subject.name} does not fit or would not work, so the pin stays."
         fix = "To judge it for another machine, add --hardware. To move it all the same, add --force."

@@ -27,9 +27,10 @@ def confirm_deletions(planned: Removal, *, yes: bool) -> bool:
 def show_removal(planned: Removal, done: Removal | None) -> None:
     """`done` is None where no file was deleted."""
     deleted, kept = done.deletions if done else (), (done or planned).kept
+    unpinned = [*planned.pins, *(done.engine_pins if done else ())]
     fields = {
         "entries": [{"name": name, "entry": entry} for name, entry in planned.entries.items()],
-        "pins": [{"name": name, "path": str(path)} for path, name in planned.pins],
+        "pins": [{"name": name, "path": str(path)} for path, name in unpinned],
         "items": [_encode_item(item) | {"deleted": item in deleted} for item in planned.deletions],
         "kept": [
             _encode_item(each.item) | {"used_by": each.users, "spared": each.item.spared or None} for each in kept
@@ -37,7 +38,7 @@ def show_removal(planned: Removal, done: Removal | None) -> None:
         "freed_bytes": sum(item.bytes for item in deleted),
     }
     lines = [f"Removed the entry {name} from {config.locate_file()}." for name in planned.entries]
-    lines += [f"Removed the pin of {name} from {path}." for path, name in planned.pins]
+    lines += [f"Removed the pin of {name} from {path}." for path, name in unpinned]
     lines += _format_kept(kept)
     lines.append(f"Freed {_total(deleted)}." if deleted else "No file was deleted.")
     shown_already = planned.deletions and not output.wants_json()
