@@ -25,5 +25,6 @@ class Change(Struct, frozen=True):
 class Lesson:
     changes: tuple[Change, ...] = ()
     overhead_bytes: int = 0  # beyond the estimate
+    failed_parsers: tuple[tuple[str, str | None], ...] = ()  # each setting and value that was tried, and did no better
     about: str = ""  # for people who look at the file
     version: int = VERSION

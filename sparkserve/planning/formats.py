@@ -30,10 +30,12 @@ def match_offer(formats: Iterable[WireFormat], offer: str) -> list[WireFormat]:
 
 def find_formats(formats: Iterable[WireFormat], setting: str, text: str) -> list[WireFormat]:
     """The formats whose shape is in a model's own words, whatever it called or thought. The closest comes first."""
+    # Where the prompt opened a thought, the model only ends it.
+    opened = ((each, each.mark + text if each.end and each.end in text else text) for each in formats)
     scores = [
-        (_measure_match(each.example, text, anchored=not each.mark, gaps=_GAP_OR_WORD), each)
-        for each in formats
-        if each.setting == setting and each.mark in text
+        (_measure_match(each.example, whole, anchored=not each.mark, gaps=_GAP_OR_WORD), each)
+        for each, whole in opened
+        if each.setting == setting and each.mark in whole
     ]
     return [each for score, each in sorted(scores, key=lambda pair: -pair[0]) if score]
 

@@ -62,6 +62,15 @@ def check_parsers(facts: Facts, settings: Settings) -> Iterator[Finding]:
             yield _explain_no_parser(facts, "thoughts", options, reasoning_flag)
 
 
+def list_readers(facts: Facts, setting: str, text: str) -> list[str]:
+    """Return the release's parsers for the format that a model's own words are in, the best first."""
+    checkpoint, names = facts.checkpoint, list[str]()
+    for found in formats.find_formats(facts.rulebook.formats, setting, text):
+        usual = [*found.switches.get(checkpoint.chat.switch, ()), *found.parsers]
+        names += _drop_unstartable([*_rank_by_family(found.variants, checkpoint), *usual], found, checkpoint)
+    return [name for name in dict.fromkeys(names) if rules.accepts(facts, setting, name)]
+
+
 def _explain_no_parser(facts: Facts, what: str, options: _Options, flag: str | None) -> Finding:
     if known := options.wire_format:
         fault = f"in the {known.name} format, for which {facts.engine_label} has no parser that it can use"

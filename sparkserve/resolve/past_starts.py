@@ -50,4 +50,4 @@ def _list_users_choices(request: Request) -> set[str]:
 
 
 def _explain_change(change: Change) -> str:
-    return f"An earlier start here failed without this. {change.why} {change.cost}".strip()
+    return f"An earlier start here needed this. {change.why} {change.cost}".strip()

@@ -1,14 +1,14 @@
 """Says what to change when a server passes tool calls or thinking on as text. None of it fails a start."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from sparkserve.catalog import profiles
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.core.settings import Settings
 from sparkserve.engines import registry
-from sparkserve.planning import formats, rules
+from sparkserve.planning import formats, parsers
 from sparkserve.runtime.probe.parsing import Parsing, Reply
 
 
@@ -24,6 +24,12 @@ def list_findings(parsing: Parsing, plan: Plan | None) -> Iterator[Finding]:
     if parsing.thinking == "leaks":
         message = f"The model's thinking comes back in the content: {parsing.leak[:120]!r}"
         yield Finding("warning", "thinking-leaks", message, _suggest_parser("reasoning_parser", parsing.leak, plan))
+
+
+def spell_parsers(plan: Plan, names: Mapping[str, str | None]) -> list[str]:
+    """Return the words that give the plan's engine these parsers, which are keyed by setting."""
+    chosen = Settings(tool_parser=names.get(parsers.TOOLS), reasoning_parser=names.get(parsers.REASONING))
+    return [word for each in plan.facts.engine.spell(chosen, plan.facts.release.table) for word in each.words]
 
 
 def _explain_raw_call(replies: tuple[Reply, ...], plan: Plan | None) -> Finding:
@@ -42,17 +48,19 @@ def _explain_raw_call(replies: tuple[Reply, ...], plan: Plan | None) -> Finding:
 
 def _suggest_parser(setting: str, text: str, plan: Plan | None) -> str:
     """By the wire format that the text is in."""
-    flag, rulebook = _name_flag(setting, plan), plan.facts.rulebook if plan else profiles.load_rulebook()
-    names = [name for each in formats.find_formats(rulebook.formats, setting, text) for name in each.parsers]
-    names = [name for name in dict.fromkeys(names) if not plan or rules.accepts(plan.facts, setting, name)]
+    flag = _name_flag(setting, plan)
+    if plan:
+        names = parsers.list_readers(plan.facts, setting, text)
+    else:
+        found = formats.find_formats(profiles.load_rulebook().formats, setting, text)
+        names = list(dict.fromkeys(name for each in found for name in each.parsers))
     if not names:
         return f"Set {flag} to the parser that the model's card names."
     if not plan:
         return f"Start the server with {flag} set to whichever of these it has: {', '.join(names[:4])}."
     if (current := getattr(plan.settings, setting)) in names:
         return f"The text is in the format of {current}, so the model may have slipped. Try a request of your own."
-    spelled = plan.facts.engine.spell(Settings().over(**{setting: names[0]}), plan.facts.release.table)
-    return f"Start it again with: -- {shlex.join(word for argument in spelled for word in argument.words)}"
+    return f"Start it again with: -- {shlex.join(spell_parsers(plan, {setting: names[0]}))}"
 
 
 def _name_flag(setting: str, plan: Plan | None) -> str:

@@ -17,7 +17,7 @@ from sparkserve.runtime.diagnosis.causes import Failure
 from sparkserve.runtime.keeper import memory_guard
 from sparkserve.runtime.launch import Launch
 from sparkserve.runtime.supervisor import EngineProcess
-from sparkserve.startup import free_memory, provide, read_ahead, readiness, retry, start_times, usage
+from sparkserve.startup import free_memory, parser_trial, provide, read_ahead, readiness, retry, start_times, usage
 from sparkserve.startup.readiness import Readiness
 
 
@@ -52,7 +52,7 @@ def start(models: Sequence[PlannedModel], how: StartOptions, reporter: Reporter)
     """
     with contextlib.ExitStack() as serving:
         with contextlib.closing(_take_turns(models, how, reporter)) as turns:
-            ready = [_start_with_retries(serving, model, how, reporter) for model in turns]
+            ready = [_start_model(serving, model, how, reporter) for model in turns]
         yield ready
 
 
@@ -100,12 +100,52 @@ def _separate_ports(models: Sequence[PlannedModel]) -> list[PlannedModel]:
     ]
 
 
+def _start_model(
+    serving: contextlib.ExitStack, model: PlannedModel, how: StartOptions, reporter: Reporter
+) -> ReadyServer:
+    """Start one model, and keep what the start showed. Closing `serving` stops the server."""
+    findings = _check_machine(launch.prepare_launch(model), how, reporter)
+    findings += report_findings(reporter, retry.list_costs(model))
+    ready = _start_with_working_parsers(serving, model, how, reporter)
+    if how.learn:
+        with contextlib.suppress(OSError):  # a server that works matters more than the notes of it
+            retry.remember_lesson(ready.model, ready.process.log)
+            start_times.record_start(ready.model.plan, ready.phases)
+    ready.process.mark_ready()
+    return replace(ready, findings=(*findings, *ready.findings, *report_findings(reporter, ready.readiness.findings)))
+
+
+def _start_with_working_parsers(
+    serving: contextlib.ExitStack, model: PlannedModel, how: StartOptions, reporter: Reporter
+) -> ReadyServer:
+    """Start the model, again if its answers call for other parsers, and once more as it was if those do no better."""
+    with contextlib.ExitStack() as running:
+        first = _start_with_retries(running, model, how, reporter)
+        model, parsed = first.model, first.readiness.parsed
+        if not how.retries or not (trial := parser_trial.plan_trial(model, parsed)):
+            serving.enter_context(running.pop_all())
+            return first
+        findings = first.findings + report_findings(reporter, [parser_trial.explain_trial(model, trial, parsed)])
+    free_memory.wait_for_memory(model, reporter)
+    reporter.report(Planned(trial.plan))
+    with contextlib.suppress(Failure), contextlib.ExitStack() as running:
+        second = _start_with_retries(running, trial, replace(how, retries=0), reporter)
+        if parser_trial.is_better(second.readiness.parsed, parsed):
+            serving.enter_context(running.pop_all())
+            return replace(second, findings=findings)
+    findings += report_findings(reporter, [parser_trial.explain_return(model, trial)])
+    free_memory.wait_for_memory(model, reporter)
+    model = parser_trial.plan_return(model, trial)
+    reporter.report(Planned(model.plan))
+    last = _start_with_retries(serving, model, how, reporter)
+    return replace(last, findings=findings + last.findings)
+
+
 def _start_with_retries(
     serving: contextlib.ExitStack, model: PlannedModel, how: StartOptions, reporter: Reporter
 ) -> ReadyServer:
-    """Closing `serving` stops the server."""
-    findings = _check_machine(launch.prepare_launch(model), how, reporter)
-    findings += report_findings(reporter, retry.list_costs(model))
+    """Start the model, and after a failure again with each fix that is known for its cause."""
+    findings: tuple[Finding, ...] = ()
     retries = 0
     while True:
         try:
@@ -116,7 +156,7 @@ def _start_with_retries(
                 with usage.record_usage(model, process), read_ahead.read_ahead(model.plan):
                     checked, phases = _wait_until_ready(process, how, reporter)
                 serving.enter_context(trying.pop_all())
-                break
+                return ReadyServer(model, process, checked, findings, phases)
         except Failure as failure:
             cause = retry.find_cause(failure, model, is_last_retry=retries + 1 == how.retries)
             if not cause or retries == how.retries:
@@ -129,12 +169,6 @@ def _start_with_retries(
             notice = retry.explain_retry(cause, failed, better, retries, how.retries)
             findings += report_findings(reporter, [notice, *retry.list_costs(better, since=failed)])
             reporter.report(Planned(better.plan))
-    if how.learn:
-        with contextlib.suppress(OSError):  # a server that works matters more than the notes of it
-            retry.remember_lesson(model, process.log)
-            start_times.record_start(model.plan, phases)
-    process.mark_ready()
-    return ReadyServer(model, process, checked, (*findings, *report_findings(reporter, checked.findings)), phases)
 
 
 def _check_machine(prepared: Launch, how: StartOptions, reporter: Reporter) -> tuple[Finding, ...]:

@@ -13,6 +13,7 @@ CHILD_POOL       what it logs about its KV pool
 CHILD_CURE       words in its command line or NAME=value in its environment that stop CHILD_CRASH and CHILD_TEXT
 CHILD_ROUTES     by route, as JSON, its answer there; it then has no other routes to post to
 CHILD_TOOLS      as JSON, its two messages in reply to a request with tools: unstreamed, and streamed
+CHILD_PARSED     the same, for when it was started with the words of CHILD_CURE
 CHILD_CHAT       as JSON, the deltas that it streams when asked for usage figures, CHILD_PACE apart
 CHILD_TURNS      the most messages that fit its context
 CHILD_REQUESTS   a file to which it appends the body of each request
@@ -100,7 +101,8 @@ class Handler(BaseHTTPRequestHandler):
         if "stream_options" in body and "CHILD_CHAT" in os.environ:
             return self.chat(body["messages"], json.loads(os.environ["CHILD_CHAT"]))
         if "tools" in body and "CHILD_TOOLS" in os.environ:
-            return self.answer_with_tools(json.loads(os.environ["CHILD_TOOLS"])[body["stream"]], body["stream"])
+            messages = json.loads(unless_cured("CHILD_TOOLS") or os.environ["CHILD_PARSED"])
+            return self.answer_with_tools(messages[body["stream"]], body["stream"])
         text = unless_cured("CHILD_TEXT") or "The capital of France is Paris."
         if "1" not in str(body.get("prompt") or body.get("messages")):
             text = os.environ.get("CHILD_BATCH_TEXT", text)
