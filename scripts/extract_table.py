@@ -3,14 +3,15 @@
 import argparse
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import tomlkit
 from packaging.utils import parse_wheel_filename
 
-from sparkserve.core.table import Flag, Table
+from sparkserve.core.table import Flag, JsonValue, Table
 from sparkserve.engines.sglang.extract import extract as sglang
 from sparkserve.engines.transformers.extract import extract as transformers
 from sparkserve.engines.vllm.extract import extract as vllm
@@ -34,13 +35,35 @@ def render_table(table: Table) -> str:
     del fields["flags"], fields["behaviours"], fields["defaults"]
     lines = [HEADER, *(_append_value(f"{key} = ", value) for key, value in fields.items() if value)]
     if table.flags:
-        lines += ["", "[flags]", *(_format_flag(name, flag) for name, flag in table.flags.items())]
+        lines += ["", "[flags]", *(_format_flag(name, flag) for name, flag in table.flags.items() if not flag.json)]
+    for name, flag in table.flags.items():
+        if flag.json:
+            lines += ["", f"[flags.{tomlkit.key(name).as_string()}]"]
+            lines += [_append_value(f"{key} = ", value) for key, value in _list_changed(flag) if key != "json"]
+            lines += _format_json("json", flag.json)
     return "\n".join(lines) + "\n"
 
 
 def _format_flag(name: str, flag: Flag) -> str:
-    fields = [(key, value) for key, value in asdict(flag).items() if value != getattr(Flag(), key)]
-    line = f"{tomlkit.key(name).as_string()} = {{"
+    return _format_inline(tomlkit.key(name).as_string(), _list_changed(flag))
+
+
+def _format_json(path: str, value: JsonValue) -> Iterator[str]:
+    if not value.keys:
+        yield _format_inline(path, _list_changed(value))
+        return
+    yield from (_append_value(f"{path}.{key} = ", each) for key, each in _list_changed(value) if key != "keys")
+    for key, inner in value.keys.items():
+        yield from _format_json(f"{path}.keys.{key}", inner)
+
+
+def _list_changed(record: Flag | JsonValue) -> list[tuple[str, Any]]:
+    """Return the fields that differ from their defaults."""
+    return [(key, value) for key, value in vars(record).items() if value != getattr(type(record)(), key)]
+
+
+def _format_inline(name: str, fields: list[tuple[str, Any]]) -> str:
+    line = f"{name} = {{"
     for index, (key, value) in enumerate(fields):
         line = _append_value(f"{line}{',' if index else ''} {key} = ", value, spare=len(" }"))
     return line + (" }" if fields else "}")

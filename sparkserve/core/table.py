@@ -6,10 +6,21 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
+class JsonValue:
+    """What a flag that takes JSON, or one key in it, may hold. With no types and no choices, it may hold anything."""
+
+    types: tuple[str, ...] = ()  # as JSON Schema names them
+    choices: tuple[str, ...] = ()  # in any case
+    keys: Mapping[str, "JsonValue"] = field(default_factory=dict)  # of an object; empty where any key may do
+    takes_dashes: bool = False  # in its keys, for underscores
+
+
+@dataclass(frozen=True)
 class Flag:
     takes: Literal["nothing", "one", "optional", "many"] = "one"
     aliases: tuple[str, ...] = ()
     choices: tuple[str, ...] = ()  # empty where any value may do
+    json: JsonValue | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from sparkserve.core.plan import Facts
 from sparkserve.core.release import parse_version
 from sparkserve.core.settings import Argument, Given, Settings
 from sparkserve.core.table import plain
+from sparkserve.planning import json_flags
 from sparkserve.planning.rules import is_dead
 
 
@@ -31,7 +32,8 @@ def find_faults(facts: Facts, given: Given, unknown: Level) -> Iterator[Fault]:
         finding = Finding("error", "bad-value", f"{name} needs {wrong.needs} (it has {value!r}).", fix)
         yield Fault(finding, *((wrong.argument, wrong.instead.words) if wrong.instead else ()))
     if facts.release.table.flags:
-        faults = (_check_flag(facts, given, a, unknown) for a in given.arguments if a.flag)
+        faults = [_check_flag(facts, given, a, unknown) for a in given.arguments if a.flag]
+        faults += _check_json(facts, given)
         yield from (_doubt_fault(facts, fault) for fault in faults if fault)
         yield from map(Fault, _check_draft(facts, given.settings))
     for name, value in given.env.items():
@@ -98,6 +100,20 @@ def _check_flag(facts: Facts, given: Given, argument: Argument, unknown: Level) 
     return Fault(Finding(facts.release.refusal_level, "bad-value", message, fix), *((argument, new) if new else ()))
 
 
+def _check_json(facts: Facts, given: Given) -> Iterator[Fault]:
+    reported = [wrong.argument for wrong in given.misspelt]
+    for argument in given.arguments:
+        flag = facts.release.table.flags.get(argument.flag)
+        if not flag or not flag.json or argument in reported:
+            continue
+        for mistake, fix in json_flags.find_mistakes(argument, flag.json):
+            finding = Finding(facts.release.refusal_level, "bad-value", f"{_name_table(facts)} {mistake}", fix)
+            if new := json_flags.respell_pairs(argument):
+                yield Fault(replace(finding, fix=f"Write {shlex.join(new.words)}."), argument, new.words)
+            else:
+                yield Fault(finding)
+
+
 def _check_draft(facts: Facts, settings: Settings) -> Iterator[Finding]:
     table = facts.release.table
     if settings.speculation and not is_known_draft(facts, settings.speculation):
@@ -105,10 +121,6 @@ def _check_draft(facts: Facts, settings: Settings) -> Iterator[Finding]:
         yield Finding(
             facts.release.refusal_level, "bad-value", message, suggest(settings.speculation, table.speculative_methods)
         )
-    for key in settings.draft_options or ():
-        if table.speculative_keys and key not in table.speculative_keys:
-            message = f"The speculative config of {facts.engine_label} has no key {key[:60]!r}."
-            yield Finding(facts.release.refusal_level, "bad-value", message, suggest(key, table.speculative_keys))
 
 
 def _find_successor(facts: Facts, old: str, value: str) -> tuple[str, ...] | None:

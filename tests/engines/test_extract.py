@@ -12,7 +12,7 @@ import jsonschema
 import msgspec
 import pytest
 
-from sparkserve.core.table import Flag, Table
+from sparkserve.core.table import Flag, JsonValue, Table
 from sparkserve.engines.sglang.extract import extract as sglang
 from sparkserve.engines.transformers.extract import extract as transformers
 from sparkserve.engines.vllm.extract import extract as vllm
@@ -139,6 +139,31 @@ def test_vllm_lists(read):
     assert (table.speculative_methods, table.speculative_keys) == (("mtp",), ("method", "model"))
 
 
+def test_vllm_json_values(read):
+    source = """
+        class Mode(enum.IntEnum):
+            FAST = 1
+        @config
+        class Inner:
+            size: int | None = None
+            mode: Mode = None
+            names: list[str] = None
+            other: torch.dtype = None
+            @field_validator("mode", "names", mode="before")
+            def convert(cls, value):
+                return None if value == "auto" else value
+        class Outer:
+            inner: Inner | None
+        parser.add_argument("--inner", **get_kwargs(Outer)["inner"])
+    """
+    assert read(vllm, {"engine/arg_utils.py": source}).flags["--inner"].json.keys == {
+        "size": JsonValue(("integer",)),
+        "mode": JsonValue(choices=("1", "FAST", "auto")),
+        "names": JsonValue(),
+        "other": JsonValue(),
+    }
+
+
 def test_sglang_flags_from_calls(read):
     server = """
         from sglang.srt.parsers import Parser
@@ -181,7 +206,7 @@ def test_sglang_flags_from_fields(read, place):
     assert read(sglang, {place: fields}).flags == {
         "--quiet": SWITCH,
         "--sizes": Flag("many"),
-        "--ranks": Flag(),
+        "--ranks": Flag(json=JsonValue()),
         "--mode": Flag(choices=("a",)),
         "--gemm": Flag(aliases=("--mm",), choices=("x",)),
         "--think": Flag("optional"),

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from sparkserve.core.table import Flag
+from sparkserve.core.table import Flag, JsonValue
 from sparkserve.engines.source.modules import Term
 from sparkserve.engines.source.values import follow_name, list_items, list_strings
 
@@ -48,6 +48,8 @@ def declare_flags(
     flag = replace(implied or Flag(), aliases=tuple(name for name in names if name != key))
     if "choices" in options:
         flag = replace(flag, choices=list_strings([options["choices"]]))
+    if any(options[name].name == "loads" for name in ("type", "type_parser") if name in options):
+        flag = replace(flag, json=flag.json or JsonValue())
     action = follow_name(options["action"])[0] if "action" in options else None
     if action and action.name == "BooleanOptionalAction":
         return add_negation({key: replace(flag, takes="nothing")})

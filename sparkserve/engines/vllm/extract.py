@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from sparkserve.core.table import Flag, Table
+from sparkserve.core.table import Flag, JsonValue, Table
 from sparkserve.engines.behaviours import read_behaviours, read_defaults
 from sparkserve.engines.source.arguments import (
     Keywords,
     add_negation,
     declare_flags,
-    is_set,
     list_spellings,
     read_keywords,
     spell_field,
@@ -26,6 +25,7 @@ from sparkserve.engines.source.values import (
     list_strings,
 )
 from sparkserve.engines.vllm import behaviours
+from sparkserve.engines.vllm.configs import describe_type, list_fields
 
 
 def extract(package: Path, release: str) -> Table:
@@ -38,7 +38,10 @@ def extract(package: Path, release: str) -> Table:
     for name, choices in _list_late_choices(source).items():
         if name in flags and not flags[name].choices:
             flags[name] = replace(flags[name], choices=choices)
-    speculative = _list_fields(source.module("config/speculative.py").member("SpeculativeConfig"))
+    draft = flags.get("--speculative-config")
+    if draft and draft.json and source.search('"_"): v for k, v in self.speculative_config', "engine/arg_utils.py"):
+        flags["--speculative-config"] = replace(draft, json=replace(draft.json, takes_dashes=True))
+    speculative = list_fields(source.module("config/speculative.py").member("SpeculativeConfig"))
     return Table(
         engine="vllm",
         release=release,
@@ -57,7 +60,7 @@ def _list_flags(source: Package) -> dict[str, Flag]:
     flags: dict[str, Flag] = {}
     servers = source.search("def make_arg_parser", "entrypoints/**/cli_args.py")
     for server in servers:
-        for field, hint in _list_fields(server.member("FrontendArgs")).items():
+        for field, hint in list_fields(server.member("FrontendArgs")).items():
             flags |= _declare_field([spell_field(field)], {}, field, hint, _find_edits(server))
     for module in (*servers, source.module("entrypoints/cli/serve.py"), source.module("engine/arg_utils.py")):
         edits = _find_edits(module)
@@ -115,7 +118,17 @@ def _declare_field(
         flag = replace(flag, takes="one")
     if edit := edits.get((field, "choices")):
         flag = replace(flag, choices=_edit_choices(flag.choices, edit))
-    return declare_flags(names, options, flag)
+    json = None if "type" in options else _describe_json(hint, edits.get((field, "type")))
+    return declare_flags(names, options, replace(flag, json=json if flag.takes == "one" else None))
+
+
+def _describe_json(hint: Term, parser_edit: Term | None) -> JsonValue | None:
+    """Return what a flag's JSON may hold, or None if its parser takes other text too."""
+    if parser_edit and "json.loads" not in ast.unparse(parser_edit.node):
+        return None
+    if (value := describe_type(hint)).types == ("object",):
+        return value
+    return JsonValue() if parser_edit else None  # nothing holds such a list to its type
 
 
 def _find_edits(module: Term) -> dict[tuple[str, str], Term]:
@@ -152,8 +165,8 @@ def _edit_choices(choices: tuple[str, ...], edit: Term) -> tuple[str, ...]:
 
 def _list_late_choices(source: Package) -> dict[str, tuple[str, ...]]:
     """Flags that the parser takes as free text, but whose values the engine looks up as it starts."""
-    kernel = _list_fields(source.module("config/kernel.py").member("KernelConfig"))
-    cache = _list_fields(source.module("config/cache.py").member("CacheConfig"))
+    kernel = list_fields(source.module("config/kernel.py").member("KernelConfig"))
+    cache = list_fields(source.module("config/cache.py").member("CacheConfig"))
     attention = list_members(source.module("v1/attention/backends/registry.py").member("AttentionBackendEnum"))
     tools = list_strings(source.module("tool_parsers/__init__.py").member("_TOOL_PARSERS_TO_REGISTER"))
     reasoning = list_strings(source.module("reasoning/__init__.py").member("_REASONING_PARSERS_TO_REGISTER"))
@@ -168,16 +181,6 @@ def _list_late_choices(source: Package) -> dict[str, tuple[str, ...]]:
         "--moe-backend": _list_literals(kernel.get("moe_backend")),
         "--reasoning-parser": reasoning,
         "--tool-call-parser": tools,
-    }
-
-
-def _list_fields(classes: list[Term]) -> dict[str, Term]:
-    """The fields of a config that a user can set."""
-    return {
-        name: hint
-        for config in classes
-        for name, hint in config.fields().items()
-        if not name.startswith("_") and not any(is_set(read_keywords(d), "init", False) for d in config.member(name))
     }
 
 
