@@ -17,6 +17,11 @@ def get_section(document: Mapping[str, Any], key: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def find_mtp_config(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the section that describes a checkpoint's own draft, where it has one."""
+    return get_section(document, "mtp_config") or get_section(get_section(document, "text_config"), "mtp_config")
+
+
 class ModelConfig:
     """The language model's part of a config, over the defaults that transformers has for its type."""
 

@@ -5,6 +5,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from sparkserve import disk
 from sparkserve.checkpoint import files
+from sparkserve.checkpoint.config import find_mtp_config
 from sparkserve.core.checkpoint import Snapshot, Tensors
 from sparkserve.core.units import size
 
@@ -26,6 +28,7 @@ BITS = (
 )
 _FIRST_READ = 2**17  # most headers fit, which saves a round trip
 _EXPERT = re.compile(r"experts\.\d+\.")
+_DRAFT_FILE = "mtp.safetensors"
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -78,6 +81,12 @@ def list_shards(snapshot: Snapshot, read_already: Index | None = None) -> list[s
     return named
 
 
+def find_draft_file(snapshot: Snapshot) -> str | None:
+    """Return the file of the draft in `mtp_config`. The engines open it by name, whether or not the index lists it."""
+    is_there = _DRAFT_FILE in snapshot.files and find_mtp_config(files.read_json(snapshot, files.CONFIG))
+    return _DRAFT_FILE if is_there else None
+
+
 def read(snapshot: Snapshot, name: str) -> Header:
     total = files.measure_size(snapshot, name)
     start = files.read(snapshot, name, 0, min(total, _FIRST_READ))
@@ -116,17 +125,22 @@ def map_shards(snapshot: Snapshot, names: list[str], work: Callable[[str], T]) -
 def read_tensors(snapshot: Snapshot, read_already: Iterable[Folded] | None = None) -> tuple[Tensors, ...]:
     """Every tensor that the engines load, with experts folded together. Empty for pickled weights."""
     names = [name for name in list_shards(snapshot) if name.endswith(".safetensors")]
+    draft = find_draft_file(snapshot)
+    unlisted = [draft] if draft and draft not in names else []
 
     def fold_shard(name: str) -> Folded:
         return fold_experts(snapshot, name, read(snapshot, name))
 
     def merge_shards() -> tuple[Tensors, ...]:
-        counts = Folded()
-        for part in read_already or map_shards(snapshot, names, fold_shard):
-            counts.update(part)
-        return tuple(Tensors(name, dtype, shape, n, n * each) for (name, dtype, shape, each), n in counts.items())
+        from sparkserve.checkpoint.weights import name_packed_experts  # a repeated plan does without it
 
-    key = [files.identify_file(snapshot, name) for name in names]
+        counts = Folded()
+        for part in chain(read_already or map_shards(snapshot, names, fold_shard), map(fold_shard, unlisted)):
+            counts.update(part)
+        found = [Tensors(name, dtype, shape, n, n * each) for (name, dtype, shape, each), n in counts.items()]
+        return name_packed_experts(found)
+
+    key = (draft, [files.identify_file(snapshot, name) for name in (*names, *unlisted)])
     return disk.cache_result("tensors", key, tuple[Tensors, ...], merge_shards)
 
 
@@ -152,6 +166,8 @@ def fold_experts(snapshot: Snapshot, name: str, header: Header) -> Folded:
     folded = _EXPERT.sub("experts.*.", "\0".join(entries)).split("\0") if entries else []
     if len(folded) != len(entries):
         raise files.explain_damage(snapshot, name, "has a tensor name with a NUL in it")
+    if name == _DRAFT_FILE and find_draft_file(snapshot):  # its names may be the same as the model's
+        folded = [tensor if "mtp" in tensor else f"mtp.{tensor}" for tensor in folded]
     sizes = [end - start for start, end in _collect_attribute("data_offsets", entries)]
     dtypes = map(operator.attrgetter("dtype"), entries.values())
     counts = Counter(zip(folded, dtypes, _collect_attribute("shape", entries), sizes, strict=True))

@@ -10,6 +10,7 @@ _DEFAULT_CONTEXT = 128_000
 _RENAMED = {
     "hidden_dim": "intermediate_size",
     "expert_hidden_dim": "moe_intermediate_size",
+    "mtp": "mtp_config",
     "tied_embeddings": "tie_word_embeddings",
     "vision_encoder": "vision_config",
 }

@@ -16,7 +16,8 @@ def read_checkpoint(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[st
     config = _read_config(snapshot, config_defaults)
     document, tensors = config.document, headers.read_tensors(snapshot)
     sidecar = files.read_json(snapshot, "hf_quant_config.json")
-    shards = [files.identify_file(snapshot, name) for name in headers.list_shards(snapshot)]
+    loaded = (*headers.list_shards(snapshot), headers.find_draft_file(snapshot))
+    shards = [files.identify_file(snapshot, name) for name in loaded if name]
     model, parts, schemes = disk.cache_result(
         "models",
         (document, config.defaults, sidecar, shards),

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from sparkserve.checkpoint.config import MOST_LAYERS, ModelConfig, get_section
-from sparkserve.checkpoint.layers import caches, kinds, traces
+from sparkserve.checkpoint.config import MOST_LAYERS, ModelConfig, find_mtp_config, get_section
+from sparkserve.checkpoint.layers import caches, kinds, loops, traces
 from sparkserve.core.checkpoint import Shape, Tensors
 
 _ASSUMED_CONTEXT = 2048  # as both engines do
 _ASSUMED_VOCABULARY = 2**18  # about the largest in use
 _USUAL_HEAD = 64
+_USUAL_BLOCK = 8
 # vLLM takes the smallest of these.
 _LENGTH_KEYS = (
     *("max_position_embeddings", "n_positions", "max_target_positions"),
@@ -17,8 +18,14 @@ _LENGTH_KEYS = (
 _LAYER_KEYS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "num_blocks")
 _HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_ACTIVE_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", "moe_top_k")
-_MTP_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules")
+_ACTIVE_KEYS = (
+    *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts"),
+    *("moe_k", "moe_topk", "moe_top_k"),
+)
+_MTP_KEYS = (
+    *("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules"),
+    *("num_mtp_layers", "mtp_transformer_layers"),
+)
 
 
 def read_shape(config: ModelConfig, tensors: Sequence[Tensors]) -> Shape:
@@ -35,7 +42,10 @@ def read_shape(config: ModelConfig, tensors: Sequence[Tensors]) -> Shape:
     context = _read_context(config)
     own, longest = context or (_ASSUMED_CONTEXT, 2**31)
     no_context = f"The config gives no context length, so {_ASSUMED_CONTEXT:,} tokens is assumed."
-    kept = caches.count_caches(caches.Stack(config, layers, hidden, heads, own, traces.trace_layers(tensors, layers)))
+    looped = loops.read_loops(config, layers)
+    stack = caches.Stack(config, layers, hidden, heads, own, traces.trace_layers(tensors, layers), looped)
+    kept = caches.count_caches(stack)
+    head = ModelConfig(config.label, find_mtp_config(config.document), {}, config.file)
     return Shape(
         layers=layers,
         hidden=hidden,
@@ -49,11 +59,13 @@ def read_shape(config: ModelConfig, tensors: Sequence[Tensors]) -> Shape:
         experts=experts,
         active_experts=min(active, experts),
         expert_width=expert_width,
-        mtp_layers=config.find_count(*_MTP_KEYS) or 0,
-        dspark_tokens=config.find_count("dspark_block_size") or 0,
+        mtp_layers=config.find_count(*_MTP_KEYS) or head.find_count(*_MTP_KEYS, *_LAYER_KEYS) or 0,
+        mtp_context=head.find_count("max_position_embeddings") or 0,
+        dspark_tokens=config.find_count("dspark_block_size") or _count_dspark_tokens(head),
+        repeats=sum(looped.passes) - layers,
         is_diffusion=bool(config.document.get("canvas_length") or config.get("canvas_length")),
         vision_work=_estimate_vision_work(config),
-        assumptions=() if context else (no_context,),
+        assumptions=tuple(filter(None, ("" if context else no_context, looped.assumption))),
         doubts=kept.doubts,
     )
 
@@ -62,9 +74,18 @@ def _count_layers(config: ModelConfig) -> int:
     """Of the decoder, where there is an encoder too."""
     layers = config.find_count("decoder_layers", "num_decoder_layers") or config.find_count(*_LAYER_KEYS, least=1)
     layers = layers or len(kinds.read_names(config)[1]) or config.require_count(*_LAYER_KEYS)
+    layers = loops.count_cycled_layers(config, layers)
     if layers > MOST_LAYERS:
         raise config.explain_fault(f"claims {layers:,} layers")
     return layers
+
+
+def _count_dspark_tokens(head: ModelConfig) -> int:
+    """Return the tokens that an `mtp_config` drafts at a step, or 0 if it describes no DSpark draft."""
+    if head.get("dspark"):  # Mistral's
+        return head.require_count("depth")
+    # The first place of Inkling's block holds the last real token.
+    return (head.find_count("block_size") or _USUAL_BLOCK) - 1 if head.get("markov_head_type") else 0
 
 
 def _read_context(config: ModelConfig) -> tuple[int, int] | None:

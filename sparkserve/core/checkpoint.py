@@ -125,11 +125,18 @@ class Shape:
     active_experts: int = 0
     expert_width: int = 0
     mtp_layers: int = 0  # as the config promises
+    mtp_context: int = 0  # where those layers have a limit of their own
     dspark_tokens: int = 0  # drafted at a step, where the MTP tensors are DSpark's
     is_diffusion: bool = False
     vision_work: int = 0  # the tower's layers times its width squared
     assumptions: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()  # what was not understood, so that the caches are an upper bound
+    repeats: int = 0  # the further passes of looped layers, added up
+
+    @property
+    def visits(self) -> int:
+        """Return how many layers a token passes through."""
+        return self.layers + self.repeats
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,8 @@ class Plan:
         bandwidth = machine.gpus[0].bandwidth_gb_s if machine.gpus and checkpoint.task == "generate" else None
         weights = conversion.convert_weights(checkpoint, self.settings)
         experts = weights.experts * shape.active_experts / shape.experts if shape.active_experts else weights.experts
-        read = (weights.dense + experts + (weights.head or weights.embedding)) / self.settings.tp + weights.replicated
+        layers = (weights.dense + experts) / self.settings.tp + weights.replicated
+        read = layers * shape.visits / shape.layers + (weights.head or weights.embedding) / self.settings.tp
         return bandwidth * 1e9 / read if bandwidth and read else None
 
 

@@ -44,7 +44,7 @@ def describe_mismatch(draft: Checkpoint, target: Checkpoint) -> str | None:
         return f"has {draft.shape.vocabulary:,} words, and {target.name} has {shape.vocabulary:,}"
     if (layers := draft_config.read_target_layers(draft)) not in (None, shape.layers):
         return f"is made for a model of {layers} layers, and {target.name} has {shape.layers}"
-    if max(taps, default=0) > shape.layers:
+    if max(taps, default=0) > shape.visits:
         return f"reads layer {max(taps)}, and {target.name} has {shape.layers}"
     width = _measure_input(draft)
     if width and (

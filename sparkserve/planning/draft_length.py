@@ -12,10 +12,10 @@ _STRETCHABLE_ROPES = (None, "default", "linear", "llama3", "ntk", "proportional"
 
 
 def find_draft_limit(facts: Facts, method: str | None) -> int | None:
-    """The longest context that the separate draft can follow. A head with plain RoPE follows any."""
-    draft = facts.draft
+    """The longest context that the draft can follow. A separate head with plain RoPE follows any."""
+    draft, checkpoint = facts.draft, facts.checkpoint
     if not draft or method not in (draft.draft_method, "draft_model"):
-        return None
+        return checkpoint.shape.mtp_context or None if method and method == checkpoint.own_draft_method else None
     return None if method != "draft_model" and _is_stretchable(draft) else draft.shape.longest_context
 
 

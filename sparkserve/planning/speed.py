@@ -32,6 +32,6 @@ def estimate_speed(plan: Plan) -> Speed | None:
     is_demo = not plan.facts.engine.traits.abilities.production
     if not ceiling or is_demo or settings.eager or settings.offload_gib or shape.is_diffusion:
         return None
-    rate = predict_rate(1 / ceiling, shape.layers, EFFICIENCY, LAYER_SECONDS)
+    rate = predict_rate(1 / ceiling, shape.visits, EFFICIENCY, LAYER_SECONDS)
     low = rate * (1 - (_SPREAD_OVER_GPUS if settings.tp * settings.pp > 1 else _SPREAD))
     return Speed(round(rate, 1), round(low, 1), round(min(rate * (1 + _SPREAD), ceiling), 1), "estimated")

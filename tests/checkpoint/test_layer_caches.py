@@ -148,3 +148,40 @@ def test_nonsense_is_planned_or_named(cli, tmp_path, key):
         (folder / "config.json").write_text(json.dumps(BASE | {key: value}))
         result = cli("inspect", folder, "--json")
         assert result.json["kv_bytes_per_token"] > 0 if result.code == 0 else result.codes == ["bad-config"], value
+
+
+CORE = {"core_start": 1, "core_end": 3, "num_passes": 3}
+DORY = {"n_input_layers": 1, "n_output_layers": 2, "n_recurrent_loops": 4}
+CYCLES = {"H_cycles": 2, "L_cycles": 3}
+
+
+@pytest.mark.parametrize(
+    ("config", "caches"),
+    [
+        ({"loop_num": 2}, 8),
+        ({"loop_config": CORE}, 8),
+        ({"loop_config": CORE, "loop_num_passes": 2}, 6),
+        ({"loop_config": CORE, "loop_share_cache": True}, 4),
+        (DORY, 7),
+        (DORY | {"recurrent_kv_cache_mode": "last_loop"}, 4),
+        (CYCLES, 32),
+        (CYCLES | {"num_hidden_layers": 32, "num_layers_per_stack": 4}, 32),
+    ],
+)
+def test_each_pass_of_a_looped_layer_has_a_cache(cli, tmp_path, config, caches):
+    assert measure(cli, write(tmp_path, [attend(8)] * 4, **config)) == ((caches * 8 * HEAD, 0, 0), "")
+
+
+def test_an_unknown_section_of_loops_multiplies_the_cache(cli, tmp_path):
+    assert measure(cli, write(tmp_path, [attend(8)] * 4, recursion={"steps": 3}))[0][0] == 3 * 32 * HEAD
+
+
+def test_a_loop_with_no_count_is_no_upper_bound(cli, tmp_path):
+    result = cli("inspect", write(tmp_path, [attend(8)] * 4, loop_schedule="abab"), "--json")
+    assert result.json["kv_is_upper_bound"] is False
+
+
+def test_looped_layers_are_read_again_for_each_pass(cli, tmp_path):
+    once, thrice = (write(tmp_path / str(passes), [attend(8)] * 4, num_loops=passes) for passes in (1, 3))
+    fast, slow = (cli("plan", m, "--hardware", "h100", "--json").json["decode_ceiling_tok_s"] for m in (once, thrice))
+    assert fast == pytest.approx(3 * slow, rel=0.001)

@@ -82,3 +82,50 @@ def test_only_params_json(cli, plan, tmp_path):
     assert "mistral-format" in plan(tmp_path, engine="sglang").codes
     (tmp_path / "params.json").write_text('{"dim": "wide", "n_layers": 2}')
     assert "params.json of" in plan(tmp_path).json["findings"][0]["message"]
+
+
+def write_packed(folder, *modules):
+    """32 experts of 2 MiB in each tensor, of which a token reads 2, and a shared one of the same size."""
+    tensors = {f"model.layers.{n}.{name}": ("BF16", [32, 1024, 1024]) for n in range(2) for name in modules}
+    tensors |= {f"model.layers.{n}.moe.shared_up.weight": ("BF16", [2, 512, 1024]) for n in range(2)}
+    return checkpoints.write(folder, tensors=tensors, num_experts=32, num_experts_per_tok=2)
+
+
+@pytest.mark.parametrize(
+    "name", ["moe.up_proj.weight", "block_sparse_moe.input_linear.weight", "mlp.w13", "mlp.experts.gate_up_proj"]
+)
+def test_a_token_reads_only_its_own_of_packed_experts(plan, tmp_path, name):
+    ceiling = plan(write_packed(tmp_path / "m", name)).json["decode_ceiling_tok_s"]
+    assert ceiling == pytest.approx(3350e9 / (2 * 3 * 2**21), rel=0.001)
+
+
+def test_packed_experts_are_not_quantized_as_linear_layers(plan, tmp_path):
+    assert "bad-quantize" in plan(write_packed(tmp_path / "m", "moe.up_proj.weight"), "--quantize", "nvfp4").codes
+
+
+BLOCK_DRAFT = {"num_hidden_layers": 1, "block_size": 6, "markov_head_type": "rnn_hidden"}
+
+
+def write_with_draft_file(folder, shards=2, **draft):
+    """The draft's tensors take 1 GiB, and are named like the model's own."""
+    checkpoints.write(folder, shards=shards, mtp_config=BLOCK_DRAFT | draft)
+    checkpoints.write_shard(folder / "mtp.safetensors", checkpoints.linear("layers.0.mlp.up_proj", 2**15, 2**14))
+    return folder
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_draft_in_a_file_of_its_own_counts_only_when_used(plan, tmp_path, shards):
+    folder = write_with_draft_file(tmp_path / "m", shards)
+    drafted, plain = plan(folder), plan(folder, "--draft", "off")
+    assert json.loads(drafted.flags["--speculative-config"]) == {"method": "dspark", "num_speculative_tokens": 5}
+    assert drafted.json["memory"]["weights_bytes"] - plain.json["memory"]["weights_bytes"] == GIB
+
+
+def test_the_index_need_not_list_a_drafts_own_file(cli, tmp_path):
+    result = cli("inspect", write_with_draft_file(tmp_path / "m"), "--json")
+    assert (result.codes, result.json["mtp"]) == ([], {"promised": True, "bytes": GIB})
+
+
+def test_an_own_draft_with_less_context_is_left_out(plan, tmp_path):
+    folder = write_with_draft_file(tmp_path / "m", max_position_embeddings=1024)
+    assert "--speculative-config" not in plan(folder).flags

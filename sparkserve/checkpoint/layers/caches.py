@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from sparkserve.checkpoint.config import ModelConfig
 from sparkserve.checkpoint.layers import attention, kinds, state
 from sparkserve.checkpoint.layers.kinds import Kind
+from sparkserve.checkpoint.layers.loops import Loops
 from sparkserve.checkpoint.layers.traces import Projections, Trace
 from sparkserve.core.checkpoint import Attention, State
 from sparkserve.core.units import plural
@@ -16,14 +17,13 @@ from sparkserve.core.units import plural
 # Keys that may change what a layer keeps, and keys that look so but never do.
 _CACHE_KEYS = re.compile(
     r"window|(^|_)swa|local_(att|layer)|compress|kv_?(shar|source|reuse|cache|lora)|(shar|reus)\w*_kv|(^|_)cla(_|$)"
-    r"|loop|recurr|(attn|attention|layer|block|mixer)s?_(pattern|types|type_list|configs|indices|ids|idxs)"
+    r"|loop|recur|(attn|attention|layer|block|mixer)s?_(pattern|types|type_list|configs|indices|ids|idxs)"
 )
 _HARMLESS_KEYS = re.compile(
     r"mlp|ffn|moe|expert|rope|norm|bias|sink|mtp|dspark|eagle|engram|ple_|vision|image|audio|compression_config|llm_compressor"
     r"|quant|dtype|target_layer|max_window_layers|use_sliding_window|index|attention_heads|scale"
 )
 _PATTERN = re.compile(r"_pattern$|attn_idxs$|attention_types$|^hybrid_layer_ids$")
-_PASSES = re.compile(r"(loop|recurr).*passes$|_loops$")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Stack:
     heads: int
     context: int
     traces: list[Trace]
+    loops: Loops
 
 
 def count_caches(stack: Stack) -> Caches:
@@ -51,15 +52,17 @@ def count_caches(stack: Stack) -> Caches:
     traces: Sequence[Trace | None] = stack.traces or [None for _ in range(stack.layers)]
     defaults: list[Kind] = ["state" if is_recurrent(config) else "full"] * stack.layers
     layers = [_check_kind(kind, trace, stack) for kind, trace in zip(stated or defaults, traces, strict=True)]
+    copies = [1] * stack.layers if stack.loops.shares_cache else stack.loops.passes
     counts: Counter[Attention] = Counter()
     # Gemma's last layers reuse the caches of earlier ones.
     for number in range(stack.layers - (config.find_count("num_kv_shared_layers") or 0)):
         if layers[number] not in ("state", "none"):
-            counts.update(_list_layer_caches(stack, number, layers[number] == "sliding", traces[number]))
-    passes = _count_passes(config)
-    found = [replace(each, layers=count * passes) for each, count in counts.items()]
+            for cache in _list_layer_caches(stack, number, layers[number] == "sliding", traces[number]):
+                counts[cache] += copies[number]
+    found = [replace(each, layers=count) for each, count in counts.items()]
 
-    recurrent = sum(kind == "state" or bool(t and t.recurrence) for kind, t in zip(layers, traces, strict=True))
+    each_layer = zip(layers, traces, stack.loops.passes, strict=True)
+    recurrent = sum(passes for kind, trace, passes in each_layer if kind == "state" or (trace and trace.recurrence))
     kept, doubts = _size_state(stack, recurrent)
     if not found:  # the engines' pools are laid out around attention
         found = attention.read_attention(config, 0, False, stack.hidden, stack.heads)
@@ -71,14 +74,6 @@ def count_caches(stack: Stack) -> Caches:
 def is_recurrent(config: ModelConfig) -> bool:
     """Whether it has no attention at all."""
     return bool(config.get("state_size")) and not config.get("num_attention_heads")
-
-
-def _count_passes(config: ModelConfig) -> int:
-    """Each pass through looped layers has its own cache. An unknown key that may count them is taken to do so."""
-    if known := config.find_count("total_ut_steps", "num_loops"):
-        return known
-    likely = (value for key, value in config.list_unread().items() if _PASSES.search(key) and isinstance(value, int))
-    return max([1, *likely])
 
 
 def _check_kind(kind: Kind, trace: Trace | None, stack: Stack) -> Kind:
@@ -148,6 +143,8 @@ def _list_doubts(stack: Stack, layers: list[Kind], has_pattern: bool) -> list[st
     # A list that names every layer leaves nothing for a pattern to say.
     if kinds.read_names(config)[1]:
         keys = [key for key in keys if not _PATTERN.search(key)]
+    if stack.loops.assumption:  # such keys may add to the cache, so they make it no upper bound
+        keys = [key for key in keys if "loop" not in key]
     if keys:
         doubts.append(f"{_join_keys(keys)} not understood in the config, so no saving is counted on.")
     return doubts

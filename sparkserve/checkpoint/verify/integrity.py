@@ -118,7 +118,8 @@ def _compare_with_index(
 
 def _find_sidecars(snapshot: Snapshot, shards: list[str]) -> list[Finding]:
     at_top = (name for name in snapshot.files if name.endswith(".safetensors") and "/" not in name)
-    if not (omitted := [name for name in at_top if name not in shards]):
+    loaded = {*shards, headers.find_draft_file(snapshot)}
+    if not (omitted := [name for name in at_top if name not in loaded]):
         return []
     message = f"The index of {snapshot.label} omits {join_first(omitted)}."
     fix = f"The engines load only the files in the index. If these are needed, add their tensors to {files.INDEX}."
