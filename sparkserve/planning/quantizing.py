@@ -3,14 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sparkserve.core import conversion
+from sparkserve.core.checkpoint import Weights
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.quantizing import Format, Offer
+from sparkserve.core.settings import Settings
+from sparkserve.core.units import size
 from sparkserve.planning.candidate import YOU
 from sparkserve.planning.speed import estimate_speed
 
 _HEAD = "head"
 _WORTH_SAYING = 4 / 3
+_LEAST_SAVING = 1 / 4  # of the 16-bit layers; a format that reaches them all saves about half or more
 
 
 def find_offer(facts: Facts, value: str) -> Offer:
@@ -23,14 +28,18 @@ def find_offer(facts: Facts, value: str) -> Offer:
         return Offer(obstacle=f"{facts.engine_label} has no such format")
     if named and (obstacle := _find_obstacle(facts, named[0])):
         return Offer(obstacle=obstacle)
-    return quantizer.offer(facts, named[0] if named else None, _HEAD in words)
+    offer = quantizer.offer(facts, named[0] if named else None, _HEAD in words)
+    if named and offer.settings and (obstacle := _find_shortfall(facts, offer)):
+        return Offer(obstacle=obstacle)
+    return offer
 
 
 def decide_settings(facts: Facts, request: Request) -> list[Decision]:
     if not request.quantize or request.quantize == "off" or _is_typed(request):
         return []
-    why = f"You asked for {request.quantize}. It changes answers a little."
-    return [Decision(name, value, why, YOU) for name, value in find_offer(facts, request.quantize).settings.items()]
+    offer = find_offer(facts, request.quantize)
+    why = f"You asked for {request.quantize}. It {_describe_effect(facts, offer)}, and changes answers a little."
+    return [Decision(name, value, why, YOU) for name, value in offer.settings.items()]
 
 
 def list_findings(request: Request, plan: Plan) -> Iterator[Finding]:
@@ -42,9 +51,8 @@ def list_findings(request: Request, plan: Plan) -> Iterator[Finding]:
         message = f"--quantize {request.quantize} is left out, since your flags after -- say how to quantize."
         yield Finding("warning", "quantize-unused", message, "Give only one of the two.")
     elif obstacle := find_offer(plan.facts, request.quantize).obstacle:
-        possible = ", ".join(_list_possible_values(plan.facts))
-        fix = f"Here it takes: {possible}." if possible else "Nothing can be quantized here. Leave --quantize out."
-        yield Finding("error", "bad-quantize", f"--quantize {request.quantize} cannot be used: {obstacle}.", fix)
+        message = f"--quantize {request.quantize} cannot be used: {obstacle}."
+        yield Finding("error", "bad-quantize", message, _advise_formats(plan.facts))
 
 
 def is_open(request: Request) -> bool:
@@ -68,10 +76,37 @@ def _find_obstacle(facts: Facts, layers: Format) -> str:
     return ""
 
 
-def _list_possible_values(facts: Facts) -> list[str]:
+def _find_shortfall(facts: Facts, offer: Offer) -> str:
+    """Return why an offer leaves the bulk of the 16-bit layers as it is, or nothing if it converts them."""
+    checkpoint = facts.checkpoint
+    before, after = checkpoint.weights, _convert_weights(facts, offer)
+    wide = before.dense + before.experts
+    if checkpoint.quantization.schemes:
+        wide = sum(module.bytes for module in conversion.list_wide_modules(checkpoint) if module.part != _HEAD)
+    if before.dense + before.experts - after.dense - after.experts >= _LEAST_SAVING * wide:
+        return ""
+    left = "the experts" if before.experts and after.experts == before.experts else "most layers"
+    return f"it leaves {left} at 16 bits, and so {_describe_effect(facts, offer)}"
+
+
+def _convert_weights(facts: Facts, offer: Offer) -> Weights:
+    return conversion.convert_weights(facts.checkpoint, Settings(**offer.settings))
+
+
+def _describe_effect(facts: Facts, offer: Offer) -> str:
+    before, after = facts.checkpoint.weights, _convert_weights(facts, offer)
+    return f"takes the language model from {size(before.language)} to {size(after.language)}"
+
+
+def _advise_formats(facts: Facts) -> str:
     quantizer = facts.engine.traits.quantizer
     names = [each.name for each in quantizer.list_formats(facts)] if quantizer else []
-    return [value for value in (*names, _HEAD, f"fp8+{_HEAD}") if not find_offer(facts, value).obstacle]
+    offers = {value: find_offer(facts, value) for value in (*names, _HEAD, f"fp8+{_HEAD}")}
+    sizes = {value: _convert_weights(facts, offer).language for value, offer in offers.items() if not offer.obstacle}
+    if not sizes:
+        return "Nothing can be quantized here. Leave --quantize out."
+    smallest = min(sizes, key=sizes.__getitem__)
+    return f"Here it takes: {', '.join(sizes)}. The smallest is --quantize {smallest}, at {size(sizes[smallest])}."
 
 
 def _suggest_speedup(plan: Plan) -> Iterator[Finding]:

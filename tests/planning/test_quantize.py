@@ -154,3 +154,25 @@ def test_sglang_needs_room_for_the_16_bit_weights_first(plan):
 def test_a_typed_config_counts_too(plan, config, saved):
     result = plan("dense-8b", "--", "--quantization", "online", "--quantization-config", json.dumps(config))
     assert result.json["memory"]["weights_bytes"] == pytest.approx(LAYERS + 2 * HEAD - saved, rel=0.002)
+
+
+def test_a_format_that_leaves_the_bulk_is_refused_for_one_that_does_not(plan, tmp_path):
+    config, _ = checkpoints.MODELS["hybrid"]
+    tensors = checkpoints.tensors_of(config)
+    folder = checkpoints.write(tmp_path / "m", "hybrid", tensors=tensors, quantization_config=None)
+    said = find_text(plan(folder, "--quantize", "nvfp4"), "bad-quantize")
+    assert "leaves the experts at 16 bits" in said
+    assert "The smallest is --quantize mxfp4" in said
+    assert plan(folder, "--quantize", "mxfp4").code == 0
+
+
+def test_layers_that_the_engine_cannot_be_told_of_are_no_saving(plan, tmp_path):
+    tensors = checkpoints.tensors_of(checkpoints.MODELS["dense-8b"][0])
+    renamed = {name.replace("_proj", "_w") if ".mlp." in name else name: each for name, each in tensors.items()}
+    result = plan(checkpoints.write(tmp_path / "m", "dense-8b", tensors=renamed), "--quantize", "fp8+head")
+    assert "leaves most layers at 16 bits" in find_text(result, "bad-quantize")
+
+
+def test_the_plan_says_what_quantizing_saves(plan):
+    reasons = [each["why"] for each in plan("dense-8b", "--quantize", "fp8").json["decisions"]]
+    assert any("from 15.0 GiB to 8.5 GiB" in why for why in reasons)
