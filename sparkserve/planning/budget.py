@@ -1,9 +1,11 @@
 """How much memory a plan takes: most of a discrete GPU, but only what it needs of memory shared with the host."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
-from sparkserve.core.plan import Decision, Facts, Memory, Request
+from sparkserve.core.finding import Finding
+from sparkserve.core.plan import Decision, Facts, Memory, Plan, Request
 from sparkserve.core.settings import Settings
 from sparkserve.core.units import GIB, MIB, plural, round_up, size
 from sparkserve.planning import tasks
@@ -20,6 +22,7 @@ _ONE_PASS_TASKS = ("embed", "rerank", "classify")
 _TYPICAL_BATCH = 8192
 _POOL_SLACK = 1.25
 _COMPILER_BYTES = 6 * GIB
+_ROUNDING_BYTES = GIB // 4
 
 
 def size_wanted_pool(facts: Facts, request: Request, effective: Settings, memory: Memory) -> int:
@@ -41,6 +44,8 @@ def size_wanted_pool(facts: Facts, request: Request, effective: Settings, memory
 def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Memory, digits: int) -> Decision | None:
     """The setting that gives the engine its share. `probe` is an estimate at any share."""
     machine, engine = facts.machine, facts.engine
+    if not _can_limit_memory(facts):
+        return None
     base, free = engine.fraction_base(machine), machine.free_bytes
     fixed = probe.weights_bytes + probe.overhead_bytes + probe.state_bytes
     need = fixed + int(size_wanted_pool(facts, request, effective, probe) * _POOL_SLACK) + probe.error_bytes
@@ -48,6 +53,8 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
         limit = request.memory - probe.outside_bytes
         opening = "Its share beside the other models is" if request.memory_is_share else "You asked for"
         why = f"{opening} {size(request.memory)}."
+        if request.given.settings.kv_cache_bytes:
+            why = "Only for the check at start-up, since your flag sizes the KV pool."
     elif machine.shares_host_memory:
         limit = int(min(UNIFIED_SHARE * machine.total_bytes, free - machine.host_reserve_bytes)) - probe.outside_bytes
         why = f"The most that is safe: the host keeps at least {size(free - limit - probe.outside_bytes)}."
@@ -66,8 +73,7 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
     if not machine.gpus:
         pool = min(limit, need if modest else limit) - fixed + probe.outside_bytes
         value = max(round_up(pool - 64 * MIB + 1, 64 * MIB), 64 * MIB)
-        takes = engine.flag_for("kv_cache_bytes", facts.release.table)
-        return Decision("kv_cache_bytes", value, why, POLICY) if takes else None
+        return Decision("kv_cache_bytes", value, why, POLICY)
     scale = 10**digits
     # An idle GPU reports a few MiB in use, which should not cost it a whole step.
     steps = math.floor(limit / base * scale + (1e-6 if machine.shares_host_memory else scale / 2000))
@@ -75,6 +81,33 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
         steps = min(steps, math.ceil((need - probe.outside_bytes) / base * scale))
     fraction = min(max(steps, 1), scale) / scale
     return Decision("memory_fraction", fraction, f"{why} A fraction of {engine.fraction_of}.", POLICY)
+
+
+def check_asked_memory(request: Request, plan: Plan) -> Iterator[Finding]:
+    """Refuse a --memory that the plan cannot keep to."""
+    asked, given, memory = request.memory, request.given.settings, plan.memory
+    if not isinstance(asked, int) or request.memory_is_share:
+        return
+    option = f"--memory {size(asked)}"
+    if not _can_limit_memory(plan.facts):
+        message = f"{option} cannot be kept to: here {plan.facts.engine_label} has no flag that limits its memory."
+        yield Finding("error", "bad-memory", message, "Leave --memory out. A shorter --context takes less.")
+    elif given.memory_fraction or given.kv_cache_bytes:
+        message = f"{option} is left out, since your flags after -- give the engine {size(memory.used_bytes)}."
+        yield Finding("warning", "memory-unused", message, "Give only one of the two.")
+    elif plan.verdict == "no":  # its own finding says why
+        return
+    elif asked > memory.total_bytes:
+        message = f"{option} is more than the {size(memory.total_bytes)} of this {plan.facts.machine.name}."
+        yield Finding("error", "bad-memory", message, "Ask for less, or use --memory max.")
+    elif memory.used_bytes > asked + _ROUNDING_BYTES:
+        message = f"{option} cannot be kept to: the engine would take {size(memory.used_bytes)}."
+        yield Finding("error", "bad-memory", message, "Ask for at least that, or leave --memory out.")
+
+
+def _can_limit_memory(facts: Facts) -> bool:
+    setting = "memory_fraction" if facts.machine.gpus else "kv_cache_bytes"
+    return bool(facts.engine.flag_for(setting, facts.release.table))
 
 
 def _explain_need(facts: Facts, request: Request) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.machine import VISIBLE
 from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.core.settings import LOOKUP_METHODS
 from sparkserve.core.units import GIB, plural, size
-from sparkserve.planning import adapters, compatibility, fit, policy, quantizing, tasks
+from sparkserve.planning import adapters, budget, compatibility, fit, policy, quantizing, tasks
 from sparkserve.planning.budget import POLICY, TYPICAL_CONTEXT
 from sparkserve.planning.candidate import YOU
 
@@ -83,11 +84,17 @@ def _divides(facts: Facts, total: int, ways: int) -> bool:
 
 
 def _find_shortcomings(request: Request, made: Plan) -> Iterator[Finding]:
+    yield from budget.check_asked_memory(request, made)
+    if request.context and not made.settings.context:
+        message = f"{made.facts.engine_label} has no flag for the context, so it takes the model's own."
+        yield Finding("warning", "context-unused", message, "Use a newer release, or leave --context out.")
     users, held = request.users, min(made.memory.max_concurrency, made.effective.sequences or 2**31)
     if users and made.verdict != "no" and held < users:
         message = f"Of {users} users, {held:.1f} fit at once with all {made.effective.context:,} tokens in use."
         each = int(held * (made.effective.context or 0) / users)
         fix = f"They share one pool, with room for about {each:,} tokens each; beyond that, some wait their turn."
+        if made.settings.speculation not in (None, *LOOKUP_METHODS) and not made.given.settings.speculation:
+            fix += " --draft off gives the draft's room to the pool, and slows each answer."
         yield Finding("warning", "fewer-users", message, fix)
     if request.text_only and made.facts.checkpoint.weights.vision and not made.settings.text_only:
         message = f"{made.facts.engine_label} cannot leave out the vision tower, so it is counted."

@@ -97,7 +97,9 @@ class _Search(Struct, frozen=True):
         refusals: dict[str, draft_choice.Objection] = {}
         for method in draft_choice.list_methods(self.facts, self.request, plain):
             drafted = self._fit_draft(replace(point, draft=method))
-            has_room = self._suffices(drafted) or (method in LOOKUP_METHODS and fits(drafted))
+            # Users seldom all fill the context, so a draft may take some of their pool, but no user's place.
+            keeps_places = not self.request.users or drafted.effective.sequences == plain.effective.sequences
+            has_room = fits(drafted) and keeps_places
             if not (objection := draft_choice.find_objection(drafted, plain, has_room)):
                 return draft_choice.explain_refusals(drafted, refusals)
             refusals[method] = objection

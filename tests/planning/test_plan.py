@@ -80,6 +80,50 @@ def test_says_how_many_users_fit(plan):
     assert "Of 32 users, 3.5 fit" in result.advice
 
 
+def test_users_share_the_pool_before_they_lose_the_draft(plan):
+    small = ("--total-memory", "32GiB")
+    alone, several = plan("hybrid", *small), plan("hybrid", *small, "--users", "5")
+    assert several.flags["--speculative-config"] == alone.flags["--speculative-config"]
+    assert (several.flags["--max-model-len"], several.flags["--max-num-seqs"]) == (alone.flags["--max-model-len"], "5")
+    assert "--draft off" in several.advice
+
+
+@pytest.mark.parametrize(
+    ("on", "engine", "version"),
+    [
+        ("h100", "vllm", "0.25.1"),
+        ("h100", "vllm", "0.35.0"),
+        ("dgx-spark", "vllm", "0.35.0"),
+        ("cpu", "vllm", "0.32.0"),
+        ("h100", "sglang", "1.0.1"),
+        ("dgx-spark", "sglang", "1.0.1"),
+    ],
+)
+@pytest.mark.parametrize("gib", [1, 8, 500])
+def test_memory_is_kept_to_or_refused(plan, on, engine, version, gib):
+    result = plan("tiny", "--memory", f"{gib}GiB", "--total-memory", "64GiB", on=on, engine=engine, version=version)
+    memory = result.json["memory"]
+    taken = memory["weights_bytes"] + memory["overhead_bytes"] + memory["kv_bytes"]
+    assert result.code == 3 or gib - 1 < taken / GIB < gib + 0.25
+
+
+@pytest.mark.parametrize(
+    ("on", "engine", "version"),
+    [("h100", "transformers", "5.27.1"), ("cpu", "transformers", "5.27.1"), ("cpu", "sglang", "1.0.1")],
+)
+def test_memory_is_refused_where_no_flag_limits_it(plan, on, engine, version):
+    result = plan("tiny", "--memory", "8GiB", on=on, engine=engine, version=version)
+    assert (result.code, "bad-memory" in result.codes) == (3, True)
+    assert "You asked for 8" not in result.out
+
+
+@pytest.mark.parametrize("flag", [("--gpu-memory-utilization", "0.9"), ("--kv-cache-memory-bytes", "40G")])
+def test_a_flag_outranks_memory_and_the_plan_says_so(plan, flag):
+    result = plan("dense-8b", "--memory", "30GiB", "--", *flag)
+    assert "memory-unused" in result.codes
+    assert "You asked for 30" not in result.out
+
+
 def test_mtp_needs_tensors_and_few_users(plan, tmp_path):
     assert json.loads(plan("hybrid").flags["--speculative-config"]) == {"method": "mtp", "num_speculative_tokens": 2}
     for words in (("--users", "9"), ("--draft", "off")):
