@@ -14,6 +14,7 @@ from typing import Any
 from sparkserve import disk
 from sparkserve.bench.endpoint import Endpoint
 from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.proxies import bypass_proxy
 from sparkserve.engines.routes import COMPLETIONS
 
 _CONCURRENT = 16
@@ -45,6 +46,7 @@ class Harness:
         model |= {"max_length": context} if (context := endpoint.fetch_context()) else {}
         # The user's own OpenAI key must not go to this server.
         env = os.environ | {"OPENAI_API_KEY": endpoint.key or "none", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env |= bypass_proxy(endpoint.url, env)
         log = disk.locate_state_folder() / "eval.log"
         disk.write(log, "", 0o600)
         with tempfile.TemporaryDirectory() as folder, log.open("wb") as said:

@@ -18,11 +18,13 @@ from sparkserve.catalog import folders, profiles
 from sparkserve.clients.connection import Connection, advise_change
 from sparkserve.core.errors import InputError, SparkserveError, suggest
 from sparkserve.core.finding import Finding
+from sparkserve.core.proxies import bypass_proxy
 from sparkserve.runtime import supervisor
 
 KEY = "{key}"
 NO_KEY = "none"  # most clients refuse to start with an empty key
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_PROXY_LINE = re.compile(r"^\s*(?:export\s+)?((?:http|all|no)_proxy)\s*=(.*)", re.IGNORECASE | re.MULTILINE)
 _LONGEST_ANSWER = 32768
 _ASSUMED_CONTEXT = 32768
 
@@ -40,6 +42,8 @@ class Client(Struct, frozen=True, kw_only=True):
     default_env: Mapping[str, str] = {}  # the user's own values outrank these
     unset: tuple[str, ...] = ()
     file: Mapping[str, Any] | None = None
+    more_files: Mapping[str, Any] = {}  # by the placeholder for each one's path
+    env_files: tuple[str, ...] = ()  # the user's, which outrank all that the client can be told
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Setup:
     key_variables: tuple[str, ...]
     unset: tuple[str, ...]
     file: Mapping[str, Any] | None
-    path: Path  # of the file, for a client that is run
+    files: Mapping[Path, Any]  # all that are written, for a client that is run
 
 
 def list_names() -> list[str]:
@@ -76,6 +80,18 @@ def require_installed(client: Client) -> None:
         raise SparkserveError(f"{client.title} is not on PATH as {client.command[0]}.", fix, code="no-client")
 
 
+def require_direct_route(client: Client, url: str) -> None:
+    """Refuse a client whose own file of variables would send the requests for `url` to a proxy."""
+    host = urlsplit(url).hostname
+    for path in filter(Path.is_file, (Path(os.path.expandvars(name)).expanduser() for name in client.env_files)):
+        own = dict(_PROXY_LINE.findall(path.read_text(errors="replace")))
+        names = {name.lower() for name, value in (os.environ | own).items() if value}
+        lists = [re.split(r"[,\s\"']", value) for name, value in own.items() if name.lower() == "no_proxy"]
+        if names & {"http_proxy", "all_proxy"} and any(host not in hosts for hosts in lists):
+            message = f"{path} would make {client.title} send its prompts through your proxy."
+            raise InputError(message, f"Add {host} to no_proxy and NO_PROXY there.", code="proxied")
+
+
 def check_model(client: Client, connection: Connection) -> Iterator[Finding]:
     name, context = connection.name, connection.context
     if client.calls_tools and connection.parses_tools is False:
@@ -94,9 +110,12 @@ def build_setup(client: Client, connection: Connection, words: Sequence[str]) ->
     # A client reserves its longest answer in every request, so that must leave most of the context.
     output = min(context // 4, _LONGEST_ANSWER)
     stamp = disk.digest_key((connection.url, connection.model))[:8]  # two agents may run at once, on two models
-    path = disk.locate_cache_folder() / "clients" / f"{client.name}-{stamp}.json"
-    values: dict[str, object] = {"url": connection.url, "model": connection.model, "file": str(path)}
-    values |= {"context": context, "output": output, "input": context - output}
+    files = {"file": client.file, **client.more_files}
+    paths = {name: disk.locate_cache_folder() / "clients" / f"{client.name}-{stamp}-{name}.json" for name in files}
+    bypass = bypass_proxy(connection.url, os.environ)  # always, since the client's own config may name a proxy
+    values: dict[str, object] = {name: str(path) for name, path in paths.items()}
+    values |= {"url": connection.url, "host": urlsplit(connection.url).hostname, "no_proxy": bypass["no_proxy"]}
+    values |= {"model": connection.model, "context": context, "output": output, "input": context - output}
 
     def spell(template: object) -> str:
         value = _fill(template, values, client)
@@ -106,22 +125,22 @@ def build_setup(client: Client, connection: Connection, words: Sequence[str]) ->
     variables |= {name: spell(value) for name, value in client.env.items() if value != KEY}
     return Setup(
         argv=(*map(spell, client.command), *words) if client.command else (),
-        env=variables | (_bypass_proxy(connection.url) if variables or client.command else {}),
+        env=variables | (bypass if variables or client.command else {}),
         key_variables=tuple(name for name, value in client.env.items() if value == KEY),
         unset=client.unset,
         file=_fill(client.file, values, client),
-        path=path,
+        files={paths[name]: _fill(each, values, client) for name, each in files.items() if each and client.command},
     )
 
 
-def write_file(setup: Setup) -> None:
-    if setup.file and setup.argv:
-        disk.write(setup.path, json.dumps(setup.file, indent=2))
+def write_files(setup: Setup) -> None:
+    for path, content in setup.files.items():
+        disk.write(path, json.dumps(content, indent=2))
 
 
 def exec_client(setup: Setup, key: str | None) -> NoReturn:
     """Replace this process with the client, so that the terminal, the signals and the exit code are its own."""
-    write_file(setup)
+    write_files(setup)
     inherited = {name: value for name, value in os.environ.items() if name not in setup.unset}
     supervisor.exec_program(setup.argv, {**inherited, **setup.env, **dict.fromkeys(setup.key_variables, key or NO_KEY)})
 
@@ -144,12 +163,3 @@ def _fill(template: Any, values: Mapping[str, object], client: Client) -> Any:
         return template
     whole = _PLACEHOLDER.fullmatch(template)
     return look_up(whole) if whole else _PLACEHOLDER.sub(lambda match: str(look_up(match)), template)
-
-
-def _bypass_proxy(url: str) -> dict[str, str]:
-    """A proxy cannot reach this machine's own address, and must not see the prompts."""
-    names = {name.lower(): value for name, value in os.environ.items() if value}
-    if not names.keys() & {"http_proxy", "https_proxy", "all_proxy"}:
-        return {}
-    hosts = ",".join(filter(None, [names.get("no_proxy"), urlsplit(url).hostname]))
-    return {} if names.get("no_proxy") == "*" else {"NO_PROXY": hosts, "no_proxy": hosts}

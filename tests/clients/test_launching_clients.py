@@ -1,5 +1,6 @@
 """`launch`, with a small program in each agent's place. tests/full runs the real ones."""
 
+import itertools
 import json
 import os
 import shutil
@@ -65,7 +66,7 @@ def test_the_model_is_started_once_and_the_agent_takes_the_process_over(configur
     for agent in AGENTS[1:]:
         told = commands.run("launch", agent, "tiny").json
         assert "sesame" not in str(told["argv"])
-        assert sum(value == "sesame-1234" for value in told["env"].values()) == 2  # ours, and the agent's
+        assert told["env"]["SPARKSERVE_CLIENT_KEY"] == "sesame-1234"
         assert f"http://127.0.0.1:{port}/v1" in str(told)
     assert (len(children()), cli("ps", "--json").codes) == (1, [])
 
@@ -100,13 +101,89 @@ def test_what_is_printed_runs_in_a_shell_and_keeps_any_name_whole(agent, configu
         assert list(json.loads(Path(path).read_text())) == [f"openai/{name}"]
 
 
+@pytest.fixture
+def settings_of(configure, cli):
+    configure(tiny={"port": free_port()})
+    return lambda agent: cli("launch", agent, "--print", "--json").json
+
+
+def list_values(flag, argv):
+    return [value for word, value in itertools.pairwise(argv) if word == flag]
+
+
+def test_claude_is_allowed_only_our_address(settings_of):
+    told = settings_of("claude")
+    (managed,) = map(json.loads, list_values("--managed-settings", told["argv"]))
+    assert managed == {"allowedProviders": ["customEndpoint"], "env": {"ANTHROPIC_BASE_URL": told["url"]}}
+    assert told["env"]["CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"] == "1"
+
+
+def test_claude_asks_for_no_effort(settings_of):
+    assert settings_of("claude")["file"]["env"]["CLAUDE_CODE_EFFORT_LEVEL"] == "unset"
+
+
+def test_codex_neither_calls_out_nor_offers_a_tool_that_harmony_refuses(settings_of):
+    off = {f"features.{name}=false" for name in ("apps", "plugins", "goals", "multi_agent", "code_mode")}
+    off.add("tools.experimental_request_user_input.enabled=false")
+    assert off <= set(list_values("-c", settings_of("codex")["argv"]))
+
+
+def test_opencode_is_allowed_only_our_provider(settings_of):
+    config = json.loads(settings_of("opencode")["env"]["OPENCODE_CONFIG_CONTENT"])
+    assert (config["enabled_providers"], config["share"]) == (["sparkserve"], "disabled")
+    assert config["agent"]["build"] == config["mode"]["build"] == {"model": "sparkserve/tiny"}
+
+
+def test_aider_has_our_address_in_every_call(settings_of):
+    told = settings_of("aider")
+    (path,) = list_values("--model-settings-file", told["argv"])
+    (settings,) = json.loads(Path(path).read_text())
+    assert (settings["name"], settings["extra_params"]["api_base"]) == ("aider/extra_params", f"{told['url']}/v1")
+    assert "no_proxy=127.0.0.1" in list_values("--set-env", told["argv"])
+
+
+@pytest.mark.parametrize(
+    ("given", "small", "capital"),
+    [
+        ({}, "127.0.0.1", "127.0.0.1"),
+        ({"no_proxy": "a, 127.0.0.1", "NO_PROXY": "b"}, "a,127.0.0.1,b", "a,127.0.0.1,b"),
+        ({"no_proxy": "*"}, "*", "*,127.0.0.1"),
+    ],
+)
+def test_the_server_joins_the_hosts_that_need_no_proxy(given, small, capital, settings_of, monkeypatch):
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    env = settings_of("codex")["env"]
+    assert (env["no_proxy"], env["NO_PROXY"]) == (small, capital)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_refused"),
+    [
+        ("http_proxy=http://proxy\nexport NO_PROXY=localhost", True),
+        ("ALL_PROXY=http://proxy\nNO_PROXY=", True),
+        ('http_proxy=http://proxy\nNO_PROXY="localhost, 127.0.0.1"', False),
+        ("http_proxy=http://proxy\n# NO_PROXY=localhost", False),
+        ("NO_PROXY=localhost", False),
+    ],
+)
+def test_an_agents_own_file_may_not_put_a_proxy_between(text, is_refused, configure, cli, monkeypatch, tmp_path):
+    configure(tiny={})
+    monkeypatch.setenv("CODEX_HOME", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".env").write_text(text)
+    assert ("proxied" in cli("launch", "codex", "--print", "--json").codes) == is_refused
+
+
 def test_clients_that_are_only_given_settings(configure, cli):
     configure(tiny={"context": "1K", "port": (port := free_port())})
     (listed,) = yaml.safe_load(cli("launch", "continue", "--print").out)["models"]
     assert (listed["apiBase"], listed["model"]) == (f"http://127.0.0.1:{port}/v1", "tiny")
+    assert listed["requestOptions"] == {"noProxy": ["127.0.0.1"]}
     assert listed["defaultCompletionOptions"] == {"contextLength": 1024, "maxTokens": 256}
     printed = cli("launch", "open-webui", "--print")
     assert f"export OPENAI_API_BASE_URL=http://127.0.0.1:{port}/v1\n" in printed.out
+    assert f"export OPENAI_API_BASE_URLS=http://127.0.0.1:{port}/v1\n" in printed.out
     assert f"sparkserve up tiny -d --workload code --port {port}" in printed.err
     assert cli("launch", "continue").code == 2
 
@@ -153,7 +230,7 @@ def test_a_users_own_client(configure, cli):
     configure(tiny={"context": "1K"})
     describe_client('title = "Mine"\ncommand = ["mine", "--window={context}"]\n[env]\nMINE_KEY = "{key}"\n')
     result = cli("launch", "mine", "--print", "--json").json
-    assert (result["argv"], result["env"]) == (["mine", "--window=1024"], {"MINE_KEY": "none"})
+    assert (result["argv"], result["env"]["MINE_KEY"]) == (["mine", "--window=1024"], "none")
 
 
 @pytest.mark.parametrize(

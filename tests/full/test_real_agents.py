@@ -5,18 +5,15 @@ The test model cannot code, so what is shown is the connection. vLLM reads each 
 passes on only the question: after an agent's instructions the model rambles without end, and a CPU takes minutes.
 """
 
-import os
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import tomlkit
 
 from sparkserve.checkpoint import cache
-from support.commands import TEST_MODEL, finish, run
+from support.commands import TEST_MODEL, run
+from support.namespaces import shut_in_agents
 
 pytestmark = pytest.mark.full
 
@@ -41,25 +38,11 @@ ENTRY = {
 @pytest.fixture
 def shut_in(real_engines, tmp_path):
     """Gives a function that runs sparkserve in the namespace."""
-    agents, ip = real_engines / "agents", shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin")
-    if os.geteuid() != 0 or not ip or not (agents / "node_modules/.bin/opencode").exists():
-        pytest.skip("needs root and .ci/tools")
-    folders = [agents / "node_modules/.bin", Path(shutil.which("node")).parent, os.defpath, agents / "aider/bin"]
-    env = {name: value for name, value in os.environ.items() if name.startswith("XDG_")} | {
-        "HOME": str(tmp_path / "home"),
-        "PATH": os.pathsep.join(map(str, folders)),
-        "HF_HUB_CACHE": str(cache.locate_root()),
-        "HF_HUB_OFFLINE": "1",
-        "SPARKSERVE_API_KEY": "sesame-1234",
-    }
-    holding = ["unshare", "--net", "sh", "-c", f"{ip} link set lo up && {ip} -brief link && exec cat"]
-    with subprocess.Popen(holding, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
-        assert holder.stdout.readline().startswith("lo ")
+    with shut_in_agents(real_engines, tmp_path / "home") as inside:
+        inside.env["HF_HUB_CACHE"] = str(cache.locate_root())
 
         def run_inside(*words):
-            inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net", sys.executable, "-m", "sparkserve", *words]
-            pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-            result = finish(subprocess.Popen(inside, env=env, text=True, **pipes), 1200)
+            result = inside.run(*words)
             assert result.code == 0, result.err + result.out
             return result
 

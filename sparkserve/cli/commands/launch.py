@@ -41,9 +41,10 @@ def command(client: str, model: str | None, only_print: bool, args: tuple[str, .
             raise InputError("launch hands the process over, so --json goes only with --print.", "Add --print.")
         agents.require_installed(chosen)
     found = connection.find_connection(model, values, reporter, "code")
+    agents.require_direct_route(chosen, found.url)
     setup, findings = agents.build_setup(chosen, found, args), list(agents.check_model(chosen, found))
     if only_print:
-        agents.write_file(setup)
+        agents.write_files(setup)
         show_setup(chosen, found, setup, findings)
         return
     report_findings(reporter, findings)
