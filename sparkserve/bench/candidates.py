@@ -14,7 +14,7 @@ from sparkserve.planning import flag_checks, rules
 from sparkserve.resolve import past_tunings, plans
 
 Changes = dict[str, Any]
-_HAZARDS = {"hybrid-lookup", "hybrid-draft-cache"}  # warnings of wrong answers that a short trial would not show
+_HAZARDS = {"hybrid-draft-cache"}  # warnings of wrong answers that a short trial would not show
 
 
 @dataclass(frozen=True)

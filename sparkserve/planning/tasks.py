@@ -60,13 +60,27 @@ def explain_missing_packages(facts: Facts, image: str | None) -> Finding | None:
 def check_task(plan: Plan, image: str | None) -> Iterator[Finding]:
     if missing := explain_missing_packages(plan.facts, image):
         yield missing
-    checkpoint, settings = plan.facts.checkpoint, plan.settings
-    writes_text = checkpoint.architecture.endswith(("CausalLM", "Generation"))
-    if checkpoint.task in ("rerank", "classify") and writes_text and settings.runner and not settings.config_overrides:
+    checkpoint = plan.facts.checkpoint
+    if checkpoint.task in ("rerank", "classify") and plan.settings.runner and not _gives_scores(plan):
         flag = plan.facts.engine.flag_for("config_overrides", plan.facts.release.table)
         message = f"{checkpoint.name} has no head that gives scores, and which of its tokens stand for them is unknown."
         fix = f"Give the {flag} of its model card after --, or serve it as a chat model with --task generate."
-        yield Finding("warning", "no-score-head", message, fix)
+        yield Finding("error", "no-score-head", message, fix)
+
+
+def _gives_scores(plan: Plan) -> bool:
+    """Return False for a chat model that the engine would score by vectors or a head that were never trained."""
+    checkpoint, overrides = plan.facts.checkpoint, plan.settings.config_overrides or {}
+    if not checkpoint.architecture.endswith(("CausalLM", "Generation")):
+        return True
+    is_embedder = checkpoint.task == "rerank" and checkpoint.pooling is not None  # it ranks by similarity
+    has_head = any(each.name.endswith(("score.weight", "classifier.weight")) for each in checkpoint.tensors)
+    return (
+        is_embedder
+        or has_head
+        or "classifier_from_token" in {*checkpoint.config, *overrides}
+        or "architectures" in overrides
+    )
 
 
 def _count_audio_positions(facts: Facts) -> int:

@@ -17,6 +17,7 @@ from sparkserve.core.plan import VERDICTS, Decision, Plan, Request
 from sparkserve.core.planned import AS_IT_IS, Conditions, PlannedModel
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
+from sparkserve.planning import rope
 from sparkserve.planning.adapters import check_adapters
 from sparkserve.planning.budget import POLICY
 from sparkserve.planning.tasks import check_task
@@ -115,6 +116,11 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
     if draft := drafts.find_named(given, options):
         facts = drafts.add_draft(facts, pinned.load_checkpoint(draft, options, setup.rulebook))
     given = drafts.pin_typed_draft(facts, given)
+    if whole := rope.complete_overrides(facts, given):
+        arguments = engine.rewrite(given, {"config_overrides": whole}, release.table)
+        given = gather.read_given(engine, release, [word for each in arguments for word in each.words], given.env)
+        message = f"The model's other RoPE settings were added to your override, since {engine.title} would drop them."
+        notes.append(Finding("note", "rope-kept", message))
     request = Request(given, memory_is_share=setup.conditions.shares_memory, **options.wishes)
     made = known_drafts.plan_with_known_draft(
         facts, request, options, lambda each: past_tunings.plan_with_tuning(each, request, options, setup.conditions)

@@ -59,17 +59,31 @@ def test_a_correction_keeps_the_base_of_the_models_rope(check, tmp_path, typed, 
 
 
 @pytest.mark.parametrize(
-    ("engine", "flag", "rope", "is_lost"),
+    ("engine", "config", "typed", "planned"),
     [
-        ("vllm", "--hf-overrides", {"factor": 4}, True),
-        ("vllm", "--hf-overrides", {"factor": 4, "rope_theta": 7}, False),
-        ("sglang", "--json-model-override-args", {"factor": 4}, False),
+        ("vllm", {"rope_theta": 5e5}, {"factor": 4}, {"factor": 4, "rope_theta": 5e5}),
+        ("vllm", {"rope_theta": 5e5}, {"factor": 4, "rope_theta": 7}, {"factor": 4, "rope_theta": 7}),
+        (
+            "vllm",
+            {"rope_parameters": {"rope_theta": 7, "partial_rotary_factor": 0.5, "factor": 2}},
+            {"factor": 4},
+            {"factor": 4, "rope_theta": 7, "partial_rotary_factor": 0.5},
+        ),
+        (
+            "vllm",
+            {"rope_parameters": {"full_attention": {"rope_theta": 7}, "sliding_attention": {"rope_theta": 5}}},
+            {"full_attention": {"factor": 4}},
+            {"full_attention": {"factor": 4, "rope_theta": 7}, "sliding_attention": {"rope_theta": 5}},
+        ),
+        ("sglang", {"rope_theta": 5e5}, {"factor": 4}, {"factor": 4}),
     ],
 )
-def test_a_plan_warns_where_an_override_loses_that_base(cli, tmp_path, engine, flag, rope, is_lost):
-    folder, override = checkpoints.write(tmp_path / "m", rope_theta=5e5), json.dumps({"rope_scaling": rope})
-    result = cli("plan", folder, "--hardware", "h100", "--engine", engine, "--json", "--", flag, override)
-    assert ("rope-base-lost" in result.codes) == is_lost
+def test_a_plan_keeps_the_rope_settings_that_an_override_would_lose(cli, tmp_path, engine, config, typed, planned):
+    folder = checkpoints.write(tmp_path / "m", **config)
+    flag, override = "--hf-overrides" if engine == "vllm" else "--json-model-override-args", {"rope_parameters": typed}
+    result = cli("plan", folder, "--hardware", "h100", "--engine", engine, "--json", "--", flag, json.dumps(override))
+    assert json.loads(result.flags[flag]) == {"rope_parameters": planned}
+    assert "rope-base-lost" not in result.codes
 
 
 @pytest.mark.parametrize(("backend", "is_carried"), [("FLASHINFER", True), ("LONG_GONE", False)])

@@ -88,8 +88,36 @@ def test_every_target_carries_the_rerankers_prompt(cli, write, target):
     assert (result.code, "<Document>" in result.out) == (0, True)
 
 
-def test_a_reranker_with_no_known_head_says_so(cli, write):
-    assert "no-score-head" in cli("plan", write("other-reranker"), *VLLM).codes
+def test_qwens_reranker_of_pictures_gets_its_prompt_or_is_refused(cli, write):
+    folder = write("Qwen3-VL-Reranker-2B", architectures=["Qwen3VLForConditionalGeneration"], model_type="qwen3_vl")
+    messages = [{"role": "query", "content": "why?"}, {"role": "document", "content": "because"}]
+    template = SandboxedEnvironment().from_string(cli("plan", folder, *VLLM).flags["--chat-template"])
+    assert template.render(messages=messages).endswith(
+        "the query.<Query>:why?\n<Document>:because<|im_end|>\n<|im_start|>assistant\n"
+    )
+    refused = cli("plan", folder, *SGLANG)
+    assert (refused.code, refused.codes) == (3, ["no-rerank-prompt"])
+
+
+@pytest.mark.parametrize(("version", "code"), [("0.5.23", 3), ("1.0.1", 0)])
+def test_a_rerankers_own_template_needs_an_sglang_that_sends_its_roles(cli, tmp_path, version, code):
+    template = 'The answer can only be "yes" or "no". {{ messages | selectattr("role", "eq", "document") | list }}'
+    folder = checkpoints.write(tmp_path / "Qwen3-Reranker-0.6B", template=template, **QWEN)
+    assert cli("plan", folder, *SGLANG, "--engine-version", version).code == code
+
+
+@pytest.mark.parametrize(
+    ("files", "overrides", "is_refused"),
+    [
+        ({}, {}, True),
+        ({}, {"max_position_embeddings": 1024}, True),
+        ({}, {"architectures": ["LlamaForSequenceClassification"], "classifier_from_token": ["Yes"]}, False),
+        ({"1_Pooling/config.json": {"pooling_mode": "lasttoken"}}, {}, False),
+    ],
+)
+def test_a_reranker_with_no_known_head_is_refused(cli, write, files, overrides, is_refused):
+    result = cli("plan", write("other-reranker", files), *VLLM, "--", "--hf-overrides", json.dumps(overrides))
+    assert (result.code, result.codes) == ((3, ["no-score-head"]) if is_refused else (0, []))
 
 
 @pytest.mark.parametrize("hardware", ["dgx-spark", "h100"])
@@ -117,14 +145,26 @@ def test_an_encoder_on_sglang_reuses_no_prefix(cli, write):
             True,
         ),
         (BERT | {"architectures": ["BertModel"]}, {"pooling_mode_cls_token": True, "include_prompt": True}, False),
+        (BERT | {"architectures": ["ModernBertModel"]}, {"pooling_mode": "cls"}, True),
+        (BERT | {"architectures": ["Gemma3TextModel"]}, {"pooling_mode": "mean"}, False),
+        ({}, {"pooling_mode": "mean"}, True),
         (QWEN, {"pooling_mode": "mean"}, True),
         (QWEN, {"pooling_mode_lasttoken": True}, False),
     ],
 )
-def test_sglang_does_not_pool_another_way_in_silence(cli, write, config, pooling, is_wrong):
+def test_sglang_is_refused_where_it_would_pool_another_way(cli, write, config, pooling, is_wrong):
     folder = write(files={"modules.json": [], "1_Pooling/config.json": pooling}, **config)
-    assert ("wrong-pooling" in cli("plan", folder, *SGLANG).codes) == is_wrong
-    assert "wrong-pooling" not in cli("plan", folder, *VLLM).codes
+    result = cli("plan", folder, *SGLANG)
+    assert (result.code, "wrong-pooling" in result.codes) == (3 if is_wrong else 0, is_wrong)
+    assert cli("plan", folder, *VLLM).code == 0
+
+
+@pytest.mark.parametrize(
+    "pooling", [{"pooling_mode": "max"}, {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}]
+)
+def test_a_pooling_that_no_engine_has_is_refused(cli, write, pooling):
+    folder = write(files={"modules.json": [], "1_Pooling/config.json": pooling}, **QWEN)
+    assert [cli("plan", folder, *engine).codes for engine in (VLLM, SGLANG)] == [["wrong-pooling"]] * 2
 
 
 def test_an_encoder_must_still_fit_and_can_share(cli, write, model):

@@ -61,14 +61,23 @@ def test_a_hybrid_keeps_its_prefix_cache_and_no_draft_where_the_two_corrupt_it(p
     old, new = (plan("hybrid", version, "--workload", "code") for version in ("0.25.1", "0.35.0"))
     assert "--enable-prefix-caching" in old.flags.keys() & new.flags.keys()
     assert (read_draft(old), read_draft(new)["method"]) == ({}, "mtp")
-    assert "poison" in old.out
+    assert "turns off the prefix cache" in old.out
 
 
-@pytest.mark.parametrize(("draft", "code"), [("mtp", "hybrid-draft-cache"), ("ngram", "hybrid-lookup")])
-def test_a_draft_named_for_such_a_hybrid_gets_a_warning(plan, draft, code):
-    result = plan("hybrid", "0.25.1", "--workload", "code", "--draft", draft)
-    assert read_draft(result)["method"] == draft
-    assert code in result.codes
+def test_a_look_up_named_for_such_a_hybrid_is_refused(plan):
+    result = plan("hybrid", "0.25.1", "--draft", "ngram")
+    assert (result.code, result.codes) == (3, ["hybrid-lookup"])
+
+
+@pytest.mark.parametrize(("version", "words"), [("0.25.1", ["--workload", "code"]), ("0.30.0", [])])
+def test_a_draft_named_for_such_a_hybrid_costs_its_prefix_cache(plan, version, words):
+    result = plan("hybrid", version, *words, "--draft", "mtp")
+    assert "--no-enable-prefix-caching" in result.flags
+    assert "hybrid-draft-cache" not in result.codes
+
+
+def test_a_user_who_asks_for_both_is_warned(plan):
+    assert "hybrid-draft-cache" in plan("hybrid", "0.25.1", "--draft", "mtp", "--", "--enable-prefix-caching").codes
 
 
 def test_chat_keeps_the_draft_of_such_a_hybrid(plan):
