@@ -7,6 +7,7 @@ from msgspec import Struct
 
 # The words of the sample conversation. The examples in profiles/formats use the same ones.
 NAME, KEY, VALUE, THOUGHT, ANSWER = "NAME", "KEY", "VALUE", "THOUGHT", "ANSWER"
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # the amounts of reasoning that clients ask for
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class ChatSamples:
     opening: str = ""  # how the prompt for the assistant's turn ends, with thinking on
     opening_off: str = ""
     switch: str = ""  # the variable that turns thinking on and off
+    efforts: tuple[str, ...] = ()  # those of EFFORTS that it does not refuse
     tokens: tuple[str, ...] | None = None  # the tokenizer's added tokens that the template uses, if known
     fault: str = ""  # why the template could not be rendered
 
@@ -38,4 +40,5 @@ class WireFormat(Struct, frozen=True):
     reasoning: tuple[str, ...] = ()
     built_in: bool = False
     end: str = ""
+    efforts: tuple[str, ...] = ()
     switches: Mapping[str, tuple[str, ...]] = {}

@@ -47,6 +47,7 @@ class Settings:
     draft_options: Mapping[str, Any] | None = None
     tool_parser: str | None = None
     reasoning_parser: str | None = None
+    effort_map: Mapping[str, str] | None = None  # for a requested reasoning effort, the one that the model gets
     sampling: Mapping[str, Any] | None = None
     config_overrides: Mapping[str, Any] | None = None
     text_only: bool | None = None

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.settings import DRAFT_SETTINGS
-from sparkserve.planning import budget, parsers, rules
+from sparkserve.planning import budget, efforts, parsers, rules
 from sparkserve.planning.judge import judge_settings
 from sparkserve.planning.rules import Choices
 
@@ -36,7 +36,7 @@ def build_plan(facts: Facts, request: Request, candidate: Candidate) -> Plan:
         choices.choose(decision)
     _choose_dspark_tokens(facts, choices)
     rules.apply_rules(facts, given, choices)
-    for decision in engine.derive(facts, choices.settings):
+    for decision in (*engine.derive(facts, choices.settings), *efforts.choose_effort_map(facts, choices.settings)):
         choices.choose(decision)
     _drop_settings_without_flags(facts, request, choices)
 

@@ -9,7 +9,7 @@ from sparkserve.store.rates import Rate
 _WITHOUT_BEARING = {
     *("context", "sequences", "batched_tokens", "graph_batch", "prefix_caching", "text_only", "load_format"),
     *("memory_fraction", "kv_cache_bytes", "kv_cache_tokens", "state_slots", "state_ratio", "window_ratio"),
-    *("load_strategy", "load_options", "tool_parser", "reasoning_parser", "chat_template"),
+    *("load_strategy", "load_options", "tool_parser", "reasoning_parser", "effort_map", "chat_template"),
 }
 
 

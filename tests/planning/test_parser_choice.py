@@ -165,3 +165,29 @@ def test_each_example_is_recognised_as_its_own_format():
         spoken = call.replace("NAME", "get_time").replace("KEY", "city").replace("VALUE", "Oslo")
         assert each in formats.find_formats(known, "tool_parser", spoken)
     assert formats.find_formats(known, "tool_parser", "It is noon in Oslo.") == []
+
+
+def refuse_efforts_but(*efforts):
+    test = f"reasoning_effort is defined and reasoning_effort not in {list(efforts)}"
+    return "{% if " + test + " %}{{ raise_exception('No such effort') }}{% endif %}" + build_template()
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (refuse_efforts_but("xhigh", "medium", "low"), {"minimal": "low", "high": "xhigh", "max": "xhigh"}),
+        (refuse_efforts_but("none", "high"), dict.fromkeys(("minimal", "low", "medium", "xhigh", "max"), "high")),
+        (build_template(opening="<|channel|>analysis"), {"minimal": "low", "xhigh": "high", "max": "high"}),
+        (refuse_efforts_but("brief"), {}),
+        (build_template(), {}),
+    ],
+)
+def test_an_effort_that_the_model_refuses_becomes_one_that_it_takes(template, expected, plan):
+    assert json.loads(plan(template).flags.get("--reasoning-effort-map", "{}")) == expected
+
+
+def test_efforts_are_left_alone_with_no_flag_for_them_or_with_the_users_own_map(plan):
+    template = refuse_efforts_but("low")
+    assert "--reasoning-effort-map" not in plan(template, version="0.32.0").flags
+    own = plan(template, "novel", "--", "--reasoning-effort-map", '{"high": "low"}', name="own")
+    assert json.loads(own.flags["--reasoning-effort-map"]) == {"high": "low"}

@@ -11,7 +11,7 @@ from typing import Any
 
 from sparkserve import disk
 from sparkserve.checkpoint import files
-from sparkserve.core.chat import ANSWER, KEY, NAME, THOUGHT, VALUE, ChatSamples
+from sparkserve.core.chat import ANSWER, EFFORTS, KEY, NAME, THOUGHT, VALUE, ChatSamples
 from sparkserve.core.checkpoint import Snapshot
 
 _TOKENIZER = "tokenizer.json"
@@ -84,6 +84,7 @@ def _list_conversations() -> dict[str, dict[str, Any]]:
         "thought as a part": ask({"content": parts}, **thinking),
         **{f"{name} on": ask(**{name: on}) for name, (on, _) in _SWITCHES.items()},
         **{f"{name} off": ask(**{name: off}) for name, (_, off) in _SWITCHES.items()},
+        **{f"effort {effort}": ask(reasoning_effort=effort, enable_thinking=True) for effort in EFFORTS},
     }
 
 
@@ -123,6 +124,7 @@ def _read_samples(texts: Mapping[str, str]) -> ChatSamples:
         opening=_cut_question(sides[switch][0] if switch else texts["prompt"]),
         opening_off=_cut_question(sides[switch][1]) if switch else "",
         switch=switch,
+        efforts=tuple(effort for effort in EFFORTS if texts[f"effort {effort}"]),
     )
 
 

@@ -47,6 +47,7 @@ class VllmDialect(Dialect):
         Option("gdn_backend", "--gdn-prefill-backend", name),
         Option("tool_parser", "--tool-call-parser"),
         Option("reasoning_parser", "--reasoning-parser"),
+        Option("effort_map", "--reasoning-effort-map", mapping),
         Option("sampling", "--override-generation-config", mapping),
         Option("config_overrides", "--hf-overrides", mapping),
         Option("text_only", "--language-model-only", means=True),
