@@ -92,6 +92,15 @@ class AdapterSlots(Struct, frozen=True):
     request_name: str = "{adapter}"  # what a request gives as its model; {model} is the served name
 
 
+class KeyChecks(Struct, frozen=True):
+    """Where its own check of the API key falls short."""
+
+    middleware_flag: str = ""  # takes an ASGI middleware, by which sparkserve guards every route
+    bypasses: tuple[str, ...] = ()  # flags and variables that start another server, such as one for gRPC
+    recorded_before: tuple[int, ...] = ()  # earlier releases write the key's variable to disk
+    realtime_open_before: tuple[int, ...] = ()  # earlier releases transcribe over a WebSocket without the key
+
+
 @dataclass(frozen=True)
 class Traits:
     flags: FlagNames
@@ -110,3 +119,4 @@ class Traits:
     tasks: TaskNames = field(default_factory=TaskNames)
     adapters: AdapterSlots = field(default_factory=AdapterSlots)
     quantizer: Quantizer | None = None
+    keys: KeyChecks = field(default_factory=KeyChecks)

@@ -60,7 +60,7 @@ def emit_models(name: str, model_names: Sequence[str], values: Mapping[str, Any]
     if how.install:
         installed = installed_units.list_installed(system=how.system)
         texts, rivalries = installed_units.emit_among(job, installed, models[0].plan.facts.machine)
-        notes += rivalries
+        notes += [*rivalries, *systemd.check_secret_files(job)]
     _require_no_entry_lost(planned, texts, job, how)
     written = _write_texts(texts, job, how)
     steps = systemd.list_next_steps(job, [each.path.name for each in written if each.backup]) if how.install else []
@@ -94,7 +94,7 @@ def _prepare_gateway(
     else:
         job = serve_command.build_holding_job(seating, names, values)
     planned = lineup.Lineup([seat.model for seat in seating.seats.values()], seating.faults)
-    return planned, job, serve_command.check_exposure(values)
+    return planned, job, serve_command.check_exposure(job, values)
 
 
 def _check_options(name: str, how: EmitOptions) -> None:

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from sparkserve.checkpoint import cache
-from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, format_url, is_loopback
+from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, format_url
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
+from sparkserve.emit import key_variables
 from sparkserve.emit.job import Job, Server
 from sparkserve.emit.up_command import locate_program, spell_option
-from sparkserve.placement import containers, environment, sites
+from sparkserve.placement import containers, environment, keys, sites
 from sparkserve.resolve.seating.seats import Seat, Seating
 from sparkserve.store import config, config_search
 
@@ -35,11 +36,11 @@ def build_holding_job(seating: Seating, names: Sequence[str], values: Mapping[st
     return Job(tuple(_describe_holder(gateway, seat) for seat in seating.seats.values()))
 
 
-def check_exposure(values: Mapping[str, Any]) -> list[Finding]:
-    host = values.get("host") or LOOPBACK
-    message = f"The gateway will listen on {host}, open to anyone who can reach this machine until it has a key."
-    fix = "Set SPARKSERVE_API_KEY where it starts, as in the unit's EnvironmentFile."
-    return [] if is_loopback(host) else [Finding("warning", "open-to-network", message, fix)]
+def check_exposure(job: Job, values: Mapping[str, Any]) -> list[Finding]:
+    if any(server.secrets for server in job.servers):
+        message = f"Secrets are left out. The gateway needs {keys.KEY_VARIABLE} set when it starts."
+        return [Finding("note", "secrets", message)]
+    return keys.check_address("The gateway", values.get("host") or LOOPBACK, key_variables.FIX)
 
 
 def _describe_gateway(names: Sequence[str], values: Mapping[str, Any], port: int) -> Server:
@@ -69,6 +70,7 @@ def _describe_gateway(names: Sequence[str], values: Mapping[str, Any], port: int
         start_seconds=600,
         stop_seconds=_STOP_SECONDS,
         sequences=0,
+        secrets=(keys.KEY_VARIABLE,) if key_variables.is_exported(keys.KEY_VARIABLE) else (),
         supervised=True,
     )
 

@@ -5,17 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sparkserve.checkpoint import files
-from sparkserve.core.command import Site, is_loopback
-from sparkserve.core.engine import list_key_variables
+from sparkserve.core.command import Site
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Decision, Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import size
-from sparkserve.emit import quoting, up_command
+from sparkserve.emit import key_variables, quoting, up_command
 from sparkserve.emit.job import Server, Variable
 from sparkserve.engines.installed import images
-from sparkserve.placement import containers, environment, nodes, sites
+from sparkserve.placement import containers, environment, keys, nodes, sites
 
 PORT = "\0"  # stands for the port where the target chooses it; no user's word can hold it
 HEAD_VARIABLE = "SPARKSERVE_HEAD"
@@ -27,7 +26,8 @@ _HOST = re.compile(r"[\w.:-]+", re.ASCII)
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool) -> Server:
+def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool, exported: str | None) -> Server:
+    """`exported` names the variable from which the server is to take a key, unless its plan has one."""
     plan, options, slug = planned.plan, planned.options, sites.make_slug(planned.name)
     if not _HOST.fullmatch(site.host):
         raise InputError(f"{site.host!r} is not an address.", "Give --host one such as 127.0.0.1.")
@@ -36,15 +36,16 @@ def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool) -
         slug, site = f"{slug}-node{site.rank}", replace(site, head=_HEAD)
     container, stop_argv, path = None, tuple[str, ...](), tuple[str, ...]()
     if guard:
-        command = up_command.build_up_command(planned, site, tool)
+        command = key_variables.require(up_command.build_up_command(planned, site, tool), exported)
         argv, env = command.argv, environment.list_shell_variables(plan) | dict(command.env)
     elif options.image:
-        command = containers.build_engine_command(plan, site)
+        command = key_variables.add_key(containers.build_engine_command(plan, site), plan, site, exported)
         container = containers.build_container(command, plan, site, options.image, f"sparkserve-{slug}")
         container = replace(container, passed=(*container.passed, *link))
         argv, env, stop_argv = containers.build_run_argv(container, tool), {}, (tool, "stop", container.name)
     else:
         command = plan.facts.engine.command(sites.drop_host_and_port(plan), site)
+        command = key_variables.add_key(command, plan, site, exported)
         argv, env, path = (
             command.argv,
             environment.list_shell_variables(plan) | dict(command.env),
@@ -82,8 +83,10 @@ def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool) -
     return made
 
 
-def find_remaining_steps(planned: PlannedModel, made: Server, host: str, *, guard: bool) -> Iterator[Finding]:
-    """What must still be done before the output will run."""
+def find_remaining_steps(
+    planned: PlannedModel, made: Sequence[Server], host: str, *, guard: bool, exported: str | None
+) -> Iterator[Finding]:
+    """What must still be done before the output will run. `made` has a server for each node."""
     plan, facts = planned.plan, planned.plan.facts
     for snapshot in plan.snapshots:
         if not guard and files.list_missing(snapshot):
@@ -96,22 +99,18 @@ def find_remaining_steps(planned: PlannedModel, made: Server, host: str, *, guar
         if not path.is_absolute():
             message = f"{flag} {path} is relative, and the output may run in another folder."
             yield Finding("warning", "relative-path", message, "Give the full path.")
-    if not is_loopback(host) and not _has_key(plan):
-        message = f"{planned.name} will listen on {host} with no API key: anyone who can reach this machine can use it."
-        fix = f"Add {plan.flags.api_key} KEY after --, or leave out --host."
-        yield Finding("warning", "open-to-network", message, fix)
-    link = [name for name in made.secrets if name in (HEAD_VARIABLE, *nodes.list_link_variables(plan))]
-    if secrets := [name for name in made.secrets if name not in link]:
+    if exported or key_variables.has_own_key(plan):
+        yield from keys.check_routes(plan, host)
+    else:
+        yield from keys.check_address(planned.name, host, key_variables.FIX)
+    needed = dict.fromkeys(name for server in made for name in server.secrets)
+    link = [name for name in needed if name in (HEAD_VARIABLE, *nodes.list_link_variables(plan))]
+    if secrets := [name for name in needed if name not in link]:
         message = f"Secrets are left out. {planned.name} needs {' and '.join(secrets)} set when it starts."
         yield Finding("note", "secrets", message)
     if link:
         fix = f"{HEAD_VARIABLE} is node 0's address on the link that joins the nodes; the rest name each one's own end."
         yield Finding("note", "per-node", f"Each node needs {', '.join(link)} set when it starts.", fix)
-
-
-def _has_key(plan: Plan) -> bool:
-    variables = list_key_variables(plan.facts.engine)
-    return plan.given.value(plan.flags.api_key) is not None or any(name in plan.env for name in variables)
 
 
 def _name_secrets(plan: Plan) -> _Secrets:

@@ -1,15 +1,18 @@
 """systemd services, for one user or for the system."""
 
+import contextlib
 import getpass
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.catalog import templates
+from sparkserve.core.errors import InputError
+from sparkserve.core.finding import Finding
 from sparkserve.emit import quoting
 from sparkserve.emit.job import Job, Variable
 
@@ -57,6 +60,18 @@ def list_next_steps(job: Job, changed: Sequence[str]) -> list[str]:
     linger = [] if job.system else [f"loginctl enable-linger {shlex.quote(_find_user())}"]
     restart = [f"{control} try-restart {' '.join(changed)}"] if changed else []
     return [f"{control} daemon-reload", *restart, f"{control} enable --now {' '.join(units)}", *linger]
+
+
+def check_secret_files(job: Job) -> Iterator[Finding]:
+    """Warn of each unit that will refuse to start, since its EnvironmentFile lacks a secret."""
+    for server in job.servers:
+        path, text = (Path("/etc/sparkserve") if job.system else disk.locate_config_folder()) / f"{server.slug}.env", ""
+        with contextlib.suppress(InputError):
+            text = disk.read_text(path)
+        if missing := [f"{name}=..." for name in server.secrets if not re.search(rf"(?m)^\s*{name}\s*=\s*\S", text)]:
+            message = f"{name_unit(server.slug)} will not start until {path} sets its secrets."
+            fix = f"Write a line there for {' and '.join(missing)}, and keep it private with chmod 600."
+            yield Finding("warning", "missing-secret", message, fix)
 
 
 def name_unit(slug: str) -> str:

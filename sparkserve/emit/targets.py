@@ -16,7 +16,7 @@ from sparkserve.core.errors import InputError, SparkserveError, suggest
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE, PlannedModel
-from sparkserve.emit import servers
+from sparkserve.emit import key_variables, servers
 from sparkserve.emit.job import Job
 from sparkserve.engines.installed import images
 from sparkserve.placement import nodes, sites
@@ -65,9 +65,11 @@ class Target:
             site = self._adapt_site(model.plan, local)
             if site.head and guard:
                 raise InputError("--guard is for one machine.", "For a guard on each node, use: sparkserve up --hosts")
-            for rank in range(nodes.count_nodes(model.plan)):
-                made.append(servers.build_server(model, nodes.place_rank(site, rank), tool, guard=guard))
-            findings += servers.find_remaining_steps(model, made[-1], site.host, guard=guard)
+            exported = key_variables.find_exported(model.plan)
+            places = [nodes.place_rank(site, rank) for rank in range(nodes.count_nodes(model.plan))]
+            ranks = [servers.build_server(model, place, tool, guard=guard, exported=exported) for place in places]
+            made += ranks
+            findings += servers.find_remaining_steps(model, ranks, site.host, guard=guard, exported=exported)
             if self._on_demand and (model.options.port or model.options.host):
                 message = f"{self.name} gives {model.name} a port on {LOOPBACK}, so its own host and port are unused."
                 findings.append(Finding("note", "own-port", message, "To insist, give --host and --port after --."))

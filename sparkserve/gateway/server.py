@@ -14,10 +14,9 @@ import aiohttp
 import uvicorn
 
 from sparkserve import __version__
-from sparkserve.core.command import LOOPBACK, format_url, is_loopback
+from sparkserve.core.command import LOOPBACK, format_url
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
-from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.planned import Conditions
 from sparkserve.gateway import roster
@@ -28,6 +27,7 @@ from sparkserve.gateway.history import History
 from sparkserve.gateway.models import Surroundings
 from sparkserve.gateway.scheduler import Scheduler
 from sparkserve.hardware import detect
+from sparkserve.placement import keys
 from sparkserve.resolve import origins
 from sparkserve.resolve.seating import arrange
 from sparkserve.resolve.seating.seats import Seat, Seating
@@ -67,7 +67,8 @@ class Gateway:
         self._config = roster.read_config()
         self.seating = self._plan_first(reporter)
         origin, host = _capture_origin(names, values, options), asked.host or LOOPBACK
-        self.findings = () if is_loopback(host) or self._key else (_warn_of_open_port(host),)
+        fix = f"Set {keys.KEY_VARIABLE}, or leave out --host."
+        self.findings = () if self._key else tuple(keys.check_address("The gateway", host, fix))
         with servers.hold_lock():
             _refuse_second_gateway()
             port = ports.choose_port(host, asked.port)
@@ -208,11 +209,6 @@ def _refuse_second_gateway() -> None:
     if other := servers.find_gateway():
         fix = f"It takes up changes to sparkserve.toml by itself. To stop it: sparkserve down {other.name}"
         raise SparkserveError(f"A gateway is already running at {other.url}.", fix, code="already-running")
-
-
-def _warn_of_open_port(host: str) -> Finding:
-    message = f"The gateway listens on {host} with no API key: anyone who can reach this machine can use it."
-    return Finding("warning", "open-to-network", message, f"Set {api_key.KEY_VARIABLE}, or leave out --host.")
 
 
 def _open_session() -> aiohttp.ClientSession:

@@ -10,6 +10,7 @@ from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.command import LOOPBACK, Command, Container, Site
 from sparkserve.core.errors import InputError
 from sparkserve.core.plan import Plan
+from sparkserve.engines import middleware
 from sparkserve.engines.installed import images
 from sparkserve.hardware import named
 from sparkserve.placement import environment, nodes, sites
@@ -41,7 +42,7 @@ def build_container(command: Command, plan: Plan, site: Site, image: str, name: 
         command=words,
         env={**(_CACHE_VARIABLES if machine.gpus else {}), **environment.list_shell_variables(plan), **command.env},
         passed=tuple(dict.fromkeys([*command.secret_env, "HF_TOKEN"])),
-        mounts=_list_mounts(plan),
+        mounts=_list_mounts(plan, command),
         # One for each image: a new volume starts with what the image has there, such as prebuilt kernels.
         volumes={f"sparkserve-cache-{sites.make_slug(image.rpartition('/')[2])}": _CACHE},
         publish=f"{_format_address(site.host)}:{site.port}:{_choose_inner_port(site)}",
@@ -101,8 +102,9 @@ def _format_address(host: str) -> str:
     return f"[{address}]" if address.version == 6 else str(address)
 
 
-def _list_mounts(plan: Plan) -> tuple[str, ...]:
+def _list_mounts(plan: Plan, command: Command) -> tuple[str, ...]:
     paths = [path for snapshot in plan.snapshots for path in _list_snapshot_paths(snapshot)]
+    paths += [middleware.locate_folder()] if middleware.NAME in command.argv else []
     for flag, path in environment.list_named_files(plan):
         if not path.is_absolute():
             raise InputError(f"{flag} {path} is relative, and a container has its own folders.", "Give the full path.")

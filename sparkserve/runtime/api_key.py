@@ -1,18 +1,18 @@
-"""Who can reach a server: its API key, and what stays open to the network."""
+"""Finds the API key, and hands it to an engine that is about to start."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from sparkserve import disk
-from sparkserve.core.command import Command, is_loopback
+from sparkserve.core.command import Command
 from sparkserve.core.engine import list_key_variables
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
+from sparkserve.placement import keys
 
-KEY_VARIABLE = "SPARKSERVE_API_KEY"
+KEY_VARIABLE = keys.KEY_VARIABLE
 
 
 def read_from_environment() -> str | None:
@@ -25,8 +25,8 @@ def read_from_environment() -> str | None:
 def find_own_key(plan: Plan) -> str | None:
     """A key that the engine is given in its own terms: by its flag, or by its variable."""
     known = {**os.environ, **plan.env}
-    keys = [plan.given.value(plan.flags.api_key), *map(known.get, list_key_variables(plan.facts.engine))]
-    return next(filter(None, keys), None)
+    found = [plan.given.value(plan.flags.api_key), *map(known.get, list_key_variables(plan.facts.engine))]
+    return next(filter(None, found), None)
 
 
 def name_variable(key: str | None) -> str:
@@ -43,13 +43,11 @@ def pass_key(plan: Plan, command: Command, file: Path) -> tuple[Command, str | N
     names = plan.flags
     if typed := plan.given.value(names.api_key):
         return command, typed, {}
-    key, flags = read_from_environment(), plan.facts.release.table.flags
-    variables = list_key_variables(plan.facts.engine)
-    if not key:
-        return command, find_own_key(plan), {}
-    if variables:
+    if not (key := read_from_environment() or find_own_key(plan)):
+        return command, None, {}
+    if variables := list_key_variables(plan.facts.engine):
         return replace(command, secret_env={**command.secret_env, **dict.fromkeys(variables, key)}), key, {}
-    if names.api_key not in flags or names.config_file not in flags:
+    if not {names.api_key, names.config_file} <= plan.facts.release.table.flags.keys():
         return command, None, {}
     import yaml
 
@@ -64,17 +62,8 @@ def pass_key(plan: Plan, command: Command, file: Path) -> tuple[Command, str | N
     return replace(command, argv=(*argv, names.config_file, str(file))), key, {file: text}
 
 
-def check_exposure(plan: Plan, host: str, key: str | None) -> Iterator[Finding]:
-    engine = plan.facts.engine
-    if read_from_environment() and not key:
-        message = f"{engine.title} takes no API key, so {KEY_VARIABLE} protects nothing."
-        yield Finding("warning", "key-ignored", message, "Keep it on 127.0.0.1, or behind a proxy that checks the key.")
-    if is_loopback(host):
-        return
-    if not key:
-        message = f"The server listens on {host} with no API key: anyone who can reach this machine can use it."
-        yield Finding("warning", "open-to-network", message, f"Set {KEY_VARIABLE}, or leave out --host and use ssh -L.")
-    elif routes := engine.traits.open_routes:
-        level = engine.traits.open_routes_level
-        message = f"The server listens on {host}, and {engine.title} asks for no key on {routes}."
-        yield Finding(level, "open-routes", message, "On a network that you do not trust, pass only /v1 by a proxy.")
+def check_exposure(plan: Plan, host: str, key: str | None) -> list[Finding]:
+    """Say who can use a server without its key, and refuse one that the key would not protect."""
+    if key or (read_from_environment() and not keys.takes_key(plan)):
+        return list(keys.check_routes(plan, host))
+    return keys.check_address("The server", host, f"Set {KEY_VARIABLE}, or leave out --host and use ssh -L.")

@@ -12,8 +12,9 @@ from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.release import Install
 from sparkserve.core.secrets import is_secret_variable
+from sparkserve.engines import middleware
 from sparkserve.engines.installed import images
-from sparkserve.placement import containers, environment, sites
+from sparkserve.placement import containers, environment, keys, sites
 from sparkserve.runtime import api_key, ports
 from sparkserve.store import servers
 
@@ -85,6 +86,9 @@ def prepare_launch(model: PlannedModel) -> Launch:
     site = choose_site(model)
     command = containers.build_engine_command(plan, site) if options.image else plan.facts.engine.command(plan, site)
     command, key, files = api_key.pass_key(plan, command, servers.locate_key_file(name))
+    if key:
+        inherited = "" if options.image else os.environ.get(middleware.PATH_VARIABLE, "")
+        command = keys.close_routes(plan, site, command, inherited)
     prepared = Launch(name, plan, site, command, floor_bytes=choose_floor(plan, options), key=key, private_files=files)
     return wrap_in_container(prepared, options.image) if options.image else prepared
 

@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from sparkserve.core.traits import Abilities, AdapterSlots, ImageNames, MetricNames, TaskNames, Traits, VariableNames
+from sparkserve.core.traits import (
+    Abilities,
+    AdapterSlots,
+    ImageNames,
+    KeyChecks,
+    MetricNames,
+    TaskNames,
+    Traits,
+    VariableNames,
+)
 from sparkserve.engines.dialect import USUAL_FLAGS
 from sparkserve.engines.sglang import log
 from sparkserve.engines.sglang.quantizing import QUANTIZER
@@ -24,6 +33,7 @@ TRAITS = Traits(
     images=ImageNames(gpu="lmsysorg/sglang"),
     default_port="30000",
     open_routes="/health, /metrics and the readiness routes",  # from its authentication middleware
+    keys=KeyChecks(bypasses=("--grpc-mode", "--smg-grpc-mode"), realtime_open_before=(1, 0)),
     worker_prefix="sglang::",
     find_sleep_method=find_sleep_method,
     quantizer=QUANTIZER,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sparkserve.core.traits import Abilities, ImageNames, MetricNames, TaskNames, Traits, VariableNames
+from sparkserve.core.traits import Abilities, ImageNames, KeyChecks, MetricNames, TaskNames, Traits, VariableNames
 from sparkserve.engines.dialect import USUAL_FLAGS
 from sparkserve.engines.vllm import log
 from sparkserve.engines.vllm.quantizing import QUANTIZER
@@ -34,12 +34,8 @@ TRAITS = Traits(
     ),
     images=ImageNames(gpu="vllm/vllm-openai", cpu="vllm/vllm-openai-cpu", entrypoint=("vllm", "serve")),
     default_host="0.0.0.0",
-    # From its authentication middleware.
-    open_routes=(
-        "/invocations, /generative_scoring and /health_generate (which run the model), /scale_elastic_ep, "
-        "/tokenize, /detokenize, /metrics, /health, /version, /load and the pooling routes outside /v1"
-    ),
-    open_routes_level="warning",
+    # Its own check guards only a few prefixes (GUARDED_PREFIX), and its compile cache has cache_key_factors.json.
+    keys=KeyChecks("--middleware", ("--grpc", "--grpc-port", "VLLM_USE_RUST_FRONTEND"), recorded_before=(0, 32)),
     worker_prefix="VLLM::",
     find_sleep_method=find_sleep_method,
     quantizer=QUANTIZER,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sparkserve.core.planned import Node
-from sparkserve.placement import environment, nodes, sites
+from sparkserve.placement import environment, keys, nodes, sites
 from sparkserve.runtime import launch
 from sparkserve.runtime.cluster import ssh
 from sparkserve.runtime.keeper.messages import KeeperJob, Peer
@@ -35,6 +35,7 @@ def _build_job(first: Launch, job: KeeperJob, rank: int, cluster: Sequence[Node]
     plan, site = first.plan, nodes.place_rank(first.site, rank)
     command = plan.facts.engine.command(sites.drop_host_and_port(plan), site)
     command = nodes.move_command(command, cluster[0], cluster[rank])
+    command = keys.close_routes(plan, site, command) if first.key else command
     own: KeeperJob = {**job, "ending_file": None, "silence": SILENCE_SECONDS}
     if not first.image:
         env = {**environment.list_shell_variables(plan), **command.env, **command.secret_env}

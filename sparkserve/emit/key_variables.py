@@ -1,0 +1,42 @@
+"""How output gets its API key: from a variable that it names, and without which it refuses to start."""
+
+import os
+from dataclasses import replace
+
+from sparkserve.core.command import Command, Site
+from sparkserve.core.engine import list_key_variables
+from sparkserve.core.plan import Plan
+from sparkserve.emit.job import Variable
+from sparkserve.placement import keys
+
+FIX = f"Export {keys.KEY_VARIABLE} and emit again, or leave out --host."
+
+
+def is_exported(name: str) -> bool:
+    return bool(os.environ.get(name, "").strip())
+
+
+def has_own_key(plan: Plan) -> bool:
+    """Return True if the model's flags or variables give it a key."""
+    variables = list_key_variables(plan.facts.engine)
+    return plan.given.value(plan.flags.api_key) is not None or any(name in plan.env for name in variables)
+
+
+def find_exported(plan: Plan) -> str | None:
+    """Return the variable of this shell from which `up` would take a key, if the model has none of its own."""
+    names = () if has_own_key(plan) else (keys.KEY_VARIABLE, *list_key_variables(plan.facts.engine))
+    return next(filter(is_exported, names), None)
+
+
+def require(command: Command, name: str | None) -> Command:
+    """Return the command with one more variable that must be set when it starts."""
+    return replace(command, secret_env={**command.secret_env, name: ""}) if name else command
+
+
+def add_key(command: Command, plan: Plan, site: Site, exported: str | None) -> Command:
+    """Return an engine's command with the model's own key or the exported one guarding its routes."""
+    if exported and not site.rank and keys.takes_key(plan):
+        command = require(command, exported)
+        if not keys.takes_middleware(plan) and exported not in list_key_variables(plan.facts.engine):
+            command = replace(command, argv=(*command.argv, plan.flags.api_key, Variable(f"${{{exported}}}")))
+    return keys.close_routes(plan, site, command) if exported or has_own_key(plan) else command

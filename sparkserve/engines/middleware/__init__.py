@@ -1,0 +1,33 @@
+"""Where an engine finds the middleware that checks its API key."""
+
+import os
+from pathlib import Path
+
+from sparkserve import disk
+
+NAME = "sparkserve_key.RequireKey"
+PATH_VARIABLE = "PYTHONPATH"
+
+_SOURCE = Path(__file__).with_name("sparkserve_key.py")
+_FOLDER = "middleware"
+
+
+def locate_folder() -> Path:
+    """Return the folder of the engines' copy. It lies outside the package, so it outlasts an upgrade."""
+    return disk.locate_data_folder() / _FOLDER
+
+
+def install() -> None:
+    """Write the engines' copy, unless it is up to date."""
+    copy, source = locate_folder() / _SOURCE.name, _SOURCE.read_bytes()
+    if not (copy.exists() and copy.read_bytes() == source):
+        disk.write(copy, source, 0o644)
+
+
+def is_folder(path: str) -> bool:
+    """Return True if a path is the middleware's folder, for any user on any machine."""
+    return path.endswith(f"/sparkserve/{_FOLDER}")
+
+
+def remove_from_path(search_path: str) -> str:
+    return os.pathsep.join(folder for folder in search_path.split(os.pathsep) if not is_folder(folder))
