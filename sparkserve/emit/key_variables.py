@@ -1,6 +1,7 @@
 """How output gets its API key: from a variable that it names, and without which it refuses to start."""
 
 import os
+from collections.abc import Collection
 from dataclasses import replace
 
 from sparkserve.core.command import Command, Site
@@ -22,10 +23,10 @@ def has_own_key(plan: Plan) -> bool:
     return plan.given.value(plan.flags.api_key) is not None or any(name in plan.env for name in variables)
 
 
-def find_exported(plan: Plan) -> str | None:
-    """Return the variable of this shell from which `up` would take a key, if the model has none of its own."""
+def find_exported(plan: Plan, stored: Collection[str]) -> str | None:
+    """Return the variable that holds a key for a model with none of its own, here or among those stored for it."""
     names = () if has_own_key(plan) else (keys.KEY_VARIABLE, *list_key_variables(plan.facts.engine))
-    return next(filter(is_exported, names), None)
+    return next((name for name in names if name in stored), None) or next(filter(is_exported, names), None)
 
 
 def require(command: Command, name: str | None) -> Command:

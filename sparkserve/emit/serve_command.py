@@ -10,7 +10,7 @@ from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, format_url
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
-from sparkserve.emit import key_variables
+from sparkserve.emit import key_variables, systemd
 from sparkserve.emit.job import Job, Server
 from sparkserve.emit.up_command import locate_program, spell_option
 from sparkserve.placement import containers, environment, keys, sites
@@ -27,6 +27,8 @@ def build_gateway_job(names: Sequence[str], values: Mapping[str, Any], *, system
         f"Every model of {config.locate_file()} on one address." if not names else "Several models on one address.",
     )
     server = _describe_gateway(names, values, DEFAULT_PORT)
+    if keys.KEY_VARIABLE in systemd.list_stored(server.slug, system=system):
+        server = replace(server, secrets=(keys.KEY_VARIABLE,))
     return Job((replace(server, notes=notes),), system=system)
 
 

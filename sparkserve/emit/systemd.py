@@ -62,13 +62,18 @@ def list_next_steps(job: Job, changed: Sequence[str]) -> list[str]:
     return [f"{control} daemon-reload", *restart, f"{control} enable --now {' '.join(units)}", *linger]
 
 
+def list_stored(slug: str, *, system: bool) -> list[str]:
+    """Return the variables that a unit's EnvironmentFile sets."""
+    with contextlib.suppress(InputError):
+        return re.findall(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*\S", disk.read_text(_locate_secret_file(slug, system)))
+    return []
+
+
 def check_secret_files(job: Job) -> Iterator[Finding]:
     """Warn of each unit that will refuse to start, since its EnvironmentFile lacks a secret."""
     for server in job.servers:
-        path, text = (Path("/etc/sparkserve") if job.system else disk.locate_config_folder()) / f"{server.slug}.env", ""
-        with contextlib.suppress(InputError):
-            text = disk.read_text(path)
-        if missing := [f"{name}=..." for name in server.secrets if not re.search(rf"(?m)^\s*{name}\s*=\s*\S", text)]:
+        path, stored = _locate_secret_file(server.slug, job.system), list_stored(server.slug, system=job.system)
+        if missing := [f"{name}=..." for name in server.secrets if name not in stored]:
             message = f"{name_unit(server.slug)} will not start until {path} sets its secrets."
             fix = f"Write a line there for {' and '.join(missing)}, and keep it private with chmod 600."
             yield Finding("warning", "missing-secret", message, fix)
@@ -76,6 +81,10 @@ def check_secret_files(job: Job) -> Iterator[Finding]:
 
 def name_unit(slug: str) -> str:
     return f"sparkserve-{slug}.service"
+
+
+def _locate_secret_file(slug: str, system: bool) -> Path:
+    return (Path("/etc/sparkserve") if system else disk.locate_config_folder()) / f"{slug}.env"
 
 
 def _find_user() -> str:

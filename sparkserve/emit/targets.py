@@ -16,7 +16,7 @@ from sparkserve.core.errors import InputError, SparkserveError, suggest
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE, PlannedModel
-from sparkserve.emit import key_variables, servers
+from sparkserve.emit import key_variables, servers, systemd
 from sparkserve.emit.job import Job
 from sparkserve.engines.installed import images
 from sparkserve.placement import nodes, sites
@@ -65,7 +65,8 @@ class Target:
             site = self._adapt_site(model.plan, local)
             if site.head and guard:
                 raise InputError("--guard is for one machine.", "For a guard on each node, use: sparkserve up --hosts")
-            exported = key_variables.find_exported(model.plan)
+            stored = systemd.list_stored(sites.make_slug(model.name), system=system) if self.name == "systemd" else []
+            exported = key_variables.find_exported(model.plan, stored)
             places = [nodes.place_rank(site, rank) for rank in range(nodes.count_nodes(model.plan))]
             ranks = [servers.build_server(model, place, tool, guard=guard, exported=exported) for place in places]
             made += ranks

@@ -10,10 +10,10 @@ QUESTION = {"messages": [{"role": "user", "content": "What is the capital of Fra
 
 
 @pytest.fixture
-def chat(cpu_server):
+def chat(cpu_server, key):
     import openai
 
-    client = openai.OpenAI(base_url=f"{cpu_server['url']}/v1", api_key="none")
+    client = openai.OpenAI(base_url=f"{cpu_server['url']}/v1", api_key=key)
     return lambda **more: client.chat.completions.create(model=TEST_MODEL, temperature=0, **QUESTION, **more)
 
 

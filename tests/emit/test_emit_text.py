@@ -54,7 +54,7 @@ def test_text_stays_text(cli, tmp_path, case, launch):
         return
     argv, env, *mounts = read(result.json["files"][0]["text"])
     launch.assert_arrived(model, argv, env)
-    assert mounts == [{model: model}] * bool(options)
+    assert mounts == [{model: model, env["PYTHONPATH"]: env["PYTHONPATH"]}] * bool(options)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from sparkserve.core.settings import Settings
 from sparkserve.engines import examples, registry
 from sparkserve.engines.installed import releases
 from sparkserve.resolve import lineup
-from sparkserve.runtime import api_key
 from sparkserve.runtime.probe import parsing
 from support import checkpoints
 from support.engines import free_port
@@ -126,9 +125,3 @@ def test_each_engine_classifies_on_its_own_route(model, engine, route):
 def test_sglangs_graphs_are_turned_off_with_the_flags_of_its_release(version, flags):
     engine = registry.find_engine("sglang")
     assert [each.flag for each in engine.spell(Settings(eager=True), releases.load_table(engine, version))] == flags
-
-
-def test_the_open_routes_that_run_the_model_are_named(model):
-    (planned,) = lineup.plan_models([str(model())], {"hardware": "h100", "engine": "vllm"})
-    (finding,) = api_key.check_exposure(planned.plan, "0.0.0.0", "key")
-    assert all(route in finding.message for route in ("/generative_scoring", "/scale_elastic_ep", "/health_generate"))

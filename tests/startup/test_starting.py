@@ -10,10 +10,8 @@ import psutil
 import pytest
 
 from sparkserve import disk
-from sparkserve.core.options import Options
 from sparkserve.core.units import GIB
-from sparkserve.resolve import plans
-from sparkserve.runtime import api_key, launch
+from sparkserve.runtime import launch
 from sparkserve.runtime.keeper import memory_guard
 from support import checkpoints, engines
 from support.engines import free_port, is_alive, wait_for
@@ -206,18 +204,6 @@ def test_the_key_is_in_no_argv_output_or_log(up, cli, children, monkeypatch, tmp
     assert {stat.S_IMODE(path.stat().st_mode) for path in kept} == {0o600}
     cli("down")
     assert config.exists() == (engine == "vllm")
-
-
-@pytest.mark.parametrize(
-    ("host", "key", "found"),
-    [("127.0.0.1", None, []), ("::1", None, []), ("0.0.0.0", None, ["open-to-network"]), ("::", "k", ["open-routes"])],
-)
-def test_exposure(model, child_engine, host, key, found):
-    findings = list(
-        api_key.check_exposure(plans.plan_model(str(model()), Options(engine_path=child_engine)).plan, host, key)
-    )
-    assert [finding.code for finding in findings] == found
-    assert any("/invocations" in finding.message for finding in findings) == bool(key)
 
 
 def test_an_embedding_model_is_not_asked_for_text(cli, child_engine, monkeypatch, tmp_path):

@@ -57,7 +57,8 @@ class Launch:
     def assert_arrived(self, model, argv, env):
         assert model in argv
         assert argv[argv.index("--served-model-name") + 1] == f"n{self.name}"
-        assert argv[-4:] == ["--default-chat-template-kwargs", self.json, "--response-role", f"r{self.value}"]
+        assert argv[-6:-2] == ["--default-chat-template-kwargs", self.json, "--response-role", f"r{self.value}"]
+        assert argv[-2:] == ["--middleware", "sparkserve_key.RequireKey"]
         assert env["NOTE"] == self.variable
         assert not Path("ran").exists()
 
