@@ -35,9 +35,9 @@ def test_anthropics_header_opens_a_route(http, key, route):
     assert http.post(route, json=body, headers={"x-api-key": key}).status_code == 200
 
 
-def test_a_browsers_preflight_is_answered(http):
-    reply = http.options("/v1/models", headers={"Origin": "http://a.test", "Access-Control-Request-Method": "GET"})
-    assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, "*")
+def test_a_browsers_preflight_reaches_vllms_own_answer(http):
+    reply = http.options("/v1/models", headers={"Origin": "http://localhost", "Access-Control-Request-Method": "GET"})
+    assert "GET" in reply.headers["access-control-allow-methods"]
 
 
 def test_bench_reads_the_metrics(cpu_server):

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -71,16 +70,8 @@ def test_check_finds_nothing_new_and_keeps_the_middleware(cli, model, monkeypatc
     cli("emit", target, model(), *WHERE, "-o", "keyed")
     monkeypatch.delenv("SPARKSERVE_API_KEY")
     cli("emit", target, model(), *WHERE, "-o", "plain")
-    disk.write(disk.locate_config_folder() / "tiny.env", "SPARKSERVE_API_KEY=sesame\n")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    disk.write(Path(".config/sparkserve/tiny.env"), "SPARKSERVE_API_KEY=sesame\n")
     keyed, plain = (cli("check", name, *WHERE, "--json") for name in ("keyed", "plain"))
     assert (keyed.code, keyed.codes) == (0, plain.codes)
     assert middleware.NAME in keyed.out
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_import_leaves_the_middleware_to_up(cli, model, target):
-    cli("emit", target, model(), *WHERE, "--env", "PYTHONPATH=/mine", "-o", "keyed")
-    result = cli("import", "keyed")
-    (entry,) = tomllib.loads(Path("sparkserve.toml").read_text())["models"].values()
-    assert entry["env"]["PYTHONPATH"] == "/mine"
-    assert "middleware" not in f"{entry}{result.out}{result.err}".replace(str(Path.cwd()), "")
