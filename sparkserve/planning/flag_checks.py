@@ -36,13 +36,7 @@ def find_faults(facts: Facts, given: Given, unknown: Level) -> Iterator[Fault]:
         faults += _check_json(facts, given)
         yield from (_doubt_fault(facts, fault) for fault in faults if fault)
         yield from map(Fault, _check_draft(facts, given.settings))
-    for name, value in given.env.items():
-        if is_dead(name, facts.engine, facts.release.table):
-            new = _find_successor(facts, name, plain(value)) if value not in ("", "0") else None
-            new = new if new and _accepts_words(facts, new) else None
-            fix = f"Use {shlex.join(new)} instead." if new else "Remove it."
-            message = f"{name} does nothing in {_name_table(facts)}."
-            yield _doubt_fault(facts, Fault(Finding("warning", "dead-variable", message, fix), name, new or ()))
+    yield from (_doubt_fault(facts, fault) for fault in _check_variables(facts, given))
 
 
 def is_known_draft(facts: Facts, method: str) -> bool:
@@ -53,11 +47,23 @@ def is_known_draft(facts: Facts, method: str) -> bool:
     return bool(spelled) and (not names or method in names or plain(spelled[0].value) in names)
 
 
-def _accepts_words(facts: Facts, words: tuple[str, ...]) -> bool:
-    """A variable's value may have gone with it, and a correction must not break a command that starts."""
-    table = facts.release.table
-    arguments = facts.engine.read(words, {}, table).arguments
-    return all(table.accepts(argument.flag, value) for argument in arguments for value in argument.values)
+def _check_variables(facts: Facts, given: Given) -> Iterator[Fault]:
+    """Find the variables that do nothing. No flag is advised twice, nor one that the command has."""
+    table, taken = facts.release.table, {argument.flag for argument in given.arguments}
+    for name, value in given.env.items():
+        if not is_dead(name, facts.engine, table):
+            continue
+        successor = _find_successor(facts, name, plain(value)) if value not in ("", "0") else None
+        arguments = [each for each in facts.engine.read(successor or (), {}, table).arguments if each.flag not in taken]
+        # A variable's value may have gone with it, and a correction must not break a command that starts.
+        if not all(table.accepts(each.flag, word) for each in arguments for word in each.values):
+            arguments = []
+        taken |= {each.flag for each in arguments}
+        new = tuple(word for each in arguments for word in each.words)
+        fix = f"Use {shlex.join(new)} instead." if new else "Remove it."
+        yield Fault(
+            Finding("warning", "dead-variable", f"{name} does nothing in {_name_table(facts)}.", fix), name, new
+        )
 
 
 def _name_table(facts: Facts) -> str:
