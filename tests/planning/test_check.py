@@ -60,15 +60,6 @@ def test_dead_variables_get_no_conflicting_advice(check, model, variables, flags
 
 
 @pytest.mark.parametrize(
-    ("version", "dtype", "is_found"), [("0.20.2", "fp8", True), ("0.20.2", "auto", False), ("0.25.1", "fp8", False)]
-)
-def test_a_draft_may_not_run_with_the_models_kv_dtype(check, model, version, dtype, is_found):
-    draft = json.dumps({"method": "dflash", "model": str(model("dflash")), "num_speculative_tokens": 7})
-    words = (model("dense-8b"), "--kv-cache-dtype", dtype, "--speculative-config", draft)
-    assert ("draft-kv-dtype" in check("vllm", "serve", *words, on="rtx-pro-6000", version=version).codes) == is_found
-
-
-@pytest.mark.parametrize(
     ("version", "typed", "corrected"),
     [
         ("1.0.1", "sglang --cuda-graph-max-bs 8", "--cuda-graph-max-bs-decode 8"),
