@@ -35,7 +35,7 @@ def test_apptainer_has_an_image_and_mounts():
 
 def test_import_says_that_an_image_file_is_left_out(cli):
     Path("job").write_text("apptainer exec engine.sif vllm serve a/b")
-    assert "without its container" in cli("import", "job", "--json").advice
+    assert "Not imported: its container" in cli("import", "job", "--json").advice
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from sparkserve.store import config
 def command(file: Path, name: str | None) -> None:
     """Add what FILE launches to sparkserve.toml, and name whatever cannot be carried over. Nothing is run.
 
-    FILE is a script, pasted text, a Compose file, a systemd unit, a Kubernetes manifest, an engine's YAML config, a
-    llama-swap config, or an eugr or sparkrun recipe.
+    FILE is a script, pasted text, a Dockerfile, a Compose file, a systemd unit, a Kubernetes manifest, an engine's YAML
+    config, a llama-swap config, or an eugr or sparkrun recipe.
     """
     imported, path = importing.import_file(file, name), config.locate_file()
     entries = [{"name": each.name, "entry": each.values, "not_carried": each.lost} for each in imported.entries]

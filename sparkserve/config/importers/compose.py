@@ -8,24 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from sparkserve.catalog import yaml_text
-from sparkserve.catalog.yaml_text import format_value, get_mapping, list_items
-from sparkserve.config.importers.source import Source, find_sources, place_at
+from sparkserve.catalog.yaml_text import format_value, get_mapping, list_items, list_values
+from sparkserve.config.importers import dockerfile
+from sparkserve.config.importers.interpolation import Interpolation
+from sparkserve.config.importers.source import Source, find_sources, name_keys, place_at
 from sparkserve.core import secrets
 from sparkserve.core.errors import InputError
 from sparkserve.engines.cmdline import containers, unknowns
 from sparkserve.engines.cmdline.invocation import Call, Container, Reading, require_shallow, require_short
-from sparkserve.engines.cmdline.remarks import Place, Remark
+from sparkserve.engines.cmdline.remarks import Place
 
-_VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(:?[-?+]|(?=\})))", re.ASCII)
 _WORD_PART = re.compile(
     r"""(?P<gap>[ \t\r\n]+)|(?P<end>[;&|<>])|'(?P<single>[^']*)'"""
     r"""|"(?P<double>(?:\\.|[^"\\])*+)"|(?P<bare>\\.|[^'"\\])""",
     re.DOTALL,
 )
-# sparkserve's own container does what these do, or they do not bear on the server.
+# They are read, or sparkserve's own container does what they do.
 _USUAL_KEYS = frozenset(
     "image build command entrypoint environment env_file volumes ports working_dir extends container_name ipc init "  # noqa: SIM905
-    "runtime gpus deploy shm_size restart healthcheck stop_grace_period profiles depends_on tty stdin_open".split()
+    "runtime gpus deploy shm_size stop_grace_period tty stdin_open network_mode".split()
 )
 _JOINED_KEYS = ("volumes", "ports", "env_file")  # a service that extends another has the items of both
 
@@ -38,7 +39,7 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
     if stem in ("compose", "docker-compose"):
         for override in reading.home.glob(f"{stem}.override.y*ml"):
             guess = f"and the rest are read without {override.name}, which docker compose merges into them"
-            call = call.add_remark("guess", guess, "Give the output of docker compose config.")
+            call = call.add_remark("missing variables", guess, "Give the output of docker compose config.")
     return _read_project(document, [str(reading.home / ".env")], replace(call, folder=str(reading.home)), reading)
 
 
@@ -50,14 +51,14 @@ def _read_project(
     saved: dict[str, str] = {}
     for file in env_files:
         for name, value in containers.parse_variables(reading.read_file(file) or "").items():
-            saved[name] = _Interpolation(saved | dict(call.inherited), call, reading).expand(value)
+            saved[name] = Interpolation(saved | dict(call.inherited), call, reading).expand(value)
     reading.secrets |= secrets.collect_secrets((), saved)
     for name in _list_services(document):
         service = _extend_service(document, name, call.folder, reading)
         start = place_at(call, service.get("command") or service.get("entrypoint") or name)
-        values = _Interpolation(saved | dict(call.inherited), start, reading)
+        values = Interpolation(saved | dict(call.inherited), start, reading)
         try:
-            yield from _read_service(name, service, get_mapping(document, "volumes"), values, reading)
+            yield from _read_service(name, service, document, values, reading)
         except ValueError as error:
             yield Source(name, None, lost=(f"On {start.place}, {error}.",))
     # The variables of a file win over those of the files that it includes.
@@ -67,7 +68,7 @@ def _read_project(
 
 
 def _read_included(item: object, call: Call, reading: Reading, depth: int) -> Iterator[Source]:
-    settings, values = get_mapping(item) or {"path": item}, _Interpolation(call.inherited, call, reading)
+    settings, values = get_mapping(item) or {"path": item}, Interpolation(call.inherited, call, reading)
 
     def locate(key: str) -> list[str]:
         return [os.path.normpath(Path(call.folder, values.expand(each))) for each in list_items(settings.get(key))]
@@ -110,62 +111,6 @@ def _unescape(match: re.Match[str]) -> str:
     return {"n": "\n", "t": "\t"}.get(match[1], match[1])
 
 
-class _Interpolation:
-    """Expands ${NAME:-default} and its kin. Its call gathers the remarks."""
-
-    def __init__(self, values: Mapping[str, str], call: Call, reading: Reading) -> None:
-        self.values, self.call, self.reading, self.place = values, call, reading, call.place
-
-    def expand(self, value: object, depth: int = 0) -> str:
-        require_shallow(depth)
-        if not depth:
-            self.place = place_at(self.call, value).place
-        text = format_value(value)
-        result, position = "", 0
-        while match := _VARIABLE.search(text, position):
-            end = _find_closing(text, match.end()) if match[3] else match.end()
-            name, operand = match[2] or match[3], text[match.end() : end - 1]
-            expanded = match[1] or self._substitute(name, match[4] or "", operand, depth)
-            result += text[position : match.start()] + expanded
-            position = end
-            require_short(len(result))
-        self.reading.spend(1 + len(result) // 200)
-        return result + text[position:]
-
-    def split(self, value: object) -> list[str]:
-        if not isinstance(value, str):
-            return [self.expand(word) for word in list_items(value)]
-        require_short(len(value))
-        words, is_cut = split_command(self.expand(value))
-        if is_cut:
-            text = "has one of ; & | < > outside quotes, where Compose cuts the command off"
-            self.call = self.call.add_remark("guess", text, "Put the command in bash -c, or quote that word.")
-        return words
-
-    def _substitute(self, name: str, sign: str, operand: str, depth: int) -> str:
-        self.reading.spend()
-        value = self.values.get(name)
-        if value is None:
-            self.call = replace(self.call, remarks=self.call.remarks | {Remark(self.place, "unset", name)})
-        is_set = bool(value) if sign.startswith(":") else value is not None
-        if sign.endswith("+"):
-            return self.expand(operand, depth + 1) if is_set else ""
-        if value is not None and is_set:
-            return value
-        if sign.endswith("-"):
-            return self.expand(operand, depth + 1)
-        return (unknowns.mark_unknown if sign else unknowns.mark_unset)(f"${{{name}}}")
-
-
-def _find_closing(text: str, position: int) -> int:
-    depth = 1
-    for brace in re.compile(r"[{}]").finditer(text, position):
-        depth += 1 if brace[0] == "{" else -1
-        if not depth:
-            return brace.end()
-    raise InputError("A ${ in the Compose file is never closed.", "Close it, or write $$ for a dollar sign.")
-
-
 def _list_services(document: Mapping[str, Any]) -> dict[str, Any]:
     """A service may have been copied out of its file."""
     if "services" in document:
@@ -190,12 +135,17 @@ def _extend_service(
         document = other
     parent = _extend_service(document, format_value(get_mapping(base).get("service", base)), folder, reading, depth + 1)
     lists = {key: [*list_items(parent.get(key)), *list_items(service.get(key))] for key in _JOINED_KEYS}
-    return parent | service | lists | {"environment": _get_settings(parent) | _get_settings(service)}
+    env = _parse_settings(parent.get("environment")) | _parse_settings(service.get("environment"))
+    return parent | service | lists | {"environment": env}
 
 
-def _get_settings(service: Mapping[str, Any]) -> dict[str, Any]:
-    """By name. A variable with no value is passed on from outside."""
-    settings = service.get("environment")
+def _expand_settings(settings: Mapping[str, Any], values: Interpolation) -> dict[str, str]:
+    """Return the value of each variable. One with none is passed on from outside."""
+    return {name: values.expand(f"${{{name}}}" if value is None else value) for name, value in settings.items()}
+
+
+def _parse_settings(settings: object) -> dict[str, Any]:
+    """Return variables by name, from a mapping or from a list of NAME=value."""
     if isinstance(settings, dict):
         return settings
     pairs = ((item, *format_value(item).partition("=")) for item in list_items(settings))
@@ -203,24 +153,87 @@ def _get_settings(service: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_service(
-    name: str, service: dict[str, Any], volumes: Mapping[str, Any], values: _Interpolation, reading: Reading
+    name: str, service: dict[str, Any], project: Mapping[str, Any], values: Interpolation, reading: Reading
 ) -> list[Source]:
     env: dict[str, str] = {}
     for file in list_items(service.get("env_file")):
         path = values.expand(get_mapping(file).get("path", file))
         found, values.call = containers.read_variable_file(path, values.call, reading)
         env |= found
-    for variable, value in _get_settings(service).items():
-        if value is not None or variable in values.values:
-            env[variable] = values.values[variable] if value is None else values.expand(value)
-    options = [("--publish", values.expand(_spell_port(each))) for each in list_items(service.get("ports"))]
-    options += [(key, "") for key in service if key not in _USUAL_KEYS]
-    mounts = dict(_read_mount(each, volumes, values) for each in list_items(service.get("volumes")))
-    container = Container(values.expand(service.get("image")) or None, mounts, tuple(options))
-    entrypoint = None if service.get("entrypoint") is None else values.split(service["entrypoint"])
-    command, folder = values.split(service.get("command")), values.expand(service.get("working_dir"))
+    settings = _expand_settings(_parse_settings(service.get("environment")), values)
+    env |= {name: value for name, value in settings.items() if not (unknowns.is_unset(value) and name in env)}
+    mounts = dict(
+        _read_mount(each, get_mapping(project, "volumes"), values) for each in list_items(service.get("volumes"))
+    )
+    container = Container(values.expand(service.get("image")) or None)
+    entrypoint = None if service.get("entrypoint") is None else _split_words(service["entrypoint"], values)
+    command, folder = _split_words(service.get("command"), values), values.expand(service.get("working_dir"))
+    lost = _list_losses(service)
+    if built := _read_build(service.get("build"), values, reading):
+        container = replace(built.container, image=container.image or built.container.image)
+        env, folder = built.env | env, folder or built.folder
+        place = values.call.place if command or entrypoint else built.call.place
+        values.call = replace(values.call, place=place, remarks=values.call.remarks | built.call.remarks)
+        if entrypoint is None:
+            entrypoint, command = built.own_entrypoint, command or built.command or []
+        lost += built.lost
+    elif "build" in service:
+        lost.append("the key build")
+    container = replace(container, mounts=mounts, options=tuple(_list_options(service, values)))
     inside = containers.enter(values.call, container, env, folder)
-    return find_sources(name or None, lambda: containers.start_image(inside, entrypoint, command, reading), reading)
+    sources = find_sources(name or None, lambda: containers.start_image(inside, entrypoint, command, reading), reading)
+    networks = service.get("networks") or ["default"]
+    networks = list(networks) if isinstance(networks, dict) else list_values(networks)
+    is_fenced = all(get_mapping(project, "networks", each).get("internal") == "true" for each in networks)
+    return [replace(source, is_fenced=is_fenced).add_losses(lost) for source in sources]
+
+
+def _split_words(value: object, values: Interpolation) -> list[str]:
+    if not isinstance(value, str):
+        return [values.expand(word) for word in list_items(value)]
+    require_short(len(value))
+    words, is_cut = split_command(values.expand(value))
+    if is_cut:
+        text = "has one of ; & | < > outside quotes, where Compose cuts the command off"
+        values.call = values.call.add_remark("guess", text, "Put the command in bash -c, or quote that word.")
+    return words
+
+
+def _read_build(build: object, values: Interpolation, reading: Reading) -> dockerfile.Image | None:
+    """Return the image that a service builds, if its Dockerfile is here."""
+    if not build:
+        return None
+    settings = get_mapping(build) or {"context": build}
+    context = os.path.normpath(Path(values.call.folder, values.expand(settings.get("context"))))
+    name = values.expand(settings.get("dockerfile")) or "Dockerfile"
+    if not (text := values.expand(settings.get("dockerfile_inline")) or reading.read_file(str(Path(context, name)))):
+        return None
+    arguments = _expand_settings(_parse_settings(settings.get("args")), values)
+    arguments = {key: value for key, value in arguments.items() if not unknowns.is_unset(value)}
+    call = replace(values.call, folder=context, place=Place(Path(name).name))
+    return dockerfile.read_image(text, call, reading, arguments, values.expand(settings.get("target")))
+
+
+def _list_options(service: Mapping[str, Any], values: Interpolation) -> Iterator[tuple[str, str]]:
+    """Yield the service's ports, network and GPUs as `docker run` spells them."""
+    for port in list_items(service.get("ports")):
+        yield "--publish", values.expand(_spell_port(port))
+    if mode := values.expand(service.get("network_mode")):
+        yield "--network", mode
+    reserved = get_mapping(service, "deploy", "resources", "reservations").get("devices")
+    for device in map(get_mapping, list_items(service.get("gpus") or reserved)):
+        chosen = ",".join(map(values.expand, list_items(device.get("device_ids"))))
+        yield "--gpus", f"device={chosen}" if chosen else values.expand(device.get("count")) or "all"
+
+
+def _list_losses(service: Mapping[str, Any]) -> list[str]:
+    deploy = get_mapping(service, "deploy")
+    return [
+        *name_keys(service, _USUAL_KEYS),
+        *name_keys(deploy, {"resources"}, "deploy."),
+        *name_keys(get_mapping(deploy, "resources"), {"reservations"}, "deploy.resources."),
+        *name_keys(get_mapping(deploy, "resources", "reservations"), {"devices"}, "deploy.resources.reservations."),
+    ]
 
 
 def _spell_port(port: object) -> object:
@@ -229,7 +242,7 @@ def _spell_port(port: object) -> object:
     return ":".join(format_value(port[key]) for key in ("host_ip", "published", "target") if key in port)
 
 
-def _read_mount(volume: object, volumes: Mapping[str, Any], values: _Interpolation) -> tuple[str, str]:
+def _read_mount(volume: object, volumes: Mapping[str, Any], values: Interpolation) -> tuple[str, str]:
     """The path inside, and the host's."""
     if isinstance(volume, dict):
         source, target = (values.expand(volume.get(key)) for key in ("source", "target"))

@@ -6,26 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sparkserve.config.importers import llama_swap, own_commands
-from sparkserve.config.importers.launch import Launch, name_snapshot, prepare_launch
+from sparkserve.config.importers import address, container_options, own_commands
+from sparkserve.config.importers.launch import Launch, find_version, name_snapshot, prepare_launch
 from sparkserve.config.importers.source import Source
 from sparkserve.core import secrets
-from sparkserve.core.command import DEFAULT_PORT, LOOPBACK
+from sparkserve.core.command import LOOPBACK
 from sparkserve.core.errors import InputError
 from sparkserve.core.settings import Argument, Given
 from sparkserve.core.table import Table
 from sparkserve.engines import registry
-from sparkserve.engines.cmdline.invocation import Invocation, Reading, is_volume_name
+from sparkserve.engines.cmdline.invocation import Invocation, Reading
 from sparkserve.engines.cmdline.remarks import Remarks
 from sparkserve.engines.cmdline.unknowns import is_known, is_unset
 from sparkserve.engines.installed import images, releases
 
 _EXPANSION = re.compile(r"\$[({A-Za-z_]|`")
-# sparkserve's own container does what these do.
-_USUAL_OPTIONS = re.compile(
-    r"-[dit]+|--(rm|name|gpus|runtime|ipc|shm-size|init|env|env-file|volume|mount|publish|entrypoint|detach|interactive"
-    r"|tty|stop-timeout|replace)"
-)
 
 
 @dataclass
@@ -34,6 +29,7 @@ class ImportedEntry:
     values: dict[str, Any]
     lost: list[str] = field(default_factory=list)
     remarks: Remarks = frozenset()
+    has_key: bool = False  # the file's server asked for one
 
 
 def build_entry(source: Source, reading: Reading) -> ImportedEntry:
@@ -43,7 +39,7 @@ def build_entry(source: Source, reading: Reading) -> ImportedEntry:
     if not found.engine:
         return _adopt_own_command(source, found, reading)
     engine, container = found.engine, found.call.container
-    version = images.read_tagged_version((container and container.image) or "") or releases.find_newest(engine)
+    version = find_version(container) or releases.find_newest(engine)
     table = _load_table(engine.name, version)
     launch = prepare_launch(engine, found.call, table, reading)
     flags = engine.traits.flags
@@ -75,10 +71,13 @@ def build_entry(source: Source, reading: Reading) -> ImportedEntry:
             entry.values["nodes"] = given.settings.gpus
         else:
             taken.add("--distributed-executor-backend")
-    _carry_address(entry, launch, given, source.published)
+    listening, lost = address.carry_address(launch, given, source)
+    entry.values, entry.lost = entry.values | listening, entry.lost + lost
+    entry.has_key = source.has_key or address.has_key(launch)
     entry.values["args"] = list(_carry_words(entry, launch, [a for a in given.arguments if a.flag not in taken]))
     entry.values["env"] = dict(_carry_variables(entry, launch))
-    entry.lost += _list_container_losses(launch, [model, *entry.values["args"]])
+    entry.lost += container_options.list_losses(launch.call, model, entry.values["args"])
+    entry.lost += [f"the wrapper {name}" for name in launch.call.wrappers]
     return entry
 
 
@@ -88,11 +87,18 @@ def _load_table(engine: str, version: str) -> Table:
 
 
 def _adopt_own_command(source: Source, found: Invocation, reading: Reading) -> ImportedEntry:
-    model, values = own_commands.read_options(found)
+    model, values, unknown = own_commands.read_command(found)
     name, engine = values.pop("name", None), registry.find_engine(values.get("engine", "vllm"))
-    call = replace(found.call, words=(model, *values["args"]), env=values["env"])
+    call = replace(found.call, words=(model, *values["args"]), env={**found.call.env, **values["env"]})
     launch = prepare_launch(engine, call, releases.load_newest_table(engine), reading)
     entry = ImportedEntry(str(source.name or name or model.partition("@")[0].rpartition("/")[2]), {}, [*source.lost])
+    entry.lost += [f"{flag}, which is not known without running it" for flag in unknown]
+    entry.has_key = source.has_key or address.has_key(launch)
+    if (host := values.get("host", LOOPBACK)) != LOOPBACK and (
+        reason := next(address.list_reasons_to_close(host, launch, source), None)
+    ):
+        entry.lost.append(address.describe_closing(values.pop("host"), reason))
+    launch = replace(launch, call=replace(launch.call, env=values["env"]))
     carried = {
         "args": list(_carry_words(entry, launch, launch.typed[1:])),
         "env": dict(_carry_variables(entry, launch)),
@@ -116,31 +122,10 @@ def _carry_program(entry: ImportedEntry, launch: Launch, program: str) -> None:
     if launch.image:
         entry.values["image"] = images.check_name(launch.image)
     elif launch.call.container:
+        entry.values["engine_version"] = launch.call.container.version
         entry.lost.append("its container, whose image is not known (set image)")
     elif program.startswith("/") and is_known(program) and "<" not in program:
         entry.values["engine_path"] = program
-
-
-def _carry_address(entry: ImportedEntry, launch: Launch, given: Given, published: bool) -> None:
-    host, port = given.value("--host"), given.value("--port") or launch.engine.traits.default_port
-    options = launch.call.container.options if launch.call.container else ()
-    if ports := [value.partition("/")[0] for name, value in options if name == "--publish" and ":" in value]:
-        outside = next((each for each in ports if each.endswith(f":{port or DEFAULT_PORT}")), ports[0])
-        host, _, port = outside.rpartition(":")[0].rpartition(":")
-        host = host.strip("[]") or "0.0.0.0"
-    if port and re.fullmatch(r"[0-9]{1,9}", port):
-        entry.values["port"] = int(port) if int(port) != DEFAULT_PORT else None
-    elif port == llama_swap.PORT:  # only its proxy needs to reach the host
-        return
-    elif port:
-        entry.lost.append(f"the port {port}, which is not known without running it")
-    if not host and launch.engine.name == "vllm":
-        entry.lost.append("vLLM's default of listening on every interface (set host to serve other machines)")
-    elif host and host not in (LOOPBACK, "localhost"):
-        if published or not is_known(host) or _EXPANSION.search(host):
-            entry.lost.append(f"--host {host} (set host to serve other machines)")
-        else:
-            entry.values["host"] = host
 
 
 def _carry_words(entry: ImportedEntry, launch: Launch, arguments: list[Argument]) -> Iterator[str]:
@@ -167,28 +152,16 @@ def _locate_paths_in_json(value: str, launch: Launch) -> str:
 
 
 def _carry_variables(entry: ImportedEntry, launch: Launch) -> Iterator[tuple[str, str]]:
-    for name, value in launch.call.env.items():
+    env, lost = container_options.carry_gpus(launch.call)
+    entry.lost += lost
+    for name, value in env.items():
         if secrets.is_secret_variable(name) or secrets.holds_secret(value, launch.reading.secrets):
             entry.lost.append(f"the variable {name}, which is a secret")
         elif is_unset(value):
-            continue
+            entry.lost.append(f"the variable {name}, which is not set")
         elif not is_known(value) or _EXPANSION.search(value) or not (name.isascii() and name.isidentifier()):
             entry.lost.append(f"the variable {name}, which is not known without running it")
         elif name in ("HF_HOME", "HF_HUB_CACHE"):
             entry.lost.append(f"the variable {name} (export it for sparkserve itself)")
         else:
             yield str(name), value
-
-
-def _list_container_losses(launch: Launch, used: list[str]) -> Iterator[str]:
-    if not (container := launch.call.container):
-        return
-    for name, value in dict(container.options).items():
-        if name == "--apply-mod":
-            yield f"the container patch {value}"
-        elif not _USUAL_OPTIONS.fullmatch(name):
-            yield f"the container option {name}"
-    for inside, outside in container.mounts.items():
-        is_carried = not is_volume_name(outside) and any(outside.strip(".") in word for word in used)
-        if ".cache" not in inside and "models--" not in inside and not is_carried:
-            yield f"the mount of {outside} at {inside}"

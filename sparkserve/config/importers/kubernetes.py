@@ -3,15 +3,21 @@
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from sparkserve.catalog.yaml_text import format_value, get_mapping, list_items, list_values
-from sparkserve.config.importers.source import Source, find_sources, place_at
+from sparkserve.config.importers.source import Source, find_sources, name_keys, place_at
 from sparkserve.engines.cmdline import containers, unknowns
-from sparkserve.engines.cmdline.invocation import Call, Container, Reading, require_short
+from sparkserve.engines.cmdline.invocation import Call, Container, Reading, is_volume_name, require_short
 
 _Maps = Mapping[str, Mapping[str, Any]]
+_CONTAINER_KEYS = frozenset(
+    {"name", "image", "command", "args", "env", "envFrom", "workingDir", "volumeMounts", "ports"}
+)
+_POD_KEYS = frozenset({"containers", "volumes", "hostIPC"})
+_OBJECT_KEYS = _POD_KEYS | {"template", "selector"}
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
@@ -23,12 +29,20 @@ def read(documents: Sequence[Mapping[str, Any]], call: Call, reading: Reading) -
     objects = [{"containers": [each]} if "args" in each else each for each in objects]  # one that was copied out
     config_maps = (each for each in objects if each.get("kind") == "ConfigMap")
     maps = {_get_name(each, "metadata"): get_mapping(each, "data") for each in config_maps}
+    others = [each for each in objects if each.get("kind") != "ConfigMap" and not any(_find_pods(each))]
+    kinds = dict.fromkeys(format_value(each["kind"]) for each in others if "kind" in each)
     for each in objects:
         found = [(pod, get_mapping(spec)) for pod in _find_pods(each) for spec in list_items(pod["containers"])]
         sources = [source for pod, spec in found for source in _read_container(spec, pod, maps, call, reading)]
-        launches = [source for source in sources if source.invocation]
+        lost = [
+            *name_keys(get_mapping(each, "spec"), _OBJECT_KEYS),
+            *(f"the container {source.name}" for source in sources if not source.invocation),
+            *(f"the object {kind}" for kind in kinds),
+        ]
+        reading.spend(len(lost) * len(sources) // 100)
+        launches = [source.add_losses(lost) for source in sources if source.invocation]
         if len(launches) == 1:  # beside its sidecars, it is known by the object's name
-            yield Source(_get_name(each, "metadata") or launches[0].name, launches[0].invocation, lost=launches[0].lost)
+            yield replace(launches[0], name=_get_name(each, "metadata") or launches[0].name)
         else:
             yield from launches or sources
 
@@ -55,7 +69,7 @@ def _read_container(
         reading.spend(len(env))
         if name not in maps:
             text = "takes variables from an object that is not in the file, so they are missing"
-            call = call.add_remark("guess", text)
+            call = call.add_remark("missing variables", text)
     for setting in filter(_get_name, map(get_mapping, list_items(spec.get("env")))):
         env[_get_name(setting)] = _read_value(setting, env, maps)
         reading.spend(1 + len(env[_get_name(setting)]) // 200)
@@ -64,7 +78,8 @@ def _read_container(
     entrypoint = [_expand_variables(word, env) for word in list_values(spec.get("command"))]
     command = [_expand_variables(word, env) for word in list_values(spec.get("args"))]
     search = functools.partial(containers.start_image, inside, entrypoint or None, command, reading)
-    return find_sources(_get_name(spec), search, reading)
+    lost = [*name_keys(spec, _CONTAINER_KEYS), *name_keys(pod, _POD_KEYS)]
+    return [source.add_losses(lost) for source in find_sources(_get_name(spec), search, reading)]
 
 
 def _read_value(setting: Mapping[str, Any], env: Mapping[str, str], maps: _Maps) -> str:
@@ -92,6 +107,8 @@ def _list_mounts(
         part = format_value(mount.get("subPath"))
         if path := format_value(get_mapping(volume, "hostPath").get("path")):
             yield inside, str(PurePosixPath(path, part))
+        elif inside != "/dev/shm" and is_volume_name(_get_name(mount)):
+            yield inside, _get_name(mount)
         for name, text in maps.get(_get_name(volume, "configMap"), {}).items():
             reading.spend()
             if part in ("", name):

@@ -13,7 +13,8 @@ from sparkserve.core.errors import InputError
 from sparkserve.core.settings import Argument
 from sparkserve.core.table import Table
 from sparkserve.engines.cmdline import arguments, remarks, unknowns
-from sparkserve.engines.cmdline.invocation import Call, Reading
+from sparkserve.engines.cmdline.invocation import Call, Container, Reading
+from sparkserve.engines.installed import images
 
 _SNAPSHOT = re.compile(r".*/(models--[^/]+)/snapshots/([0-9a-f]{40})/?")
 
@@ -36,7 +37,9 @@ class Launch:
         model = arguments.find_model(self.typed, self.engine) or arguments.find_model(self.filed, self.engine)
         if model and (unknowns.is_known(model) or name_snapshot(model)):
             return model
-        doubts = remarks.list_findings(each for each in self.call.remarks if each.kind in ("damage", "guess"))
+        doubts = remarks.list_findings(
+            each for each in self.call.remarks if each.kind in ("damage", "guess") or each.is_missing
+        )
         causes = [finding.message for finding in doubts]
         if not model:
             message = " ".join(["The command names no model.", *causes])
@@ -60,6 +63,11 @@ class Launch:
         return found if on_host.startswith(("./", "../")) and not self.call.container else on_host
 
 
+def find_version(container: Container | None) -> str | None:
+    """Return the engine's release in a container, if the file shows it."""
+    return (container.version or images.read_tagged_version(container.image or "")) if container else None
+
+
 def prepare_launch(engine: Engine, call: Call, table: Table, reading: Reading) -> Launch:
     typed, call = arguments.tidy_arguments(call, engine, table)
     filed: list[Argument] = []
@@ -69,7 +77,7 @@ def prepare_launch(engine: Engine, call: Call, table: Table, reading: Reading) -
     elif name and not arguments.find_model(typed, engine):
         raise InputError(f"Cannot read {name}, the config that names the model.", "Put it where the command finds it.")
     elif name:
-        call = call.add_remark("guess", f"reads {name}, which is not here, so its flags are missing")
+        call = call.add_remark("missing flags", f"reads {name}, which is not here, so its flags are missing")
     found = secrets.collect_secrets([*filed, *typed], call.env)
     reading.secrets |= {each for each in found if unknowns.is_known(each)}
     return Launch(engine, call, typed, filed, reading)

@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from sparkserve.catalog.yaml_text import format_value, get_mapping, list_values
-from sparkserve.config.importers.source import Source, place_at, start_call
+from sparkserve.config.importers.source import Source, name_keys, place_at, start_call
 from sparkserve.engines.cmdline import unknowns
 from sparkserve.engines.cmdline.invocation import Call, Reading, require_shallow, require_short
 
 PORT = unknowns.mark_unknown("${PORT}")
-_CARRIED = {"cmd", "env", "macros", "ttl", "aliases"}
-# These are worked out afresh when the entry is emitted again.
-_DERIVED = {"cmdStop", "proxy", "useModelName", "checkEndpoint", "unloadTimeout", "concurrencyLimit"}
+# `proxy` and `checkEndpoint` only say how the server is reached, and `useModelName` repeats its served name.
+_CARRIED = {"cmd", "env", "macros", "ttl", "aliases", "proxy", "checkEndpoint", "useModelName"}
+_CARRIED_AT_TOP = {"models", "macros", "globalTTL"}
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
 
 
@@ -25,9 +25,12 @@ def recognises(document: Mapping[str, Any]) -> bool:
 def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[Source]:
     routed = set(re.findall(r'"([^"]*)"', format_value([document.get(key) for key in ("groups", "matrix", "routing")])))
     shared = {f"env.{name}": value for name, value in call.inherited.items()} | get_mapping(document, "macros")
+    lost_by_all = name_keys(document, _CARRIED_AT_TOP) if "models" in document else []
+    has_key = bool(document.get("apiKeys"))
+    reading.secrets |= {key for key in list_values(document.get("apiKeys")) if not _MACRO.search(key)}
     for name, entry in _list_entries(document).items():
         entry = get_mapping(entry)
-        reading.spend(len(shared) // 100)
+        reading.spend((len(shared) + len(lost_by_all)) // 100)
         macros = shared | get_mapping(entry, "macros") | {"MODEL_ID": name or "model", "PORT": PORT}
         command = _expand_macros(_join_lines(format_value(entry.get("cmd"))), macros, reading)
         try:
@@ -44,11 +47,11 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
         expanded = (_expand_macros(each, macros, reading) for each in list_values(settings) if "=" in each)
         env = dict(each.partition("=")[::2] for each in expanded)
         values = {"ttl": _read_ttl(entry, document), "aliases": list_values(entry.get("aliases"))}
-        lost = [f"the key {key}" for key in entry if key not in _CARRIED | _DERIVED]
+        lost = [*lost_by_all, *name_keys(entry, _CARRIED)]
         if name in routed:
             lost.append("its group (emit --together writes one)")
         for source in start_call(str(name) or None, replace(start, env=env), reading):
-            yield replace(source, values=values, lost=(*source.lost, *lost)) if source.invocation else source
+            yield replace(source, values=values, has_key=has_key).add_losses(lost)
 
 
 def _list_entries(document: Mapping[str, Any]) -> Mapping[str, Any]:

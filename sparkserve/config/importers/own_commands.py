@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sparkserve.config.importers import llama_swap
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import DECLARATIONS, spell_flag
 from sparkserve.engines.cmdline import unknowns
@@ -11,7 +12,11 @@ _WITH_VALUE = ("--timeout", "--hosts", "--config")
 
 
 def read_options(found: Invocation) -> tuple[str, dict[str, Any]]:
-    """Its model and its options, without those whose values are not known, such as a key or llama-swap's port."""
+    return read_command(found)[:2]
+
+
+def read_command(found: Invocation) -> tuple[str, dict[str, Any], list[str]]:
+    """Return the command's model, its options, and those that are left out because their values are not known."""
     if found.launcher[-1] != "up":
         message = "It runs sparkserve's gateway, which plans each model itself."
         raise InputError(message, "See those plans with: sparkserve plan --serve", code="gateway")
@@ -20,7 +25,7 @@ def read_options(found: Invocation) -> tuple[str, dict[str, Any]]:
     waiting, names = words[:cut], {spell_flag(name): name for name in DECLARATIONS}
     args = [unknowns.show(word) for word in words[cut + 1 :]]
     values: dict[str, Any] = {"args": args, "env": {}, "lora": {}, "aliases": []}
-    models = []
+    models, unknown = [], []
     while waiting:
         flag, equals, value = (word := waiting.pop(0)).partition("=")
         form = DECLARATIONS[names[flag]].form if flag in names else None
@@ -32,11 +37,15 @@ def read_options(found: Invocation) -> tuple[str, dict[str, Any]]:
             key, has_value, text = value.partition("=")
             if has_value and unknowns.is_known(value):
                 values[names[flag]][key] = text
+            elif form == "variables":
+                values["env"][key] = unknowns.mark_unknown(f"${key}")
         elif form == "names":
             values["aliases"].append(value)
         elif form and unknowns.is_known(value):
             values[names[flag]] = True if form == "switch" else value
+        elif form and value != llama_swap.PORT:
+            unknown.append(flag)
     if len(models) != 1:
         fix = "See the plan with: sparkserve plan --together"
         raise InputError("It runs sparkserve up with no model, or with several.", fix)
-    return models[0], values
+    return models[0], values, unknown

@@ -8,7 +8,16 @@ from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.catalog import yaml_text
-from sparkserve.config.importers import compose, engine_config, kubernetes, llama_swap, recipes, scripts, systemd
+from sparkserve.config.importers import (
+    compose,
+    dockerfile,
+    engine_config,
+    kubernetes,
+    llama_swap,
+    recipes,
+    scripts,
+    systemd,
+)
 from sparkserve.config.importers.source import Source, start_call
 from sparkserve.core import secrets
 from sparkserve.core.engine import Engine
@@ -21,8 +30,8 @@ from sparkserve.engines.cmdline.remarks import Place, Remark
 from sparkserve.engines.installed import releases
 
 FORMATS = (
-    "Give a command, a script, a Compose file, a systemd unit, a Kubernetes manifest, an engine's YAML config, "
-    "a llama-swap config or a recipe that starts vLLM or SGLang."
+    "Give a command, a script, a Dockerfile, a Compose file, a systemd unit, a Kubernetes manifest, "
+    "an engine's YAML config, a llama-swap config or a recipe that starts vLLM or SGLang."
 )
 _FENCE = re.compile(r"^[ \t]*+(?:```|~~~)([\w-]*+)[^\n`]*+\n(.*?)(?:^[ \t]*+(?:```|~~~)|\Z)", re.MULTILINE | re.DOTALL)
 _QUOTE_FENCE = re.compile(r"""^[ \t]*+("{3}|'{3})[ \t]*+$""", re.MULTILINE)
@@ -145,13 +154,15 @@ def _has_launch(sources: Sequence[Source]) -> bool:
 
 
 def _read_document(text: str, path: Path, call: Call, reading: Reading) -> list[Source] | None:
-    """None if it is neither a unit nor YAML of a kind that we know."""
+    """None if it is not a unit, a Dockerfile or YAML of a kind that we know."""
     if indent := re.search("(?m)^ *+\u00a0", text):
         place = Place(call.place.file, text.count("\n", 0, indent.start()) + 1)
         remark = Remark(place, "damage", "is indented with non-breaking spaces", "Type plain spaces.")
         call, text = replace(call, remarks=call.remarks | {remark}), text.replace("\u00a0", " ")
     if systemd.recognises(text):
         return list(systemd.read(text, path.name, call, reading))
+    if dockerfile.recognises(text):
+        return dockerfile.read(text, call, reading)
     if not _STARTS_AS_YAML.match(text):
         return None
     try:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparkserve.catalog.yaml_text import format_value, get_mapping, list_values, read_switch
-from sparkserve.config.importers.source import Source, find_sources, place_at
+from sparkserve.config.importers.source import Source, find_sources, name_keys, place_at
 from sparkserve.core.errors import InputError
 from sparkserve.engines import registry
 from sparkserve.engines.cmdline import containers, unknowns
@@ -16,7 +16,6 @@ from sparkserve.engines.cmdline.invocation import Call, Container, Reading, requ
 from sparkserve.engines.installed import releases
 
 _CARRIED = {"recipe_version", "name", "model", "model_revision", "runtime", "container", "command", "defaults", "env"}
-_DESCRIPTIVE = {"description", "metadata", "benchmark", "solo_only", "cluster_only", "min_nodes", "max_nodes"}
 _MEANINGS = {"mods": "the container patches", "build_args": "the image's build arguments"}
 # sparkrun's keys are the same for every engine.
 _SETTINGS = {
@@ -45,7 +44,7 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
     else:
         command = _build_command(document, values, reading)
     env = {name: format_value(value) for name, value in get_mapping(document, "env").items() if value is not None}
-    container = Container(format_value(document.get("container")) or None)
+    container = Container(format_value(document.get("container")) or None, options=(("--network", "host"),))
     inside = containers.enter(place_at(call, document.get("command")), container, env)
     source = find_sources(stem, lambda: interpreter.run_script(command, inside, reading, "bash", []), reading)[-1]
     if not (found := source.invocation):
@@ -53,8 +52,11 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
     lost = [
         f"{_MEANINGS[key]} {', '.join(list_values(value))}" if key in _MEANINGS else f"the key {key}"
         for key, value in document.items()
-        if value and key not in _CARRIED | _DESCRIPTIVE
+        if value and read_switch(value) is not False and key not in _CARRIED
     ]
+    if template:
+        used = re.findall(r"\{(\w+)\}", " ".join([template, *map(format_value, values.values())]))
+        lost += name_keys(get_mapping(document, "defaults"), set(used), "defaults.")
     words = [_UNFILLED.sub(lambda match: unknowns.mark_unknown(match[0]), word) for word in found.call.words]
     words += ["--revision", format_value(document["model_revision"])] if document.get("model_revision") else []
     found = replace(found, call=replace(found.call, words=tuple(words)), is_spread=True)

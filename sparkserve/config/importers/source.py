@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +24,17 @@ class Source:
     values: Mapping[str, Any] = field(default_factory=dict)  # options that the file states beside the command
     lost: tuple[str, ...] = ()  # what cannot be carried over; with no invocation, what stood in the way
     published: bool = False  # a stranger's recipe for DGX Sparks, and not the user's own file
+    has_key: bool = False  # what stands before the server asks for an API key
+    is_fenced: bool = False  # the file limits who reaches the server, whatever address it listens on
+
+    def add_losses(self, lost: Iterable[str]) -> "Source":
+        """Return the source with more that cannot be carried over. One that launches nothing stays as it is."""
+        return replace(self, lost=(*self.lost, *lost)) if self.invocation else self
+
+
+def name_keys(table: Iterable[str], carried: Collection[str], prefix: str = "") -> list[str]:
+    """Return a loss for each key of `table` that is not carried."""
+    return [f"the key {prefix}{key}" for key in table if key not in carried]
 
 
 def find_sources(name: str | None, search: Callable[[], list[Invocation]], reading: Reading) -> list[Source]:

@@ -1,11 +1,12 @@
 """systemd services and Podman's Quadlet units, by systemd.syntax(7) and systemd.service(5)."""
 
 import codecs
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from sparkserve.config.importers.source import Source, start_call
+from sparkserve.config.importers.source import Source, name_keys, start_call
 from sparkserve.core.errors import InputError
 from sparkserve.engines.cmdline import containers, unknowns
 from sparkserve.engines.cmdline.invocation import Call, Reading, require_short
@@ -17,7 +18,16 @@ _FIRST_SECTION = re.compile(r"(?:[ \t]*+(?:[#;][^\n]*+)?\n)*+[ \t]*\[(Unit|Servi
 _WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|[^ \t"'\\])++|(?P<unclosed>[^ \t])""", re.DOTALL)
 _QUOTED = re.compile(r"""\\.|"((?:\\.|[^"\\])*+)"|'((?:\\.|[^'\\])*+)'""", re.DOTALL)
 _ESCAPES = re.compile(r"""(?:\\(?:[abfnrtvs\\"';]|x[0-9a-fA-F]{2}|[0-3][0-7]{2}))++""")
-_QUADLET_OPTIONS = {"Volume": "-v", "PublishPort": "-p", "EnvironmentFile": "--env-file", "Entrypoint": "--entrypoint"}
+_QUADLET_OPTIONS = {
+    "Volume": "-v",
+    "PublishPort": "-p",
+    "EnvironmentFile": "--env-file",
+    "Entrypoint": "--entrypoint",
+    "Network": "--network",
+    "AddDevice": "--device",
+}
+_CARRIED = {"Description", "Type", "ExecStart", "Environment", "WorkingDirectory", "Image", "Exec", *_QUADLET_OPTIONS}
+_FENCES = {"IPAddressDeny", "PrivateNetwork", "NetworkNamespacePath", "RestrictNetworkInterfaces"}
 
 
 def recognises(text: str) -> bool:
@@ -40,17 +50,23 @@ def read(text: str, unit: str, call: Call, reading: Reading) -> Iterator[Source]
     call = replace(call, inherited={"HOME": home, "USER": user}, folder=folder, remarks=call.remarks | remarks)
     assigned = (fill(word) for value, place in settings.get("Environment", []) for word in split_words(value, place))
     env = dict(word.partition("=")[::2] for word in assigned if "=" in word)
+    lost = name_keys((key for key in settings if key.isalnum()), _CARRIED)
+
+    def start(launch: Call) -> Iterator[Source]:
+        for source in start_call(None, launch, reading):
+            yield replace(source, is_fenced=bool(_FENCES & settings.keys())).add_losses(lost)
+
     if "Image" in settings:
         words, place = _spell_podman_run(settings, env, fill, call.place)
-        yield from start_call(None, replace(call, words=words, env=env, place=place), reading)
+        yield from start(replace(call, words=words, env=env, place=place))
     for value, place in settings.get("EnvironmentFile", []):
-        found, noted = containers.read_variable_file(fill(value).lstrip("-"), replace(call, place=place), reading)
-        env, call = env | found, call if value.startswith("-") else noted
+        file = fill(value).lstrip("-")
+        found, noted = containers.read_variable_file(file, replace(call, place=place), reading)
+        is_absent = value.startswith("-") and not os.path.exists(file)  # noqa: PTH110 (never raises)
+        env, call = env | found, call if is_absent else noted
     for value, place in settings.get("ExecStart", []):
         words = _read_command(list(map(fill, split_words(value, place))), {**call.inherited, **env})
-        before = ("the ExecStartPre command",) if "ExecStartPre" in settings else ()
-        for source in start_call(None, replace(call, words=words, env=env, place=place), reading):
-            yield replace(source, lost=(*source.lost, *before)) if source.invocation else source
+        yield from start(replace(call, words=words, env=env, place=place))
 
 
 def split_words(line: str, place: Place) -> Iterator[str]:
@@ -69,6 +85,8 @@ def _spell_podman_run(
     for key, flag in _QUADLET_OPTIONS.items():
         for value, _ in settings.get(key, []):
             words += [flag, fill(value)]
+    for value, _ in settings.get("Secret", []):
+        words += [word for name in re.findall(r"target=(\w+)", value) for word in ("-e", name)]
     for name in env:
         words += ["-e", name]
     arguments, place = settings.get("Exec", [("", start)])[-1]

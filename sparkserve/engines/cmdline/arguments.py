@@ -31,9 +31,9 @@ def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argum
         if argument.flag or argument is model:
             kept.append(argument)
         elif not unknowns.is_known(word):
-            if unknowns.drop_unset(word):
+            if unknowns.drop_unset(word) or any(each.kind == "missing variables" for each in call.remarks):
                 text = f"passes {word}, which is not known without running it, and was left out"
-                call = call.add_remark("guess", text, word=word)
+                call = call.add_remark("missing flags", text, word=word)
         elif before and before.flag and not before.values and word.lower() in _SWITCH_VALUES:
             opposite = f"--no-{before.flag[2:]}"
             if not _SWITCH_VALUES[word.lower()]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sparkserve.core import secrets
 from sparkserve.core.engine import Engine
 from sparkserve.engines import registry
 from sparkserve.engines.cmdline import unknowns
@@ -18,11 +19,11 @@ _SWITCH = re.compile(
     r"|oom-kill-disable|sig-proxy|disable-content-trust|service-ports|no-deps|no-TTY|no-tty|use-aliases|build"
     r"|remove-orphans|quiet-pull)"
 )
-_SHORT = {"-e": "--env", "-v": "--volume", "-p": "--publish", "-w": "--workdir"}
+_SHORT = {"-e": "--env", "-v": "--volume", "-p": "--publish", "-w": "--workdir", "--net": "--network"}
 _IMAGE_LIKE = re.compile(r"(?=[^=]*(vllm|sglang))\w[\w.-]*[/:][\w./:@-]+")
 _VARIABLE_LINE = re.compile(r"""(?m)^[ \t]*+(?:export +)?(\w+) *= *(?:"((?:\\.|[^"\\\n])*+)"|'([^'\n]*+)'|(.*))""")
 # An image sets its own search paths.
-_ROOT = {"HOME": "/root"} | {name: unknowns.mark_unknown(f"${name}") for name in ("PATH", "LD_LIBRARY_PATH")}
+IMAGE_VARIABLES = {"HOME": "/root"} | {name: unknowns.mark_unknown(f"${name}") for name in ("PATH", "LD_LIBRARY_PATH")}
 _APPTAINER_SHORT = {"-B": "--bind", "-H": "--home", "-o": "--overlay", "-S": "--scratch", "-W": "--workdir"}
 _APPTAINER_VALUED = re.compile(
     r"--(bind|mount|env|env-file|home|overlay|scratch|workdir|pwd|cwd|no-mount|app|hostname|network|network-args|dns"
@@ -39,7 +40,7 @@ def read_run(call: Call, reading: Reading, *, is_compose: bool = False) -> list[
         return []
     if is_compose:
         text = f"runs the Compose service {rest[0]}, whose image, variables and mounts were not read"
-        call = call.add_remark("guess", text)
+        call = call.add_remark("missing variables", text)
     named = dict(options)
     env, call = _read_variables(options, call, reading)
     container = Container(None if is_compose else rest[0], dict(_list_mounts(options, call)), tuple(options))
@@ -74,9 +75,10 @@ def read_apptainer(call: Call, reading: Reading) -> list[Invocation]:
     kept = {name: value for name, value in call.env.items() if not is_clean and not _APPTAINER_VARIABLE.fullmatch(name)}
     env, call = _read_variables(options, call, reading)
     image = rest[0].removeprefix("docker://") if rest[0].startswith("docker://") else None  # a .sif is no image name
-    container = Container(image, dict(_list_mounts(options, call)))
+    network = () if {"--net", "-n"} & dict(options).keys() else (("--network", "host"),)
+    container = Container(image, dict(_list_mounts(options, call)), network)
     inside = replace(
-        call, env=kept | passed | env, inherited=_ROOT if is_clean else call.inherited, container=container
+        call, env=kept | passed | env, inherited=IMAGE_VARIABLES if is_clean else call.inherited, container=container
     )
     command = rest[2:] if "instance" in call.words[:start] else rest[1:]  # an instance has a name
     return start_image(inside, () if call.words[start] == "exec" else None, command, reading)
@@ -96,7 +98,7 @@ def _split_apptainer_options(typed: Sequence[str]) -> tuple[list[tuple[str, str]
 
 
 def enter(call: Call, container: Container, env: Mapping[str, str], folder: str | None = None) -> Call:
-    return replace(call, env=env, inherited=_ROOT, folder=folder or "/", container=container)
+    return replace(call, env=env, inherited=IMAGE_VARIABLES, folder=folder or "/", container=container)
 
 
 def start_image(
@@ -118,7 +120,7 @@ def start_image(
     if found and own:
         text = f"starts a command of its own in {image}, whose entrypoint is already {' '.join(own)}"
         fix = "Give only the model and the flags, or set the entrypoint."
-        return [replace(each, call=each.call.add_remark("guess", text, fix)) for each in found]
+        return [replace(each, call=each.call.add_remark("damage", text, fix)) for each in found]
     if found:
         return found
     own = own or images.guess_entrypoint(image)
@@ -134,7 +136,7 @@ def read_variable_file(name: str, call: Call, reading: Reading) -> tuple[dict[st
     """NAME=value lines. A file that is not here gives a remark."""
     text = reading.read_file(reading.locate_file(name, call))
     if text is None:
-        return {}, call.add_remark("guess", f"reads {name}, which is not here, so what it sets is missing")
+        return {}, call.add_remark("missing variables", f"reads {name}, which is not here, so what it sets is missing")
     return parse_variables(text), call
 
 
@@ -166,7 +168,9 @@ def _split_options(call: Call) -> tuple[list[tuple[str, str]], list[str], Call]:
         name, equals, value = (word := words.pop()).partition("=")
         if not word.startswith("-"):
             if unknowns.drop_unset(word):
-                call = call.add_remark("guess", f"has the options {word}, which are not known without running it")
+                call = call.add_remark(
+                    "missing variables", f"has the options {word}, which are not known without running it"
+                )
         elif name[:2] in _SHORT and name[2:]:
             options.append((_SHORT[name[:2]], word[2:]))
         else:
@@ -188,6 +192,8 @@ def _read_variables(options: list[tuple[str, str]], call: Call, reading: Reading
     for name, equals, value in (value.partition("=") for option, value in options if option == "--env"):
         if equals or name in call.env:
             env[name] = value if equals else call.env[name]
+        elif secrets.is_secret_variable(name):  # it comes from the caller's shell
+            env.setdefault(name, unknowns.mark_unset(f"${name}"))
     return env, call
 
 

@@ -22,6 +22,11 @@ class Container:
     image: str | None  # None for one that is already running
     mounts: Mapping[str, str] = field(default_factory=dict)  # the host's path, by the container's
     options: tuple[tuple[str, str], ...] = ()  # as `docker run` spells them
+    version: str | None = None  # of the engine, where the file installs it
+
+    @property
+    def has_host_network(self) -> bool:
+        return ("--network", "host") in self.options
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Call:
     stdin: str | None = None
     container: Container | None = None
     word_places: Mapping[str, Place] = field(default_factory=dict)  # of those that a script spells out
+    wrappers: tuple[str, ...] = ()  # the programs that start it and change how or where it runs
 
     def add_remark(self, kind: Kind, text: str, fix: str = "", word: str | None = None) -> "Call":
         """At the line of `word` if that is known, or else where the command starts."""

@@ -8,11 +8,14 @@ from sparkserve.core.finding import Finding, Level
 from sparkserve.engines.cmdline import unknowns
 
 # A `success` is the guess that a program works. An `assumption` holds on this machine, but may not on another.
-Kind = Literal["damage", "guess", "success", "assumption", "unset"]
+# What is `missing` could not be read, so the server may have flags or variables that are not seen.
+Kind = Literal["damage", "guess", "missing flags", "missing variables", "success", "assumption", "unset"]
 ARGUMENTS = "the script's arguments"  # their name in a remark that they are unset
 _LEVELS_AND_CODES: dict[Kind, tuple[Level, str]] = {
     "damage": ("error", "damaged-command"),
     "guess": ("warning", "guessed"),
+    "missing flags": ("warning", "guessed"),
+    "missing variables": ("warning", "guessed"),
     "success": ("warning", "guessed"),
     "assumption": ("note", "assumed"),
 }
@@ -39,7 +42,11 @@ class Remark:
 
     @property
     def is_guess(self) -> bool:
-        return self.kind in ("guess", "success")
+        return self.kind in ("guess", "success") or self.is_missing
+
+    @property
+    def is_missing(self) -> bool:
+        return self.kind in ("missing flags", "missing variables")
 
 
 Remarks = frozenset[Remark]

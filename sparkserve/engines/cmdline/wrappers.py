@@ -20,6 +20,11 @@ _PREFIXES = frozenset(
     "flock tini dumb-init gosu runuser systemd-run srun uv uvx conda mamba micromamba poetry pixi pipx nsys "
     "screen --".split()
 )
+# These change how or where the engine runs.
+_NOTABLE = frozenset(
+    "sudo doas gosu runuser su sg timeout nice ionice numactl taskset chrt prlimit flock systemd-run srun nsys ssh "  # noqa: SIM905
+    "uv uvx conda mamba micromamba poetry pixi pipx apptainer singularity".split()
+)
 # Their arguments only look like a command.
 _BYSTANDERS = frozenset("echo printf grep egrep pgrep pkill kill logger man cat tee sed awk git pip which type".split())  # noqa: SIM905
 _SHELLS = ("sh", "bash", "zsh", "dash")
@@ -47,6 +52,7 @@ def _search_words(call: Call, reading: Reading) -> list[Invocation]:
         env = _apply_word(env, word, call.words[position - 1] if position else "", prefix)
         if _SETTING.fullmatch(word):
             continue
+        call = replace(call, wrappers=(*call.wrappers, program)) if program in _NOTABLE else call
         inner = replace(call, words=call.words[position:], env=env)
         if stranger:
             if not any(word.startswith("-") or "/" in word for word in inner.words):  # a sentence, not a command
@@ -217,7 +223,9 @@ def _read_cluster_launcher(call: Call, reading: Reading) -> list[Invocation]:
     pairs = list(zip(call.words[:cut], call.words[1:cut], strict=False))
     env = dict(value.partition("=")[::2] for option, value in pairs if option in ("-e", "--env"))
     mods = tuple(pair for pair in pairs if pair[0] == "--apply-mod")
-    inside = containers.enter(call, Container(dict(pairs).get("-t", "vllm-node"), options=mods), env)
+    inside = containers.enter(
+        call, Container(dict(pairs).get("-t", "vllm-node"), options=(*mods, ("--network", "host"))), env
+    )
     command = call.words[cut + 1 :]
     if len(command) == 1:
         found = _run_inline(command[0], inside, reading)

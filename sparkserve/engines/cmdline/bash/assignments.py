@@ -44,7 +44,7 @@ def declare_variables(command: str, typed: Sequence[str], shell: Shell) -> None:
         for setting in settings:
             name, equals, value = setting.partition("=")
             if not unknowns.is_known(name):
-                shell.note("guess", f"sets variables from {name}, which is not known without running it")
+                shell.note("missing variables", f"sets variables from {name}, which is not known without running it")
                 shell.lasting |= shell.used
             elif name.isidentifier():
                 _declare_variable(name, command, options, is_local, shell)

@@ -245,7 +245,9 @@ def _source_file(name: str, shell: Shell) -> None:
     path = shell.reading.locate_file(name, shell.call)
     text = shell.reading.read_file(path) if path != shell.source else ""
     if text is None:
-        remark = Remark(shell.place, "guess", f"reads {name}, which is not here, so what it sets is missing")
+        remark = Remark(
+            shell.place, "missing variables", f"reads {name}, which is not here, so what it sets is missing"
+        )
         shell.lasting |= {remark}
         return
     outer, shell.source = shell.source, path
@@ -259,7 +261,7 @@ def _evaluate_text(text: str, shell: Shell) -> None:
         _run_text(text, shell.place, shell)
     elif not _SET_UP.search(unknowns.show(text)):
         said = f"sets variables from {text}, which is not known without running it"
-        shell.lasting |= {Remark(shell.place, "guess", said)}
+        shell.lasting |= {Remark(shell.place, "missing variables", said)}
 
 
 _RUNNERS: dict[str, Callable[[Statement, Shell], None]] = {
