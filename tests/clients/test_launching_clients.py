@@ -124,7 +124,8 @@ def test_claude_asks_for_no_effort(settings_of):
 
 def test_codex_neither_calls_out_nor_offers_a_tool_that_harmony_refuses(settings_of):
     off = {f"features.{name}=false" for name in ("apps", "plugins", "goals", "multi_agent", "code_mode")}
-    off.add("tools.experimental_request_user_input.enabled=false")
+    off |= {"tools.experimental_request_user_input.enabled=false", "cli_auth_credentials_store=ephemeral"}
+    off |= {'mcp_servers.codex_tui={command = "false", enabled = false}'}
     assert off <= set(list_values("-c", settings_of("codex")["argv"]))
 
 

@@ -4,9 +4,13 @@ Both providers are stand-ins, in a network namespace that has only loopback. The
 so it sees the attempts to reach real hosts too.
 """
 
+import base64
 import json
+import os
+import select
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -28,7 +32,8 @@ WORDS = {
     "opencode": ("run", QUESTION),
     "aider": ("--no-git", "--no-show-release-notes", "--chat-mode", "ask", "--message", QUESTION),
 }
-PACKAGE_FETCH = "CONNECT registry.npmjs.org:443"  # OpenCode installs its plug-in library
+# No setting stops OpenCode from installing its plug-in library, or Codex in a terminal from fetching a notice.
+DOWNLOADS = ("CONNECT registry.npmjs.org:443", "CONNECT raw.githubusercontent.com:443")
 CLAUDE_PROVIDERS = {
     "ANTHROPIC_AWS": "ANTHROPIC_AWS_BASE_URL",
     "ANTHROPIC_GOOGLE_CLOUD": "ANTHROPIC_GOOGLE_CLOUD_BASE_URL",
@@ -80,10 +85,14 @@ def read_requests(port):
     return engines.reports(Path(f"../{port}.jsonl"))
 
 
+def list_strays():
+    return [each["line"] for each in read_requests(THEIR_PORT) if each["line"] not in DOWNLOADS]
+
+
 def launch(inside, agent, *words):
     """Returns the result, once it is known that the other provider got nothing."""
     result = inside.run("launch", agent, "--no-verify", "--", *WORDS[agent], *words, seconds=240)
-    assert [each["line"] for each in read_requests(THEIR_PORT) if each["line"] != PACKAGE_FETCH] == []
+    assert list_strays() == []
     return result
 
 
@@ -96,6 +105,30 @@ def ask(inside, agent):
     assert {json.loads(each["body"])["model"] for each in asked} == {"tiny"}
     assert "their-key" not in str([each["headers"] for each in asked])
     return json.loads(asked[-1]["body"])
+
+
+def ask_in_a_terminal(inside, agent):
+    """Returns the requests that our server got, once it is known that the other provider got none."""
+    ours, its = os.openpty()
+    termios.tcsetwinsize(its, (40, 120))
+    inside.env["TERM"] = "xterm-256color"
+    argv = (sys.executable, "-m", "sparkserve", "launch", agent, "--no-verify", "--", QUESTION)
+    with inside.spawn(*argv, stdin=its, stdout=its, stderr=its) as process:
+        seen = b""
+        try:
+            for _ in range(2400):
+                if select.select([ours], [], [], 0.1)[0]:
+                    seen += (piece := os.read(ours, 2**16))
+                    os.write(ours, b"\x1b[1;1R" * piece.count(b"\x1b[6n"))  # it asks where the cursor is
+                elif b"Paris" in seen:
+                    break
+        finally:
+            process.terminate()
+            os.close(ours)
+            os.close(its)
+    assert b"Paris" in seen
+    assert list_strays() == []
+    return [json.loads(each["body"]) for each in read_requests(OUR_PORT) if QUESTION in each["body"]]
 
 
 def set_up_claude_provider(name):
@@ -129,6 +162,25 @@ def test_claude_refuses_a_provider_whose_variable_we_do_not_know(inside):
     inside.env |= set_up_claude_provider("MANTLE")
     result = launch(inside, "claude")
     assert "allowedProviders" in result.err + result.out
+
+
+def test_claude_signed_in_and_in_a_terminal(inside):
+    trusted = {str(Path.cwd()): {"hasTrustDialogAccepted": True}}
+    sign_in = {"accessToken": "their-key", "expiresAt": 10**13, "scopes": ["user:inference", "user:profile"]}
+    write(json.dumps({"hasCompletedOnboarding": True, "projects": trusted}), "~/.claude.json")
+    write(json.dumps({"claudeAiOauth": sign_in}), "~/.claude/.credentials.json")
+    write(json.dumps({"env": set_up_claude_provider("MANTLE")}), "~/.claude/settings.json")
+    assert {body["model"] for body in ask_in_a_terminal(inside, "claude")} == {"tiny"}
+
+
+def test_codex_signed_in_and_in_a_terminal(inside):
+    claims = {"exp": 10**10, "https://api.openai.com/auth": {"chatgpt_plan_type": "plus", "chatgpt_account_id": "a"}}
+    token = f"e30.{base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip('=')}.x"
+    tokens = {"id_token": token, "access_token": token, "refresh_token": "r", "account_id": "a"}
+    write(json.dumps({"auth_mode": "chatgpt", "tokens": tokens}), "~/.codex/auth.json")
+    write(tomlkit.dumps({"projects": {str(Path.cwd()): {"trust_level": "trusted"}}}), "~/.codex/config.toml")
+    bodies = ask_in_a_terminal(inside, "codex")
+    assert {tool["type"] for body in bodies for tool in body.get("tools", ())} == {"function"}
 
 
 @pytest.mark.parametrize("no_proxy", ["intranet", "*"])

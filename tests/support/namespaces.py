@@ -18,8 +18,8 @@ class Namespace:
     pid: int
     env: dict
 
-    def spawn(self, *argv):
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    def spawn(self, *argv, **streams):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
         return subprocess.Popen(["nsenter", f"--net=/proc/{self.pid}/ns/net", *argv], env=self.env, text=True, **pipes)
 
     def run(self, *words, seconds=1200):
