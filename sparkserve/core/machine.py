@@ -1,5 +1,6 @@
 """The hardware that a plan is made for."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -37,6 +38,16 @@ class Machine:
     cuda: str | None = None  # the newest CUDA that the driver runs
     profile: str | None = None
     detected: bool = False  # the GPUs are the ones that exist; a profile has as many as are asked for
+
+    @property
+    def driver_assumed(self) -> bool:
+        """True for a profile, which names only the branch of the driver that its machine ships with."""
+        return not self.detected and (self.driver or "").isdigit()
+
+    @property
+    def cuda_version(self) -> tuple[int, ...]:
+        """The major and minor number of `cuda`; empty where there is no GPU, or its driver is not known."""
+        return tuple(map(int, re.findall(r"\d{1,9}", f"{self.cuda}.0")[:2])) if self.gpus and self.cuda else ()
 
     @property
     def sm(self) -> int | None:

@@ -39,6 +39,7 @@ class Facts:
     gpu_is_known: bool = True
     adapters: tuple[Adapter, ...] = ()
     workload: str | None = None  # as the user gave it, for rules to go by
+    runnable_release: str | None = None  # the newest that the driver can run, if it cannot run all of this one
 
     @property
     def engine_label(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sparkserve.core.build import Build
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Level
 from sparkserve.core.table import Table
@@ -53,6 +54,8 @@ class Release:
     packages: frozenset[str] = field(default=frozenset(), repr=False)
     install: Install | None = None
     assumed: bool = False  # it is in an image that is not here, whose tag does not give it
+    build: Build = field(default=Build(), repr=False)
+    build_known: bool = False  # read from its own binaries or wheel, and not from those of an earlier release
 
     @property
     def refusal_level(self) -> Level:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from sparkserve.core.build import Build
+
 
 @dataclass(frozen=True)
 class JsonValue:
@@ -33,6 +35,7 @@ class Table:
     model_types: tuple[str, ...] = ()  # configs that load without the checkpoint's own code
     speculative_methods: tuple[str, ...] = ()
     speculative_keys: tuple[str, ...] = ()  # of a draft's options, where they are one JSON value
+    build: Build = field(default_factory=Build)  # of its wheels, for all processors together
     # Only a table that was read from an installed source has these two. They are not true of the releases near it.
     behaviours: tuple[str, ...] | None = None
     defaults: Mapping[str, float] = field(default_factory=dict)  # by setting

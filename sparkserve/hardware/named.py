@@ -25,7 +25,9 @@ class Profile(Struct, frozen=True):
     matches: str | None = None
     unified: bool = False
     bandwidth_gb_s: float | None = None
-    images: Mapping[str, str] = {}
+    driver: str | None = None  # the branch that such a machine ships with
+    cuda: str | None = None  # the newest that this driver runs
+    images: Mapping[str, str] = {}  # an engine's own image with no tag gets that of the default release
     lends_images: bool = False  # to machines whose own profile names none
     container_runtime: str | None = None  # where Docker reaches the GPU only through one
     rdma: bool = False  # every such machine has an RDMA link
@@ -33,7 +35,7 @@ class Profile(Struct, frozen=True):
     def build_machine(self) -> Machine:
         total, free = int(self.total_gib * GIB), int((self.total_gib - self.allowance_gib) * GIB)
         gpus = (Gpu(self.title, self.sm, total, free, bandwidth_gb_s=self.bandwidth_gb_s),) if self.sm else ()
-        return Machine(self.title, gpus, total, free, self.unified, profile=self.name)
+        return Machine(self.title, gpus, total, free, self.unified, self.driver, self.cuda, profile=self.name)
 
 
 class Chip(Struct, frozen=True):

@@ -62,7 +62,7 @@ class Upgrade:
 
 
 def prepare_upgrade(
-    name: str | None, version: str | None, values: Mapping[str, Any], say: Say, *, undo: bool
+    name: str | None, version: str | None, values: Mapping[str, Any], say: Say, *, undo: bool, force: bool = False
 ) -> Upgrade:
     """No pin moves yet. For another machine than this one, nothing is installed."""
     machine = machines.describe_machine(Options.parse(values))
@@ -73,16 +73,29 @@ def prepare_upgrade(
     if undo and not (version := pin.previous if pin else None):
         message = f"The pin of {engine.title} has not been moved, so there is nothing to undo."
         raise InputError(message, f"Name a release: sparkserve engine upgrade {engine.name}==VERSION", code="no-undo")
-    newest = max([*here, releases.find_newest(engine)], key=parse_version)
+    unfit = [
+        release for release in dict.fromkeys(filter(None, (old, *here))) if _check_driver(engine, release, machine)
+    ]
+    runnable = [release for release in here if release not in unfit]
+    newest = max([*runnable, releases.choose_default(engine, machine)], key=parse_version)
     new = pinned_engines.name_release(install.check_version(engine, version or newest))
 
     def is_stay(release: str) -> bool:
-        return old is not None and (release == old if version else parse_version(release) <= parse_version(old))
+        if version or old in unfit:  # then an older release is a move too
+            return release == old
+        return old is not None and parse_version(release) <= parse_version(old)
 
-    if not is_stay(new) and new not in here and machine.detected:
+    def is_barred(release: str) -> bool:
+        return not (force or undo or machine.driver_assumed) and bool(_check_driver(engine, release, machine))
+
+    if not is_stay(new) and new not in here and machine.detected and not is_barred(new):
         new = _install_release(engine, version, machine, say)
     if old and is_stay(new):
         return Upgrade(engine, old, old, machine)
+    if is_barred(new):  # of a release with no table, only its install tells
+        fault = _check_driver(engine, new, machine)[0]
+        fix = f"{fault.fix} To move the pin all the same, add --force."
+        raise SparkserveError(f"{fault.message} So the pin stays.", fix, code=fault.code)
     changes = [_compare_plans(model, engine, old, new) for model in _select_models(values)]
     return Upgrade(
         engine,
@@ -128,11 +141,18 @@ def move_pin(upgrade: Upgrade) -> Path:
 
 def list_next_steps(upgrade: Upgrade) -> Iterator[Finding]:
     """Once the pin has moved: what still runs the old release, or names it."""
+    yield from _check_driver(upgrade.engine, upgrade.new, upgrade.machine)
     yield from filter(None, map(origins.check_server, servers.list_running()))
     old = upgrade.old_install
     for path in ledger.list_emitted_with(str(old.executable.parent)) if old else ():
         message = f"{path} still names {upgrade.engine.title} {upgrade.old}."
         yield Finding("note", "stale-output", message, "Run the same emit again.")
+
+
+def _check_driver(engine: Engine, version: str, machine: Machine) -> list[Finding]:
+    found = pinned_engines.find_install(engine, EnginePin(version), machine)
+    release = releases.describe_build(engine, found) if found else releases.describe_version(engine, version)
+    return list(releases.check_driver(engine, release, machine, "warning"))
 
 
 def _is_in_project() -> bool:

@@ -7,7 +7,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Facts
 from sparkserve.core.settings import Given, Settings
 from sparkserve.core.units import plural
-from sparkserve.planning import draft_checks, parsers, rope
+from sparkserve.planning import draft_checks, driver, parsers, rope
 from sparkserve.planning.flag_checks import is_known_draft
 
 _FP8_BLOCK = 128
@@ -15,6 +15,7 @@ _FP8_BLOCK = 128
 
 def check_compatibility(facts: Facts, given: Given, settings: Settings) -> Iterator[Finding]:
     yield from _list_assumptions(facts)
+    yield from driver.check_driver(facts)
     yield from _check_model(facts, settings)
     yield from parsers.check_parsers(facts, settings)
     yield from _check_context(facts, given, settings)
@@ -75,7 +76,8 @@ def _check_model(facts: Facts, settings: Settings) -> Iterator[Finding]:
         return
     what = f"{facts.engine_label} does not list the architecture {checkpoint.architecture or '(none is named)'}"
     if facts.first_release and not facts.release.guessed:
-        fix = f"{facts.engine.title} {facts.first_release} has it: sparkserve engine upgrade {facts.engine.name}"
+        move = f"sparkserve engine upgrade {facts.engine.name}=={facts.first_release}"
+        fix = f"{facts.engine.title} {facts.first_release} has it: {move}"
         yield Finding(level, "engine-too-old", f"{what}.", fix)
     else:
         message = f"{what}, so the plan assumes a plain transformer that its generic backend can run."

@@ -1,5 +1,7 @@
 """Decides which rules hold, and applies them."""
 
+import contextlib
+import json
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +19,7 @@ from sparkserve.core.rules import Rule
 from sparkserve.core.settings import DRAFT_SETTINGS, SETTING_NAMES, Given, Settings
 from sparkserve.core.table import Table
 from sparkserve.core.units import GIB
+from sparkserve.planning import driver
 
 _COMPARISON = re.compile(r"\s*(<=|>=|==|!=|<|>)\s*([\d.]+)\s*")
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
@@ -148,7 +151,11 @@ def list_findings(facts: Facts, rules: list[Rule]) -> Iterator[Finding]:
             # A build with no version number may be newer than the rule knows, so it only gets a warning.
             refused = rule.refuse and not (facts.release.guessed and "version" in rule.when)
             fix = rule.fix or (f"Use {spelled}." if spelled else "")
-            yield Finding("error" if refused else "warning", code, rule.why, fix, change=change)
+            why = rule.why
+            if "cannot_run" in rule.when:
+                why, mend = driver.explain_refusal(facts, why)
+                fix = f"{mend} With this build: {fix}" if fix else mend
+            yield Finding("error" if refused else "warning", code, why, fix, change=change)
 
 
 def _describe_facts(facts: Facts) -> dict[str, Any]:
@@ -157,6 +164,7 @@ def _describe_facts(facts: Facts) -> dict[str, Any]:
         "engine": list_names(facts.engine),
         "version": facts.release.base,
         "has": facts.release.packages,
+        "cannot_run": driver.list_unrunnable(facts),
         "device": "cuda" if machine.gpus else "cpu",
         "sm": machine.sm,
         "unified": machine.unified,
@@ -189,7 +197,18 @@ def _describe_draft(facts: Facts) -> dict[str, Any]:
 
 def _describe_choices(given: Given, settings: Settings) -> dict[str, Any]:
     values = {name: "auto" if (value := getattr(settings, name)) is None else value for name in SETTING_NAMES}
-    return values | {"flag": frozenset(a.flag for a in given.arguments), "variable": frozenset(given.env)}
+    return values | {"flag": frozenset(_spell_flags(given)), "variable": frozenset(given.env)}
+
+
+def _spell_flags(given: Given) -> Iterator[str]:
+    """Yield each flag, and also `--flag.key=value` for each entry of one that takes JSON."""
+    for argument in given.arguments:
+        yield argument.flag
+        if argument.key:
+            yield f"{argument.flag}.{argument.key.replace('-', '_')}={argument.value}"
+        elif argument.value.startswith("{"):
+            with contextlib.suppress(ValueError, RecursionError):
+                yield from (f"{argument.flag}.{key}={value}" for key, value in json.loads(argument.value).items())
 
 
 class _Template(Struct, frozen=True):

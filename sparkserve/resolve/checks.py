@@ -217,7 +217,9 @@ def _collect_facts(
 def _choose_release(engine: Engine, found: Invocation, options: Options, machine: Machine) -> engines.Choice:
     if (container := found.call.container) and not options.engine_path:
         version = options.engine_version or images.read_tagged_version(container.image or "")
-        return engine, releases.describe_version(engine, version or releases.find_newest(engine))
+        release = releases.describe_version(engine, version or releases.choose_default(engine, machine))
+        is_official = bool(images.read_tagged_version(container.image or ""))  # others may hold other kernels
+        return engine, replace(release, build_known=release.build_known and is_official)
     executable = found.launcher[0]
     options = replace(options, engine=engine.name)
     if "/" in executable and not options.engine_version and not options.engine_path and os.path.exists(executable):  # noqa: PTH110

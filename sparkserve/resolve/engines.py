@@ -19,7 +19,7 @@ def list_choices(options: Options, machine: Machine) -> list[Choice]:
     production = [engine for engine in engines if engine.traits.abilities.production]
     real = production or engines
     if options.image:
-        return [_find_in_image(real, images.check_name(options.image), options.engine_version)]
+        return [_find_in_image(real, images.check_name(options.image), options.engine_version, machine)]
     if options.engine_path:
         return [_find_at_path(engines, options, machine)]
     if options.engine_version:
@@ -30,7 +30,7 @@ def list_choices(options: Options, machine: Machine) -> list[Choice]:
         if found:
             return [(engine, releases.describe_install(engine, install)) for engine, install in found]
     engine = (demo or real)[0]
-    return [(engine, _describe_named(engine, releases.find_newest(engine)))]
+    return [(engine, _describe_named(engine, releases.choose_default(engine, machine)))]
 
 
 def find_first_release(engine: Engine, release: Release, architecture: str) -> str | None:
@@ -41,7 +41,10 @@ def find_first_release(engine: Engine, release: Release, architecture: str) -> s
 
 
 def suits_machine(engine: Engine, install: Install, machine: Machine) -> bool:
-    return engine.traits.abilities.any_device or install.cpu_only != bool(machine.gpus)
+    """Return True if plans may use the install. For a profile, it must run on the machine's usual driver."""
+    if not engine.traits.abilities.any_device and install.cpu_only == bool(machine.gpus):
+        return False
+    return not (machine.driver_assumed and releases.find_shortfall(engine, install, machine))
 
 
 def _describe_named(engine: Engine, version: str) -> Release:
@@ -59,13 +62,13 @@ def _find_version(engine: Engine, version: str, machine: Machine) -> Release:
     return _describe_named(engine, version)
 
 
-def _find_in_image(engines: list[Engine], image: str, version: str | None) -> Choice:
+def _find_in_image(engines: list[Engine], image: str, version: str | None, machine: Machine) -> Choice:
     if tagged := images.read_tagged_version(image):
         engines = [engine for engine in engines if engine.name in image.rpartition("/")[2]]
         if version and parse_version(version) != parse_version(tagged):
             raise InputError(f"{image} holds release {tagged}, not {version}.", "Leave out --engine-version.")
     for engine in sorted(engines, key=lambda engine: engine.name not in image):
-        if release := images.find_release(engine, image, version and version.removeprefix("v")):
+        if release := images.find_release(engine, image, version and version.removeprefix("v"), machine):
             return engine, release
     message = f"The image {image} does not hold the engine that is wanted."
     raise InputError(message, "Give an image of vLLM or SGLang, and an --engine that matches it.", code="no-engine")

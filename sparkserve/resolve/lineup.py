@@ -1,6 +1,5 @@
 """From the MODEL arguments of one command to a plan for each."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -169,7 +168,4 @@ def _choose_default_image(options: Options) -> str:
     engine = (options.engine or next(iter(known), "any engine")).lower()
     if engine not in known:
         raise InputError(f"No image of {engine} is known for this {machine.name}.", "Name one with --image.")
-    image, version = known[engine], options.engine_version
-    if version and images.read_tagged_version(image):
-        return re.sub(r":v[\d.]+", lambda _: f":v{version.removeprefix('v').partition('+')[0]}", image)
-    return image
+    return images.name_default(known[engine], options.engine_version, machine)

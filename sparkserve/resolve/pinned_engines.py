@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from sparkserve.core.engine import Engine
+from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
@@ -16,7 +17,7 @@ from sparkserve.core.planned import Conditions
 from sparkserve.core.release import Install
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find, releases
-from sparkserve.resolve import engines
+from sparkserve.resolve import engines, machines
 from sparkserve.resolve.engines import Choice
 from sparkserve.store import ledger, pins
 from sparkserve.store.pins import EnginePin
@@ -69,6 +70,16 @@ def find_install(engine: Engine, pin: EnginePin, machine: Machine) -> Install | 
 
     same = (each for each in list_installs() if each and name_release(each.version) == pin.release)
     return next((each for each in same if engines.suits_machine(engine, each, machine)), None)
+
+
+def list_pinned_installs() -> list[Install]:
+    """Return the installs that pins hold this machine's plans to."""
+    pinned, known = load_pins(), registry.load_engines()
+    try:
+        machine = machines.describe_machine(Options())
+    except SparkserveError:  # the driver does not answer
+        return []
+    return [found for name in pinned if name in known and (found := find_install(known[name], pinned[name], machine))]
 
 
 def find_pinned_release(facts: Facts, options: Options) -> str | None:

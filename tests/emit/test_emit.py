@@ -142,7 +142,7 @@ def test_whatever_the_engine_will_open_is_mounted(cli, model, tmp_path):
 
 
 def test_podman_gets_a_full_image_name_and_its_own_way_to_the_gpu(cli, model):
-    assert {"podman", "docker.io/vllm/vllm-openai:v0.35.0", "nvidia.com/gpu=all"} <= {
+    assert {"podman", "docker.io/vllm/vllm-openai:v0.34.0", "nvidia.com/gpu=all"} <= {
         *run_line(cli, "podman", model(), *SPARK)
     }
 

@@ -31,7 +31,7 @@ READERS = {
 def programs(tmp_path, monkeypatch):
     for name in ("docker", "podman"):
         consumers.recorder(tmp_path / "bin" / name)
-    consumers.recorder(tmp_path / "home/data/sparkserve/engines/vllm-0.35.0/bin/vllm")
+    consumers.recorder(tmp_path / "home/data/sparkserve/engines/vllm-0.34.0/bin/vllm")
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.defpath}")
     for name in ("HF_TOKEN", "VLLM_API_KEY", "SGLANG_API_KEY"):
         monkeypatch.setenv(name, TOKEN)

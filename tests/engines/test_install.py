@@ -7,9 +7,10 @@ import pytest
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.engines import registry
-from sparkserve.engines.installed import find, flashinfer, images, install, releases
-from sparkserve.hardware import named
+from sparkserve.engines.installed import find, flashinfer, install
+from sparkserve.hardware import detect, named
 from sparkserve.runtime.doctor import toolchain
+from support.binaries import build_library
 from support.engines import environment
 
 VLLM = registry.find_engine("vllm")
@@ -21,12 +22,13 @@ def publish(tmp_path, monkeypatch):
     monkeypatch.setenv("UV_OFFLINE", "1")
     monkeypatch.setenv("UV_FIND_LINKS", str(tmp_path))
 
-    def write_wheel(name, version, *requirements):
+    def write_wheel(name, version, *requirements, library=b""):
         module = name.replace("-", "_")
         info = f"{module}-{version}.dist-info"
         needs = "".join(f"Requires-Dist: {each}\n" for each in requirements)
         with zipfile.ZipFile(tmp_path / f"{module}-{version}-py3-none-any.whl", "w") as wheel:
             wheel.writestr(f"{module}/__init__.py", "def main(): pass\n")
+            wheel.writestr(f"{module}/_C.abi3.so", library)
             wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
             wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
             wheel.writestr(f"{info}/entry_points.txt", f"[console_scripts]\n{name} = {module}:main\n")
@@ -36,7 +38,7 @@ def publish(tmp_path, monkeypatch):
 
 
 def test_only_the_kernels_of_this_gpu_are_installed(publish):
-    publish("vllm", "0.35.0", "flashinfer-python==0.7.6")
+    publish("vllm", "0.34.0", "flashinfer-python==0.7.6")
     publish("flashinfer-python", "0.7.6")
     publish("flashinfer-cubin", "0.7.6")
     publish("flashinfer-jit-cache", "0.7.6+cu130", *(f"{name}==0.7.6+cu130" for name in PROVIDERS))
@@ -87,7 +89,7 @@ def test_a_missing_nvcc_matters_unless_this_gpus_kernels_are_there(tmp_path, pac
 
 
 def test_the_default_falls_back_where_the_newest_does_not_resolve_and_a_named_release_does_not(publish):
-    newest, fallback = install.list_default_versions(VLLM)
+    newest, fallback = install.list_default_versions(VLLM, named.load_machine("h100"))
     publish("vllm", newest, "kernels-that-were-never-published==9")
     publish("vllm", fallback)
     said, machine = [], named.load_machine("h100")
@@ -97,11 +99,11 @@ def test_the_default_falls_back_where_the_newest_does_not_resolve_and_a_named_re
     assert any(f"taking {fallback}" in line for line in said)
 
 
-@pytest.mark.parametrize("name", ["vllm", "sglang"])
-def test_a_driver_for_cuda_12_is_refused_before_anything_is_fetched(name):
+@pytest.mark.parametrize(("name", "version"), [("vllm", None), ("vllm", "0.28.0"), ("sglang", "1.0.1")])
+def test_a_driver_for_cuda_12_is_refused_before_anything_is_fetched(name, version):
     said, machine = [], replace(named.load_machine("h100"), cuda="12.8", driver="570.86")
     with pytest.raises(SparkserveError, match=r"driver 570\.86 runs only CUDA 12\.8") as caught:
-        install.install_engine(registry.find_engine(name), None, machine, said.append)
+        install.install_engine(registry.find_engine(name), version, machine, said.append)
     assert (caught.value.code, said) == ("driver-too-old", [])
 
 
@@ -114,10 +116,22 @@ def test_packages_are_added_to_an_engines_environment(publish, tmp_path):
         install.add_packages(found, ["absent"])
 
 
-def test_the_default_images_hold_the_release_that_a_plan_assumes():
-    defaults = [item for profile in named.load_profiles().values() for item in profile.images.items()]
-    tagged = {(name, version) for name, image in defaults if (version := images.read_tagged_version(image))}
-    assert tagged == {(name, releases.find_newest(registry.find_engine(name))) for name in ("vllm", "sglang")}
+def test_a_default_whose_fresh_install_cannot_run_is_not_kept(publish):
+    machine = named.load_machine("dgx-spark")
+    newest, fallback = install.list_default_versions(VLLM, machine)
+    publish("vllm", newest, library=build_library(ptx=(9, 2)))
+    publish("vllm", fallback, library=build_library(ptx=(9, 0)))
+    install.install_engine(VLLM, None, machine, [].append)
+    assert [each.name for each in find.locate_own_folder().iterdir() if each.is_dir()] == [f"vllm-{fallback}"]
+
+
+@pytest.mark.parametrize(("ptx", "code", "codes"), [((9, 0), 0, []), ((9, 2), 1, ["driver-too-old"])])
+def test_an_upgrade_to_a_release_with_no_table_goes_by_its_binaries(publish, cli, monkeypatch, ptx, code, codes):
+    machine = replace(named.load_machine("dgx-spark"), detected=True)
+    monkeypatch.setattr(detect, "detect_machine", lambda: machine)
+    publish("vllm", "0.99.0", library=build_library(ptx=ptx))
+    result = cli("engine", "upgrade", "vllm==0.99.0", "--yes", "--json")
+    assert (result.code, result.codes) == (code, codes)
 
 
 def test_what_uv_built_is_known_as_sparkserves_own_and_can_be_removed(publish, cli):

@@ -2,12 +2,14 @@
 
 import subprocess
 import warnings
+from dataclasses import replace
 
 import pytest
 import uv
 
 from sparkserve.engines import registry
 from sparkserve.engines.installed import install
+from sparkserve.hardware import named
 
 pytestmark = pytest.mark.full
 
@@ -26,9 +28,11 @@ def find_fault(requirement, processor):
 
 @pytest.mark.parametrize("processor", ["x86_64", "aarch64"])
 @pytest.mark.parametrize("name", ["vllm", "sglang", "transformers"])
-def test_the_default_install_resolves(name, processor):
+@pytest.mark.parametrize("cuda", ["13.0", "13.2"])
+def test_the_default_install_resolves(name, processor, cuda):
+    machine = replace(named.load_machine("dgx-spark"), cuda=cuda)
     engine, fault = registry.find_engine(name), None
-    for version in install.list_default_versions(engine):
+    for version in install.list_default_versions(engine, machine):
         if fault:
             warnings.warn(f"On {processor}, {name} falls back to {version}: {fault}", stacklevel=1)
         if not (fault := find_fault(f"{engine.requirement}=={version}", processor)):

@@ -43,7 +43,7 @@ def spark(monkeypatch, tmp_path):
 
 
 def environment(folder, cuda, *packages):
-    engines.environment(folder, version="0.32.0", packages=packages)
+    engines.environment(folder, version=f"0.32.0+cu{cuda.replace('.', '')}", packages=packages)
     disk.write(next(folder.glob("lib/*/site-packages")) / "torch/version.py", f"cuda: Optional[str] = '{cuda}'\n")
     return folder
 
@@ -96,7 +96,7 @@ def test_a_pool_sized_by_hand_on_a_busy_gpu_teaches_nothing(cli, spark, model, t
 
 
 def test_a_shortfall_within_the_error_keeps_the_context(spark, model):
-    options = Options(free_memory=36 * GIB, engine_version="0.25.1")
+    options = Options(free_memory=36 * GIB, engine_version="0.25.1+cu129")
     planned = plans.plan_model(str(model("dense-8b")), options)
     first = planned.plan
     assert first.effective.context < first.facts.checkpoint.shape.context

@@ -24,7 +24,7 @@ from support.commands import run
 from support.repos import REPO, publish
 from support.stock import install_own
 
-OLD, NEW = "0.25.1", "0.35.0"
+OLD, NEW = "0.25.1", "0.34.0"  # the newest that the H100's driver runs
 LOCK = Path("sparkserve.lock")
 FIRST_RELEASE = Path(__file__).parents[1] / "store/written-by-0.1.0"
 
@@ -35,7 +35,7 @@ def gpu(monkeypatch):
     machine, built = replace(named.load_machine("h100"), detected=True), []
     monkeypatch.setattr(detect, "detect_machine", lambda: machine)
 
-    def install_release(engine, version, *_):
+    def install_release(engine, version, *_, whole):
         built.append(version)
         return find.find_at(engine, install_own(version, engine.name), find.OWN)
 
@@ -144,9 +144,10 @@ def test_with_no_gpu_upgrade_fetches_nothing_and_takes_a_cpu_build_that_is_here(
     install_own(f"{OLD}+cpu")
     LOCK.write_text(f'version = 2\n[engines.vllm]\nrelease = "{OLD}"\n')
     assert cli("engine", "upgrade", "--json").codes == ["no-gpu"]
-    install_own(f"{NEW}+cpu")
-    assert cli("engine", "upgrade", "--json").json["engine_version"] == NEW
-    assert pins.load_engines(LOCK) == {"vllm": pins.EnginePin(NEW, previous=OLD)}
+    newest = releases.find_newest(registry.find_engine("vllm"))
+    install_own(f"{newest}+cpu")
+    assert cli("engine", "upgrade", "--json").json["engine_version"] == newest
+    assert pins.load_engines(LOCK) == {"vllm": pins.EnginePin(newest, previous=OLD)}
 
 
 def test_upgrade_keeps_the_pin_if_an_entry_would_break(locked, cli, planned, model):

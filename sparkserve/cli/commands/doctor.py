@@ -7,6 +7,7 @@ from sparkserve.cli.views.doctor import show_host_checks, show_server_check
 from sparkserve.config import entries
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.options import Options
+from sparkserve.resolve import pinned_engines
 from sparkserve.runtime import doctor
 
 
@@ -36,7 +37,8 @@ def command(url: str | None, **values: Any) -> int:
 def _examine_machine(chosen: Options) -> list[doctor.HostCheck]:
     """A broken config is one more finding, and does not keep the machine from being checked."""
     try:
-        listed, broken = [entries.resolve_model(name, {})[1] for name in entries.list_names()], []
+        listed = [entries.resolve_model(name, {})[1] for name in entries.list_names()]
+        pinned, broken = pinned_engines.list_pinned_installs(), []
     except SparkserveError as error:
-        listed, broken = [], [doctor.HostCheck("config", (error.finding(level="warning"),))]
-    return [*broken, *doctor.examine_machine(chosen.engine, chosen.engine_path, listed)]
+        listed, pinned, broken = [], [], [doctor.HostCheck("config", (error.finding(level="warning"),))]
+    return [*broken, *doctor.examine_machine(chosen.engine, chosen.engine_path, listed, pinned)]

@@ -11,6 +11,7 @@ from sparkserve.core.events import report_steps
 from sparkserve.core.finding import Finding
 from sparkserve.core.release import Install
 from sparkserve.engines import registry
+from sparkserve.engines.installed import releases
 from sparkserve.hardware import detect
 from sparkserve.pinning import engine_upgrade
 from sparkserve.resolve import pinned_engines
@@ -40,16 +41,17 @@ def list_engines() -> None:
 @click.argument("requirement", metavar=_REQUIREMENT)
 @parameters.as_json
 def install_engine(requirement: str) -> None:
-    """Build an environment for an engine. By default it gets the newest release that sparkserve has a table for.
+    """Build an environment for an engine. By default it gets the newest known release that runs on this driver.
 
     Plans stay on the engine that they had. To move them, use `engine upgrade`.
     """
     name, version = _split_requirement(requirement)
-    engine = registry.find_engine(name)
+    engine, machine = registry.find_engine(name), detect.detect_machine()
     with report_steps(TerminalReporter()) as say:
-        built = pinned_engines.install_beside(engine, version, detect.detect_machine(), say)
+        built = pinned_engines.install_beside(engine, version, machine, say)
     line = f"{engine.title} {built.version} is installed: {built.executable}"
-    output.print_result(_encode_install(built), [line], pinned_engines.explain_unused(engine, built))
+    unrunnable = releases.check_driver(engine, releases.describe_build(engine, built), machine, "warning")
+    output.print_result(_encode_install(built), [line], [*unrunnable, *pinned_engines.explain_unused(engine, built)])
 
 
 @command.command("upgrade")
@@ -62,8 +64,8 @@ def install_engine(requirement: str) -> None:
 def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **values: Any) -> int:
     """Install a release beside the pinned one, show what it changes in each entry's plan, and move the pin.
 
-    By default it is the newest that sparkserve knows. The pin stays if an entry would no longer fit, and a worse
-    verdict or context needs a yes.
+    By default it is the newest known release that runs on this driver. The pin stays if an entry would no longer fit,
+    and a worse verdict or context needs a yes.
     """
     name, version = _split_requirement(requirement)
     if undo and version:
@@ -74,7 +76,7 @@ def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **value
         output.print_result({"engine": engine.name, "engine_version": None, "models": [], "path": str(path)}, [line])
         return 0
     with report_steps(TerminalReporter()) as say:
-        upgrade = engine_upgrade.prepare_upgrade(name, version, values, say, undo=undo)
+        upgrade = engine_upgrade.prepare_upgrade(name, version, values, say, undo=undo, force=force)
     fields, label = upgrade_view.encode_upgrade(upgrade), f"{upgrade.engine.title} {upgrade.new}"
     if upgrade.new == upgrade.old:
         output.print_result(fields | {"path": None}, [f"Plans have {label} already."])

@@ -14,6 +14,7 @@ from msgspec import Struct
 from sparkserve import disk
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.machine import Machine
 from sparkserve.core.release import Install, Release, label_build
 from sparkserve.core.traits import ImageNames
 from sparkserve.engines import registry
@@ -105,7 +106,16 @@ def pull(image: str) -> None:
     _run_tool("pull", qualify_name(image) if choose_tool() == "podman" else image, seconds=None)
 
 
-def find_release(engine: Engine, image: str, version: str | None) -> Release | None:
+def name_default(image: str, version: str | None, machine: Machine) -> str:
+    """Return a profile's image, tagged with `version` if it is the engine's own, or else with the default release."""
+    if image == _strip_tag(image) and (engine := find_maker(image)):
+        image += f":v{releases.choose_image_default(engine, machine)}"
+    if version and read_tagged_version(image):
+        return re.sub(r":v[\d.]+", lambda _: f":v{version.removeprefix('v').partition('+')[0]}", image)
+    return image
+
+
+def find_release(engine: Engine, image: str, version: str | None, machine: Machine) -> Release | None:
     """Going by the tag, else by the image's contents, else by `version`. None if the engine is not in it."""
     packages: dict[str, str] = {}
     if tagged := read_tagged_version(image):
@@ -117,11 +127,14 @@ def find_release(engine: Engine, image: str, version: str | None) -> Release | N
         contents = disk.cache_result("images", key, _Contents, lambda: _probe_image(engine, digest, version))
         if not contents.release:
             return None
-        found, packages, how = contents.release, contents.packages, f"a look inside {image}"
+        # Only its source was read, and its kernels need not be the wheel's.
+        found, packages, how = replace(contents.release, build_known=False), contents.packages, f"a look inside {image}"
     elif version:
-        found, how = releases.describe_version(engine, version), f"--engine-version, for {image}"
+        found = replace(releases.describe_version(engine, version), build_known=False)
+        how = f"--engine-version, for {image}"
     else:
-        found = replace(releases.describe_version(engine, releases.find_newest(engine)), exact=False, assumed=True)
+        found = releases.describe_version(engine, releases.choose_default(engine, machine))
+        found = replace(found, exact=False, assumed=True, build_known=False)
         how = "a guess, since the image is not here"
     # The paths are the container's, where the engine is on PATH.
     install = Install(engine.name, found.version, Path(engine.name), Path("python3"), Path(os.devnull), packages, how)

@@ -1,6 +1,7 @@
 """Builds an engine's environment with uv. It takes its final name only once it is whole."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve import disk
+from sparkserve.core.build import Shortfall
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.machine import Machine
@@ -21,12 +23,15 @@ Say = Callable[[str], None]
 
 PYTHON = "3.12"
 _CUDA_BUILDS = ((13, 0), (12, 9), (12, 8), (12, 6))  # of torch
-# From these releases on, the wheels on PyPI link CUDA 13's runtime, whichever torch is beside them.
-_FIRST_FOR_CUDA_13 = {"vllm": "0.20.0", "sglang": "0.5.11"}
 
 
 class _UvFailed(Exception):
     pass
+
+
+class _CannotRun(Exception):
+    def __init__(self, shortfall: Shortfall) -> None:
+        self.shortfall = shortfall
 
 
 def choose_torch_build(machine: Machine) -> str | None:
@@ -38,9 +43,9 @@ def choose_torch_build(machine: Machine) -> str | None:
     return None if major == 13 else f"cu{major}{minor}"
 
 
-def list_default_versions(engine: Engine) -> list[str]:
-    """The newest release that has a table, and then the one to take if the index lacks what that depends on."""
-    return [releases.find_newest(engine), *releases.list_versions(engine)[-2:-1]]
+def list_default_versions(engine: Engine, machine: Machine) -> list[str]:
+    """Return the newest release that runs on the machine, and then the one to take if that cannot be had."""
+    return list(itertools.islice(releases.list_runnable(engine, machine), 2)) or [releases.find_newest(engine)]
 
 
 def check_version(engine: Engine, version: str) -> str:
@@ -51,13 +56,26 @@ def check_version(engine: Engine, version: str) -> str:
 
 
 def install_engine(engine: Engine, version: str | None, machine: Machine, say: Say) -> Install:
-    version, *fallbacks = [check_version(engine, version)] if version else list_default_versions(engine)
+    """Install a release. A named one may have kernels that the driver cannot run; the default one may not."""
+    versions = [check_version(engine, version)] if version else list_default_versions(engine, machine)
+    return _install_first(engine, versions, machine, say, whole=not version)
+
+
+def _install_first(engine: Engine, versions: list[str], machine: Machine, say: Say, *, whole: bool) -> Install:
+    version, *fallbacks = versions
     try:
-        return _install_release(engine, version, machine, say)
+        return _install_release(engine, version, machine, say, whole=whole)
+    except _CannotRun as error:
+        message = error.shortfall.explain(f"{engine.title} {version}", machine)
+        if fallbacks:
+            say(f"{message} So taking {fallbacks[0]}")
+            return _install_first(engine, fallbacks, machine, say, whole=whole)
+        runnable = next((each for each in releases.list_runnable(engine, machine) if each != version), None)
+        raise SparkserveError(message, error.shortfall.advise(engine.name, runnable), code="driver-too-old") from None
     except (_UvFailed, OSError) as error:
         if fallbacks and "No solution found" in str(error):
             say(f"the index lacks what {engine.title} {version} needs, so taking {fallbacks[0]}")
-            return install_engine(engine, fallbacks[0], machine, say)
+            return _install_first(engine, fallbacks, machine, say, whole=whole)
         older = [each for each in releases.list_versions(engine) if parse_version(each) < parse_version(version)]
         other = f", or take an older release: sparkserve engine install {engine.name}=={older[-1]}" if older else "."
         message = f"Could not install {engine.title} {version}; nothing of it was kept.\n{error}"
@@ -91,29 +109,23 @@ def build_uv_environment() -> dict[str, str]:
     return env | dict(os.environ)
 
 
-def _install_release(engine: Engine, version: str, machine: Machine, say: Say) -> Install:
+def _install_release(engine: Engine, version: str, machine: Machine, say: Say, *, whole: bool) -> Install:
+    def require_driver(shortfall: Shortfall | None) -> None:
+        if shortfall and (whole or shortfall.is_total):
+            raise _CannotRun(shortfall)
+
     target = find.locate_own_folder() / f"{engine.name}-{version}"
     with disk.hold_lock(target, lambda: say("waiting for another install of the same release")):
         if existing := find.find_at(engine, target, find.OWN):
             return existing
-        _require_driver(engine, version, machine)
+        require_driver(releases.describe_version(engine, version).build.find_shortfall(machine))
         with _stage_folder(target) as folder:
-            _Build(engine, machine, folder, say).run(version)
+            # The index may serve another build than the one in our table, or a release that has none.
+            fresh = _Build(engine, machine, folder, say).run(version)
+            require_driver(releases.find_shortfall(engine, fresh, machine))
     built = find.find_at(engine, target, find.OWN)
     assert built
     return built
-
-
-def _require_driver(engine: Engine, version: str, machine: Machine) -> None:
-    first = _FIRST_FOR_CUDA_13.get(engine.name)
-    is_old = machine.gpus and machine.cuda and parse_version(machine.cuda) < (13,)
-    if is_old and first and parse_version(version) >= parse_version(first):
-        raise SparkserveError(
-            f"{engine.title} {version} is built for CUDA 13; driver {machine.driver} runs only CUDA {machine.cuda}.",
-            f"Upgrade the driver to 580 or later. Or install a release before {first}, "
-            "or give --engine-path or --image a build for CUDA 12.",
-            code="driver-too-old",
-        )
 
 
 @contextlib.contextmanager
@@ -136,7 +148,7 @@ class _Build:
     folder: Path
     say: Say
 
-    def run(self, version: str) -> None:
+    def run(self, version: str) -> Install:
         self.say("making the environment")
         try:
             # uv's own Python has the headers that Triton needs, and DGX OS's has not.
@@ -149,6 +161,7 @@ class _Build:
         self._add_engine(f"{self.engine.requirement}=={version}", torch)
         if (kernels := self._describe().packages.get("flashinfer-python")) and self.machine.gpus:
             self._add_kernels(kernels, f"{flashinfer.INDEX}/{torch or 'cu130'}")
+        return self._describe()
 
     def _describe(self) -> Install:
         if not (built := find.find_at(self.engine, self.folder)):

@@ -1,17 +1,21 @@
 """Gives an engine release its table: read from the installed source, shipped, or the nearest shipped one."""
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.catalog import profiles
+from sparkserve.core.build import Build, Shortfall
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError
+from sparkserve.core.finding import Finding, Level
+from sparkserve.core.machine import Machine
 from sparkserve.core.release import Install, Release, is_source_build, parse_version
 from sparkserve.core.table import Table
 from sparkserve.engines import registry
+from sparkserve.engines.installed import binaries
 
 _FEWEST_FLAGS = 0.5  # of the nearest table's; fewer means that the source has a shape that we cannot read
 
@@ -25,6 +29,43 @@ def find_newest(engine: Engine) -> str:
     if not (versions := list_versions(engine)):
         raise InputError(f"No release of {engine.title} is known.", "Install it, or give --engine-version.")
     return versions[-1]
+
+
+def list_runnable(engine: Engine, machine: Machine) -> Iterator[str]:
+    """Yield the releases with a table whose every kernel runs on the machine's GPU and driver, the newest first."""
+    versions = reversed(list_versions(engine))
+    return (each for each in versions if not load_table(engine, each).build.find_shortfall(machine))
+
+
+def choose_default(engine: Engine, machine: Machine) -> str:
+    """Return the newest release that runs on the machine. If none does, the newest, whose plans say what is lacking."""
+    return next(list_runnable(engine, machine), None) or find_newest(engine)
+
+
+def choose_image_default(engine: Engine, machine: Machine) -> str:
+    """Return the newest release built with a CUDA that the driver has, which NVIDIA's container runtime may demand."""
+    runnable, driver = list_runnable(engine, machine), machine.cuda_version
+    admitted = (each for each in runnable if not driver or load_table(engine, each).build.cuda <= driver)
+    return next(admitted, None) or choose_default(engine, machine)
+
+
+def describe_build(engine: Engine, install: Install) -> Release:
+    """Return an install's release with what its libraries hold, or if none can be seen, with what its wheel does."""
+    release, scanned = describe_version(engine, install.version), binaries.scan_package(install.package)
+    return release if scanned == Build() else replace(release, build=scanned, build_known=True)
+
+
+def find_shortfall(engine: Engine, install: Install, machine: Machine) -> Shortfall | None:
+    """Return what the machine's driver is known not to run of an install."""
+    release = describe_build(engine, install)
+    return release.build.find_shortfall(machine) if release.build_known else None
+
+
+def check_driver(engine: Engine, release: Release, machine: Machine, level: Level) -> Iterator[Finding]:
+    """Yield a finding, with the release to take instead, if the driver cannot run all of a release's kernels."""
+    if release.build_known and (shortfall := release.build.find_shortfall(machine)):
+        fix = shortfall.advise(engine.name, next(list_runnable(engine, machine), None))
+        yield Finding(level, "driver-too-old", shortfall.explain(f"{engine.title} {release.version}", machine), fix)
 
 
 def load_table(engine: Engine, version: str) -> Table:
@@ -42,7 +83,10 @@ def describe_version(engine: Engine, version: str) -> Release:
         base = parse_version(versions[-1])
     nearest = next((each for each in reversed(versions) if parse_version(each) <= base), versions[0])
     exact = parse_version(nearest) == base and not is_source_build(version)
-    return Release(version, base, load_table(engine, nearest), exact, engine.usual_packages)
+    table = load_table(engine, nearest)
+    # A later release needs at least the driver that an earlier one does, unless it was built for another CUDA.
+    build = table.build if parse_version(nearest) <= base and "+cu" not in version else Build()
+    return Release(version, base, table, exact, engine.usual_packages, build=build, build_known=version == nearest)
 
 
 def load_newest_table(engine: Engine) -> Table:
@@ -52,6 +96,8 @@ def load_newest_table(engine: Engine) -> Table:
 
 def describe_install(engine: Engine, install: Install) -> Release:
     release = describe_source(engine, install.version, install.package)
+    built = describe_build(engine, install)
+    release = replace(release, build=built.build, build_known=built.build_known)
     return replace(release, packages=list_libraries(install.packages), install=install)
 
 

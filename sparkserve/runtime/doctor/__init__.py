@@ -24,13 +24,15 @@ class HostCheck:
     findings: tuple[Finding, ...]
 
 
-def examine_machine(engine: str | None, engine_path: Path | None, entries: Sequence[Options] = ()) -> list[HostCheck]:
+def examine_machine(
+    engine: str | None, engine_path: Path | None, entries: Sequence[Options] = (), pinned: Sequence[Install] = ()
+) -> list[HostCheck]:
     """The engines and images that `entries` name count too, unless one path is asked for."""
     try:
         machine, broken = detect.detect_machine(), []
     except SparkserveError as error:
         machine, broken = detect.detect_host(), [HostCheck("driver", (error.finding(),))]
-    installs, entries = _find_installs(engine, engine_path), () if engine_path else entries
+    installs, entries = _find_installs(engine, engine_path, pinned), () if engine_path else entries
     faults: list[Finding] = []
     for path in dict.fromkeys(entry.engine_path for entry in entries if entry.engine_path):
         try:
@@ -42,10 +44,14 @@ def examine_machine(engine: str | None, engine_path: Path | None, entries: Seque
     return [*broken, *_check_machine(machine, list({each.executable: each for each in installs}.values()), faults)]
 
 
-def _find_installs(name: str | None, path: Path | None) -> list[Install]:
-    """The preferred one of each engine. Their flags are not read, which takes seconds for an unknown release."""
+def _find_installs(name: str | None, path: Path | None, pinned: Sequence[Install] = ()) -> list[Install]:
+    """Return each engine's pinned install, or else its preferred one. Their flags are not read, which takes seconds."""
     engines = [registry.find_engine(name)] if name else registry.load_engines().values()
-    found = (find.find_at(each, path) if path else next(find.list_installs(each), None) for each in engines)
+    pins = {install.engine: install for install in pinned}
+    found = (
+        find.find_at(each, path) if path else pins.get(each.name) or next(find.list_installs(each), None)
+        for each in engines
+    )
     installs = [install for install in found if install]
     if path and not installs:
         fix = "See what is found with: sparkserve engine list"
@@ -63,6 +69,8 @@ def _check_machine(machine: Machine, installs: list[Install], faults: list[Findi
         label, env = f"{install.engine} {install.version}", build_environment(install, {})
         if any(name.startswith(f"{label}: ") for name in checks):
             label += f" at {install.executable}"
+        if machine.gpus and not install.cpu_only:  # a start needs only some of them, which its plan has judged
+            checks[f"{label}: kernels"] = toolchain.check_kernels(machine, install)
         checks |= {f"{label}: {name}": check for name, check in _list_engine_checks(machine, install, env)}
     checks |= {
         "cache folders": host.check_folders(os.environ, [install.engine for install in installs], bool(machine.gpus)),

@@ -11,10 +11,10 @@ from pathlib import Path
 from sparkserve.core.finding import Finding, Level
 from sparkserve.core.machine import Machine
 from sparkserve.core.release import Install, Version, parse_version
-from sparkserve.engines.installed import flashinfer
+from sparkserve.engines import registry
+from sparkserve.engines.installed import flashinfer, releases
 from sparkserve.hardware import named
 
-_FIRST_DRIVER = {12: 525, 13: 580}
 _HEADERS = "import sys, sysconfig; print(sysconfig.get_path('include')); print('%d.%d' % sys.version_info[:2])"
 
 
@@ -23,15 +23,19 @@ def check_presence(installs: list[Install]) -> Iterator[Finding]:
         yield Finding("warning", "no-engine", "No engine is installed.", "Run: sparkserve up MODEL --yes")
 
 
+def check_kernels(machine: Machine, install: Install) -> Iterator[Finding]:
+    engine = registry.find_engine(install.engine)
+    yield from releases.check_driver(engine, releases.describe_build(engine, install), machine, "error")
+
+
 def check_cuda_build(machine: Machine, install: Install) -> Iterator[Finding]:
     if not (build := _read_torch_cuda(install)):
         return
     built, major = f"{install.engine} {install.version} is built for CUDA {build}", parse_version(build)[0]
-    # Within one major version, a build runs on an older driver.
+    # Within one major version, torch's native code runs on an older driver.
     if machine.cuda and parse_version(machine.cuda)[0] < major:
-        wanted = f"{_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else f"one for CUDA {major}"
         message = f"{built}, and driver {machine.driver} runs only CUDA {machine.cuda}."
-        fix = f"Upgrade the driver to {wanted}, or install a build of the engine for CUDA {machine.cuda}."
+        fix = f"Install a driver for which nvidia-smi shows CUDA {build} or later, or a build for CUDA {machine.cuda}."
         yield Finding("error", "driver-too-old", message, fix)
     least = (named.find_chip(machine.sm) or named.Chip()).first_cuda
     if parse_version(build) < parse_version(least):
