@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -75,3 +76,21 @@ def test_check_finds_nothing_new_and_keeps_the_middleware(cli, model, monkeypatc
     keyed, plain = (cli("check", name, *WHERE, "--json") for name in ("keyed", "plain"))
     assert (keyed.code, keyed.codes) == (0, plain.codes)
     assert middleware.NAME in keyed.out
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_import_leaves_the_middleware_to_up(cli, model, target):
+    cli("emit", target, model(), *WHERE, "--env", "PYTHONPATH=/mine", "-o", "keyed")
+    result = cli("import", "keyed")
+    (entry,) = tomllib.loads(Path("sparkserve.toml").read_text())["models"].values()
+    assert entry["env"]["PYTHONPATH"] == "/mine"
+    assert "middleware" not in f"{entry}{result.out}{result.err}".replace(str(Path.cwd()), "")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_import_does_not_open_a_server_that_had_a_key(cli, model, target):
+    cli("emit", target, model(), *WHERE, "--host", "0.0.0.0", "-o", "keyed")
+    cli("import", "keyed")
+    (entry,) = tomllib.loads(Path("sparkserve.toml").read_text())["models"].values()
+    assert "host" not in entry
+    assert "PYTHONPATH" not in entry["env"]

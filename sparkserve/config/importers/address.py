@@ -10,6 +10,7 @@ from sparkserve.config.importers.source import Source
 from sparkserve.core import secrets
 from sparkserve.core.command import DEFAULT_PORT, LOOPBACK
 from sparkserve.core.settings import Given
+from sparkserve.engines import middleware
 from sparkserve.engines.cmdline.unknowns import is_known
 
 _OWN_MACHINE = re.compile(r"127(\.\d+){3}|localhost|::1")
@@ -73,6 +74,8 @@ def describe_closing(host: str, reason: str) -> str:
 
 def has_key(launch: Launch) -> bool:
     """Return True if the server may ask for an API key, even one whose value is not known or not set here."""
+    if any(each.value == middleware.NAME for each in launch.typed):
+        return True
     flags = (each for each in (*launch.typed, *launch.filed) if secrets.is_secret_flag(each))
     variables = [*launch.call.env, *(each.text for each in launch.call.remarks if each.kind == "unset")]
     return any(re.search("api.?key", each.flag) for each in flags) or any(map(_KEY_VARIABLE.fullmatch, variables))

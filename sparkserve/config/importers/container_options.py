@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sparkserve.core.machine import VISIBLE
+from sparkserve.engines import middleware
 from sparkserve.engines.cmdline.invocation import Call, is_volume_name
 
 _RUNTIME_VISIBLE = "NVIDIA_VISIBLE_DEVICES"
@@ -54,5 +55,5 @@ def list_losses(call: Call, model: str, args: Sequence[str]) -> Iterator[str]:
     for inside, outside in container.mounts.items():
         is_carried = not is_volume_name(outside) and any(outside.strip(".") in word for word in (model, *args))
         is_own_cache = outside.startswith(("~/.cache", f"{Path.home()}/.cache", "sparkserve-cache-"))
-        if not (is_carried or is_own_cache or "models--" in inside):
+        if not (is_carried or is_own_cache or "models--" in inside or middleware.is_folder(inside)):
             yield f"the mount of {outside} at {inside}"

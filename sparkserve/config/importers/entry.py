@@ -14,7 +14,7 @@ from sparkserve.core.command import LOOPBACK
 from sparkserve.core.errors import InputError
 from sparkserve.core.settings import Argument, Given
 from sparkserve.core.table import Table
-from sparkserve.engines import registry
+from sparkserve.engines import middleware, registry
 from sparkserve.engines.cmdline.invocation import Invocation, Reading
 from sparkserve.engines.cmdline.remarks import Remarks
 from sparkserve.engines.cmdline.unknowns import is_known, is_unset
@@ -45,6 +45,7 @@ def build_entry(source: Source, reading: Reading) -> ImportedEntry:
     flags = engine.traits.flags
     # The entry must stand without the engine's config file, so what that holds becomes flags.
     typed = [a for a in launch.typed if a.flag != flags.config_file or not launch.filed]
+    typed = [a for a in typed if a.value != middleware.NAME]  # `up` adds it wherever there is a key
     filed = [a for a in launch.filed if all(a.flag != other.flag for other in typed)]
     given = engine.read([word for argument in (*typed, *filed) for word in argument.words], {}, table)
     model = _find_model(launch, given)
@@ -154,7 +155,7 @@ def _locate_paths_in_json(value: str, launch: Launch) -> str:
 def _carry_variables(entry: ImportedEntry, launch: Launch) -> Iterator[tuple[str, str]]:
     env, lost = container_options.carry_gpus(launch.call)
     entry.lost += lost
-    for name, value in env.items():
+    for name, value in middleware.remove_from_variables(env).items():
         if secrets.is_secret_variable(name) or secrets.holds_secret(value, launch.reading.secrets):
             entry.lost.append(f"the variable {name}, which is a secret")
         elif is_unset(value):

@@ -1,6 +1,7 @@
 """Where an engine finds the middleware that checks its API key."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from sparkserve import disk
@@ -29,5 +30,10 @@ def is_folder(path: str) -> bool:
     return path.endswith(f"/sparkserve/{_FOLDER}")
 
 
-def remove_from_path(search_path: str) -> str:
-    return os.pathsep.join(folder for folder in search_path.split(os.pathsep) if not is_folder(folder))
+def remove_from_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables without the middleware's folder, which sparkserve puts first on PYTHONPATH."""
+    first, _, rest = env.get(PATH_VARIABLE, "").partition(os.pathsep)
+    if not is_folder(first):
+        return dict(env)
+    others = {name: value for name, value in env.items() if name != PATH_VARIABLE}
+    return others | {PATH_VARIABLE: rest} if rest else others
