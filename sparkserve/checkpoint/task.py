@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+import msgspec
+
 from sparkserve.checkpoint import files
 from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.task import Task
@@ -44,6 +46,7 @@ def assign_task(checkpoint: Checkpoint, task: Task) -> Checkpoint:
         task=task,
         is_encoder=_is_encoder(checkpoint),
         pooling=_read_pooling(checkpoint),
+        modules=_list_modules(checkpoint),
         shape=replace(shape, context=context),
     )
 
@@ -57,6 +60,14 @@ def _read_pooling(checkpoint: Checkpoint) -> str | None:
         if is_on is True and key.startswith("pooling_mode_")
     )
     return str(config.get("pooling_mode") or "+".join(switches)) or None
+
+
+def _list_modules(checkpoint: Checkpoint) -> tuple[str, ...]:
+    text = files.read_text(checkpoint.snapshot, "modules.json") or "[]"
+    try:
+        return tuple(str(module.get("type")) for module in msgspec.json.decode(text, type=list[dict[str, object]]))
+    except (msgspec.DecodeError, RecursionError):
+        raise files.explain_damage(checkpoint.snapshot, "modules.json", "is not a JSON list of objects") from None
 
 
 def _list_limits(checkpoint: Checkpoint) -> Iterator[object]:

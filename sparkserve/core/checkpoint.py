@@ -178,6 +178,7 @@ class Checkpoint:
     task: Task
     is_encoder: bool = field(default=False, kw_only=True)  # it caches nothing
     pooling: str | None = field(default=None, kw_only=True)  # how an embedder makes one vector: mean, cls, lasttoken
+    modules: tuple[str, ...] = field(default=(), kw_only=True)  # the classes in sentence-transformers' modules.json
     shape: Shape
     weights: Weights
     quantization: Quantization
@@ -216,6 +217,12 @@ class Checkpoint:
         if not self.weights.mtp:
             return None
         return "dspark" if self.shape.dspark_tokens else "mtp"
+
+    @property
+    def lacks_vision(self) -> bool:
+        """Whether the engine would build a vision tower for which the files hold no weights."""
+        is_promised = bool(self.shape.vision_work) and not self.architecture.endswith("CausalLM")
+        return is_promised and bool(self.tensors) and not self.weights.vision
 
     @property
     def layer_kinds(self) -> tuple[str, ...]:

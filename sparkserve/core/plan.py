@@ -35,6 +35,7 @@ class Facts:
     draft: Checkpoint | None = None
     library_model_types: tuple[str, ...] = field(default=(), repr=False)  # those that transformers has configs for
     first_release: str | None = None  # a later release that has the architecture, if this one lacks it
+    is_too_old: bool = False  # the table of this release, or of a later one, lacks the architecture
     overhead_correction: int = 0  # what earlier starts on this machine took beyond the estimate
     gpu_is_known: bool = True
     adapters: tuple[Adapter, ...] = ()

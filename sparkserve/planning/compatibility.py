@@ -78,7 +78,7 @@ def _check_model(facts: Facts, settings: Settings) -> Iterator[Finding]:
     if facts.first_release and not facts.release.guessed:
         move = f"sparkserve engine upgrade {facts.engine.name}=={facts.first_release}"
         fix = f"{facts.engine.title} {facts.first_release} has it: {move}"
-        yield Finding(level, "engine-too-old", f"{what}.", fix)
+        yield Finding("error" if facts.is_too_old else level, "engine-too-old", f"{what}.", fix)
     else:
         message = f"{what}, so the plan assumes a plain transformer that its generic backend can run."
         yield Finding("warning", "unknown-architecture", message, "If it does not start, try a newer release.")
@@ -89,7 +89,8 @@ def _check_context(facts: Facts, given: Given, settings: Settings) -> Iterator[F
     if (settings.context or 0) <= shape.longest_context:
         return
     message = f"A context of {settings.context:,} tokens is beyond the model's own {shape.longest_context:,}."
-    if settings.config_overrides or facts.engine.traits.variables.longer_context in given.env:
+    is_stretched = any(word in str(settings.config_overrides) for word in ("rope", "position", "length", "_len"))
+    if is_stretched or facts.engine.traits.variables.longer_context in given.env:
         yield Finding("warning", "context-too-long", message, "Make sure that RoPE scaling covers it.")
     else:
         fix = f"Use {shape.longest_context}, or add the RoPE scaling from the model's card as a config override."

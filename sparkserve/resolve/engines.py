@@ -40,6 +40,14 @@ def find_first_release(engine: Engine, release: Release, architecture: str) -> s
     return next((v for v in later if architecture in releases.load_table(engine, v).architectures), None)
 
 
+def is_too_old(engine: Engine, release: Release, architecture: str) -> bool:
+    """Return True if the oldest table that is not older than the release lacks the architecture."""
+    if architecture in release.table.architectures:
+        return False
+    version = next((each for each in releases.list_versions(engine) if parse_version(each) >= release.base), None)
+    return version is not None and architecture not in releases.load_table(engine, version).architectures
+
+
 def suits_machine(engine: Engine, install: Install, machine: Machine) -> bool:
     """Return True if plans may use the install. For a profile, it must run on the machine's usual driver."""
     if not engine.traits.abilities.any_device and install.cpu_only == bool(machine.gpus):

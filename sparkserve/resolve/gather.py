@@ -28,6 +28,7 @@ def collect_facts(checkpoint: Checkpoint, machine: Machine, choice: engines.Choi
         rulebook=rulebook,
         library_model_types=releases.list_library_model_types(release) if checkpoint.own_code else (),
         first_release=engines.find_first_release(engine, release, checkpoint.architecture),
+        is_too_old=engines.is_too_old(engine, release, checkpoint.architecture),
         runnable_release=next(releases.list_runnable(engine, machine), None) if shortfall else None,
         gpu_is_known=not machine.gpus or named.find_chip(machine.sm) is not None,
     )

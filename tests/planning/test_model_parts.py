@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from sparkserve.engines import registry
+from sparkserve.engines.installed import releases
 from support import checkpoints
 
 GIB = 2**30
@@ -13,7 +15,7 @@ TINY = checkpoints.MODELS["tiny"][0]
 @pytest.fixture
 def plan(cli):
     def run(folder, *words, on="h100", engine="vllm"):
-        release = ["--engine", engine, "--engine-version", {"vllm": "0.35.0", "sglang": "0.5.23"}[engine]]
+        release = ["--engine", engine, "--engine-version", {"vllm": "0.34.0", "sglang": "0.5.23"}[engine]]
         return cli("plan", folder, "--hardware", on, *release, "--json", *words)
 
     return run
@@ -129,3 +131,26 @@ def test_the_index_need_not_list_a_drafts_own_file(cli, tmp_path):
 def test_an_own_draft_with_less_context_is_left_out(plan, tmp_path):
     folder = write_with_draft_file(tmp_path / "m", max_position_embeddings=1024)
     assert "--speculative-config" not in plan(folder).flags
+
+
+@pytest.mark.parametrize("has_tower", [True, False])
+def test_a_vision_tower_that_the_files_lack_is_left_out(plan, tmp_path, has_tower):
+    tower = {"vision_tower.blocks.0.attn.qkv.weight": ("BF16", [192, 64])} if has_tower else {}
+    config = {"architectures": ["LlavaForConditionalGeneration"], "vision_config": {"depth": 2, "hidden_size": 64}}
+    folder = checkpoints.write(tmp_path / "m", tensors=checkpoints.tensors_of(TINY) | tower, **config)
+    assert ("--language-model-only" in plan(folder).flags) != has_tower
+    assert ("no-vision" in plan(folder, engine="sglang").codes) != has_tower
+
+
+@pytest.mark.parametrize(("version", "code"), [("0.10.0", 3), ("0.22.0", 3), ("0.30.0", 0)])
+def test_a_release_with_no_table_is_refused_what_a_later_table_lacks(cli, tmp_path, version, code):
+    old, new = (releases.load_table(registry.find_engine("vllm"), each).architectures for each in ("0.25.1", "0.32.0"))
+    architecture = min(name for name in {*new} - {*old} if name.endswith("ForCausalLM"))
+    folder = checkpoints.write(tmp_path / "m", architectures=[architecture])
+    result = cli("plan", folder, "--hardware", "h100", "--engine", "vllm", "--engine-version", version, "--json")
+    assert (result.code, "engine-too-old" in result.codes) == (code, True)
+
+
+@pytest.mark.parametrize(("override", "code"), [({"rope_parameters": {"factor": 2}}, 0), ({"use_cache": True}, 3)])
+def test_only_an_override_that_stretches_it_allows_a_longer_context(plan, model, override, code):
+    assert plan(model(), "--context", "4096", "--", "--hf-overrides", json.dumps(override)).code == code

@@ -7,7 +7,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from support import checkpoints
 
-VLLM = ("--hardware", "dgx-spark", "--engine", "vllm", "--engine-version", "0.35.0", "--json")
+VLLM = ("--hardware", "dgx-spark", "--engine", "vllm", "--engine-version", "0.34.0", "--json")
 SGLANG = ("--hardware", "dgx-spark", "--engine", "sglang", "--engine-version", "1.0.1", "--json")
 BERT = {"model_type": "bert", "max_position_embeddings": 512}
 QWEN = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
@@ -165,6 +165,25 @@ def test_sglang_is_refused_where_it_would_pool_another_way(cli, write, config, p
 def test_a_pooling_that_no_engine_has_is_refused(cli, write, pooling):
     folder = write(files={"modules.json": [], "1_Pooling/config.json": pooling}, **QWEN)
     assert [cli("plan", folder, *engine).codes for engine in (VLLM, SGLANG)] == [["wrong-pooling"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("module", "pooling", "refused"),
+    [
+        ("models.Pooling", "lasttoken", []),
+        ("models.Dense", "lasttoken", ["1.0.1"]),
+        ("base.modules.dense.Dense", "lasttoken", ["0.25.1", "1.0.1"]),
+        ("sentence_transformer.modules.pooling.Pooling", "mean", ["0.25.1", "1.0.1"]),
+    ],
+)
+def test_a_release_that_would_pass_over_a_module_is_refused(cli, write, module, pooling, refused):
+    modules = [{"type": f"sentence_transformers.{module}"}]
+    folder = write(files={"modules.json": modules, "1_Pooling/config.json": {"pooling_mode": pooling}}, **QWEN)
+    engines = {"0.25.1": VLLM, "0.32.0": VLLM, "1.0.1": SGLANG}
+    codes = {
+        version: cli("plan", folder, *words, "--engine-version", version).codes for version, words in engines.items()
+    }
+    assert [version for version in codes if "wrong-pooling" in codes[version]] == refused
 
 
 def test_an_encoder_must_still_fit_and_can_share(cli, write, model):
