@@ -7,6 +7,7 @@ from dataclasses import replace
 from sparkserve.core.command import Command, Site
 from sparkserve.core.engine import list_key_variables
 from sparkserve.core.plan import Plan
+from sparkserve.core.planned import PlannedModel
 from sparkserve.emit.job import Variable
 from sparkserve.placement import keys
 
@@ -34,10 +35,11 @@ def require(command: Command, name: str | None) -> Command:
     return replace(command, secret_env={**command.secret_env, name: ""}) if name else command
 
 
-def add_key(command: Command, plan: Plan, site: Site, exported: str | None) -> Command:
+def add_key(command: Command, model: PlannedModel, site: Site, exported: str | None) -> Command:
     """Return an engine's command with the model's own key or the exported one guarding its routes."""
+    plan, image = model.plan, model.options.image
     if exported and not site.rank and keys.takes_key(plan):
         command = require(command, exported)
         if not keys.takes_middleware(plan) and exported not in list_key_variables(plan.facts.engine):
             command = replace(command, argv=(*command.argv, plan.flags.api_key, Variable(f"${{{exported}}}")))
-    return keys.close_routes(plan, site, command) if exported or has_own_key(plan) else command
+    return keys.close_routes(plan, site, command, image) if exported or has_own_key(plan) else command

@@ -39,13 +39,13 @@ def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool, e
         command = key_variables.require(up_command.build_up_command(planned, site, tool), exported)
         argv, env = command.argv, environment.list_shell_variables(plan) | dict(command.env)
     elif options.image:
-        command = key_variables.add_key(containers.build_engine_command(plan, site), plan, site, exported)
+        command = key_variables.add_key(containers.build_engine_command(plan, site), planned, site, exported)
         container = containers.build_container(command, plan, site, options.image, f"sparkserve-{slug}")
         container = replace(container, passed=(*container.passed, *link))
         argv, env, stop_argv = containers.build_run_argv(container, tool), {}, (tool, "stop", container.name)
     else:
         command = plan.facts.engine.command(sites.drop_host_and_port(plan), site)
-        command = key_variables.add_key(command, plan, site, exported)
+        command = key_variables.add_key(command, planned, site, exported)
         argv, env, path = (
             command.argv,
             environment.list_shell_variables(plan) | dict(command.env),

@@ -10,6 +10,7 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.engines import middleware
+from sparkserve.engines.installed import images
 
 KEY_VARIABLE = "SPARKSERVE_API_KEY"
 
@@ -22,10 +23,10 @@ def takes_middleware(plan: Plan) -> bool:
     return bool(plan.facts.engine.traits.keys.middleware_flag) and not _find_bypass(plan)
 
 
-def close_routes(plan: Plan, site: Site, command: Command, search_path: str = "") -> Command:
+def close_routes(plan: Plan, site: Site, command: Command, image: str | None, path: str = "") -> Command:
     """Return the command of a server that has a key, with the middleware if the engine takes one.
 
-    The middleware is written to disk. `search_path` is the PYTHONPATH that the engine would inherit.
+    The middleware is written to disk. `path` is the PYTHONPATH that the engine would inherit outside an image.
     """
     if not takes_middleware(plan):
         return command
@@ -40,7 +41,8 @@ def close_routes(plan: Plan, site: Site, command: Command, search_path: str = ""
     if site.rank:  # it serves no API
         return replace(command, env=env, secret_env=secret_env)
     middleware.install()
-    folders = (str(middleware.locate_folder()), env.get(middleware.PATH_VARIABLE, search_path))
+    inherited = images.read_variable(image, middleware.PATH_VARIABLE) if image else path
+    folders = (str(middleware.locate_folder()), env.get(middleware.PATH_VARIABLE, inherited))
     env[middleware.PATH_VARIABLE] = os.pathsep.join(filter(None, folders))
     # The last middleware is the first to see a request.
     return replace(

@@ -87,8 +87,7 @@ def prepare_launch(model: PlannedModel) -> Launch:
     command = containers.build_engine_command(plan, site) if options.image else plan.facts.engine.command(plan, site)
     command, key, files = api_key.pass_key(plan, command, servers.locate_key_file(name))
     if key:
-        inherited = "" if options.image else os.environ.get(middleware.PATH_VARIABLE, "")
-        command = keys.close_routes(plan, site, command, inherited)
+        command = keys.close_routes(plan, site, command, options.image, os.environ.get(middleware.PATH_VARIABLE, ""))
     prepared = Launch(name, plan, site, command, floor_bytes=choose_floor(plan, options), key=key, private_files=files)
     return wrap_in_container(prepared, options.image) if options.image else prepared
 

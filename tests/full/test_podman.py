@@ -114,7 +114,9 @@ def test_up_serves_a_cached_repo_and_down_removes_the_container(tmp_path, monkey
     assert result.code == 0, result.err
     assert awkward.TOKEN not in result.out + result.err
     report = json.loads(inside("print(open('/report').read())").stdout)
-    assert report["env"]["VLLM_API_KEY"] == awkward.TOKEN
+    assert report["env"]["SPARKSERVE_API_KEY"] == awkward.TOKEN  # a build of unknown age may record its own variable
+    assert inside("import sparkserve_key").returncode == 0
+    assert report["env"]["PYTHONPATH"].endswith("/middleware:/engine")
     config = f"{report['argv'][2]}/config.json"
     assert "LlamaForCausalLM" in inside("import sys; print(open(sys.argv[1]).read())", config).stdout
     assert "Read-only file system" in inside("import sys; open(sys.argv[1], 'a')", config).stderr
@@ -143,7 +145,7 @@ def test_awkward_text_reaches_the_engine_in_a_real_container(tmp_path, monkeypat
     launch, port = awkward.NO_MACROS, free_port()
     model, words = launch.words(tmp_path)
     assert run("emit", target, model, "--image", IMAGE, "--port", port, "-o", "out", *words).code == 0
-    for name in ("HF_TOKEN", "VLLM_API_KEY"):
+    for name in ("HF_TOKEN", "SPARKSERVE_API_KEY"):
         monkeypatch.setenv(name, awkward.TOKEN)
     argv = ["./out"] if target == "podman" else consumers.llama_swap(Path("out").read_text(), port=port)[0]
     with subprocess.Popen(argv) as server:

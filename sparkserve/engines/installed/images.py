@@ -102,6 +102,15 @@ def find_digest(image: str) -> str | None:
         return None
 
 
+def read_variable(image: str, name: str) -> str | None:
+    """Return the value that an image on this machine gives a variable."""
+    each_on_a_line = "{{range .Config.Env}}{{println .}}{{end}}"
+    with contextlib.suppress(SparkserveError):
+        listed = _run_tool("image", "inspect", "--format", each_on_a_line, image, seconds=30)
+        return dict(line.partition("=")[::2] for line in os.fsdecode(listed).splitlines()).get(name)
+    return None
+
+
 def pull(image: str) -> None:
     _run_tool("pull", qualify_name(image) if choose_tool() == "podman" else image, seconds=None)
 

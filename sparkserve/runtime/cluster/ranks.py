@@ -35,7 +35,7 @@ def _build_job(first: Launch, job: KeeperJob, rank: int, cluster: Sequence[Node]
     plan, site = first.plan, nodes.place_rank(first.site, rank)
     command = plan.facts.engine.command(sites.drop_host_and_port(plan), site)
     command = nodes.move_command(command, cluster[0], cluster[rank])
-    command = keys.close_routes(plan, site, command) if first.key else command
+    command = keys.close_routes(plan, site, command, first.image) if first.key else command
     own: KeeperJob = {**job, "ending_file": None, "silence": SILENCE_SECONDS}
     if not first.image:
         env = {**environment.list_shell_variables(plan), **command.env, **command.secret_env}
