@@ -31,12 +31,15 @@ def plan_trial(model: PlannedModel, parsing: Parsing) -> PlannedModel | None:
 
 
 def is_better(after: Parsing, before: Parsing) -> bool:
-    """Return True if fewer replies were refused, or held calls or thinking as text."""
+    """Return True if something was parsed, and fewer replies were refused or held calls or thinking as text."""
 
     def count_faults(parsing: Parsing) -> int:
         return sum(bool(each.raw_call or each.refusal) for each in parsing.tool_replies) + bool(parsing.leak)
 
-    return count_faults(after) < count_faults(before)
+    # A wrong parser may swallow a call, so silence is no proof.
+    has_calls = any(each.calls for each in after.tool_replies)
+    is_proven = has_calls or (after.thinking == "separate" and before.thinking == "leaks")
+    return is_proven and count_faults(after) < count_faults(before)
 
 
 def plan_return(model: PlannedModel, trial: PlannedModel) -> PlannedModel:

@@ -24,9 +24,9 @@ def words(child_engine, tmp_path):
 
 @pytest.fixture
 def up(cli, words, monkeypatch):
-    def start(*more, says=None, cure="--tool-call-parser qwen3"):
+    def start(*more, says=None, then=CALL, cure="--tool-call-parser qwen3"):
         monkeypatch.setenv("CHILD_TOOLS", json.dumps([says or {"content": XML}] * 2))
-        monkeypatch.setenv("CHILD_PARSED", json.dumps([CALL] * 2))
+        monkeypatch.setenv("CHILD_PARSED", json.dumps([then] * 2))
         monkeypatch.setenv("CHILD_CURE", cure)
         return cli("up", *words, "-d", "--port", free_port(), *more)
 
@@ -70,6 +70,11 @@ def test_a_parser_that_does_no_better_is_tried_only_once(up, cli, children):
     cli("down")
     assert up(cure="never").code == 0
     assert list_parsers(children) == ["hermes", "qwen3_coder", "hermes", "hermes"]
+
+
+def test_a_parser_that_swallows_the_call_is_not_kept(up, children):
+    up(then={"content": ""})
+    assert list_parsers(children) == ["hermes", "qwen3_coder", "hermes"]
 
 
 def test_a_parser_that_stops_the_engine_does_not_fail_the_start(cli, words, children, monkeypatch, tmp_path):
