@@ -77,7 +77,8 @@ def _check_model(facts: Facts, settings: Settings) -> Iterator[Finding]:
     what = f"{facts.engine_label} does not list the architecture {checkpoint.architecture or '(none is named)'}"
     if facts.first_release and not facts.release.guessed:
         move = f"sparkserve engine upgrade {facts.engine.name}=={facts.first_release}"
-        fix = f"{facts.engine.title} {facts.first_release} has it: {move}"
+        alone = f"For this model alone, give --engine-version {facts.first_release}."
+        fix = f"{facts.engine.title} {facts.first_release} has it: `{move}`. {alone}"
         yield Finding("error" if facts.is_too_old else level, "engine-too-old", f"{what}.", fix)
     else:
         message = f"{what}, so the plan assumes a plain transformer that its generic backend can run."
