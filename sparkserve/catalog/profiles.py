@@ -10,6 +10,7 @@ import msgspec
 from sparkserve import disk
 from sparkserve.catalog import documents, folders
 from sparkserve.catalog.plugins import PluginWarning
+from sparkserve.core import placeholders
 from sparkserve.core.chat import WireFormat
 from sparkserve.core.errors import InputError
 from sparkserve.core.rules import DraftTarget, KnownDraft, Rename, Rule, Rulebook
@@ -50,7 +51,7 @@ def load_by_name(kind: str) -> dict[str, dict[str, Any]]:
 
 
 def load_rulebook() -> Rulebook:
-    return _cache_shipped(["rules", "families", "formats", "drafts"], Rulebook, _read_rulebook)
+    return _cache_shipped(["rules", "families", "failures", "formats", "drafts"], Rulebook, _read_rulebook)
 
 
 def _cache_shipped(kinds: list[str], result_type: type[T], read_all: Callable[[], T]) -> T:
@@ -66,7 +67,7 @@ def _read_rulebook() -> Rulebook:
     renames: list[Rename] = []
     targets: list[DraftTarget] = []
     defaults: dict[str, dict[str, Any]] = {}
-    files = [*load("families", "rules"), *load("rules")]
+    files = [*load("families", "rules"), *load("rules"), *_load_foreseen_failures()]
     files.sort(key=lambda file: file[0].is_relative_to(folders.locate_users("profiles")))
     for _, document in files:
         for entry in document.get("rule", []):
@@ -76,6 +77,28 @@ def _read_rulebook() -> Rulebook:
         targets[:0] = [DraftTarget(model, (KnownDraft(repo),)) for model, repo in document.get("drafts", {}).items()]
         defaults |= document.get("config_defaults", {})
     return Rulebook(tuple(rules), tuple(renames), (*targets, *_read_draft_targets()), defaults, tuple(_read_formats()))
+
+
+def _load_foreseen_failures() -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yield each file of failure signatures as a file of rules, with a rule for each `foresee` entry."""
+    for path, document in load("failures"):
+        failures = document.get("failure", [])
+        rules = {"rule": [_make_rule(failure, case) for failure in failures for case in failure.get("foresee", [])]}
+        if not path.is_relative_to(folders.locate_shipped("profiles")):
+            documents.validate(rules, documents.load_schema("rules"), path)
+        yield path, rules
+
+
+def _make_rule(failure: dict[str, Any], case: dict[str, Any]) -> dict[str, Any]:
+    """Return the rule that reports a failure before the start, in its signature's words."""
+    why, fix = (placeholders.fill_values(failure[key], case.get("values", {}).get) for key in ("why", "fix"))
+    return {key: case[key] for key in ("unless", "set", "env") if key in case} | {
+        "when": ({"engine": failure["engine"]} if "engine" in failure else {}) | case["when"],
+        "refuse" if case.get("certain", True) else "warn": failure["code"],
+        "why": f"{why} {case.get('why', '')}".strip(),
+        "fix": case.get("fix", fix),
+        "source": case.get("source", failure["source"]),
+    }
 
 
 def _read_draft_targets() -> Iterator[DraftTarget]:

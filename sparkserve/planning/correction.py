@@ -32,7 +32,8 @@ def review_command(facts: Facts, given: Given) -> Review:
         better = _respell_flags(facts, current.given, doubtful=False)
         if better == current.given:
             changes = {key: value for finding in reversed(current.findings) for key, value in finding.change.items()}
-            better = _reread_arguments(facts, facts.engine.rewrite(better, changes, facts.release.table), better.env)
+            env = {**better.env, **{name: value for finding in current.findings for name, value in finding.env.items()}}
+            better = _reread_arguments(facts, facts.engine.rewrite(better, changes, facts.release.table), env)
         if better == current.given:
             break
         current = _judge_command(facts, better)

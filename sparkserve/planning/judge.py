@@ -26,7 +26,7 @@ def judge_settings(facts: Facts, given: Given, settings: Settings, env: Mapping[
     memory = replace(memory, error_bytes=error)
     findings = [
         *impossible,
-        *rules.list_findings(facts, holding),
+        *rules.list_findings(facts, holding, env),
         *(fault.finding for fault in flag_checks.find_faults(facts, given, unknown="warning" if planned else "error")),
         *compatibility.check_compatibility(facts, given, settings),
         *draft_length.check_draft_length(facts, effective, {**given.env, **env}),

@@ -13,6 +13,7 @@ from msgspec import Struct
 from sparkserve.core import draft_config
 from sparkserve.core.engine import Engine, list_names
 from sparkserve.core.finding import Finding
+from sparkserve.core.placeholders import fill_flags
 from sparkserve.core.plan import Decision, Facts
 from sparkserve.core.release import parse_version
 from sparkserve.core.rules import Rule
@@ -143,19 +144,24 @@ def sum_overhead(rules: list[Rule]) -> int:
     return int(sum(rule.overhead_gib for rule in rules) * GIB)
 
 
-def list_findings(facts: Facts, rules: list[Rule]) -> Iterator[Finding]:
+def list_findings(facts: Facts, rules: list[Rule], env: Mapping[str, str]) -> Iterator[Finding]:
+    """Yield the rules' refusals and warnings, but for those that the variables in `env` already cure."""
+
+    def name_flag(setting: str) -> str:
+        return facts.engine.flag_for(setting, facts.release.table) or setting
+
     for rule in rules:
-        if code := rule.refuse or rule.warn:
+        if (code := rule.refuse or rule.warn) and not (rule.env and rule.env.items() <= env.items()):
             change = choose_settings(facts, rule)
             spelled = " ".join(" ".join(a.words) for a in facts.engine.spell(Settings(**change), facts.release.table))
             # A build with no version number may be newer than the rule knows, so it only gets a warning.
             refused = rule.refuse and not (facts.release.guessed and "version" in rule.when)
-            fix = rule.fix or (f"Use {spelled}." if spelled else "")
-            why = rule.why
+            fix = fill_flags(rule.fix, name_flag) or (f"Use {spelled}." if spelled else "")
+            why = fill_flags(rule.why, name_flag)
             if "cannot_run" in rule.when:
                 why, mend = driver.explain_refusal(facts, why)
                 fix = f"{mend} With this build: {fix}" if fix else mend
-            yield Finding("error" if refused else "warning", code, why, fix, change=change)
+            yield Finding("error" if refused else "warning", code, why, fix, change=change, env=rule.env)
 
 
 def _describe_facts(facts: Facts) -> dict[str, Any]:
@@ -199,7 +205,8 @@ def _describe_draft(facts: Facts) -> dict[str, Any]:
 
 def _describe_choices(given: Given, settings: Settings) -> dict[str, Any]:
     values = {name: "auto" if (value := getattr(settings, name)) is None else value for name in SETTING_NAMES}
-    return values | {"flag": frozenset(_spell_flags(given)), "variable": frozenset(given.env)}
+    variables = frozenset({*given.env, *(f"{name}={value}" for name, value in given.env.items())})
+    return values | {"flag": frozenset(_spell_flags(given)), "variable": variables}
 
 
 def _spell_flags(given: Given) -> Iterator[str]:
@@ -234,6 +241,8 @@ def _matches_all(conditions: Mapping[str, Any], subject: Mapping[str, Any]) -> b
 def _matches(wanted: Any, actual: Any) -> bool:
     if isinstance(wanted, list):
         return any(_matches(each, actual) for each in wanted)
+    if isinstance(actual, frozenset) and len(together := str(wanted).split()) > 1:
+        return all(_matches(each, actual) for each in together)
     if isinstance(actual, frozenset) and str(wanted).endswith("*"):
         return any(_matches(wanted, each) for each in actual)
     if isinstance(actual, frozenset | _Template):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
+from sparkserve.core import placeholders
 from sparkserve.core.command import HIDDEN
 from sparkserve.core.engine import Engine, list_names
 from sparkserve.core.errors import SparkserveError
@@ -99,7 +100,7 @@ def _guess_kind(hit: Hit, guesses: list[Signature], engine: Engine | None, versi
             found = describe_match(guess, message, match)
             guessed = replace(hit, signature=guess, values=found.values)
             clues = _gather_clues(guessed, engine, version)
-            if all(map(clues.look_up, signatures.list_required(guess.why + guess.fix))):
+            if all(map(clues.look_up, placeholders.list_required(guess.why + guess.fix))):
                 return guessed if found.evidence[:40] in hit.evidence else replace(guessed, evidence=found.evidence)
     return hit
 

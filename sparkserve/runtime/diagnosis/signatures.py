@@ -10,11 +10,11 @@ from typing import Any, Literal
 import msgspec
 
 from sparkserve.catalog import documents, folders, profiles
+from sparkserve.core import placeholders
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError
 from sparkserve.engines import registry
 
-_PLACE = re.compile(r"\{(@?)(\w+)(?:\|([^{}]*))?\}")
 _SPACES = re.compile(r"(\\.|\[(?:\\.|[^\]])+\])| +")
 
 
@@ -83,13 +83,5 @@ def compile_pattern(text: str) -> re.Pattern[str]:
 
 def fill_template(template: str, look_up: Callable[[str], str | None], engine: Engine | None) -> str:
     """`{name|otherwise}` is a value from the log, and `{@setting}` the engine's flag for a setting."""
-
-    def fill(place: re.Match[str]) -> str:
-        return registry.name_flag(place[2], engine) if place[1] else look_up(place[2]) or place[3] or ""
-
-    return _PLACE.sub(fill, template).strip()
-
-
-def list_required(template: str) -> list[str]:
-    """The values that have no fallback."""
-    return [place[2] for place in _PLACE.finditer(template) if not place[1] and place[3] is None]
+    flagged = placeholders.fill_flags(template, lambda setting: registry.name_flag(setting, engine))
+    return placeholders.fill_values(flagged, look_up)
