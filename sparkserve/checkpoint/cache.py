@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from sparkserve.checkpoint import files, headers
@@ -11,8 +12,7 @@ from sparkserve.core.checkpoint import File, Snapshot, name_repo
 from sparkserve.core.errors import InputError
 
 
-def locate_root() -> Path:
-    env = os.environ
+def locate_root(env: Mapping[str, str] = os.environ) -> Path:
     home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     path = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return Path(os.path.expanduser(os.path.expandvars(path))).absolute()  # noqa: PTH111 (never raises)

@@ -56,6 +56,8 @@ def fetch(snapshot: Snapshot, advance: Advance = lambda _: None) -> None:
 
     try:
         _require_space(snapshot)
+        snapshot.folder.mkdir(parents=True, exist_ok=True)
+        protect_snapshot(snapshot)
         for batch in ([n for n in names if not files.is_weights(n)], [n for n in names if files.is_weights(n)]):
             _run_in_threads(batch, lambda name, stop: _fetch_file(snapshot, name, _Transfer(count, arrived, stop)))
     except OSError as error:
@@ -63,12 +65,23 @@ def fetch(snapshot: Snapshot, advance: Advance = lambda _: None) -> None:
         raise SparkserveError(f"Cannot write to {cache.locate_root()}: {error.strerror}.", fix, code="disk") from None
 
 
-def record_ref(snapshot: Snapshot, repo: Repo) -> None:
-    """Let other tools find the snapshot offline, unless they already use another."""
-    assert snapshot.commit
-    ref = cache.locate_repo(repo.id) / "refs" / (repo.revision or "main")
-    if not repo.is_at(snapshot.commit) and not ref.exists():
-        with contextlib.suppress(OSError):
+def record_refs(snapshot: Snapshot, repo: Repo) -> None:
+    """Let other tools find a whole snapshot offline, unless they already use another."""
+    protect_snapshot(snapshot)
+    if not repo.is_at(str(snapshot.commit)):
+        _add_ref(snapshot, repo.revision or "main")
+
+
+def protect_snapshot(snapshot: Snapshot) -> None:
+    """Give a snapshot a ref of its own, since `hf cache prune` deletes those that have none."""
+    _add_ref(snapshot, f"sparkserve-{snapshot.commit}")
+
+
+def _add_ref(snapshot: Snapshot, name: str) -> None:
+    """The library takes a ref to a snapshot that is not there for a corrupt cache."""
+    ref = snapshot.folder.parent.parent / "refs" / name
+    with contextlib.suppress(OSError):
+        if snapshot.commit and snapshot.folder.is_dir() and not ref.exists():
             disk.write(ref, snapshot.commit)
 
 

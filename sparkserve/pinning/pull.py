@@ -49,7 +49,7 @@ def fetch_snapshot(snapshot: Resolved, reporter: Reporter) -> int:
         title, total = f"Downloading {snapshot.label}", download.count_bytes_left(snapshot)
         with ledger.record_download(snapshot, missing), report_transfer(reporter, title, total) as advance:
             download.fetch(snapshot, advance)
-        download.record_ref(snapshot, snapshot.asked)
+    download.record_refs(snapshot, snapshot.asked)
     return sum(snapshot.files[name].size for name in missing)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkserve.catalog import profiles
-from sparkserve.checkpoint import adapter, diff, files, read
+from sparkserve.checkpoint import adapter, diff, download, files, read
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.config import entries
 from sparkserve.core.errors import InputError, SparkserveError
@@ -24,7 +24,7 @@ from sparkserve.pinning.selection import Outcome, Role, SelectedModel
 from sparkserve.resolve import drafts, machines, origins, pinned_engines, plans
 from sparkserve.resolve.snapshots import pinned, unpinned
 from sparkserve.resolve.snapshots.pinned import Resolved
-from sparkserve.store import config, pins
+from sparkserve.store import config, ledger, pins
 
 _LOSS = "smaller-plan"
 
@@ -105,6 +105,10 @@ def pin_models(
     updates = {each.name: each.result for each in outcomes if each.result and (each.result.is_safe or force)}
     changes = {pins.make_key(step.repo): step.new.pin for update in updates.values() for step in update.steps}
     after = pins.save(path, changes, move=move) if changes else {}
+    for step in (step for update in updates.values() for step in update.steps):
+        download.protect_snapshot(step.new)
+        if path != pins.locate_lock():
+            ledger.note_asker(pins.make_key(step.repo), pins.locate_lock())
     outcomes = [_mark_as_saved(updates[each.name], after, path) if each.name in updates else each for each in outcomes]
     if len(outcomes) == 1 and outcomes[0].error:
         raise outcomes[0].error

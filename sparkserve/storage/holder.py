@@ -1,34 +1,40 @@
 """Something that refers to snapshots or engines, and how to tell which."""
 
-import contextlib
-import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from sparkserve.checkpoint import cache
+from sparkserve.checkpoint.links import settle_folder
+from sparkserve.core.checkpoint import Snapshot
 from sparkserve.storage.items import Item
+from sparkserve.store.pins import Pin
 
 Place = tuple[Path, str]  # a file, and the name of an entry or a pin in it
 
 
 @dataclass(frozen=True)
 class Holder:
-    kind: Literal["entry", "pin", "remembered", "default", "running", "file"]
+    kind: Literal["entry", "pin", "remembered", "default", "running", "file", "missing"]
     label: str
     place: Place | None = None
     paths: frozenset[Path] = frozenset()  # with no link in them, but for the last part
     releases: frozenset[tuple[str, str]] = frozenset()  # each an engine's name and its release
     text: str = ""  # in which a path or a repo may stand, quoted in any way
     relies_on: frozenset[Place] = frozenset()  # pins
+    pinned: tuple[Snapshot, ...] = ()  # their files may so far be only in another snapshot
+    names: frozenset[str] = frozenset()  # of repos, each with or without a revision
+    folder: Path | None = None  # of a project that is missing
+    holds_all: bool = False  # what it used is not known
 
     def holds(self, item: Item) -> bool:
+        if self.holds_all:
+            return item.kind != "compile cache"
         if any(path.is_relative_to(item.path) for path in self.paths):
             return True
         if item.kind == "snapshot":
-            return _mentions_snapshot(self.text, item.owner, item.version)
+            return any(_mentions_snapshot(text, item.owner, item.version) for text in (self.text, *self.names))
         is_mentioned = re.search(rf"/engines/{re.escape(item.path.name)}(?![\w.+-])", self.text)
         return (item.owner, item.version) in self.releases or bool(is_mentioned)
 
@@ -37,31 +43,10 @@ def locate_place(path: Path, name: str) -> Place:
     return settle_folder(path), name
 
 
-def settle_folder(path: Path) -> Path:
-    """One name for a file that is reached by several. It may itself be a link, and its lock is then beside the link."""
-    return Path(os.path.realpath(path.parent), path.name)
-
-
-def follow_folder(folder: Path) -> Iterator[Path]:
-    """A user's folder may be made of links into the cache."""
-    yield from follow_links(folder)
-    with contextlib.suppress(OSError):
-        for path in (*folder.glob("*"), *folder.glob("*/*")):
-            hops = list(follow_links(path)) if path.is_symlink() else []
-            yield from hops
-            if hops and not any("snapshots" in hop.parts for hop in hops):  # it may lead straight to a blob
-                repos = (hop.parents[1] for hop in hops if hop.parent.name == "blobs")
-                yield from (snapshot for repo in repos for snapshot in repo.glob("snapshots/*"))
-
-
-def follow_links(path: Path) -> Iterator[Path]:
-    """The path, and each that it leads to in turn."""
-    seen = set[Path]()
-    while (path := settle_folder(path)) not in seen:
-        seen.add(path)
-        yield path
-        with contextlib.suppress(OSError):
-            path = path.parent / path.readlink()
+def locate_pinned(key: str, pin: Pin) -> Snapshot:
+    """Return the snapshot that a pin needs, which may not be downloaded yet."""
+    repo = key.partition("@")[0]
+    return Snapshot(cache.locate_snapshot(repo, pin.commit).resolve(), pin.files, repo, pin.commit)
 
 
 def _mentions_snapshot(text: str, repo: str, commit: str) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from sparkserve.checkpoint import cache
+from sparkserve.checkpoint.links import follow_folder, follow_links, follow_text, settle_folder
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import Options
@@ -16,8 +17,9 @@ from sparkserve.engines.installed import find
 from sparkserve.pinning import selection
 from sparkserve.pinning.selection import SelectedModel
 from sparkserve.resolve import pinned_engines
-from sparkserve.storage.holder import Holder, follow_folder, follow_links, locate_place, settle_folder
+from sparkserve.storage.holder import Holder, locate_pinned, locate_place
 from sparkserve.store import config, ledger, pins
+from sparkserve.store.config_search import NAME
 
 
 def list_holders() -> list[Holder]:
@@ -32,10 +34,11 @@ def list_holders() -> list[Holder]:
     return [*in_projects, *_list_remembered_models(), *_list_remembered_engines(locks)]
 
 
-def list_missing() -> list[Path]:
-    """The configs and locks that were seen once, whose whole folder has been moved, deleted or unmounted since."""
-    seen = [*ledger.list_files("config"), *ledger.list_files("lock")]
-    return sorted({path.parent for path in seen if not os.path.lexists(path.parent)})
+def is_asked_elsewhere(key: str) -> bool:
+    """Return True if a remembered pin serves another folder that has no config, and so no entry to keep it."""
+    locks = (Path(lock) for lock in ledger.read(ledger.Askers, key).locks)
+    others = (lock for lock in locks if settle_folder(lock) != settle_folder(pins.locate_lock()))
+    return any(not os.path.lexists(lock.with_name(NAME)) and key not in pins.load(lock) for lock in others)
 
 
 def _list_present(paths: Iterable[Path]) -> list[Path]:
@@ -59,6 +62,7 @@ def _describe_entry(model: SelectedModel, found: config.ConfigFile, label: str) 
     paths |= set(follow_links(options.engine_path)) if options.engine_path else set()
     # Flags can name a repo in ways that only the engine knows, and a broken entry may be repaired.
     text = repr((found.defaults, found.models[model.name]) if model.error else (options.args, options.env))
+    paths |= follow_text(text, [found.path.parent])
     keys = model.keys | {key for key in (*pins.load(lock), *pins.load(remembered)) if repr(key) in text}
     relied = {locate_place(lock if key in pins.load(lock) else remembered, key) for key in keys}
     return Holder(
@@ -69,6 +73,7 @@ def _describe_entry(model: SelectedModel, found: config.ConfigFile, label: str) 
         frozenset(_list_releases(options)),
         text,
         frozenset(relied),
+        tuple(locate_pinned(repo.id, pin) for repo in model.repos.values() if (pin := pins.find(repo))),
     )
 
 
@@ -105,8 +110,8 @@ def _list_locked(locks: Iterable[Path]) -> Iterator[Holder]:
 def _list_remembered_models() -> Iterator[Holder]:
     path = pins.locate_remembered()
     for key in pins.load(path):
-        askers = ledger.read(ledger.Askers, key).locks
-        is_taken_over = askers and all(key in pins.load(Path(lock)) for lock in askers)
+        askers = ledger.read(ledger.Askers, key)
+        is_taken_over = askers.key and all(key in pins.load(Path(lock)) for lock in askers.locks)
         if not is_taken_over:  # by a lock, in every folder where it was used
             yield _describe_pin("remembered", f"the remembered pin of {key}", path, key)
 
@@ -130,6 +135,6 @@ def _list_remembered_engines(locks: list[Path]) -> Iterator[Holder]:
 
 def _describe_pin(kind: Literal["pin", "remembered"], label: str, path: Path, key: str) -> Holder:
     pin = pins.load(path)[key]
-    folder = cache.locate_snapshot(key.partition("@")[0], pin.commit).resolve()
+    needed = locate_pinned(key, pin)
     relied = frozenset({locate_place(path, pin.draft)} if pin.draft else ())
-    return Holder(kind, label, locate_place(path, key), frozenset({folder}), relies_on=relied)
+    return Holder(kind, label, locate_place(path, key), frozenset({needed.folder}), relies_on=relied, pinned=(needed,))

@@ -1,5 +1,7 @@
 """What `rm`, `prune` and `engine rm` would remove, which is shown first, and then removing it."""
 
+import errno
+import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import Any
 
 from sparkserve.checkpoint import cache, reference
 from sparkserve.checkpoint.reference import Repo
+from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError, SparkserveError, closest
 from sparkserve.core.finding import Finding
 from sparkserve.core.units import join_first
@@ -14,16 +17,10 @@ from sparkserve.engines import registry
 from sparkserve.engines.installed import find
 from sparkserve.pinning import selection
 from sparkserve.resolve import pinned_engines
-from sparkserve.storage import engines, in_use, projects, snapshots
+from sparkserve.storage import engines, in_use, missing, projects, snapshots
 from sparkserve.storage.holder import Holder, Place, locate_place
 from sparkserve.storage.items import Item
 from sparkserve.store import config, pins
-
-_DELETERS = {
-    "snapshot": snapshots.delete_snapshot,
-    "engine": engines.delete_engine,
-    "compile cache": engines.delete_compile_cache,
-}
 
 
 @dataclass(frozen=True)
@@ -64,14 +61,15 @@ def plan_model_removal(names: Sequence[str]) -> Removal:
     ids = {repo.id for repo in repos}
     listed = snapshots.list_snapshots(ids | {repo.id for repo in typed})
     listed = [each for each in listed if each.owner in ids or any(_covers(r, each.owner, each.version) for r in typed)]
-    made = _sort_items(listed, [each for each in everyone if each.place not in {*gone, *dropped}])
+    going = [each for each in everyone if each.place in {*gone, *dropped}]
+    made = _sort_items(listed, [each for each in everyone if each not in going])
     folders = (model for model in chosen if model.model.startswith("/"))
     notes = [Finding("note", "own-folder", f"{model.model} is your own folder, and stays.") for model in folders]
     if theirs := [each.item for each in made.kept if each.item.spared and not each.users]:
         message = f"No entry uses {join_first([item.name for item in theirs])} now, but another tool may."
         fix = f"If none does, run: hf cache rm {' '.join(item.version for item in theirs)}"
         notes.append(Finding("note", "not-ours", message, fix))
-    return replace(made, entries=keys, pins=dropped, findings=[*made.findings, *notes])
+    return replace(made, entries=keys, pins=dropped, overruled=going, findings=[*made.findings, *notes])
 
 
 def plan_engine_removal(name: str, release: str | None, *, force: bool) -> Removal:
@@ -79,12 +77,13 @@ def plan_engine_removal(name: str, release: str | None, *, force: bool) -> Remov
     item = _choose_engine(name, release)
     users = [each for each in _list_holders() if each.holds(item)]
     pin = _find_unfollowed_pin(item, users)
-    passed = ("default", "remembered", *(("entry", "pin", "file") if force else ()))
+    passed = ("default", "remembered", *(("entry", "pin", "file", "missing") if force else ()))
     # With no entries, any model that is started here would follow the pin.
     others = [each for each in users if each is not pin]
     if firm := [each for each in (others if config.load().models else users) if each.kind not in passed]:
         is_running = any(each.kind == "running" for each in firm)
         other = "Move them with `sparkserve engine upgrade`, and emit any files again. Or add --force."
+        other = " ".join([other, *(note.fix for note in _explain_missing([Kept(item)], firm))])
         message = f"{item.name} is used by {'; '.join(dict.fromkeys(each.label for each in firm))}."
         raise SparkserveError(message, "Stop what runs it first." if is_running else other, code="in-use")
     notes = [f"{item.name} is used by {label}." for label in dict.fromkeys(each.label for each in others)]
@@ -95,30 +94,57 @@ def plan_engine_removal(name: str, release: str | None, *, force: bool) -> Remov
     return Removal(deletions, engine_pins=unpinned, overruled=users, findings=findings)
 
 
-def remove_entries(removal: Removal) -> None:
-    """Entries go before their pins, and pins before the files, so that nothing is left that lacks what it needs."""
-    for key in removal.entries:
-        config.remove_entry(key)
-    for path in dict.fromkeys(path for path, _ in removal.pins):
-        pins.remove(path, models=[key for other, key in removal.pins if other == path])
+def remove_models(removal: Removal, *, with_files: bool) -> Removal | None:
+    """Remove the entries, then their pins, then the files, so that nothing is left that lacks what it needs.
+
+    On a full disk the files go first, to make room for the new config. Returns what `delete_items` did, if it ran.
+    """
+    try:
+        _remove_entries(removal)
+    except OSError as error:
+        if not with_files or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        done = delete_items(removal)
+        _remove_entries(removal)
+        return done
+    return delete_items(removal) if with_files else None
 
 
 def delete_items(removal: Removal) -> Removal:
-    """Returns what was done. Anything that came into use while the question was open is kept."""
+    """Delete the files, and return what was done. Anything that came into use while the question was open is kept."""
     everyone = [each for each in _list_holders() if each not in removal.overruled]
     late = [Kept(item, users) for item in removal.deletions if (users := _list_users(item, everyone))]
     deletions = [item for item in removal.deletions if all(item is not each.item for each in late)]
     for item in deletions:
+        if item.kind == "snapshot":
+            snapshots.delete_snapshot(item, _list_pinned(everyone))
+        elif item.kind == "engine":
+            engines.delete_engine(item)
+        else:
+            engines.delete_compile_cache(item)
+    for item in deletions:  # only now, since a full disk takes no write
         _forget_remembered(item)
-        _DELETERS[item.kind](item)
     unpinned = () if late else removal.engine_pins
     for path, name in unpinned:
         pins.remove(path, engines=[name])
     return replace(removal, deletions=deletions, kept=[*removal.kept, *late], engine_pins=unpinned)
 
 
+def _remove_entries(removal: Removal) -> None:
+    for key in removal.entries:
+        config.remove_entry(key)
+    for path in dict.fromkeys(path for path, _ in removal.pins):
+        pins.remove(path, models=[key for other, key in removal.pins if other == path])
+
+
 def _list_holders() -> list[Holder]:
-    return [*in_use.list_running(), *projects.list_holders(), *in_use.list_files()]
+    """Projects are read before the missing ones are listed, since that finds out one that was renamed."""
+    present = [*projects.list_holders(), *in_use.list_files()]
+    return [*in_use.list_running(), *present, *missing.list_holders()]
+
+
+def _list_pinned(everyone: Iterable[Holder]) -> list[Snapshot]:
+    return [snapshot for each in everyone for snapshot in each.pinned]
 
 
 def _sort_items(items: Iterable[Item], everyone: Sequence[Holder]) -> Removal:
@@ -128,22 +154,29 @@ def _sort_items(items: Iterable[Item], everyone: Sequence[Holder]) -> Removal:
             kept.append(Kept(item, users))
         else:
             unused.append(item)
-    deletions = snapshots.measure_deletions([item for item in unused if item.kind == "snapshot"])
+    pinned = _list_pinned(everyone)
+    deletions = snapshots.measure_deletions([item for item in unused if item.kind == "snapshot"], pinned)
     deletions += [engines.measure_item(item) for item in unused if item.kind == "engine"]
-    return Removal(deletions, kept, findings=_warn_of_missing_projects() if deletions else [])
+    return Removal(deletions, kept, findings=_explain_missing(kept, everyone))
 
 
 def _list_users(item: Item, everyone: Iterable[Holder]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each.label for each in everyone if each.holds(item)))
 
 
-def _warn_of_missing_projects() -> list[Finding]:
-    if not (missing := projects.list_missing()):
-        return []
-    message = (
-        f"These projects are no longer where they were, so they protect nothing: {join_first([*map(str, missing)])}."
-    )
-    return [Finding("note", "project-gone", message, "If one has moved, first run `sparkserve list` in its folder.")]
+def _explain_missing(kept: Sequence[Kept], everyone: Sequence[Holder]) -> list[Finding]:
+    """Return a note for each missing project that keeps something."""
+    ours = [each.item for each in kept if not each.item.spared]
+    folders = {str(each.folder) for each in everyone if each.folder and any(map(each.holds, ours))}
+    return [
+        Finding(
+            "note",
+            "project-gone",
+            f"The project in {folder} cannot be found, so what it may need is kept.",
+            f"If it is gone for good, run: {shlex.join(['sparkserve', 'prune', '--forget', folder])}",
+        )
+        for folder in sorted(folders)
+    ]
 
 
 def _parse_repo(name: str, found: config.ConfigFile) -> Repo:
@@ -171,11 +204,15 @@ def _covers(typed: Repo, repo: str, commit: str) -> bool:
 def _choose_pins(repos: Collection[Repo], typed: Collection[Repo], others: Sequence[Holder]) -> list[Place]:
     """Those of this project and those remembered, unless an entry or a pin that stays relies on them."""
     keys = set(map(pins.make_key, repos))
+    keys_by_file = {
+        pins.locate_lock(): keys,
+        pins.locate_remembered(): {key for key in keys if not projects.is_asked_elsewhere(key)},
+    }
     named = [
         locate_place(path, key)
-        for path in (pins.locate_lock(), pins.locate_remembered())
+        for path, wanted in keys_by_file.items()
         for key, pin in pins.load(path).items()
-        if key in keys or any(_covers(repo, key.partition("@")[0], pin.commit) for repo in typed)
+        if key in wanted or any(_covers(repo, key.partition("@")[0], pin.commit) for repo in typed)
     ]
     relied = {place for each in others if each.place not in named for place in each.relies_on}
     return [place for place in named if place not in relied]

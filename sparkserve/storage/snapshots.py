@@ -26,20 +26,23 @@ def list_snapshots(repos: Collection[str] | None = None) -> list[Item]:
     return [_describe_snapshot(repo, commit) for repo in repos for commit in cache.list_commits(repo)]
 
 
-def measure_deletions(items: Sequence[Item]) -> list[Item]:
+def measure_deletions(items: Sequence[Item], pinned: Sequence[Snapshot]) -> list[Item]:
     """With what each frees if they are deleted in this order. A shared blob goes with the last that has it."""
     measured, gone = [], set[Path]()
     for item in items:
         ours = _read_claimed(item)
         edits = _list_edits(ours)
         gone |= {item.path / name for name in ours.files} - edits
-        freed = sum(_measure_files(_list_blob_files(blob)) for blob in _list_unshared_blobs(ours, gone))
+        freed = sum(_measure_files(_list_blob_files(blob)) for blob in _list_unshared_blobs(ours, gone, pinned))
         measured.append(replace(item, bytes=freed, shared_bytes=max(item.bytes - freed, 0), edits=tuple(sorted(edits))))
     return measured
 
 
-def delete_snapshot(item: Item) -> None:
-    """At every step the cache is sound, and doing it again finishes the work."""
+def delete_snapshot(item: Item, pinned: Sequence[Snapshot]) -> None:
+    """Delete a snapshot, but for the blobs that `pinned` ones need.
+
+    At every step the cache is sound, and doing it again finishes the work.
+    """
     ours, top = _read_claimed(item), item.path.parent.parent
     links = {item.path / name for name in ours.files} - _list_edits(ours)
     for ref in list(top.glob("refs/**/*")):
@@ -48,9 +51,11 @@ def delete_snapshot(item: Item) -> None:
     # The weights go first, so that what is left never passes for a whole model.
     for link in sorted(links, key=lambda link: (not files.is_weights(link.name), link)):
         link.unlink(missing_ok=True)
-    for blob in _list_unshared_blobs(ours, links):
+    for blob in _list_unshared_blobs(ours, links, pinned):
         with _hold_blob(item, blob):
             _delete_blob(blob)
+    for heir in pinned:
+        _hand_over_blobs(ours, heir)
     for folder in (*_list_folders(item.path), top / "snapshots", *_list_folders(top / "refs"), top / "blobs", top):
         with contextlib.suppress(OSError):  # it goes only if it is empty
             folder.rmdir()
@@ -98,15 +103,28 @@ def _list_edits(ours: Snapshot) -> set[Path]:
     return {ours.folder / name for name in cache.list_entries(ours.folder) if is_changed(name)}
 
 
-def _list_unshared_blobs(ours: Snapshot, gone: Collection[Path]) -> list[Path]:
-    """Those that no link leads to but the `gone` ones, and that no other download is still to link to."""
-    wanted = set[str]()
+def _list_unshared_blobs(ours: Snapshot, gone: Collection[Path], pinned: Sequence[Snapshot]) -> list[Path]:
+    """Return the blobs that no link leads to but the `gone` ones, and that no pin or other download needs."""
+    wanted = {download.locate_blob(each, name).name for each in pinned if each.repo == ours.repo for name in each.files}
     for folder in ours.folder.parent.iterdir():
         links = {folder / name for name in cache.list_entries(folder)}.difference(gone)
         wanted |= {link.readlink().name for link in links if link.is_symlink()}
         other = Snapshot(folder, ledger.read(Download, str(folder)).files, ours.repo, folder.name)
         wanted |= {download.locate_blob(other, name).name for name in other.files if folder / name not in gone}
     return sorted({blob for name in ours.files if (blob := download.locate_blob(ours, name)).name not in wanted})
+
+
+def _hand_over_blobs(ours: Snapshot, heir: Snapshot) -> None:
+    """Make a pin that needs these blobs a download that has begun, so that they go with it if it is never pulled.
+
+    It gets no links yet, since one with all its weights would pass for a whole model.
+    """
+    missing = files.list_missing(heir) if heir.repo == ours.repo else []
+    blobs = {download.locate_blob(ours, name) for name in ours.files}
+    if any(download.locate_blob(heir, name) in blobs for name in missing):
+        with contextlib.suppress(OSError), ledger.record_download(heir, missing):
+            heir.folder.mkdir(exist_ok=True)
+            download.protect_snapshot(heir)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from sparkserve import disk
 from sparkserve.catalog import documents
+from sparkserve.checkpoint import cache
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.store import config_search, formats, ledger
 from sparkserve.store.config_schema import VERSION, build_schema
@@ -127,7 +128,32 @@ def convert_values(values: Mapping[str, Any]) -> dict[str, Any]:
 @functools.lru_cache(maxsize=4)
 def _load_version(path: Path, stamp: object) -> ConfigFile:
     """A command looks up each of its entries in turn, and must not parse the file for each."""
-    ledger.note_files("config", [path])
+    try:
+        found = _parse_file(path)
+    except InputError:
+        ledger.note_files("config", [path], lambda *_: ledger.Seen())
+        raise
+    _note_uses(found)
+    return found
+
+
+def _note_uses(found: ConfigFile) -> None:
+    """Record what the entries refer to. Of flags and variables, which may hold secrets, only what is on disk counts."""
+
+    def describe(path: Path, _: str) -> ledger.Seen:
+        entries = [found.defaults, *found.models.values()]
+        text = repr((found.defaults, found.models))
+        named = [name for e in entries for name in (e.get("model"), e.get("draft"), *e.get("lora", {}).values())]
+        words = set(re.findall(r"[\w./-]+", repr([(e.get("args"), e.get("env")) for e in entries])))
+        names = {*filter(None, named), *words.intersection(cache.list_repos())}
+        releases = {str(entry["engine_version"]) for entry in entries if "engine_version" in entry}
+        paths = ledger.list_led_to(text, path.parent)
+        return ledger.Seen(text="\n".join(sorted(names)), paths=paths, releases=tuple(sorted(releases)))
+
+    ledger.note_files("config", [found.path], describe)
+
+
+def _parse_file(path: Path) -> ConfigFile:
     text = disk.read_text(path)
     try:
         document = documents.parse_text(text, path)
@@ -150,7 +176,7 @@ def _write_changes(before: ConfigFile, after: ConfigFile) -> None:
         message = f"The change to {edited} cannot be written to {path}, which was left as it is."
         raise InputError(message, "Give each model a [models.NAME] table there, and use only UTF-8 text.")
     disk.write(path, disk.encode_like(text, data))
-    ledger.note_files("config", [path])
+    _note_uses(after)
 
 
 def _convert_value(value: Any) -> Any:

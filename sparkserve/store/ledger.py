@@ -4,8 +4,10 @@ Each record is a small file of its own, so that two commands at once cannot lose
 """
 
 import contextlib
+import os
+import re
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -13,18 +15,29 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sparkserve import disk
-from sparkserve.checkpoint import cache
+from sparkserve.checkpoint import cache, links
 from sparkserve.core.checkpoint import File, Snapshot
 from sparkserve.core.errors import InputError
 from sparkserve.store import formats
+from sparkserve.store.config_search import LOCK_NAME
 
 _VERSION = 1
+_LONGEST_TEXT = 2**23
 FileKind = Literal["config", "lock", "emitted"]
 
 
 class Record(Struct, frozen=True):
     key: str = ""  # a path, unless the kind of record says otherwise; empty if the record is missing or damaged
     version: int = _VERSION
+
+
+class Seen(Record, frozen=True):
+    """Of a config, a lock or an emitted file: what it referred to when it was last read, in case it goes missing."""
+
+    text: str | None = None  # a lock's text, or else the repos or commits that it named; None if they are not known
+    paths: tuple[str, ...] = ()  # the snapshots and engines that its paths led to
+    releases: tuple[str, ...] = ()  # of engines
+    stamp: str = ""  # changes with the file, and stays when the file is renamed
 
 
 class Download(Record, frozen=True):
@@ -59,25 +72,68 @@ class CompileCache(Record, frozen=True):
 R = TypeVar("R", bound=Record)
 
 
-def note_files(kind: FileKind, paths: Iterable[Path]) -> None:
-    """Files that may name a snapshot or an engine. A state folder that cannot be written stops no command."""
+def list_led_to(text: str, base: Path) -> tuple[str, ...]:
+    """Return the snapshots and engines that the paths in a text lead to, for a `Seen` record."""
+    found = (re.match(r".*/(snapshots|engines)/[^/]+", str(path)) for path in links.follow_text(text, [base]))
+    return tuple(sorted({match[0] for match in found if match}))
+
+
+def _describe_text(path: Path, text: str) -> Seen:
+    commits = re.findall(r"(?<=/snapshots/)[0-9a-f]{40}", text)
+    return Seen(text=" ".join(sorted(set(commits))), paths=list_led_to(text, path.parent))
+
+
+def note_files(kind: FileKind, paths: Iterable[Path], describe: Callable[[Path, str], Seen] = _describe_text) -> None:
+    """Record files that may name a snapshot or an engine. A state folder that cannot be written stops no command."""
     for path in paths:
-        key = str(path.resolve() if kind == "emitted" else path.absolute())
-        record = _locate_folder(kind) / _name_file(key)
+        file = path.resolve() if kind == "emitted" else path.absolute()
         with contextlib.suppress(OSError, UnicodeError):
-            if not record.exists() and Path(key).is_file():
-                formats.write_state(record, Record(key))
+            if file.is_file():
+                _note_file(kind, file, describe)
+
+
+def _note_file(kind: FileKind, path: Path, describe: Callable[[Path, str], Seen]) -> None:
+    text, status, before = read_start(path), path.stat(), read_seen(kind, path)
+    stamp = disk.digest_key((status.st_ino, status.st_mtime_ns, text))
+    if before.stamp == stamp:
+        return
+    record = replace(describe(path, text), key=str(path), stamp=stamp)
+    formats.write_state(_locate_folder(kind) / _name_file(record.key), record)
+    with contextlib.suppress(InputError):
+        for other in () if before.key else list_seen(kind):
+            if other.stamp == stamp and not os.path.lexists(other.key):  # this is that file, renamed
+                forget_file(kind, other.key)
+                if kind != "emitted":
+                    move_asker(Path(other.key).with_name(LOCK_NAME), path.with_name(LOCK_NAME))
+
+
+def read_start(path: Path) -> str:
+    """Return as much of a file's text as is searched for models and engines."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(_LONGEST_TEXT)
+
+
+def read_seen(kind: FileKind, path: Path) -> Seen:
+    return formats.read_state(_locate_folder(kind) / _name_file(str(path)), Seen, _VERSION)
+
+
+def list_seen(kind: FileKind) -> list[Seen]:
+    """Return the records, also of files that are gone. A damaged one is an error, since its file may be in use."""
+    found = []
+    for path in sorted(_locate_folder(kind).glob("*.json")):
+        if not (record := formats.read_state(path, Seen, _VERSION)).key:
+            fix = "Delete it. Then run `sparkserve list` in each project's folder, and emit your files again."
+            raise InputError(f"{path} is damaged, so sparkserve cannot tell what is in use.", fix, code="bad-ledger")
+        found.append(record)
+    return sorted(found, key=lambda record: record.key)
 
 
 def list_files(kind: FileKind) -> list[Path]:
-    """Those that are gone too. A damaged record is an error, since its file may still refer to something."""
-    found = []
-    for path in sorted(_locate_folder(kind).glob("*.json")):
-        if not (key := formats.read_state(path, Record, _VERSION).key):
-            fix = "Delete it. Then run `sparkserve list` in each project's folder, and emit your files again."
-            raise InputError(f"{path} is damaged, so sparkserve cannot tell what is in use.", fix, code="bad-ledger")
-        found.append(Path(key))
-    return sorted(found)
+    return [Path(record.key) for record in list_seen(kind)]
+
+
+def forget_file(kind: FileKind, key: str) -> None:
+    (_locate_folder(kind) / _name_file(key)).unlink(missing_ok=True)
 
 
 def list_emitted_with(text: str) -> Iterator[Path]:
@@ -110,6 +166,15 @@ def record_download(snapshot: Snapshot, names: Collection[str]) -> Iterator[None
 def note_use(folder: Path, name: str) -> None:
     key = str(folder.resolve())
     write(Use(key, started=read(Use, key).started | {name: time.time()}))
+
+
+def move_asker(old: Path, new: Path | None) -> None:
+    """Record that the project of a lock is now at another, or with None that it is gone."""
+    for record in read_all(Askers):
+        if str(old) in record.locks:
+            locks = {*record.locks, str(new or old)} - {str(old)}
+            with contextlib.suppress(OSError):
+                write(replace(record, locks=tuple(sorted(locks))))
 
 
 def note_asker(pin_name: str, lock: Path) -> None:

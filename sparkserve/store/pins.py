@@ -81,6 +81,14 @@ def load_engines(path: Path) -> dict[str, EnginePin]:
     return _load_document(path).engines
 
 
+def load_last_seen(lock: Path) -> tuple[dict[str, Pin], dict[str, EnginePin]]:
+    """Return a lock's models and engines: if it is missing, as they were when it was last read."""
+    if os.path.lexists(lock):
+        return load(lock), load_engines(lock)
+    document = _parse_document(ledger.read_seen("lock", lock).text or "", lock)
+    return document.pins, document.engines
+
+
 def save(path: Path, changes: dict[str, Pin], *, move: bool) -> dict[str, Pin]:
     """Unless `move` is set, a pin that is already at another commit stays. Returns all the pins."""
     with disk.hold_lock(path.resolve()):
@@ -111,9 +119,14 @@ def _load_document(path: Path) -> _Document:
 def _load_version(path: Path, stamp: object) -> _Document:
     """A command looks up each of its models in turn, and must not parse the file for each."""
     _note_lock(path)
+    return _parse_document(None, path)
+
+
+def _parse_document(copy: str | None, path: Path) -> _Document:
+    """Parse the file, or a copy of its text."""
     fix = "Restore it from version control, or delete it and pin again. It was left as it is."
     try:
-        parsed = documents.parse(path)
+        parsed = documents.parse(path) if copy is None else documents.parse_text(copy, path)
     except InputError as error:
         raise InputError(error.message, fix, code="bad-lock") from None
     formats.require_known(parsed, VERSION, path)
@@ -142,7 +155,7 @@ def _write_changes(path: Path, pins: dict[str, Pin], engines: dict[str, EnginePi
 
 def _note_lock(path: Path) -> None:
     if path.suffix == ".lock":
-        ledger.note_files("lock", [path])
+        ledger.note_files("lock", [path], lambda _, text: ledger.Seen(text=text))
 
 
 def _render_lock(pins: dict[str, Pin], engines: dict[str, EnginePin]) -> str:

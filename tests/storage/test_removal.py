@@ -101,7 +101,8 @@ def check_sound(do, *names):
 def test_prune_deletes_the_old_snapshot_and_only_the_blobs_that_are_its_alone(do, mixed):
     before = survey(cache.locate_root(), mixed.folder, ".")
     alone = {(cached(mixed.old) / "model-00002-of-00002.safetensors").resolve()}
-    links = {*cached(mixed.old).iterdir(), cache.locate_repo(REPO) / "refs/main"}
+    refs = (cache.locate_repo(REPO) / "refs" / name for name in ("main", f"sparkserve-{mixed.old}"))
+    links = {*cached(mixed.old).iterdir(), *refs}
     shown = do("prune")
     assert [(item["name"], item["deleted"]) for item in shown["items"]] == [(label(mixed.old), False)]
     assert survey(cache.locate_root(), mixed.folder, ".") == before

@@ -1,19 +1,30 @@
+from pathlib import Path
+
 import click
 
 from sparkserve.cli import parameters
 from sparkserve.cli.views.removal import confirm_deletions, show_removal
-from sparkserve.storage import removal
+from sparkserve.storage import missing, removal
 
 
 @click.command("prune")
+@click.option(
+    "--forget",
+    multiple=True,
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FOLDER",
+    help="The missing projects in this folder are gone for good: stop keeping what they used.",
+)
 @parameters.yes
 @parameters.as_json
-def command(yes: bool) -> None:
+def command(forget: tuple[Path, ...], yes: bool) -> None:
     """Show the snapshots, engines and compile caches that nothing refers to, and offer to delete them.
 
     It spares what sparkserve did not download, your edits, and what any project, running server, unit or emitted file
     uses. With no terminal it deletes only with --yes.
     """
+    for folder in forget:
+        missing.forget_project(folder)
     planned = removal.plan_prune()
     done = removal.delete_items(planned) if confirm_deletions(planned, yes=yes) else None
     show_removal(planned, done)

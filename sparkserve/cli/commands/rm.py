@@ -21,7 +21,6 @@ def command(names: tuple[str, ...], yes: bool) -> int:
     agreed = confirm_deletions(planned, yes=yes)
     if planned.deletions and not agreed and not planned.entries:  # a repo that stays in the cache keeps its pin
         planned = replace(planned, pins=())
-    removal.remove_entries(planned)
-    done = removal.delete_items(planned) if agreed else None
+    done = removal.remove_models(planned, with_files=agreed)
     show_removal(planned, done)
     return 0 if planned.entries or planned.pins or done else 1
