@@ -1,7 +1,7 @@
 """Judges a command as it was typed, and corrects it."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +9,10 @@ from sparkserve.core.plan import Facts, Plan, Request
 from sparkserve.core.settings import Argument, Given, Settings
 from sparkserve.planning import fit, flag_checks, planner, policy
 from sparkserve.planning.judge import judge_settings
+from sparkserve.planning.unknown_settings import Unknown
 
 _ROUNDS = 4
+_ALL_KNOWN = Unknown()
 # The settings that the planner may choose afresh. Each group is tried in turn, until the command fits.
 _RELEASED = (
     ("memory_fraction", "kv_cache_bytes", "kv_cache_tokens", "state_slots", "state_ratio"),
@@ -26,18 +28,26 @@ class Review:
     corrected: Plan
 
 
-def review_command(facts: Facts, given: Given) -> Review:
-    typed = current = _judge_command(facts, given)
+def review_command(facts: Facts, given: Given, unknown: Unknown = _ALL_KNOWN) -> Review:
+    typed = current = unknown.soften(_judge_command(facts, given))
     for _ in range(_ROUNDS):
         better = _respell_flags(facts, current.given, doubtful=False)
         if better == current.given:
             changes = {key: value for finding in reversed(current.findings) for key, value in finding.change.items()}
             env = {**better.env, **{name: value for finding in current.findings for name, value in finding.env.items()}}
-            better = _reread_arguments(facts, facts.engine.rewrite(better, changes, facts.release.table), env)
+            better = reread_arguments(facts, facts.engine.rewrite(better, changes, facts.release.table), env)
         if better == current.given:
             break
-        current = _judge_command(facts, better)
+        current = unknown.soften(_judge_command(facts, better))
     return Review(typed, current)
+
+
+def choose_sizes(facts: Facts, given: Given, names: Collection[str]) -> dict[str, Any]:
+    """Return the planner's value for each of the named settings that sizes the memory."""
+    if not (sizes := [name for name in _SIZING if name in names]):
+        return {}
+    plan = _plan_afresh(facts, judge_settings(facts, given, given.settings, given.env, planned=False), sizes)
+    return {name: getattr(plan.effective, name) for name in sizes}
 
 
 def _judge_command(facts: Facts, given: Given) -> Plan:
@@ -58,18 +68,21 @@ def _judge_command(facts: Facts, given: Given) -> Plan:
 
 def _resize_memory(facts: Facts, typed: Plan) -> dict[str, Any]:
     """The fewest kinds of memory setting to change so that the command fits."""
-    as_run = replace(typed.effective, **{name: None for name in _SIZING if name != "kv_cache_dtype"})
-    kept = {name: getattr(typed.effective, name) for name in _SIZING}
+    released: list[str] = []
     for names in _RELEASED:
-        kept |= dict.fromkeys(names)
-        given = replace(typed.given, settings=replace(as_run, **kept), misspelt=())
-        draft = None if typed.settings.speculation else "off"
-        request = Request(given=given, draft=draft, gpus=len(facts.machine.gpus))
-        plan = planner.plan_without_advice(facts, request)
+        released += names
+        plan = _plan_afresh(facts, typed, released)
         if policy.fits(plan):
             chosen = {name: getattr(plan.settings, name) for name in _SIZING}
             return {name: value for name, value in chosen.items() if value != getattr(typed.effective, name)}
     return {}
+
+
+def _plan_afresh(facts: Facts, typed: Plan, names: Collection[str]) -> Plan:
+    """Return the plan that keeps all that the command runs with, but for the settings of these names."""
+    given = replace(typed.given, settings=replace(typed.effective, **dict[str, Any].fromkeys(names)), misspelt=())
+    draft = None if typed.settings.speculation else "off"
+    return planner.plan_without_advice(facts, Request(given=given, draft=draft, gpus=len(facts.machine.gpus)))
 
 
 def _respell_flags(facts: Facts, given: Given, *, doubtful: bool) -> Given:
@@ -86,10 +99,10 @@ def _respell_flags(facts: Facts, given: Given, *, doubtful: bool) -> Given:
             arguments[position : position + 1] = new
     if (tuple(arguments), env) == (given.arguments, given.env):
         return given
-    return _reread_arguments(facts, arguments, env)
+    return reread_arguments(facts, arguments, env)
 
 
-def _reread_arguments(facts: Facts, arguments: list[Argument], env: Mapping[str, str]) -> Given:
+def reread_arguments(facts: Facts, arguments: list[Argument], env: Mapping[str, str]) -> Given:
     words = [word for argument in arguments for word in argument.words]
     filed = [word for a in arguments if not a.words for word in Argument.of(a.flag, *a.values).words]
     return facts.engine.read(words, env, facts.release.table, filed)

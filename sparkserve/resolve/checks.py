@@ -9,8 +9,8 @@ from pathlib import Path
 
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import reference
-from sparkserve.config.importers import llama_swap, own_commands, reading
-from sparkserve.config.importers.launch import Launch, name_snapshot, prepare_launch
+from sparkserve.config.importers import own_commands, reading
+from sparkserve.config.importers.launch import Launch, find_version, name_snapshot, prepare_launch
 from sparkserve.config.importers.source import Source
 from sparkserve.core import secrets
 from sparkserve.core.command import Command
@@ -21,14 +21,12 @@ from sparkserve.core.machine import Machine
 from sparkserve.core.options import DECLARATIONS, Options
 from sparkserve.core.plan import VERDICTS, Facts, Plan
 from sparkserve.core.planned import IDLE
-from sparkserve.core.settings import Given, Settings
-from sparkserve.core.table import Table
+from sparkserve.core.settings import Given
 from sparkserve.engines.cmdline import remarks, unknowns
 from sparkserve.engines.cmdline.invocation import Call, Invocation, Reading
 from sparkserve.engines.installed import images, releases
 from sparkserve.placement import sites
-from sparkserve.planning.correction import review_command
-from sparkserve.resolve import drafts, engines, gather, lineup, machines
+from sparkserve.resolve import drafts, engines, gather, lineup, machines, unknown_values
 from sparkserve.resolve.snapshots import unpinned
 
 _PATH = re.compile(r"[./][^\n{]*|[\w/-]+\.(jinja|py|json|pem)")
@@ -129,7 +127,7 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
     engine, release = choice = _choose_release(found.engine, found, options, machine)
     launch = prepare_launch(engine, found.call, release.table, shared)
     model = launch.find_model()
-    given, notes = _read_given(launch, release.table)
+    given, notes = unknown_values.read_given(launch, release.table), []
     damage = list(remarks.list_findings(each for each in launch.call.remarks if each.kind == "damage"))
     is_ray_cluster = _needs_ray_cluster(engine, given, machine) and not found.is_spread and not options.nodes
     try:
@@ -140,7 +138,7 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
         message = f"Each machine has one GPU, so this is judged for a Ray cluster of {given.settings.gpus}."
         notes.append(Finding("warning", "assumed-cluster", message, "Start Ray on each machine first."))
     notes += remarks.list_findings(launch.call.remarks)
-    if not release.install and not options.engine_version and not images.read_tagged_version(launch.image or ""):
+    if not release.install and not options.engine_version and not find_version(found.call.container):
         message = f"The engine's release is not known, so this is judged for {facts.engine_label}."
         notes.append(Finding("note", "assumed-release", message, "Give --engine-version for another."))
     if not machine.gpus and not options.hardware:
@@ -148,7 +146,8 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
         notes.append(Finding("warning", "no-gpu", message, "Name the machine that it is for with --hardware."))
     notes += _check_habits(launch, given, model, facts.checkpoint.snapshot.commit)
     notes += _check_files(launch)
-    result = review_command(facts, given)
+    result, unresolved = unknown_values.review_launch(launch, facts, given)
+    notes += unresolved
     typed = replace(result.typed, findings=sort_findings([*result.typed.findings, *notes]))
     corrected = result.corrected.given
     command = engine.conceal([*map(unknowns.show, found.launcher)], corrected.arguments, corrected.env)
@@ -162,36 +161,10 @@ def _needs_ray_cluster(engine: Engine, given: Given, machine: Machine) -> bool:
 
 def _check_own_command(found: Invocation, options: Options) -> Checked:
     """`up` plans afresh at each start, so its plan is the judgement."""
-    model, values = own_commands.read_options(found)
+    model, values, _ = own_commands.read_options(found)
     where = {name: value for name in DECLARATIONS if (value := getattr(options, name))}
     (planned,) = lineup.plan_models([model], values | where, IDLE)
     return Checked(planned.plan, planned.plan, sites.build_commands([planned])[0])
-
-
-def _read_given(launch: Launch, table: Table) -> tuple[Given, list[Finding]]:
-    """A value that is not known stands as it was typed, unless the judgement would rest on it."""
-    engine, words, notes = launch.engine, list[str](), []
-    for argument in launch.typed:
-        shown = [unknowns.show(word) for word in argument.words]
-        if (
-            all(map(unknowns.is_known, argument.words))
-            or argument.value == llama_swap.PORT
-            or secrets.is_secret_flag(argument)
-        ):
-            words += shown
-            continue
-        alone, flag = engine.read(shown, {}, table), table.flags.get(argument.flag)
-        matters = bool(alone.misspelt or alone.settings != Settings() or (flag and flag.choices))
-        matters = matters or argument.flag == engine.traits.flags.revision
-        outcome = "It was judged without that flag." if matters else "The verdict does not rest on it."
-        message = (
-            f"{' '.join(shown)}, in the command on {launch.call.place}, is not known without running it. {outcome}"
-        )
-        fix = "Export the variable before the check, or write the value out."
-        notes.append(Finding("warning" if matters else "note", "unresolved", message, fix, tight=matters))
-        words += [] if matters else shown
-    env = {name: unknowns.show(value) for name, value in launch.call.env.items() if not unknowns.is_unset(value)}
-    return engine.read(words, env, table, [word for argument in launch.filed for word in argument.words]), notes
 
 
 def _collect_facts(
@@ -216,7 +189,7 @@ def _collect_facts(
 
 def _choose_release(engine: Engine, found: Invocation, options: Options, machine: Machine) -> engines.Choice:
     if (container := found.call.container) and not options.engine_path:
-        version = options.engine_version or images.read_tagged_version(container.image or "")
+        version = options.engine_version or find_version(container)
         release = releases.describe_version(engine, version or releases.choose_default(engine, machine))
         is_official = bool(images.read_tagged_version(container.image or ""))  # others may hold other kernels
         return engine, replace(release, build_known=release.build_known and is_official)

@@ -45,6 +45,8 @@ def imported(cli):
         POD,
         SWAP + "apiKeys: [hush-hush]",
         UNIT + "IPAddressDeny=any",
+        f"[Container]\nImage={IMAGE}\nExec={OPEN}\nPublishPort=8000:8000\nSecret=VLLM_API_KEY,type=env",
+        f"[Container]\nImage={IMAGE}\nExec={OPEN}\nPublishPort=8000:8000\nPodmanArgs=-e VLLM_API_KEY",
         UNIT + "EnvironmentFile=/not/here",
         f"vllm serve {OPEN} --api-key hush-hush",
         f"sglang serve --model-path {OPEN} --api-key $KEY",

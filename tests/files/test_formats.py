@@ -169,7 +169,7 @@ def test_each_server_is_judged_and_a_name_picks_one(cli, check, model):
         ("--enable-prefix-caching true", "--enable-prefix-caching", "takes none"),
         ("--enable-prefix-caching=False", "--no-enable-prefix-caching", "takes none"),
         ("\\\n --seed 1 ...", "--seed 1", "Line 2 has a stray word '...'"),
-        ("--max-num-seqs $(nproc) --seed 1", "--seed 1", "judged without that flag"),
+        ("--max-num-seqs $(nproc) --seed 1", "--seed 1 --max-num-seqs 256", "sparkserve would choose"),
         ('--hf-overrides {"a": 1, "b": {"c": 2}} --seed 1', '--hf-overrides {"a": 1, "b": {"c": 2}} --seed 1', "JSON"),
         ('--hf-overrides "{"a":1}"', '--hf-overrides {"a":1}', "JSON"),
         ("--seed = 1 -max-num-seqs 2", "--seed 1 --max-num-seqs 2", "one dash"),

@@ -59,7 +59,8 @@ def list_reasons_to_close(host: str, launch: Launch, source: Source) -> Iterator
         yield "the file limits who reaches it"
     if source.published:
         yield "a recipe does not decide that"
-    if any(remark.is_missing for remark in launch.call.remarks):
+    has_secret = launch.call.container and "--secret" in dict(launch.call.container.options)
+    if has_secret or any(remark.is_missing for remark in launch.call.remarks):
         yield "a part that was not read may hold a key"
     if not host:
         yield "that was only the engine's default"

@@ -88,7 +88,7 @@ def _load_table(engine: str, version: str) -> Table:
 
 
 def _adopt_own_command(source: Source, found: Invocation, reading: Reading) -> ImportedEntry:
-    model, values, unknown = own_commands.read_command(found)
+    model, values, unknown = own_commands.read_options(found)
     name, engine = values.pop("name", None), registry.find_engine(values.get("engine", "vllm"))
     call = replace(found.call, words=(model, *values["args"]), env={**found.call.env, **values["env"]})
     launch = prepare_launch(engine, call, releases.load_newest_table(engine), reading)

@@ -75,8 +75,9 @@ def _read_container(
         reading.spend(1 + len(env[_get_name(setting)]) // 200)
     container = Container(format_value(spec.get("image")) or None, dict(_list_mounts(spec, pod, maps, reading)))
     inside = containers.enter(call, container, env, format_value(spec.get("workingDir")))
-    entrypoint = [_expand_variables(word, env) for word in list_values(spec.get("command"))]
-    command = [_expand_variables(word, env) for word in list_values(spec.get("args"))]
+    is_whole = not any(remark.is_missing for remark in call.remarks)
+    entrypoint = [_expand_variables(word, env, is_whole) for word in list_values(spec.get("command"))]
+    command = [_expand_variables(word, env, is_whole) for word in list_values(spec.get("args"))]
     search = functools.partial(containers.start_image, inside, entrypoint or None, command, reading)
     lost = [*name_keys(spec, _CONTAINER_KEYS), *name_keys(pod, _POD_KEYS)]
     return [source.add_losses(lost) for source in find_sources(_get_name(spec), search, reading)]
@@ -90,11 +91,15 @@ def _read_value(setting: Mapping[str, Any], env: Mapping[str, str], maps: _Maps)
     return unknowns.mark_unknown(f"$({_get_name(setting)})") if value is None else format_value(value)
 
 
-def _expand_variables(text: str, env: Mapping[str, str]) -> str:
-    """$(NAME) stays where there is no such variable, and $$ is a dollar sign."""
+def _expand_variables(text: str, env: Mapping[str, str], is_whole: bool = True) -> str:
+    """Expand $(NAME) and $$. A name that `env` lacks stays, or is unknown if `env` is not whole."""
+
+    def look_up(match: re.Match[str]) -> str:
+        return env.get(match[1], match[0] if is_whole else unknowns.mark_unknown(match[0])) if match[1] else "$"
+
     pattern = re.compile(r"\$\$|\$\(([\w.-]+)\)")
     require_short(sum(len(env.get(name, "")) for name in pattern.findall(text)))
-    return pattern.sub(lambda match: env.get(match[1], match[0]) if match[1] else "$", text)
+    return pattern.sub(look_up, text)
 
 
 def _list_mounts(

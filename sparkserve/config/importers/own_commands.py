@@ -11,11 +11,7 @@ from sparkserve.engines.cmdline.invocation import Invocation
 _WITH_VALUE = ("--timeout", "--hosts", "--config")
 
 
-def read_options(found: Invocation) -> tuple[str, dict[str, Any]]:
-    return read_command(found)[:2]
-
-
-def read_command(found: Invocation) -> tuple[str, dict[str, Any], list[str]]:
+def read_options(found: Invocation) -> tuple[str, dict[str, Any], list[str]]:
     """Return the command's model, its options, and those that are left out because their values are not known."""
     if found.launcher[-1] != "up":
         message = "It runs sparkserve's gateway, which plans each model itself."

@@ -25,8 +25,9 @@ _QUADLET_OPTIONS = {
     "Entrypoint": "--entrypoint",
     "Network": "--network",
     "AddDevice": "--device",
+    "Secret": "--secret",
 }
-_CARRIED = {"Description", "Type", "ExecStart", "Environment", "WorkingDirectory", "Image", "Exec", *_QUADLET_OPTIONS}
+_CARRIED = {"Description", "Type", "ExecStart", "Environment", "WorkingDirectory", "Image", "Exec", "PodmanArgs"}
 _FENCES = {"IPAddressDeny", "PrivateNetwork", "NetworkNamespacePath", "RestrictNetworkInterfaces"}
 
 
@@ -50,7 +51,7 @@ def read(text: str, unit: str, call: Call, reading: Reading) -> Iterator[Source]
     call = replace(call, inherited={"HOME": home, "USER": user}, folder=folder, remarks=call.remarks | remarks)
     assigned = (fill(word) for value, place in settings.get("Environment", []) for word in split_words(value, place))
     env = dict(word.partition("=")[::2] for word in assigned if "=" in word)
-    lost = name_keys((key for key in settings if key.isalnum()), _CARRIED)
+    lost = name_keys((key for key in settings if key.isalnum()), _CARRIED | _QUADLET_OPTIONS.keys())
 
     def start(launch: Call) -> Iterator[Source]:
         for source in start_call(None, launch, reading):
@@ -85,8 +86,8 @@ def _spell_podman_run(
     for key, flag in _QUADLET_OPTIONS.items():
         for value, _ in settings.get(key, []):
             words += [flag, fill(value)]
-    for value, _ in settings.get("Secret", []):
-        words += [word for name in re.findall(r"target=(\w+)", value) for word in ("-e", name)]
+    for value, place in settings.get("PodmanArgs", []):
+        words += map(fill, split_words(value, place))
     for name in env:
         words += ["-e", name]
     arguments, place = settings.get("Exec", [("", start)])[-1]
