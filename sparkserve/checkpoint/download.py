@@ -144,6 +144,7 @@ def _fetch_file(snapshot: Snapshot, name: str, transfer: _Transfer) -> None:
         from sparkserve.checkpoint import hub
 
         outages.retry_while_busy(lambda: hub.download(snapshot, name, cache.locate_root()), outages.DOWNLOAD_SECONDS)
+        _require_hash(snapshot, name, link)
         transfer.advance(file.size)
         return
     lock = locate_lock(snapshot.name, blob)
@@ -156,16 +157,20 @@ def _fetch_file(snapshot: Snapshot, name: str, transfer: _Transfer) -> None:
             _receive_file(snapshot, name, locate_partial(blob), transfer)
             if transfer.stop.is_set():
                 return
-            if files.has_wrong_hash(locate_partial(blob), file):
-                locate_partial(blob).unlink()
-                message = f"{name} of {snapshot.label} arrived with the wrong hash, and was discarded."
-                raise SparkserveError(
-                    message, "Run this again. If it recurs, suspect the proxy or mirror.", code="hash"
-                )
+            _require_hash(snapshot, name, locate_partial(blob))
             _detach_edits(blob, name)
             locate_partial(blob).replace(blob)
         link.unlink(missing_ok=True)
         link.symlink_to(os.path.relpath(blob, link.parent))
+
+
+def _require_hash(snapshot: Snapshot, name: str, path: Path) -> None:
+    """Discard a file that has just arrived, and any link to it at `path`, if it is not the one that was asked for."""
+    if files.has_wrong_hash(path, snapshot.files[name]):
+        path.resolve().unlink()
+        path.unlink(missing_ok=True)
+        message = f"{name} of {snapshot.label} arrived with the wrong hash, and was discarded."
+        raise SparkserveError(message, "Run this again. If it recurs, suspect the proxy or mirror.", code="hash")
 
 
 def _is_for_library(name: str, length: int) -> bool:

@@ -111,7 +111,9 @@ def test_a_file_too_large_for_http_goes_through_the_library(hub, cli, monkeypatc
     assert_cached_whole(hub, commit)
 
 
-def test_content_that_is_not_the_pinned_one_is_discarded(hub, cli):
+@pytest.mark.parametrize("largest_over_http", [2**40, 2**17])
+def test_content_that_is_not_the_pinned_one_is_discarded(hub, cli, monkeypatch, largest_over_http):
+    monkeypatch.setattr(download, "_LARGEST_OVER_HTTP", largest_over_http)
     commit = publish(hub)
     cli("pin", REPO)
     hub.commits[REPO, commit][SHARD] = hub.commits[REPO, commit][SHARD][:-1] + b"!"
