@@ -164,11 +164,8 @@ def _rank_plan(plan: Plan) -> tuple[int, int, int]:
 def _explain_engine(best: Plan, made: list[Plan], options: Options) -> str:
     install = best.facts.release.install
     if not install:
-        return (
-            "You named this release."
-            if options.engine_version
-            else "None is installed; this is the newest known that runs here."
-        )
+        default = "None is installed; this is the newest known that runs here."
+        return "You named this release." if options.engine_version else default
     if len(made) == 1:
         return f"Found through {install.found_by}."
     other = next(plan for plan in made if plan is not best)

@@ -55,7 +55,7 @@ def matrix(model, tmp_path):
     return plans
 
 
-@pytest.mark.parametrize(("engine", "version"), [("vllm", "0.35.0"), ("sglang", "0.5.23")])
+@pytest.mark.parametrize(("engine", "version"), [("vllm", "0.34.0"), ("vllm", "0.35.0"), ("sglang", "0.5.23")])
 def test_real_parser_accepts(matrix, real_engines, engine, version):
     lines = [words for words, _ in matrix(engine, version)]
     command = [

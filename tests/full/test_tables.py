@@ -33,6 +33,8 @@ COMPUTED = {
     "vllm-0.35.0": {"--mm-processor-device"},
     "sglang-0.5.23": {"--kv-canary-real-data"},
 }
+for each in (CHECKED_LATER, COMPUTED):
+    each["vllm-0.34.0"] = each["vllm-0.35.0"]
 # Values that the parser takes only when some variable is set.
 CONDITIONAL = {"--sampling-backend": {"token_oracle"}}
 
