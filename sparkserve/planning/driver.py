@@ -12,7 +12,8 @@ CODE = "driver-too-old"
 def list_unrunnable(facts: Facts) -> frozenset[str]:
     """Return the kernels that are sure to fail. Of a profile's driver, or of a build that was not read, none is."""
     shortfall = facts.release.build.find_shortfall(facts.machine)
-    return frozenset(shortfall.kernels if shortfall and _is_certain(facts) and not shortfall.is_total else ())
+    kernels = shortfall.kernels if shortfall and _is_certain(facts) and not shortfall.is_total else ()
+    return frozenset(name.replace(" ", "") for name in kernels)  # in a rule, a space means `and`
 
 
 def check_driver(facts: Facts) -> Iterator[Finding]:

@@ -19,6 +19,7 @@ TAKES = {0: "nothing", None: "one", 1: "one", "?": "optional"}
 
 # Free text to the parser, but looked up as the engine starts.
 CHECKED_LATER = {
+    "vllm-0.34.0": {"--attention-backend", "--kv-cache-dtype", "--reasoning-parser", "--tool-call-parser"},
     "vllm-0.35.0": {
         "--attention-backend",
         "--kv-cache-dtype",
@@ -30,11 +31,10 @@ CHECKED_LATER = {
 }
 # Lists that are computed at run time, which the table leaves open.
 COMPUTED = {
+    "vllm-0.34.0": {"--mm-processor-device"},
     "vllm-0.35.0": {"--mm-processor-device"},
     "sglang-0.5.23": {"--kv-canary-real-data"},
 }
-for each in (CHECKED_LATER, COMPUTED):
-    each["vllm-0.34.0"] = each["vllm-0.35.0"]
 # Values that the parser takes only when some variable is set.
 CONDITIONAL = {"--sampling-backend": {"token_oracle"}}
 
