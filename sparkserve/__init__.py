@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sparkserve.api import Check, Plan, RunningServer, SparkserveError, check, plan, up
 
-__version__ = "0.3.0"
+__version__ = "0.4.0.dev0"
 __all__ = ["Check", "Plan", "RunningServer", "SparkserveError", "__version__", "check", "plan", "up"]
 
 
