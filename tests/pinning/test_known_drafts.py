@@ -17,7 +17,7 @@ MODEL, DRAFT, SECOND = "org/Tiny-2.5-Chat", "lab/first", "lab/second"
 LOCK = Path("sparkserve.lock")
 
 
-def on(version="0.35.0", engine="vllm"):
+def on(version="0.34.0", engine="vllm"):
     return "--hardware", "h100", "--engine", engine, "--engine-version", version, "--json"
 
 
@@ -122,7 +122,7 @@ def test_a_draft_that_fails_a_check_gives_way_to_the_next(cli, known, kind, chan
 
 def test_code_falls_back_on_a_look_up(cli, known):
     publish_draft(known, DRAFT, hidden_size=128)
-    assert '"suffix"' in cli("plan", MODEL, *on(), "--workload", "code").flags["--speculative-config"]
+    assert '"suffix"' in cli("plan", MODEL, *on("0.35.0"), "--workload", "code").flags["--speculative-config"]
 
 
 def test_a_hub_that_is_down_does_not_stop_a_folders_plan(cli, known, tmp_path):

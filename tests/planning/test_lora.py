@@ -10,7 +10,7 @@ from sparkserve.core.units import GIB
 from support.adapters import write_adapter
 from support.engines import free_port
 
-VLLM = ("--hardware", "h100", "--engine", "vllm", "--engine-version", "0.35.0", "--json")
+VLLM = ("--hardware", "h100", "--engine", "vllm", "--engine-version", "0.34.0", "--json")
 SGLANG = ("--hardware", "h100", "--engine", "sglang", "--engine-version", "1.0.1", "--json")
 
 
