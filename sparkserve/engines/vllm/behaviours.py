@@ -86,6 +86,16 @@ DRAFT_WINDOWS_PADDED = Behaviour(
     has="_is_windowed_draft_bucket",
 )
 
+WAKE_KEEPS_KV_SCALES = Behaviour(
+    "a wake leaves the KV cache's scales alone",
+    "0.29",
+    ("v1/worker/gpu_model_runner.py",),
+    lacks=r"k_scale_val, v_scale_val = 1\.0",
+)
+SLEEP_KEEPS_DRAFT = Behaviour(
+    "sleep at level 2 can preserve a draft", "0.32", ("v1/worker/gpu_worker.py",), has=r'f"draft\.\{name\}"'
+)
+
 FP8_BY_CHANNEL = Behaviour("it quantizes to FP8 by channel", "0.24", _FORMATS, has='"fp8_per_channel"')
 ONLINE_NVFP4_EXPERTS = Behaviour("it quantizes experts to NVFP4", "0.26", _FORMATS, has='"nvfp4_per_token": Quantiz')
 ONLINE_MXFP4 = Behaviour("it quantizes to MXFP4", "0.28", _FORMATS, has='"mxfp4": QuantizationConfigArgs')
