@@ -1,7 +1,6 @@
 """What a server that answers must still show before it is called ready."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,13 +37,12 @@ def check_readiness(process: EngineProcess, ask: bool, on_phase: Callable[[str],
     result, accepted, parsed = output_check.OutputCheck("skipped"), None, parsing.Parsing()
     if ask and plan.settings.load_format != "dummy":
         on_phase("checking its answers")
-        deadline = time.monotonic() + output_check.SECONDS
         result = _check_output(process)
         # These questions give a look-up nothing to find, so it gets one of its own below.
         if plan.settings.speculation not in (None, *LOOKUP_METHODS):
             accepted = plan_vs_log.fetch_acceptance(process.client) or log.number("draft_acceptance")
         if is_starting:
-            parsed = _check_parsing(process, deadline - time.monotonic())
+            parsed = _check_parsing(process, result.rate)
         findings += [*result.findings, *parser_advice.list_findings(parsed, plan)]
         process.require_alive()
     hit, lookup = _prove_fast_path(process) if ask and is_starting else (None, None)
@@ -101,7 +99,7 @@ def _check_output(process: EngineProcess) -> output_check.OutputCheck:
     return result
 
 
-def _check_parsing(process: EngineProcess, seconds: float) -> parsing.Parsing:
+def _check_parsing(process: EngineProcess, rate: float) -> parsing.Parsing:
     """It takes a whole answer, so a model that gives no sign of tools or thinking is spared it."""
     checkpoint, settings = process.launch.plan.facts.checkpoint, process.launch.plan.settings
     template = settings.chat_template or checkpoint.chat_template
@@ -109,7 +107,7 @@ def _check_parsing(process: EngineProcess, seconds: float) -> parsing.Parsing:
     if checkpoint.task != "generate" or template == "" or not (is_parsed or parsing.may_think(template or "")):
         return parsing.Parsing()
     has_tools = bool(settings.tool_parser)
-    return parsing.check_parsing(process.client, process.server.served_name, tools=has_tools, seconds=seconds)
+    return parsing.check_parsing(process.client, process.server.served_name, tools=has_tools, rate=rate)
 
 
 def _explain_gibberish(process: EngineProcess, finding: Finding) -> Failure:

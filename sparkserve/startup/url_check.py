@@ -26,7 +26,7 @@ def check_url(url: str, name: str | None) -> tuple[str, Readiness]:
         accepted = plan_vs_log.fetch_acceptance(client)
         parsed = parsing.Parsing()
         if result.verdict != "gibberish" and result.samples[0].is_chat:
-            parsed = parsing.check_parsing(client, model, tools=True, seconds=deadline - time.monotonic())
+            parsed = parsing.check_parsing(client, model, tools=True, rate=result.rate)
     dead = [plan_vs_log.explain_dead_draft(accepted)] if accepted and plan_vs_log.is_dead(accepted) else []
     findings = *result.findings, *dead, *parser_advice.list_findings(parsed, None)
     return model, Readiness(result, findings, accepted, parsed)

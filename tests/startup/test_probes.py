@@ -9,7 +9,7 @@ from sparkserve.core.settings import Settings
 from sparkserve.engines import examples, registry
 from sparkserve.engines.installed import releases
 from sparkserve.resolve import lineup
-from sparkserve.runtime.probe import parsing
+from sparkserve.runtime.probe import output_check, parsing
 from support import checkpoints
 from support.engines import free_port
 
@@ -125,3 +125,18 @@ def test_each_engine_classifies_on_its_own_route(model, engine, route):
 def test_sglangs_graphs_are_turned_off_with_the_flags_of_its_release(version, flags):
     engine = registry.find_engine("sglang")
     assert [each.flag for each in engine.spell(Settings(eager=True), releases.load_table(engine, version))] == flags
+
+
+@pytest.mark.parametrize(("rate", "seconds"), [(0, 20), (1, 180), (4, 144), (20, 28.8), (200, 20)])
+def test_the_parser_check_has_time_for_a_whole_answer(rate, seconds):
+    assert parsing.allow_seconds(rate) == pytest.approx(seconds)
+
+
+def test_a_leak_is_found_after_an_output_check_that_took_all_its_time(up, monkeypatch):
+    monkeypatch.setattr(output_check, "SECONDS", 0)
+    rates = []
+    monkeypatch.setattr(parsing, "allow_seconds", lambda rate: rates.append(rate) or 20)
+    leaks = [CALL | {"content": "Hm.</think>"}] * 2
+    started = up("--", "--tool-call-parser", "mistral", "--enable-auto-tool-choice", CHILD_TOOLS=leaks, CHILD_PACE=0.05)
+    assert started.json["thinking"] == "leaks"
+    assert 0 < rates[0] <= 20

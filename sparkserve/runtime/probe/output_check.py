@@ -30,6 +30,7 @@ class Sample:
     error: str = ""
     status: int | None = None  # of a refusal
     is_chat: bool = True
+    rate: float = 0  # pieces of text a second; a piece holds at least one token
 
     @property
     def quality(self) -> gibberish.Quality:
@@ -41,6 +42,11 @@ class OutputCheck:
     verdict: OutputVerdict
     samples: tuple[Sample, ...] = ()
     findings: tuple[Finding, ...] = ()
+
+    @property
+    def rate(self) -> float:
+        """Return the pieces a second of the slowest answer, or 0 if no text arrived."""
+        return min((sample.rate for sample in self.samples if sample.rate), default=0)
 
     def as_json(self) -> dict[str, Any]:
         samples = [{"text": each.text, "batched": each.batched, "quality": each.quality} for each in self.samples]
@@ -121,6 +127,7 @@ def _ask_probe(client: Client, model: str, sample: Sample, deadline: float) -> N
     prompt = {"messages": [{"role": "user", "content": probe.question}]} if chat else {"prompt": probe.opening}
     route = routes.CHAT if chat else routes.COMPLETIONS
     body = {"model": model, "max_tokens": _TOKENS, "temperature": 0, **prompt}
+    started, pieces = time.monotonic(), 0
     try:
         for piece in client.stream(route, body, max(deadline - time.monotonic(), 0.01)):
             if time.monotonic() > deadline:
@@ -130,6 +137,9 @@ def _ask_probe(client: Client, model: str, sample: Sample, deadline: float) -> N
             for choice in piece["choices"][:1]:
                 said = split_choice(choice)
                 sample.text += said.thinking + said.text
+                if said.thinking or said.text:
+                    pieces += 1
+                    sample.rate = pieces / (time.monotonic() - started)
                 sample.ran_out |= choice.get("finish_reason") == "length"
     except httpx.HTTPStatusError as error:
         sample.status = error.response.status_code

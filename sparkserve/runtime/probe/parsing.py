@@ -15,6 +15,7 @@ from sparkserve.runtime.probe.client import Client, split_choice
 
 TOOL = "get_weather"
 _TOKENS = 384  # a model may think before it calls
+_LEAST_SECONDS, _MOST_SECONDS = 20, 180
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _TOOL_REQUEST = {
     "messages": [{"role": "user", "content": "What is the weather in Paris now? Use the tool."}],
@@ -65,16 +66,24 @@ class Parsing:
         return {"tools": self.tools, "thinking": self.thinking}
 
 
-def check_parsing(client: Client, model: str, *, tools: bool, seconds: float) -> Parsing:
-    """Asks streamed and not, since each parser has separate code for the two."""
+def check_parsing(client: Client, model: str, *, tools: bool, rate: float) -> Parsing:
+    """Asks streamed and not, since each parser has separate code for the two. `rate` is the server's, in tok/s."""
     body = {"model": model, "max_tokens": _TOKENS, "temperature": 0}
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + allow_seconds(rate)
     replies = _ask_both_ways(client, body | (_TOOL_REQUEST if tools else _PLAIN_REQUEST), deadline)
     verdict = _judge_tools(replies) if tools else "skipped"
     answers = _ask_both_ways(client, body | _PLAIN_REQUEST, deadline) if verdict == "refused" else replies
     leak = next((reply.content for reply in answers if _THINKING.search(reply.content)), "")
     thinking: Thinking = "leaks" if leak else "separate" if any(reply.reasoning for reply in answers) else "none seen"
     return Parsing(verdict, thinking, replies if tools else (), leak)
+
+
+def allow_seconds(rate: float) -> float:
+    """Return the time for the longest answer at this rate, and half as much again.
+
+    A leak may show only where the thoughts end. A server that has written nothing gets the least.
+    """
+    return min(max(1.5 * _TOKENS / rate, _LEAST_SECONDS), _MOST_SECONDS) if rate else _LEAST_SECONDS
 
 
 def may_think(template: str) -> bool:
