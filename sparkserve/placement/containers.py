@@ -18,7 +18,11 @@ from sparkserve.placement import environment, nodes, sites
 STOP_SECONDS = 30
 
 _CACHE = "/root/.cache"  # vLLM and FlashInfer compile into it unasked
-_CACHE_VARIABLES = {"TRITON_CACHE_DIR": f"{_CACHE}/triton", "TORCHINDUCTOR_CACHE_DIR": f"{_CACHE}/inductor"}
+_CACHE_VARIABLES = {
+    "TRITON_CACHE_DIR": f"{_CACHE}/triton",
+    "TORCHINDUCTOR_CACHE_DIR": f"{_CACHE}/inductor",
+    "CUDA_CACHE_PATH": f"{_CACHE}/cuda",  # what the driver compiles from PTX, which it would keep in ~/.nv
+}
 _INNER_PORT = 8000
 
 
