@@ -154,3 +154,12 @@ def test_a_release_with_no_table_is_refused_what_a_later_table_lacks(cli, tmp_pa
 @pytest.mark.parametrize(("override", "code"), [({"rope_parameters": {"factor": 2}}, 0), ({"use_cache": True}, 3)])
 def test_only_an_override_that_stretches_it_allows_a_longer_context(plan, model, override, code):
     assert plan(model(), "--context", "4096", "--", "--hf-overrides", json.dumps(override)).code == code
+
+
+@pytest.mark.parametrize("method", [(), ("--speculative-algorithm", "DSPARK")])
+@pytest.mark.parametrize("count", [("--speculative-num-draft-tokens", "4"), ("--speculative-dspark-block-size", "3")])
+def test_dspark_on_sglang_gets_a_block_of_the_users_token_count(plan, tmp_path, method, count):
+    tensors = checkpoints.tensors_of(TINY) | checkpoints.layer("mtp.0", TINY, "bf16")
+    folder = checkpoints.write(tmp_path / "m", tensors=tensors, num_nextn_predict_layers=1, dspark_block_size=5)
+    flags = plan(folder, "--", *method, *count, engine="sglang").flags
+    assert (flags["--speculative-dspark-block-size"], flags["--speculative-num-draft-tokens"]) == ("3", "4")

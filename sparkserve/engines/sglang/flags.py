@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from sparkserve.core.command import Site, format_url
+from sparkserve.core.command import Command, Site, format_url
 from sparkserve.core.plan import Plan
 from sparkserve.core.release import Install, parse_version
 from sparkserve.core.settings import Argument, Given, Misspelt, Settings
@@ -20,8 +20,18 @@ _ALGORITHMS = {"mtp": "NEXTN", "draft_model": "STANDALONE"}  # the rest are the 
 _ALGORITHM, _MODEL, _STEPS, _TOP_K, _TOKENS = (
     f"--speculative-{part}" for part in ("algorithm", "draft-model-path", "num-steps", "eagle-topk", "num-draft-tokens")
 )
+_DSPARK_BLOCK = "--speculative-dspark-block-size"
 # A draft's options, by our name for each. With no value, a flag is a switch.
 _DRAFT_OPTIONS = {"adaptive": "--speculative-adaptive", "breadth": "--speculative-ngram-max-bfs-breadth"}
+
+
+def _pair_dspark_counts(given: Given) -> Given:
+    """Add whichever of DSpark's two counts the user left out. SGLang stops unless they differ by one."""
+    for typed, other, step in ((_TOKENS, _DSPARK_BLOCK, -1), (_DSPARK_BLOCK, _TOKENS, 1)):
+        value = given.value(typed) or ""
+        if value.isdecimal() and given.value(other) is None:
+            return replace(given, arguments=(*given.arguments, Argument.of(other, str(int(value) + step))))
+    return given
 
 
 def _read_chunk_size(text: str) -> int:
@@ -87,7 +97,7 @@ class SglangDialect(Dialect):
         Option("lora_slots", "--max-loras-per-batch", count),
         Option("adapters", "--lora-paths", named_path),
     )
-    draft_flags = (_ALGORITHM, _MODEL, _STEPS, _TOP_K, _TOKENS, *_DRAFT_OPTIONS.values())
+    draft_flags = (_ALGORITHM, _MODEL, _STEPS, _TOP_K, _TOKENS, _DSPARK_BLOCK, *_DRAFT_OPTIONS.values())
     secret_flags: ClassVar[Mapping[str, str | None]] = {"--api-key": None, "--admin-api-key": None}
 
     def launcher(self, install: Install | None) -> tuple[str, ...]:
@@ -112,7 +122,7 @@ class SglangDialect(Dialect):
         method = "mtp" if method == "eagle" and not model else method
         tokens = None
         # The engine's count includes the token that is checked along with the drafted ones.
-        for flag, extra in ((_STEPS, 0), (_TOKENS, 1)):
+        for flag, extra in ((_STEPS, 0), (_DSPARK_BLOCK, 0), (_TOKENS, 1)):
             try:
                 tokens = max(count(given[flag].value) - extra, 1) if flag in given else tokens
             except ValueError as error:
@@ -127,6 +137,8 @@ class SglangDialect(Dialect):
         values = {_ALGORITHM: _ALGORITHMS.get(method, method.upper()), _MODEL: settings.draft_model}
         if tokens and method not in ("dflash", "dspark", "ngram"):
             values |= {_STEPS: str(tokens), _TOP_K: "1"}
+        if tokens and method == "dspark":  # without it, any count but the draft's own is refused
+            values[_DSPARK_BLOCK] = str(tokens)
         if tokens:
             values[_TOKENS] = str(tokens + 1)
         spelled = [Argument.of(flag, value) for flag, value in values.items() if value]
@@ -140,6 +152,11 @@ class SglangDialect(Dialect):
         # Later releases have one switch for the graphs of decoding and another for those of prefill.
         prefill = [Argument.of(_NO_PREFILL_GRAPHS)] if settings.eager and _NO_PREFILL_GRAPHS in table.flags else []
         return super().spell(replace(settings, kv_cache_dtype=dtype), table) + prefill
+
+    def command(self, plan: Plan, site: Site) -> Command:
+        if plan.settings.speculation == "dspark":
+            plan = replace(plan, given=_pair_dspark_counts(plan.given))
+        return super().command(plan, site)
 
     def spell_place(self, plan: Plan, site: Site) -> list[Argument]:
         place = [Argument.of("--model-path", site.model), *super().spell_place(plan, site)[1:]]
