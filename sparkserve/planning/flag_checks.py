@@ -98,11 +98,14 @@ def _check_flag(facts: Facts, given: Given, argument: Argument, unknown: Level) 
     if flag.takes in ("one", "many") and not argument.values:
         return Fault(Finding(facts.release.refusal_level, "bad-value", f"{name} needs a value.", "Give it one."))
     wrong = [value for value in argument.values if not argument.key and not table.accepts(name, value)]
-    if not wrong or given.value(facts.engine.traits.flags.plugins.get(name, "?")) is not None:
+    plugin_flag = facts.engine.traits.flags.plugins.get(name)
+    if not wrong or (plugin_flag and given.value(plugin_flag) is not None):
         return None
     new = _find_successor(facts, f"{name} {wrong[0]}", "")
     message = f"{_name_table(facts)} does not accept {name} {wrong[0][:60]}."
     fix = f"Use {shlex.join(new)}." if new else suggest(wrong[0], flag.choices)
+    if plugin_flag and not new:
+        fix += f" If a plug-in adds it, name its file with {plugin_flag}: installed plug-ins are not seen here."
     return Fault(Finding(facts.release.refusal_level, "bad-value", message, fix), *((argument, new) if new else ()))
 
 

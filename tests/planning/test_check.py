@@ -217,3 +217,13 @@ def test_bad_input(check, line, named, tmp_path):
 def test_text_shows_the_corrected_line(cli, model):
     result = cli("check", "--hardware", "h100", "--", "vllm", "serve", model(), "--gpu-memory-utilization", "85")
     assert result.out.rstrip().endswith("--gpu-memory-utilization 0.85")
+
+
+@pytest.mark.parametrize(
+    ("flag", "plugin"),
+    [("--tool-call-parser", "--tool-parser-plugin"), ("--reasoning-parser", "--reasoning-parser-plugin")],
+)
+def test_an_unknown_parser_may_be_a_plug_ins(check, model, flag, plugin):
+    serve = ("vllm", "serve", model(), flag, "my_own")
+    assert f"If a plug-in adds it, name its file with {plugin}" in check(*serve).advice
+    assert "bad-value" not in check(*serve, plugin, "/opt/parser.py").codes
