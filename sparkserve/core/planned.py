@@ -27,6 +27,7 @@ class Conditions:
     idle: bool = False  # plan as if nothing ran here, and with nothing from the shell's environment
     cluster: tuple[Node, ...] = ()  # what `up` found at its hosts, this machine first
     shares_memory: bool = False  # the options' `memory` is this model's share beside others
+    sleeps: bool = False  # the gateway will tell its engine to sleep and wake
     lessons: Mapping[Path, Lesson] = field(default_factory=dict)  # on trial, each in place of the file that it names
     tuning: Mapping[str, Any] | None = None  # settings on trial, in place of the stored ones
     machine: Machine | None = None  # as it was detected earlier, before the command's own engines took memory

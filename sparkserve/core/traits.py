@@ -93,12 +93,14 @@ class AdapterSlots(Struct, frozen=True):
 
 
 class KeyChecks(Struct, frozen=True):
-    """Where its own check of the API key falls short."""
+    """How it checks keys, and where that falls short."""
 
     middleware_flag: str = ""  # takes an ASGI middleware, by which sparkserve guards every route
     bypasses: tuple[str, ...] = ()  # flags and variables that start another server, such as one for gRPC
     recorded_before: tuple[int, ...] = ()  # earlier releases write the key's variable to disk
     realtime_open_before: tuple[int, ...] = ()  # earlier releases transcribe over a WebSocket without the key
+    admin_flag: str = ""  # takes a second key, which the calls of sleep and wake then need
+    admin_variable: str = ""  # where a user may keep that key
 
 
 @dataclass(frozen=True)

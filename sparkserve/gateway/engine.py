@@ -57,6 +57,7 @@ class RunningEngine:
         self.seat = replace(seat, level=seat.level if self._method else 0)
         self.url, self.served_name, self.key = launch.url, launch.site.served_name, launch.key
         self.headers = api_key.build_headers(launch.key)
+        self._admin_headers = api_key.build_headers(launch.admin_key or launch.key)
         self.ended: asyncio.Future[None]
         self.failure: SparkserveError | None = None  # why it ended, unless it was simply stopped
         # A first sleep takes about twenty times as long as later ones, and a reload may have to read the disk.
@@ -145,7 +146,7 @@ class RunningEngine:
             try:
                 async with (
                     asyncio.timeout(self._patience),
-                    http.post(self.url + call.route, json=call.body, headers=self.headers) as reply,
+                    http.post(self.url + call.route, json=call.body, headers=self._admin_headers) as reply,
                 ):
                     reply.raise_for_status()
                     await reply.read()

@@ -1,6 +1,7 @@
 """Finds the API key, and hands it to an engine that is about to start."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,8 +39,8 @@ def build_headers(key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def pass_key(plan: Plan, command: Command, file: Path) -> tuple[Command, str | None, dict[Path, str]]:
-    """The command with the key kept out of its argv, the key in force, and the files that the command then needs."""
+def pass_key(plan: Plan, command: Command) -> tuple[Command, str | None, dict[str, str]]:
+    """Return the command with the key kept out of its argv, the key in force, and the flags left to `hide_flags`."""
     names = plan.flags
     if typed := plan.given.value(names.api_key):
         return command, typed, {}
@@ -47,19 +48,40 @@ def pass_key(plan: Plan, command: Command, file: Path) -> tuple[Command, str | N
         return command, None, {}
     if variables := list_key_variables(plan.facts.engine):
         return replace(command, secret_env={**command.secret_env, **dict.fromkeys(variables, key)}), key, {}
-    if not {names.api_key, names.config_file} <= plan.facts.release.table.flags.keys():
-        return command, None, {}
+    return (command, key, {names.api_key: key}) if _can_hide(plan, names.api_key) else (command, None, {})
+
+
+def choose_admin_key(plan: Plan) -> tuple[str | None, dict[str, str]]:
+    """Return the key for sleep and wake, if the engine has one for them, and the flags left to `hide_flags`."""
+    traits = plan.facts.engine.traits.keys
+    if not _can_hide(plan, traits.admin_flag):
+        return None, {}
+    if typed := plan.given.value(traits.admin_flag):
+        return typed, {}
+    key = {**os.environ, **plan.env}.get(traits.admin_variable) or f"admin-{os.urandom(24).hex()}"
+    return key, {traits.admin_flag: key}
+
+
+def hide_flags(plan: Plan, command: Command, values: Mapping[str, str], file: Path) -> tuple[Command, dict[Path, str]]:
+    """Return the command with a config file that holds these flags, where `ps` cannot show them, and that file."""
+    if not values:
+        return command, {}
     import yaml
 
     # The engine takes one config file, so the user's own goes into ours.
-    own = next((argument for argument in plan.given.arguments if argument.flag == names.config_file), None)
+    config_flag = plan.flags.config_file
+    own = next((argument for argument in plan.given.arguments if argument.flag == config_flag), None)
     settings = (yaml.safe_load(disk.read_text(Path(own.value))) or {}) if own else {}
     argv = list(command.argv)
     if own:
         start = argv.index(own.words[0])
         del argv[start : start + len(own.words)]
-    text = yaml.dump(settings | {names.api_key.removeprefix("--"): key})
-    return replace(command, argv=(*argv, names.config_file, str(file))), key, {file: text}
+    text = yaml.dump(settings | {flag.removeprefix("--"): value for flag, value in values.items()})
+    return replace(command, argv=(*argv, config_flag, str(file))), {file: text}
+
+
+def _can_hide(plan: Plan, flag: str) -> bool:
+    return {flag, plan.flags.config_file} <= plan.facts.release.table.flags.keys()
 
 
 def check_exposure(plan: Plan, host: str, key: str | None) -> list[Finding]:

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sparkserve.core.command import Command, Site
+from sparkserve.core.command import LOOPBACK, Command, Site, format_url
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
+from sparkserve.core.proxies import bypass_proxy
 from sparkserve.core.release import Install
 from sparkserve.core.secrets import is_secret_variable
 from sparkserve.engines import middleware
@@ -30,6 +31,7 @@ class Launch:
     stop_command: tuple[str, ...] = ()  # run however the engine ends, for what is not our child, such as a container
     image: str | None = None  # the engine is in it, and `command` runs its container
     key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)  # for sleep and wake, in place of `key`
     private_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # they exist while the engine runs
 
     @property
@@ -41,7 +43,13 @@ class Launch:
         """What must not reach the log."""
         # A short value in the shell, such as SORT_KEY=name, is no secret, and masking it would garble the log.
         inherited = [value for name, value in os.environ.items() if is_secret_variable(name) and len(value) >= 12]
-        return [self.key or "", *self.command.secret_env.values(), *self.command.secret_words, *inherited]
+        return [
+            self.key or "",
+            self.admin_key or "",
+            *self.command.secret_env.values(),
+            *self.command.secret_words,
+            *inherited,
+        ]
 
     @property
     def patience(self) -> float:
@@ -54,7 +62,9 @@ class Launch:
 
     @property
     def environment(self) -> dict[str, str]:
-        return build_environment(self.install, {**self.command.env, **self.command.secret_env})
+        env = build_environment(self.install, {**self.command.env, **self.command.secret_env})
+        # SGLang warms up by calling itself, which no proxy can do for it. Podman hands these variables on.
+        return env | bypass_proxy(format_url(LOOPBACK, self.site.port) if self.image else self.url, env)
 
 
 def build_environment(install: Install | None, variables: Mapping[str, str]) -> dict[str, str]:
@@ -85,10 +95,21 @@ def prepare_launch(model: PlannedModel) -> Launch:
     plan, options, name = model.plan, model.options, model.name
     site = choose_site(model)
     command = containers.build_engine_command(plan, site) if options.image else plan.facts.engine.command(plan, site)
-    command, key, files = api_key.pass_key(plan, command, servers.locate_key_file(name))
+    command, key, key_flags = api_key.pass_key(plan, command)
+    admin_key, admin_flags = api_key.choose_admin_key(plan) if model.conditions.sleeps else (None, {})
+    command, files = api_key.hide_flags(plan, command, key_flags | admin_flags, servers.locate_key_file(name))
     if key:
         command = keys.close_routes(plan, site, command, options.image, os.environ.get(middleware.PATH_VARIABLE, ""))
-    prepared = Launch(name, plan, site, command, floor_bytes=choose_floor(plan, options), key=key, private_files=files)
+    prepared = Launch(
+        name,
+        plan,
+        site,
+        command,
+        floor_bytes=choose_floor(plan, options),
+        key=key,
+        admin_key=admin_key,
+        private_files=files,
+    )
     return wrap_in_container(prepared, options.image) if options.image else prepared
 
 

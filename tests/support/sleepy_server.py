@@ -42,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self.reply(200, {})
+        self.reply(200, {"data": [{"id": flag("--served-model-name")}]})
 
     def do_POST(self):
         data = self.rfile.read(int(self.headers.get("Content-Length", 0)))

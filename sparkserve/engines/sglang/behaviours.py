@@ -47,6 +47,12 @@ MARLIN_FOR_MXFP4 = Behaviour(
     ("srt/arg_groups/model_overrides/gpt_oss.py",),
     has='"moe_runner_backend"] = "marlin"',
 )
+RELOAD_RENAMES = Behaviour(
+    "a reload renames the served model to its folder",
+    "0",
+    ("srt/managers/tokenizer_manager.py",),
+    has=r"served_model_name = (obj\.)?model_path",
+)
 
 ALL = tuple(each for each in [*globals().values()] if isinstance(each, Behaviour))
 DEFAULT_FILES = ("srt/server_args.py", "srt/arg_groups/fields/*.py")

@@ -33,7 +33,12 @@ TRAITS = Traits(
     images=ImageNames(gpu="lmsysorg/sglang"),
     default_port="30000",
     open_routes="/health, /metrics and the readiness routes",  # from its authentication middleware
-    keys=KeyChecks(bypasses=("--grpc-mode", "--smg-grpc-mode"), realtime_open_before=(1, 0)),
+    keys=KeyChecks(
+        bypasses=("--grpc-mode", "--smg-grpc-mode"),
+        realtime_open_before=(1, 0),
+        admin_flag="--admin-api-key",
+        admin_variable="SGLANG_ADMIN_API_KEY",
+    ),
     worker_prefix="sglang::",
     find_sleep_method=find_sleep_method,
     quantizer=QUANTIZER,

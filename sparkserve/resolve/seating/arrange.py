@@ -187,10 +187,8 @@ def _confine_model(model: PlannedModel, machine: Machine, place: list[int], shar
 def _enable_sleep(model: PlannedModel, level: int) -> PlannedModel:
     if not (method := find_sleep_method(model, level)):
         return model
-    options = model.options
-    return plans.replan(
-        model, options=replace(options, args=(*options.args, *method.flags), env={**options.env, **method.env})
-    )
+    options = replace(model.options, args=(*model.options.args, *method.flags), env={**model.options.env, **method.env})
+    return plans.replan(model, options=options, conditions=replace(model.conditions, sleeps=True))
 
 
 def _refuse_misfits(seating: Seating, first: Sequence[str]) -> Seating:
