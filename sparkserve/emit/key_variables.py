@@ -1,7 +1,8 @@
 """How output gets its API key: from a variable that it names, and without which it refuses to start."""
 
+import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from sparkserve.core.command import Command, Site
@@ -12,6 +13,13 @@ from sparkserve.emit.job import Variable
 from sparkserve.placement import keys
 
 FIX = f"Export {keys.KEY_VARIABLE} and emit again, or leave out --host."
+# Takes `-m MODULE WORD...`, and runs the module with the variables' values in place of the words that name them.
+_READ_KEYS = (
+    "import os,runpy,sys; "
+    'keys=dict(("env:"+name,os.getenv(name) or sys.exit(name+" must be set")) for name in {names}); '
+    "module=sys.argv[2]; sys.argv[1:]=[keys.get(word,word) for word in sys.argv[3:]]; "
+    'runpy.run_module(module,run_name="__main__",alter_sys=True)'
+)
 
 
 def is_exported(name: str) -> bool:
@@ -43,3 +51,14 @@ def add_key(command: Command, model: PlannedModel, site: Site, exported: str | N
         if not keys.takes_middleware(plan) and exported not in list_key_variables(plan.facts.engine):
             command = replace(command, argv=(*command.argv, plan.flags.api_key, Variable(f"${{{exported}}}")))
     return keys.close_routes(plan, site, command, image) if exported or has_own_key(plan) else command
+
+
+def hide_from_ps(words: Sequence[str], names: Collection[str]) -> tuple[str, ...]:
+    """Return a `python -m` command that reads these variables itself, since `ps` shows what a target expands."""
+    hidden = {f"${{{name}}}": name for name in names}
+    used = [hidden[word] for word in words if isinstance(word, Variable) and word in hidden]
+    if not used or "-m" not in words:
+        return tuple(words)
+    words = [f"env:{hidden[word]}" if isinstance(word, Variable) and word in hidden else word for word in words]
+    start = words.index("-m")
+    return (*words[:start], "-c", _READ_KEYS.format(names=json.dumps(used)), *words[start:])

@@ -34,6 +34,7 @@ def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool, e
     link = [name for name in nodes.list_link_variables(plan) if site.head and name not in plan.env]
     if site.head:
         slug, site = f"{slug}-node{site.rank}", replace(site, head=_HEAD)
+    secrets = _name_secrets(plan)
     container, stop_argv, path = None, tuple[str, ...](), tuple[str, ...]()
     if guard:
         command = key_variables.require(up_command.build_up_command(planned, site, tool), exported)
@@ -41,7 +42,7 @@ def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool, e
     elif options.image:
         command = key_variables.add_key(containers.build_engine_command(plan, site), planned, site, exported)
         container = containers.build_container(command, plan, site, options.image, f"sparkserve-{slug}")
-        container = replace(container, passed=(*container.passed, *link))
+        container = replace(container, passed=(*container.passed, *secrets.values(), *link))
         argv, env, stop_argv = containers.build_run_argv(container, tool), {}, (tool, "stop", container.name)
     else:
         command = plan.facts.engine.command(sites.drop_host_and_port(plan), site)
@@ -51,15 +52,19 @@ def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool, e
             environment.list_shell_variables(plan) | dict(command.env),
             environment.list_path_folders(plan),
         )
-    secrets = _name_secrets(plan)
     if any(_HEAD in word for word in argv):
         link.append(HEAD_VARIABLE)
+
+    def fill(words: Sequence[str]) -> tuple[str, ...]:
+        hidden = () if guard else (*command.secret_env, *secrets.values())
+        return key_variables.hide_from_ps(_insert_variables(words, secrets), hidden)
+
     heading = [f"Node {site.rank} of {nodes.count_nodes(plan)}."] if site.head else []
     made = Server(
         name=planned.name,
         slug=slug,
         served_name=planned.name if guard and site.served_name == plan.facts.checkpoint.name else site.served_name,
-        argv=_insert_variables(argv, secrets),
+        argv=fill(argv),
         env=env,
         url="" if site.rank else _insert_variables([sites.build_url(plan, site)], {})[0],
         start_seconds=environment.allow_start_seconds(plan),
@@ -76,7 +81,7 @@ def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool, e
         aliases=options.aliases,
         resident=options.resident,
         supervised=guard,
-        container=container and replace(container, command=_insert_variables(container.command, secrets)),
+        container=container and replace(container, command=fill(container.command)),
     )
     texts = [*made.argv, *made.env.values(), *made.path]
     quoting.refuse_matches(texts, _NOT_TEXT, made, "it is not UTF-8 text", "Rename it, or write it in UTF-8.")

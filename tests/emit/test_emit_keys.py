@@ -41,9 +41,10 @@ def test_a_unit_keeps_its_stored_key_when_written_from_a_shell_without_one(cli, 
     assert "test -n ${SPARKSERVE_API_KEY}" in cli("emit", "systemd", model(), *WHERE, *words).out
 
 
-def test_sglang_takes_the_exported_key_as_an_argument(cli, model):
+def test_sglang_takes_the_exported_key_where_ps_does_not_show_it(cli, model, tmp_path):
     argv, _ = consumers.systemd(cli("emit", "systemd", model(), "--hardware", "h100", "--engine", "sglang").out)
-    assert argv[-2:] == ["--api-key", "sesame-1234"]
+    assert "sesame-1234" not in " ".join(argv)
+    assert consumers.run_sglang(argv, os.environ, tmp_path)[-2:] == ["--api-key", "sesame-1234"]
 
 
 def test_an_install_says_where_the_key_goes_until_it_is_there(cli, model):

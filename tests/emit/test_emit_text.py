@@ -64,7 +64,10 @@ def test_a_key_that_must_be_an_argument_comes_from_a_variable(cli, model, tmp_pa
     options, read = READERS[case]
     consumers.recorder(tmp_path / "home/data/sparkserve/engines/sglang-0.5.23/bin/python3")
     where = ("--hardware", "h100", "--engine", "sglang", "--engine-version", "0.5.23", *options[:2])
-    argv = read(cli("emit", case.split()[0], model(), "--name", "other", *where, "--", *flag).out)[0]
+    argv, env, *_ = read(cli("emit", case.split()[0], model(), "--name", "other", *where, "--", *flag).out)
+    assert TOKEN not in " ".join(argv)
+    assert not options or "SGLANG_API_KEY" in env  # a container gets only the variables that are named
+    argv = consumers.run_sglang(argv, os.environ, tmp_path)
     assert argv[-2:] == ["--api-key", TOKEN]
     assert argv[argv.index("--served-model-name") + 1] == "other"
 

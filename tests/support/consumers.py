@@ -47,6 +47,16 @@ def script(text, *words):
     return tuple(json.loads(done.stdout))
 
 
+def run_sglang(argv, env, folder):
+    """Really runs a `python -c` command, and returns the arguments that SGLang's module gets from it."""
+    (folder / "sglang").mkdir()
+    (folder / "sglang/__init__.py").touch()
+    (folder / "sglang/launch_server.py").write_text(
+        "import json, sys\nif __name__ == '__main__': print(json.dumps(sys.argv[1:]))"
+    )
+    return json.loads(subprocess.check_output([sys.executable, *argv[argv.index("-c") :]], env=env, cwd=folder))
+
+
 def llama_swap(text, name=None, port=5800):
     """As internal/config of llama-swap does it: variables, YAML, comments, macros, backslashes, then a POSIX split."""
     text = re.sub(r"\$\{env\.(\w+)\}", lambda match: os.environ[match[1]], text)
