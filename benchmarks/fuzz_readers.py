@@ -17,16 +17,16 @@ from pathlib import Path
 from scratch import open_scratch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/files"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/launchfiles"))
 
 import test_formats
 import test_scripts
 from test_against_bash import Writer
 
-from sparkserve.config.importers import entry, reading
 from sparkserve.core.errors import InputError
 from sparkserve.emit.llama_swap_merge import merge_config
-from sparkserve.engines.cmdline import remarks
+from sparkserve.launchfiles import entry, reading
+from sparkserve.launchfiles.shell import remarks
 
 MOST_SECONDS = 10
 MOST_BYTES = 1500 * 10**6

@@ -13,10 +13,12 @@ from typing import Any, Never
 from sparkserve.core.errors import SparkserveError, explain_os_error
 from sparkserve.core.events import Reporter
 from sparkserve.core.options import DECLARATIONS, Options
-from sparkserve.resolve import checks, lineup, reports
+from sparkserve.launchfiles import checks
+from sparkserve.resolve import lineup, reports
 from sparkserve.resolve.reports import CheckReport as Check
 from sparkserve.resolve.reports import FindingReport
 from sparkserve.resolve.reports import PlanReport as Plan
+from sparkserve.sharing import together
 
 __all__ = ["Check", "Plan", "RunningServer", "SparkserveError", "check", "plan", "up"]
 PathLike = str | os.PathLike[str]
@@ -70,7 +72,7 @@ def plan(
     """Plan a launch. `args` lists flags for the engine, and `env` maps its variables."""
     values = _collect_options(locals())
     with _explain_os_errors():
-        (planned,) = lineup.plan_lineup([os.fspath(model)], values, at_once=False).models
+        (planned,) = together.plan_lineup([os.fspath(model)], values, at_once=False).models
         return reports.report_model(planned)
 
 
@@ -95,7 +97,7 @@ def check(
     """
     options = Options.parse(_collect_options(locals()))
     with _explain_os_errors():
-        return reports.report_check(checks.check_command([command] if isinstance(command, str) else command, options))
+        return checks.report_check(checks.check_command([command] if isinstance(command, str) else command, options))
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ def list_strings(path):
     return [node.value for node in constants if isinstance(node.value, str)]
 
 
-def test_only_an_engines_package_and_the_importers_spell_its_words():
+def test_only_an_engines_package_and_the_readers_of_launch_files_spell_its_words():
     engines = [registry.find_engine(name) for name in ("vllm", "sglang")]
     tables = [releases.load_table(engine, version) for engine in engines for version in releases.list_versions(engine)]
     flags = {flag for table in tables for flag in table.flags} - list_own_flags(cli.group) - OTHER_PROGRAMS
@@ -40,7 +40,7 @@ def test_only_an_engines_package_and_the_importers_spell_its_words():
     found = [
         (str(path.relative_to(SOURCE)), text)
         for path in SOURCE.rglob("*.py")
-        if not {"engines", "importers"} & set(path.relative_to(SOURCE).parts)
+        if not {"engines", "launchfiles"} & set(path.relative_to(SOURCE).parts)
         for text in list_strings(path)
         if words.search(text) or flags.intersection(re.findall(r"--[\w-]+", text))
     ]

@@ -10,14 +10,13 @@ from sparkserve.bench import fidelity, load, subjects
 from sparkserve.bench.evaluation import Harness
 from sparkserve.bench.subjects import Subject
 from sparkserve.bench.sweep import Sweep
-from sparkserve.config import entries
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Reporter, report_steps
 from sparkserve.core.fidelity import Reading
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options, Workload, spell_flag
 from sparkserve.core.planned import PlannedModel
-from sparkserve.resolve import plans
+from sparkserve.resolve import entries, plans
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers
 

@@ -12,7 +12,6 @@ from sparkserve.bench import prompts
 from sparkserve.bench.endpoint import Endpoint
 from sparkserve.bench.evaluation import Score
 from sparkserve.bench.load import CellResult
-from sparkserve.config import entries
 from sparkserve.core.engine import list_key_variables
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Planned, Reporter
@@ -20,7 +19,7 @@ from sparkserve.core.fidelity import Reading
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.engines import registry
-from sparkserve.resolve import lineup, past_rates, plans
+from sparkserve.resolve import entries, lineup, past_rates, plans
 from sparkserve.runtime import api_key, log_reader
 from sparkserve.runtime.probe.client import Client
 from sparkserve.startup import url_check

@@ -10,9 +10,9 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Event, Expected, Noticed, Planned, Reporter, report_steps
 from sparkserve.core.finding import Finding
 from sparkserve.core.planned import PlannedModel
+from sparkserve.diagnosis.causes import Failure
 from sparkserve.resolve import plans
 from sparkserve.resolve.lineup import DoesNotFit
-from sparkserve.runtime.diagnosis.causes import Failure
 from sparkserve.startup.start import ReadyServer, StartOptions, start
 from sparkserve.store.tunings import Trial
 

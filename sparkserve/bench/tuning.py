@@ -11,15 +11,14 @@ from sparkserve.bench.candidates import Aim
 from sparkserve.bench.sweep import MOST_STREAMS, Cell, Sweep, choose_sweep
 from sparkserve.bench.trials import TrialRunner
 from sparkserve.bench.tuner import SearchOutcome, Tuner
-from sparkserve.config import entries
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Event, Reporter, Waiting
 from sparkserve.core.options import Workload
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import Conditions, PlannedModel
-from sparkserve.resolve import plans
+from sparkserve.diagnosis.causes import Failure
+from sparkserve.resolve import entries, plans
 from sparkserve.runtime import launch
-from sparkserve.runtime.diagnosis.causes import Failure
 from sparkserve.startup import free_memory, provide
 from sparkserve.store import tunings
 

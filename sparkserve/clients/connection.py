@@ -9,7 +9,6 @@ from typing import Any
 
 import httpx
 
-from sparkserve.config import entries
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Happened, Reporter, report_findings
 from sparkserve.core.finding import Finding
@@ -18,7 +17,7 @@ from sparkserve.core.planned import PlannedModel
 from sparkserve.engines import routes
 from sparkserve.gateway import orders
 from sparkserve.placement import sites
-from sparkserve.resolve import lineup, origins
+from sparkserve.resolve import entries, lineup, origins
 from sparkserve.runtime import api_key, launch
 from sparkserve.runtime.probe.client import Client
 from sparkserve.startup import restart

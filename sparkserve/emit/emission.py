@@ -15,7 +15,7 @@ from sparkserve.emit.targets import Target
 from sparkserve.emit.writing import Written
 from sparkserve.placement import nodes
 from sparkserve.resolve import lineup
-from sparkserve.resolve.seating import arrange
+from sparkserve.sharing import arrange
 from sparkserve.store import ledger
 
 _ONLY_FOR = {

@@ -17,7 +17,7 @@ from sparkserve.emit import systemd
 from sparkserve.emit.job import Job
 from sparkserve.emit.systemd import Rivals
 from sparkserve.placement import sites
-from sparkserve.resolve import memory_shares
+from sparkserve.sharing import memory_shares
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from sparkserve.emit import key_variables, systemd
 from sparkserve.emit.job import Job, Server
 from sparkserve.emit.up_command import locate_program, spell_option
 from sparkserve.placement import containers, environment, keys, sites
-from sparkserve.resolve.seating.seats import Seat, Seating
+from sparkserve.sharing.seats import Seat, Seating
 from sparkserve.store import config, config_search
 
 _BEHIND_LLAMA_SWAP_PORT = 5799  # just below those that llama-swap gives out

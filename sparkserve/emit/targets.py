@@ -20,8 +20,8 @@ from sparkserve.emit import key_variables, servers, systemd
 from sparkserve.emit.job import Job
 from sparkserve.engines.installed import images
 from sparkserve.placement import nodes, sites
-from sparkserve.resolve import lineup, together
-from sparkserve.resolve.seating import arrange
+from sparkserve.resolve import lineup
+from sparkserve.sharing import arrange, together
 
 _FILE_NAME = re.compile(r"\w[\w.@-]*")
 _FOR_NODES = ("shell", "systemd", "docker", "podman")

@@ -16,10 +16,10 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
 from sparkserve.core.sleep import Call
 from sparkserve.engines import public_api, routes
-from sparkserve.resolve import memory_shares, origins, plans
-from sparkserve.resolve.seating import sleep_levels
-from sparkserve.resolve.seating.seats import Seat, find_sleep_method
+from sparkserve.resolve import origins, plans
 from sparkserve.runtime import api_key, exit_errors, ports
+from sparkserve.sharing import memory_shares, sleep_levels
+from sparkserve.sharing.seats import Seat, find_sleep_method
 from sparkserve.startup import wake_check
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers

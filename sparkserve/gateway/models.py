@@ -20,8 +20,8 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.gateway.engine import RunningEngine, run_in_thread
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.history import History, Usage
-from sparkserve.resolve.seating import sleep_levels
-from sparkserve.resolve.seating.seats import Seat
+from sparkserve.sharing import sleep_levels
+from sparkserve.sharing.seats import Seat
 from sparkserve.startup import provide
 from sparkserve.startup.start import StartOptions
 

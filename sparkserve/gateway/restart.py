@@ -9,7 +9,7 @@ from sparkserve.core.events import Happened, Reporter
 from sparkserve.core.planned import IDLE
 from sparkserve.gateway import orders
 from sparkserve.resolve import origins
-from sparkserve.resolve.seating import arrange
+from sparkserve.sharing import arrange
 from sparkserve.startup import restart
 from sparkserve.startup.start import ReadyServer, StartOptions
 from sparkserve.store import config, servers

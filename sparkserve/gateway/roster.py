@@ -12,8 +12,8 @@ from sparkserve.gateway.engine import run_in_thread
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.models import Model, Surroundings
 from sparkserve.gateway.scheduler import Scheduler
-from sparkserve.resolve.seating import arrange
-from sparkserve.resolve.seating.seats import Seat, Seating
+from sparkserve.sharing import arrange
+from sparkserve.sharing.seats import Seat, Seating
 from sparkserve.store import config, pins
 
 _POLL_SECONDS = 0.5

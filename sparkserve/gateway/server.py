@@ -29,9 +29,9 @@ from sparkserve.gateway.scheduler import Scheduler
 from sparkserve.hardware import detect
 from sparkserve.placement import keys
 from sparkserve.resolve import origins
-from sparkserve.resolve.seating import arrange
-from sparkserve.resolve.seating.seats import Seat, Seating
 from sparkserve.runtime import api_key, ports, supervisor
+from sparkserve.sharing import arrange
+from sparkserve.sharing.seats import Seat, Seating
 from sparkserve.startup import provide
 from sparkserve.startup.start import StartOptions
 from sparkserve.store import origins as stored

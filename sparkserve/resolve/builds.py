@@ -7,7 +7,6 @@ from typing import Any
 
 from sparkserve.checkpoint import builds, reference
 from sparkserve.checkpoint.reference import Repo
-from sparkserve.config import entries
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import DECLARATIONS, Options
@@ -15,7 +14,7 @@ from sparkserve.core.plan import VERDICTS
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import plural
 from sparkserve.planning import quantizing
-from sparkserve.resolve import speeds, survey
+from sparkserve.resolve import entries, speeds, survey
 from sparkserve.resolve.snapshots import unpinned
 from sparkserve.resolve.survey import Row
 

@@ -41,9 +41,9 @@ def read_given(
     typed = engine.read(words, env, release.table)
     if not (path := typed.value(engine.traits.flags.config_file)):
         return typed
-    from sparkserve.config.importers import engine_config  # most plans need no YAML
+    from sparkserve.engines import config_file  # most plans need no YAML
 
-    return engine.read(words, env, release.table, engine_config.read_words(Path(locate(path))))
+    return engine.read(words, env, release.table, config_file.read_words(Path(locate(path))))
 
 
 def list_inherited_variables(rulebook: Rulebook) -> dict[str, str]:

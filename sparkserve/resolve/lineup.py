@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sparkserve.config import entries
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.options import Options
@@ -12,9 +11,8 @@ from sparkserve.core.plan import Verdict, find_worst_verdict
 from sparkserve.core.planned import AS_IT_IS, Conditions, PlannedModel
 from sparkserve.engines.installed import images
 from sparkserve.hardware import named
-from sparkserve.placement import nodes
 from sparkserve.planning import fit
-from sparkserve.resolve import machines, plans
+from sparkserve.resolve import entries, machines, plans
 
 _UNSHARED = ("name", "aliases", "lora")
 
@@ -98,16 +96,6 @@ def _require_own_names(models: Sequence[PlannedModel]) -> None:
             if (first := owners.setdefault(word, model)) is not model:
                 who = "Two of the models" if first.name == model.name else f"{first.name} and {model.name} both"
                 raise InputError(f"{who} answer to {word}.", entries.advise_on_clash(word), code="name-taken")
-
-
-def plan_lineup(names: Sequence[str], values: Mapping[str, Any], *, at_once: bool) -> Lineup:
-    """What `plan` shows: one model, which may span machines, or several that share this one."""
-    alone = plan_entries(names, values)
-    if nodes.is_spread(alone.models, at_once) or len(alone.models) == 1:
-        return alone
-    from sparkserve.resolve import together  # the plan of one model need not load it
-
-    return replace(alone, models=together.divide_memory(alone.models))
 
 
 def judge_lineup(models: Sequence[PlannedModel]) -> Verdict:

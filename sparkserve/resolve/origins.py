@@ -7,14 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sparkserve import disk
-from sparkserve.config import entries
 from sparkserve.core import secrets
 from sparkserve.core.errors import InputError, SparkserveError, explain_os_error
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import VISIBLE
 from sparkserve.core.options import DECLARATIONS
 from sparkserve.core.planned import IDLE, PlannedModel
-from sparkserve.resolve import lineup
+from sparkserve.resolve import entries, lineup
 from sparkserve.store import config, config_search, origins, servers
 from sparkserve.store.origins import Origin
 from sparkserve.store.servers import ServerRecord

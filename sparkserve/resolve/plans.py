@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import cache, read, task
-from sparkserve.config import entries
 from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
@@ -21,7 +20,17 @@ from sparkserve.planning import rope
 from sparkserve.planning.adapters import check_adapters
 from sparkserve.planning.budget import POLICY
 from sparkserve.planning.tasks import check_task
-from sparkserve.resolve import adapters, drafts, engines, gather, known_drafts, machines, past_tunings, pinned_engines
+from sparkserve.resolve import (
+    adapters,
+    drafts,
+    engines,
+    entries,
+    gather,
+    known_drafts,
+    machines,
+    past_tunings,
+    pinned_engines,
+)
 from sparkserve.resolve.snapshots import pinned
 
 

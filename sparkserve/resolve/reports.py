@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparkserve.core.command import Command
 from sparkserve.core.finding import SCHEMA, Finding, Level, sort_findings
@@ -12,9 +12,6 @@ from sparkserve.core.task import Task
 from sparkserve.placement import nodes, sites
 from sparkserve.planning.speed import Speed
 from sparkserve.resolve import speeds
-
-if TYPE_CHECKING:  # a plan need not load the reader of scripts
-    from sparkserve.resolve.checks import Checked
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ class CheckReport(_Judgement):
 
 
 def report_plan(plan: Plan, command: Command) -> PlanReport:
-    return PlanReport(**_list_fields(plan, command), task=plan.facts.checkpoint.task)
+    return PlanReport(**list_fields(plan, command), task=plan.facts.checkpoint.task)
 
 
 def report_models(models: Sequence[PlannedModel]) -> list[PlanReport]:
@@ -100,10 +97,6 @@ def report_model(model: PlannedModel) -> PlanReport:
     commands = sites.build_rank_commands(model)
     ranks = tuple(NodeReport(rank, each.shown_argv, each.shown_env) for rank, each in enumerate(commands))
     return replace(report, nodes=ranks, findings=report_findings(list_cluster_findings(model.plan)))
-
-
-def report_check(checked: "Checked") -> CheckReport:
-    return CheckReport(**_list_fields(checked.typed, checked.command), corrected_verdict=checked.corrected.verdict)
 
 
 def report_findings(findings: Iterable[Finding]) -> tuple[FindingReport, ...]:
@@ -122,7 +115,7 @@ def list_cluster_findings(plan: Plan) -> tuple[Finding, ...]:
     return sort_findings([*plan.findings, Finding("note", "per-node", message, fix)])
 
 
-def _list_fields(plan: Plan, command: Command) -> dict[str, Any]:
+def list_fields(plan: Plan, command: Command) -> dict[str, Any]:
     facts, memory, ceiling = plan.facts, plan.memory, plan.decode_ceiling
     return {
         "verdict": plan.verdict,

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from sparkserve.core.errors import InputError, explain_unreadable
 from sparkserve.core.finding import Finding
+from sparkserve.diagnosis.causes import Cause, diagnose_file
 from sparkserve.engines import public_api, routes
 from sparkserve.runtime import api_key, endings
-from sparkserve.runtime.diagnosis.causes import Cause, diagnose_file
 from sparkserve.store import servers
 from sparkserve.store.servers import ServerRecord
 

@@ -11,7 +11,7 @@ import msgspec
 
 from sparkserve import disk
 from sparkserve.core.finding import Finding
-from sparkserve.runtime.diagnosis.causes import Cause, diagnose_file
+from sparkserve.diagnosis.causes import Cause, diagnose_file
 from sparkserve.runtime.keeper.messages import ENDING_VERSION, Ending
 from sparkserve.store import servers
 from sparkserve.store.servers import ServerRecord

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import SparkserveError
+from sparkserve.diagnosis.causes import Failure, diagnose_file
+from sparkserve.diagnosis.search import UNKNOWN
 from sparkserve.runtime import endings
-from sparkserve.runtime.diagnosis.causes import Failure, diagnose_file
-from sparkserve.runtime.diagnosis.search import UNKNOWN
 from sparkserve.runtime.keeper.messages import Ending
 from sparkserve.store import servers
 from sparkserve.store.servers import ServerRecord

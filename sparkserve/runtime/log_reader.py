@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from sparkserve.core.engine import Engine
+from sparkserve.diagnosis.log_text import COLOUR
 from sparkserve.engines import log_lines
-from sparkserve.runtime.diagnosis.log_text import COLOUR
 
 KERNELS = {"attention_backend": "attention", "gemm_backend": "linear layers", "moe_backend": "experts"}
 _LONGEST_LINE = 2**16

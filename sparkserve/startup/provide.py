@@ -14,7 +14,7 @@ from sparkserve.core.planned import PlannedModel
 from sparkserve.engines.installed import find, images
 from sparkserve.engines.installed.install import add_packages
 from sparkserve.hardware import detect
-from sparkserve.pinning import pull
+from sparkserve.library import pull
 from sparkserve.planning import tasks
 from sparkserve.resolve import known_drafts, pinned_engines, plans
 from sparkserve.resolve.snapshots import pinned

@@ -8,9 +8,9 @@ from functools import partial
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.settings import LOOKUP_METHODS, Settings
+from sparkserve.diagnosis import signatures
+from sparkserve.diagnosis.causes import Cause, Failure, diagnose_file
 from sparkserve.engines import examples
-from sparkserve.runtime.diagnosis import signatures
-from sparkserve.runtime.diagnosis.causes import Cause, Failure, diagnose_file
 from sparkserve.runtime.probe import fast_path, output_check, parsing, tasks
 from sparkserve.runtime.probe.warm_up import warm_up
 from sparkserve.runtime.supervisor import EngineProcess

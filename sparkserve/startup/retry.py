@@ -9,12 +9,12 @@ from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.rules import Rule, Rulebook
 from sparkserve.core.settings import SETTING_NAMES
+from sparkserve.diagnosis import signatures
+from sparkserve.diagnosis.causes import Cause, Failure
+from sparkserve.diagnosis.signatures import WITHOUT_DRAFT, Retry
 from sparkserve.planning import policy, rules
 from sparkserve.planning.judge import NOISE_BYTES
 from sparkserve.resolve import past_starts, plans
-from sparkserve.runtime.diagnosis import signatures
-from sparkserve.runtime.diagnosis.causes import Cause, Failure
-from sparkserve.runtime.diagnosis.signatures import WITHOUT_DRAFT, Retry
 from sparkserve.runtime.log_reader import LogReader
 from sparkserve.startup import plan_vs_log
 from sparkserve.store import lessons

@@ -10,13 +10,14 @@ from sparkserve.core.events import Expected, Planned, Reporter, report_findings,
 from sparkserve.core.finding import Finding
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import size
+from sparkserve.diagnosis.causes import Failure
 from sparkserve.placement import nodes, sites
-from sparkserve.resolve import lineup, plans, together
+from sparkserve.resolve import lineup, plans
 from sparkserve.runtime import api_key, doctor, launch, supervisor
-from sparkserve.runtime.diagnosis.causes import Failure
 from sparkserve.runtime.keeper import memory_guard
 from sparkserve.runtime.launch import Launch
 from sparkserve.runtime.supervisor import EngineProcess
+from sparkserve.sharing import together
 from sparkserve.startup import free_memory, parser_trial, provide, read_ahead, readiness, retry, start_times, usage
 from sparkserve.startup.readiness import Readiness
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from sparkserve.engines.cmdline import unknowns
+from sparkserve.launchfiles.shell import unknowns
 from support import launch_files
 
 pytestmark = pytest.mark.full

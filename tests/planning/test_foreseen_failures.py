@@ -7,7 +7,7 @@ import pytest
 
 from sparkserve import disk
 from sparkserve.catalog import documents, folders, profiles
-from sparkserve.runtime.diagnosis.causes import diagnose_stream
+from sparkserve.diagnosis.causes import diagnose_stream
 from support import checkpoints
 
 NGRAM = "--spec-method ngram --spec-tokens 3"

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from sparkserve.config.importers import reading
-from sparkserve.engines.cmdline import remarks, unknowns
+from sparkserve.launchfiles import reading
+from sparkserve.launchfiles.shell import remarks, unknowns
 
 
 def read(text, name="start.sh", **inherited):

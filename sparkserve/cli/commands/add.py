@@ -4,10 +4,10 @@ import click
 
 from sparkserve.cli import completion, output, parameters
 from sparkserve.cli.views.additions import format_changes, show_addition
-from sparkserve.config import additions
 from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.library import additions
+from sparkserve.library.addition_checks import check_addition
 from sparkserve.resolve import origins
-from sparkserve.resolve.addition_checks import check_addition
 from sparkserve.store import config
 
 

@@ -6,7 +6,7 @@ from sparkserve.cli import parameters
 from sparkserve.cli.views.check import show_check
 from sparkserve.cli.views.plan import EXIT_CODES
 from sparkserve.core.options import Options
-from sparkserve.resolve import checks
+from sparkserve.launchfiles import checks
 
 
 @click.command("check")

@@ -3,8 +3,8 @@ import sys
 import click
 
 from sparkserve.cli import output, parameters
+from sparkserve.diagnosis.causes import diagnose_stream
 from sparkserve.runtime.checkup import diagnose_named
-from sparkserve.runtime.diagnosis.causes import diagnose_stream
 
 
 @click.command("diagnose")

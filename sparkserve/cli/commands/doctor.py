@@ -4,10 +4,9 @@ import click
 
 from sparkserve.cli import parameters
 from sparkserve.cli.views.doctor import show_host_checks, show_server_check
-from sparkserve.config import entries
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.options import Options
-from sparkserve.resolve import pinned_engines
+from sparkserve.resolve import entries, pinned_engines
 from sparkserve.runtime import doctor
 
 

@@ -13,9 +13,9 @@ from sparkserve.core.release import Install
 from sparkserve.engines import registry
 from sparkserve.engines.installed import releases
 from sparkserve.hardware import detect
-from sparkserve.pinning import engine_upgrade
+from sparkserve.library import engine_upgrade
+from sparkserve.library.cleanup import engines, removal
 from sparkserve.resolve import pinned_engines
-from sparkserve.storage import engines, removal
 
 _REQUIREMENT = "vllm|sglang[==VERSION]"
 

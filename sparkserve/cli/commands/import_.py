@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from sparkserve.cli import output, parameters
-from sparkserve.config.importers import importing
+from sparkserve.launchfiles import importing
 from sparkserve.store import config
 
 

@@ -5,8 +5,8 @@ import click
 
 from sparkserve.cli import output, parameters
 from sparkserve.core.units import duration, size
-from sparkserve.storage import listing
-from sparkserve.storage.listing import Row
+from sparkserve.library import listing
+from sparkserve.library.listing import Row
 
 
 @click.command("list")

@@ -4,7 +4,7 @@ import click
 
 from sparkserve.cli import parameters
 from sparkserve.cli.views.pins import show_updates
-from sparkserve.pinning import updates
+from sparkserve.library import pin_updates
 
 
 @click.command("outdated", cls=parameters.Tolerant)
@@ -16,4 +16,4 @@ def command(models: tuple[str, ...], **values: Any) -> int:
 
     By default, every entry and every pin. Only headers are fetched, and nothing is changed.
     """
-    return show_updates(updates.find_updates(models, values))
+    return show_updates(pin_updates.find_updates(models, values))

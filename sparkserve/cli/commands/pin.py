@@ -4,7 +4,7 @@ import click
 
 from sparkserve.cli import completion, output, parameters
 from sparkserve.cli.views.pins import confirm_losses, show_pins
-from sparkserve.pinning import updates
+from sparkserve.library import pin_updates
 
 
 @click.command("pin", cls=parameters.Tolerant)
@@ -21,4 +21,4 @@ def command(models: tuple[str, ...], update: bool, force: bool, yes: bool, **val
     worsens the verdict, or costs context or the draft, needs a yes. The engines' releases are pinned too.
     """
     confirm = (lambda _: True) if yes or force else confirm_losses if output.can_ask() else None
-    return show_pins(updates.pin_models(models, values, move=update, force=force, confirm=confirm), moved=update)
+    return show_pins(pin_updates.pin_models(models, values, move=update, force=force, confirm=confirm), moved=update)

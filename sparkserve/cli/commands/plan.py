@@ -7,6 +7,7 @@ from sparkserve.cli.views.lineup import show_lineup
 from sparkserve.cli.views.plan import EXIT_CODES
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.resolve import lineup
+from sparkserve.sharing.together import plan_lineup
 
 
 @click.command("plan", cls=parameters.WithModels)
@@ -30,12 +31,12 @@ def command(models: tuple[str, ...], together: bool, serve: bool, builds: bool, 
         return _rank_builds(models, values)
     if serve:
         from sparkserve.cli.views.seating import show_seating
-        from sparkserve.resolve.seating import arrange
+        from sparkserve.sharing import arrange
 
         return EXIT_CODES[show_seating(arrange.preview_seating(models, values))]
     if not together and len(models) != 1:
         return _compare_models(models, values)
-    planned = lineup.plan_lineup(models, values, at_once=together)
+    planned = plan_lineup(models, values, at_once=together)
     show_lineup(planned.models, listed=together, left_out=planned.findings)
     return planned.exit_code or EXIT_CODES[lineup.judge_lineup(planned.models)]
 

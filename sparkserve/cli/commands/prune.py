@@ -4,7 +4,7 @@ import click
 
 from sparkserve.cli import parameters
 from sparkserve.cli.views.removal import confirm_deletions, show_removal
-from sparkserve.storage import missing, removal
+from sparkserve.library.cleanup import missing, removal
 
 
 @click.command("prune")

@@ -5,7 +5,7 @@ import click
 from sparkserve.cli import parameters
 from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.pins import show_pulls
-from sparkserve.pinning import pull
+from sparkserve.library import pull
 
 
 @click.command("pull", cls=parameters.Tolerant)

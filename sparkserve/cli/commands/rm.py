@@ -4,7 +4,7 @@ import click
 
 from sparkserve.cli import completion, parameters
 from sparkserve.cli.views.removal import confirm_deletions, show_removal
-from sparkserve.storage import removal
+from sparkserve.library.cleanup import removal
 
 
 @click.command("rm")

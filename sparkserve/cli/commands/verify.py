@@ -6,8 +6,8 @@ from sparkserve.checkpoint.verify.checks import verify_snapshot
 from sparkserve.cli import output, parameters
 from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.sections import Section, describe_error, show_sections
-from sparkserve.config import entries
 from sparkserve.core.errors import SparkserveError
+from sparkserve.resolve import entries
 from sparkserve.resolve.snapshots import lookups
 
 _CHECKS = {"structure": "shards, sizes and index", "hashes": "hashes", "scales": "scales"}

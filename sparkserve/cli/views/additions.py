@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from sparkserve.cli import output
-from sparkserve.config.additions import Addition, hide_secrets
 from sparkserve.core.finding import Finding
+from sparkserve.library.additions import Addition, hide_secrets
 
 
 def show_addition(added: Addition, findings: Sequence[Finding]) -> None:

@@ -6,17 +6,17 @@ import click
 
 from sparkserve.cli import output
 from sparkserve.cli.views.plan import format_command, summarize_plan
-from sparkserve.resolve import checks, reports
-from sparkserve.resolve.checks import Checked
+from sparkserve.launchfiles import checks
+from sparkserve.launchfiles.checks import Checked
 
 
 def show_check(servers: Sequence[Checked]) -> None:
     """Of several servers, the top of the JSON is about the worst."""
-    fields = reports.report_check(checks.choose_worst(servers)).as_json()
+    fields = checks.report_check(checks.choose_worst(servers)).as_json()
     if len(servers) == 1:
         output.print_result(fields, _format_check(servers[0]))
         return
-    each = [{"name": server.name, **reports.report_check(server).as_json()} for server in servers]
+    each = [{"name": server.name, **checks.report_check(server).as_json()} for server in servers]
     lines = [
         line
         for server in servers

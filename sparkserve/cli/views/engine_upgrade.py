@@ -8,7 +8,7 @@ from sparkserve.cli import output
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.core.units import size
-from sparkserve.pinning.engine_upgrade import PlanChange, Upgrade
+from sparkserve.library.engine_upgrade import PlanChange, Upgrade
 
 
 def format_changes(upgrade: Upgrade) -> Iterator[str]:

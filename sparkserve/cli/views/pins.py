@@ -11,9 +11,9 @@ from sparkserve.cli.views.sections import Section, describe_error, show_sections
 from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.plan import find_worst_verdict
 from sparkserve.core.units import size
-from sparkserve.pinning.pull import Pulled
-from sparkserve.pinning.selection import Outcome
-from sparkserve.pinning.updates import Pinning, Step, Update
+from sparkserve.library.pin_updates import Pinning, Step, Update
+from sparkserve.library.pull import Pulled
+from sparkserve.library.selection import Outcome
 
 T = TypeVar("T")
 _VERDICTS = {"fits": "fits", "tight": "is a tight fit on", "no": "does not fit"}

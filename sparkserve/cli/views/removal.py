@@ -6,8 +6,8 @@ from typing import Any
 from sparkserve.cli import output
 from sparkserve.core.finding import Finding
 from sparkserve.core.units import GIB, join_first, size
-from sparkserve.storage.items import Item
-from sparkserve.storage.removal import Kept, Removal
+from sparkserve.library.cleanup.items import Item
+from sparkserve.library.cleanup.removal import Kept, Removal
 from sparkserve.store import config
 
 _MOST_SPARED = 3

@@ -10,8 +10,8 @@ from sparkserve.core.plan import Verdict, find_worst_verdict
 from sparkserve.core.units import size
 from sparkserve.engines import routes
 from sparkserve.resolve import reports
-from sparkserve.resolve.seating.outlook import foresee_swaps
-from sparkserve.resolve.seating.seats import Seat, Seating
+from sparkserve.sharing.outlook import foresee_swaps
+from sparkserve.sharing.seats import Seat, Seating
 from sparkserve.store.servers import ServerRecord
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from sparkserve.checkpoint import cache, files, reference
 from sparkserve.checkpoint.reference import Repo
-from sparkserve.config import entries
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import Options
+from sparkserve.resolve import entries
 from sparkserve.resolve.snapshots import pinned, unpinned
 
 

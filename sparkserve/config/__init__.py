@@ -1,1 +1,0 @@
-"""What sparkserve.toml means for a model, and how entries get into it."""

@@ -1,1 +1,0 @@
-"""Reads people's launch files, for `check` and `import`. Nothing in them is ever run."""

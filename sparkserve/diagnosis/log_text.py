@@ -1,0 +1,139 @@
+"""Turns a log of any size into blocks of plain records: no colours, prefixes or wrapping, and few repeats."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+from sparkserve.diagnosis import carriers
+from sparkserve.engines import log_lines
+
+# A log that was pasted shows the escape character in some other way, or has lost it.
+COLOUR = re.compile(r"(?:\x1b|#033|\\u001b|\\x1b|\^\[|\ufffd|␛)\[[0-9;?]{0,40}[A-Za-z]|\[\d\d?(?:;\d{1,3}){0,4}m")
+HARMLESS_LEVELS = ("WARNING", "INFO", "DEBUG")
+
+_BLOCK_BYTES = 2**19
+_OVERLAP_BYTES = 2**13  # so that a message on the edge of a block is whole in the next
+_VARYING = b"0123456789abcdef"  # counts, times and request ids
+_SHORTEST_WRAP = 30
+_OPENING = re.compile(
+    r"""\s*(?:[\w.]{0,120}(?:Error|Exception|Warning)\b|(?:\w+\.)+[A-Z]\w+:|Traceback|File\ "|sparkserve:
+        |During\ handling|The\ above\ exception|Process\ [\w:-]+:$|$)""",
+    re.VERBOSE,
+)
+# For a traceback that lost its indentation when it was pasted.
+_CODE = re.compile(
+    r"(?:raise|return|assert|await|async|with|for|if|from|import|yield)\b|[\w.\[\], ]+ = |[\w.]+\(|[\^~ ]+$"
+)
+
+
+class _Part(NamedTuple):
+    text: str
+    length: int  # of the line as it was in the log
+
+
+@dataclass(slots=True)
+class Record:
+    """One line as its program wrote it."""
+
+    parts: list[_Part]
+    process: str  # empty where the line does not say
+    level: str
+    is_dated: bool  # it begins an entry, in a log whose further lines have no prefix
+    source: str = ""  # of a traceback's frame: the code that it quotes
+
+
+@dataclass(frozen=True)
+class Block:
+    """One record a line. A line may have been wrapped between words or inside one, so both readings are kept."""
+
+    spaced: str
+    glued: str
+    records: list[Record]
+
+
+def read_blocks(stream: BinaryIO) -> Iterator[Block]:
+    carried = b""
+    for piece in _read_as_utf8(stream):
+        text = carried + piece
+        carried = text[-_OVERLAP_BYTES:]
+        carried = carried.partition(b"\n")[2] or carried
+        lines = COLOUR.sub("", b"\n".join(_drop_repeats(text)).decode(errors="replace")).split("\n")
+        yield _unwrap_lines([_strip_line_end(line) for line in lines])
+
+
+def _read_as_utf8(stream: BinaryIO) -> Iterator[bytes]:
+    """Pieces that end with a line, where lines are of a sane length."""
+    piece = stream.read(_BLOCK_BYTES)
+    wide = codecs.getincrementaldecoder("utf-16")("replace") if piece[:2] in (b"\xff\xfe", b"\xfe\xff") else None
+    piece = piece.removeprefix(codecs.BOM_UTF8)
+    while piece:
+        yield wide.decode(piece).encode() if wide else piece + stream.readline(_OVERLAP_BYTES)
+        piece = stream.read(_BLOCK_BYTES)
+
+
+def _drop_repeats(text: bytes) -> list[bytes]:
+    """Of the many lines that differ only in their numbers, the first and the last. This is what makes it quick."""
+    lines = text.splitlines()
+    if len(text) < _BLOCK_BYTES:
+        return lines
+    shapes = text.translate(None, _VARYING).splitlines()
+    if len(shapes) != len(lines):
+        shapes = [line.translate(None, _VARYING) for line in lines]
+    numbers = range(len(lines))
+    last, first = dict(zip(shapes, numbers, strict=True)), dict(zip(shapes[::-1], numbers[::-1], strict=True))
+    return [lines[number] for number in sorted({*first.values(), *last.values()})]
+
+
+def _strip_line_end(line: str) -> str:
+    """Drops the right side of a terminal's box, or a carriage return that an editor spelled out."""
+    return line[:-1].rstrip() if line.endswith("│") else line.removesuffix("^M")
+
+
+def _unwrap_lines(lines: list[str]) -> Block:
+    records: list[Record] = []
+    frames: dict[str, Record] = {}  # by process, the frame whose code may follow
+    width = max((len(line) for line in lines), default=0)
+    before = worker = ""
+    for whole, line in zip(lines, carriers.strip_carriers(lines), strict=True):
+        prefix = log_lines.PREFIX.match(line)
+        assert prefix
+        text = line[prefix.end() :]
+        worker = prefix["worker"] if prefix["date"] else worker
+        process = prefix["process"] or prefix["rank"] or worker
+        # The code in a traceback quotes messages that were never raised, so it is kept apart.
+        if (frame := frames.pop(process, None)) and _is_code(text):
+            frame.source, frames[process] = frame.source or text.strip(), frame
+            continue
+        if frame and text.strip() == "AssertionError" and frame.source:
+            text = f"AssertionError: {frame.source}"
+        is_detail = " validation error" in before and text.startswith(" ")
+        if is_detail or (not prefix[0] and records and _is_continued(records[-1], before, line, width)):
+            records[-1].parts.append(_Part(text, len(whole)))
+        else:
+            records.append(Record([_Part(text, len(whole))], process, prefix["level"] or "", bool(prefix["date"])))
+            if text.lstrip().startswith('File "'):
+                frames[process] = records[-1]
+        before = whole
+    spaced = "\n".join(_join_parts(record.parts, width) for record in records)
+    return Block(spaced, "\n".join("".join(part.text for part in record.parts) for record in records), records)
+
+
+def _is_code(text: str) -> bool:
+    return (text.startswith("    ") or bool(_CODE.match(text.lstrip()))) and not text.lstrip().startswith('File "')
+
+
+def _is_continued(record: Record, before: str, line: str, width: int) -> bool:
+    if len(before) < _SHORTEST_WRAP or before.endswith("call last):") or _OPENING.match(line):
+        return False
+    # A compiler's or the shell's last words must not pass for the rest of a harmless line.
+    is_harmless = record.is_dated or record.level in HARMLESS_LEVELS
+    return not is_harmless or len(before) + len(line.split(maxsplit=1)[0]) >= width
+
+
+def _join_parts(parts: list[_Part], width: int) -> str:
+    """A terminal fills each line to its width, but for a space at the end; other wrapping is between words."""
+    is_terminal = all(part.length >= width - 1 for part in parts[:-1])
+    texts = (part.text if is_terminal and part.length == width else f"{part.text} " for part in parts[:-1])
+    return "".join(texts) + parts[-1].text

@@ -1,0 +1,1 @@
+"""Reads other tools' launch files, for `check` and `import`. Nothing in them is ever run."""

@@ -1,0 +1,241 @@
+"""From a typed command or a launch file to the review of each server that it starts."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sparkserve.catalog import profiles
+from sparkserve.checkpoint import reference
+from sparkserve.core import secrets
+from sparkserve.core.command import Command
+from sparkserve.core.engine import Engine
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.finding import Finding, sort_findings
+from sparkserve.core.machine import Machine
+from sparkserve.core.options import DECLARATIONS, Options
+from sparkserve.core.plan import VERDICTS, Facts, Plan
+from sparkserve.core.planned import IDLE
+from sparkserve.core.settings import Given
+from sparkserve.engines.installed import images, releases
+from sparkserve.launchfiles import reading, unknown_values
+from sparkserve.launchfiles.formats import own_commands
+from sparkserve.launchfiles.formats.source import Source
+from sparkserve.launchfiles.launch import Launch, find_version, name_snapshot, prepare_launch
+from sparkserve.launchfiles.shell import remarks, unknowns
+from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading
+from sparkserve.placement import sites
+from sparkserve.resolve import drafts, engines, gather, lineup, machines, reports
+from sparkserve.resolve.snapshots import unpinned
+
+_PATH = re.compile(r"[./][^\n{]*|[\w/-]+\.(jinja|py|json|pem)")
+_MOST_FAILURES = 8
+
+
+@dataclass(frozen=True)
+class Checked:
+    typed: Plan
+    corrected: Plan
+    command: Command  # the corrected one
+    name: str = ""
+    is_mended: bool = False  # the file has damage, so the command is the one that its author meant
+
+
+def check_command(words: Sequence[str], options: Options) -> Checked:
+    return choose_worst(check_servers(words, options))
+
+
+def report_check(checked: Checked) -> reports.CheckReport:
+    return reports.CheckReport(
+        **reports.list_fields(checked.typed, checked.command), corrected_verdict=checked.corrected.verdict
+    )
+
+
+def choose_worst(servers: Sequence[Checked]) -> Checked:
+    """The last of those with the worst verdict."""
+    return max(reversed(servers), key=lambda server: VERDICTS.index(server.typed.verdict))
+
+
+def check_servers(words: Sequence[str], options: Options) -> list[Checked]:
+    """A server that cannot be judged is a warning on the others, or the error if there are none."""
+    file = _read_input(words)
+    others = [source for source in file.sources if not source.invocation]
+    if len(others) == len(file.sources):
+        reasons = [f"{f'{each.name}: ' if each.name else ''}{reason}" for each in others for reason in each.lost]
+        message = file.redact(" ".join(["No engine's command was found.", *reasons]))
+        raise InputError(message, reading.FORMATS, code="no-command")
+    chosen = [file.pick_source(options.name)] if options.name else file.sources
+    servers, failures = [], []
+    for source, found in ((source, source.invocation) for source in chosen if source.invocation):
+        name = file.redact(reading.list_names(source)[0])
+        try:
+            with file.redact_errors():
+                servers.append(replace(_check_launch(found, replace(options, name=None), file.reading), name=name))
+        except SparkserveError as error:
+            failures.append((name, error))
+    if not servers:
+        first = failures[0][1]
+        others_too = [f"{name} was not judged either. {error.message}" for name, error in failures[1:_MOST_FAILURES]]
+        raise _extend_error(first, others_too)
+    notes = [error.finding(f"{name} was not judged. ", "warning") for name, error in failures]
+    notes += [] if options.name else _describe_others(len(servers), others)
+    return [_add_findings(server, notes, file) for server in servers]
+
+
+def _extend_error(error: SparkserveError, lines: Iterable[str]) -> SparkserveError:
+    error.message = "\n".join([error.message, *lines])
+    error.args = (error.message,)
+    return error
+
+
+def _read_input(words: Sequence[str]) -> reading.LaunchFile:
+    call = Call((), {}, {**os.environ, "HOME": str(Path.home()), "PWD": str(Path.cwd())}, str(Path.cwd()))
+    if len(words) != 1:
+        return reading.read_words(words, call)
+    if os.path.exists(words[0]) or not re.search(r"\s", words[0]):  # noqa: PTH110 (never raises)
+        return reading.read_file(Path(words[0]), call.inherited, Path.cwd())
+    return reading.read_text(words[0].replace("\r\n", "\n"), Path.cwd() / "the command", call)
+
+
+def _describe_others(count: int, others: Sequence[Source]) -> Iterator[Finding]:
+    if count > 1:
+        message = f"There are {count} engine commands, and each is judged as if it ran alone."
+        yield Finding("note", "several-commands", message, "Pick one with --name.")
+    yield from (
+        Finding("warning", "not-judged", f"{each.name} was not judged. {' '.join(each.lost)}")
+        for each in others
+        if each.lost
+    )
+    if names := [each.name for each in others if each.name and not each.lost]:
+        yield Finding("note", "not-judged", f"No vLLM or SGLang command was found in {', '.join(names[:20])}.")
+
+
+def _add_findings(server: Checked, findings: Sequence[Finding], file: reading.LaunchFile) -> Checked:
+    """And hides what the file as a whole shows to be secret."""
+    command, known = server.command, file.reading.secrets
+    hidden = {name: value for name, value in command.env.items() if secrets.holds_secret(value, known)}
+    values = (word.partition("=")[2] if word.startswith("-") else word for word in command.argv[2:])
+    command = Command(
+        command.argv,
+        {name: value for name, value in command.env.items() if name not in hidden},
+        {**command.secret_env, **hidden},
+        command.secret_words | {value for value in values if secrets.holds_secret(value, known)},
+    )
+    typed = replace(server.typed, findings=sort_findings(map(file.redact_finding, [*server.typed.findings, *findings])))
+    return replace(server, typed=typed, command=command)
+
+
+def _check_launch(found: Invocation, options: Options, shared: Reading) -> Checked:
+    if not found.engine:
+        return _check_own_command(found, options)
+    machine = machines.describe_machine(options)
+    engine, release = choice = _choose_release(found.engine, found, options, machine)
+    launch = prepare_launch(engine, found.call, release.table, shared)
+    model = launch.find_model()
+    given, notes = unknown_values.read_given(launch, release.table), []
+    damage = list(remarks.list_findings(each for each in launch.call.remarks if each.kind == "damage"))
+    is_ray_cluster = _needs_ray_cluster(engine, given, machine) and not found.is_spread and not options.nodes
+    try:
+        facts = _collect_facts(launch, given, found.is_spread or is_ray_cluster, machine, choice, options)
+    except SparkserveError as error:  # the damage should not come to light only after a long download
+        raise _extend_error(error, (f"{each.message} {each.fix}" for each in damage)) from None
+    if is_ray_cluster:
+        message = f"Each machine has one GPU, so this is judged for a Ray cluster of {given.settings.gpus}."
+        notes.append(Finding("warning", "assumed-cluster", message, "Start Ray on each machine first."))
+    notes += remarks.list_findings(launch.call.remarks)
+    if not release.install and not options.engine_version and not find_version(found.call.container):
+        message = f"The engine's release is not known, so this is judged for {facts.engine_label}."
+        notes.append(Finding("note", "assumed-release", message, "Give --engine-version for another."))
+    if not machine.gpus and not options.hardware:
+        message = "No NVIDIA GPU is visible, so this is judged for the CPU."
+        notes.append(Finding("warning", "no-gpu", message, "Name the machine that it is for with --hardware."))
+    notes += _check_habits(launch, given, model, facts.checkpoint.snapshot.commit)
+    notes += _check_files(launch)
+    result, unresolved = unknown_values.review_launch(launch, facts, given)
+    notes += unresolved
+    typed = replace(result.typed, findings=sort_findings([*result.typed.findings, *notes]))
+    corrected = result.corrected.given
+    command = engine.conceal([*map(unknowns.show, found.launcher)], corrected.arguments, corrected.env)
+    return Checked(typed, result.corrected, command, is_mended=bool(damage))
+
+
+def _needs_ray_cluster(engine: Engine, given: Given, machine: Machine) -> bool:
+    is_ray = given.value(engine.traits.flags.executor or "?") == "ray"
+    return is_ray and machine.unified and given.settings.gpus > 1 and not given.settings.nodes
+
+
+def _check_own_command(found: Invocation, options: Options) -> Checked:
+    """`up` plans afresh at each start, so its plan is the judgement."""
+    model, values, _ = own_commands.read_options(found)
+    where = {name: value for name in DECLARATIONS if (value := getattr(options, name))}
+    (planned,) = lineup.plan_models([model], values | where, IDLE)
+    return Checked(planned.plan, planned.plan, sites.build_commands([planned])[0])
+
+
+def _collect_facts(
+    launch: Launch, given: Given, is_spread: bool, machine: Machine, choice: engines.Choice, options: Options
+) -> Facts:
+    rulebook, settings = profiles.load_rulebook(), given.settings
+    model = _locate_model(launch, launch.find_model(), given.value(launch.engine.traits.flags.revision))
+    checkpoint = unpinned.load_checkpoint(model, options, rulebook)
+    nodes = settings.nodes or options.nodes or (settings.gpus if is_spread and machine.unified else 1)
+    machine = machine.using(options.gpus or (1 if machine.unified else max(settings.gpus // nodes, 1)))
+    if nodes > 1 and not settings.nodes:  # as under Ray, the command does not say that its GPUs are on several machines
+        machine = replace(machine, gpus=machine.gpus * min(nodes, 64))
+    facts = gather.collect_facts(checkpoint, machine, choice, rulebook)
+    if not settings.draft_model:
+        return facts
+    draft = _locate_model(launch, settings.draft_model, drafts.get_revision(given))
+    try:
+        return replace(facts, draft=unpinned.load_checkpoint(draft, options, rulebook))
+    except SparkserveError as error:
+        raise _extend_error(error, ["It is the command's draft model."]) from None
+
+
+def _choose_release(engine: Engine, found: Invocation, options: Options, machine: Machine) -> engines.Choice:
+    if (container := found.call.container) and not options.engine_path:
+        version = options.engine_version or find_version(container)
+        release = releases.describe_version(engine, version or releases.choose_default(engine, machine))
+        is_official = bool(images.read_tagged_version(container.image or ""))  # others may hold other kernels
+        return engine, replace(release, build_known=release.build_known and is_official)
+    executable = found.launcher[0]
+    options = replace(options, engine=engine.name)
+    if "/" in executable and not options.engine_version and not options.engine_path and os.path.exists(executable):  # noqa: PTH110
+        with contextlib.suppress(InputError):
+            return engines.list_choices(replace(options, engine_path=Path(executable)), machine)[0]
+    return engines.list_choices(options, machine)[0]
+
+
+def _locate_model(launch: Launch, text: str, revision: object) -> str:
+    """A snapshot in another machine's cache stands for its repo."""
+    model = launch.locate_path(text)
+    if not os.path.isdir(model) and (snapshot := name_snapshot(model)):  # noqa: PTH112 (never raises)
+        return snapshot
+    model = unknowns.show(model)
+    return f"{model}@{revision}" if revision and not isinstance(reference.parse(model), Path) else model
+
+
+def _check_habits(launch: Launch, given: Given, model: str, commit: str | None) -> Iterator[Finding]:
+    traits, call = launch.engine.traits, launch.call
+    if commit and not reference.is_commit(given.value(traits.flags.revision)) and not name_snapshot(model):
+        message = f"{model} is not pinned, so its publisher can change what this command loads."
+        yield Finding("warning", "unpinned", message, f"Add {traits.flags.revision} {commit}.")
+    host = given.value(traits.flags.host) or traits.default_host
+    if host in ("0.0.0.0", "::") and not call.container:
+        fix = f"Use {traits.flags.host} 127.0.0.1 unless other machines should reach it."
+        yield Finding("note", "open-to-network", "The server listens on every network interface.", fix)
+
+
+def _check_files(launch: Launch) -> Iterator[Finding]:
+    flags, call = launch.engine.traits.flags, launch.call
+    for argument in launch.typed:
+        takes_file = re.search(flags.takes_file, argument.flag) and argument.flag != flags.config_file
+        is_path = _PATH.fullmatch(argument.value) and unknowns.is_known(argument.value)
+        is_on_host = not call.container or call.on_host(argument.value) != argument.value
+        if takes_file and is_path and is_on_host:
+            path = launch.reading.locate_file(argument.value, call)
+            if not os.path.exists(path) and path not in launch.reading.written:  # noqa: PTH110 (never raises)
+                message = f"{argument.flag} names {path}, which is not on this machine."
+                yield Finding("warning", "missing-file", message, "Put it there before the start, or correct the path.")

@@ -1,0 +1,89 @@
+"""One launch of a file with its arguments tidied and its paths located, as `check` and `import` both need it."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from sparkserve.core import secrets
+from sparkserve.core.checkpoint import name_repo
+from sparkserve.core.engine import Engine
+from sparkserve.core.errors import InputError
+from sparkserve.core.settings import Argument
+from sparkserve.core.table import Table
+from sparkserve.engines import config_file
+from sparkserve.engines.installed import images
+from sparkserve.launchfiles.shell import arguments, remarks, unknowns
+from sparkserve.launchfiles.shell.invocation import Call, Container, Reading
+
+_SNAPSHOT = re.compile(r".*/(models--[^/]+)/snapshots/([0-9a-f]{40})/?")
+
+
+@dataclass(frozen=True)
+class Launch:
+    engine: Engine
+    call: Call
+    typed: list[Argument]
+    filed: list[Argument]  # from the engine's own config file
+    reading: Reading
+
+    @property
+    def image(self) -> str | None:
+        image = self.call.container and self.call.container.image
+        return image if image and unknowns.is_known(image) else None
+
+    def find_model(self) -> str:
+        """As the command names it."""
+        model = arguments.find_model(self.typed, self.engine) or arguments.find_model(self.filed, self.engine)
+        if model and (unknowns.is_known(model) or name_snapshot(model)):
+            return model
+        doubts = remarks.list_findings(
+            each for each in self.call.remarks if each.kind in ("damage", "guess") or each.is_missing
+        )
+        causes = [finding.message for finding in doubts]
+        if not model:
+            message = " ".join(["The command names no model.", *causes])
+            if any(remark.text in (remarks.ARGUMENTS, "$1") for remark in self.call.remarks):
+                fix = "Give the command or the file that starts the script with its arguments."
+                raise InputError(f"{message} It may come from {remarks.ARGUMENTS}.", fix)
+            raise InputError(message, "Add the model's folder or repo id.")
+        message = f"The model on {self.call.place}, {model}, is not known without running it."
+        fix = "Write the value out. For check, a variable can also be exported."
+        raise InputError(" ".join([message, *causes]), fix, code="unresolved")
+
+    def locate_path(self, text: str) -> str:
+        """The host's full path, for text that is one. Anything else, such as a repo id, comes back as it is."""
+        on_host = self.call.on_host(text)
+        if on_host[:1] in ("/", "") or not unknowns.is_known(on_host):
+            return on_host
+        found = self.reading.locate_file(on_host, self.call)
+        # A plain word is a path only where it is a model's folder.
+        if os.path.exists(found if re.search(r"\w[./]\w|^\.", on_host) else f"{found}/config.json"):  # noqa: PTH110
+            return found
+        return found if on_host.startswith(("./", "../")) and not self.call.container else on_host
+
+
+def find_version(container: Container | None) -> str | None:
+    """Return the engine's release in a container, if the file shows it."""
+    return (container.version or images.read_tagged_version(container.image or "")) if container else None
+
+
+def prepare_launch(engine: Engine, call: Call, table: Table, reading: Reading) -> Launch:
+    typed, call = arguments.tidy_arguments(call, engine, table)
+    filed: list[Argument] = []
+    name = next((a.value for a in reversed(typed) if a.flag == engine.traits.flags.config_file), None)
+    if name and (text := reading.read_file(reading.locate_file(name, call))) is not None:
+        filed += engine.read(config_file.parse_words(text, Path(name).name), {}, table).arguments
+    elif name and not arguments.find_model(typed, engine):
+        raise InputError(f"Cannot read {name}, the config that names the model.", "Put it where the command finds it.")
+    elif name:
+        call = call.add_remark("missing flags", f"reads {name}, which is not here, so its flags are missing")
+    found = secrets.collect_secrets([*filed, *typed], call.env)
+    reading.secrets |= {each for each in found if unknowns.is_known(each)}
+    return Launch(engine, call, typed, filed, reading)
+
+
+def name_snapshot(folder: str) -> str | None:
+    """The repo and commit that a folder in a Hub cache stands for."""
+    match = _SNAPSHOT.fullmatch(folder)
+    return match and f"{name_repo(match[1])}@{match[2]}"

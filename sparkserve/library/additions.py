@@ -1,0 +1,168 @@
+"""What `add` makes of sparkserve.toml: a new entry, a copy of one, or changes to an entry or to the defaults."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sparkserve.checkpoint import files, reference
+from sparkserve.core.errors import InputError, suggest
+from sparkserve.core.options import DECLARATIONS, DRAFT_METHODS, Options, list_options, spell_flag
+from sparkserve.engines import registry
+from sparkserve.resolve import entries
+from sparkserve.store import config
+from sparkserve.store.config import ConfigFile
+
+Table = dict[str, Any]
+_OWN_NAMES = ("name", "aliases")  # only one entry can answer to each, so a copy goes without them
+
+
+@dataclass(frozen=True)
+class Addition:
+    name: str | None  # of the entry; None for [defaults]
+    before: ConfigFile
+    table: Table  # the whole of it, as it is to be
+    source: str | None = None  # the entry that it is a copy of
+
+    @property
+    def old_table(self) -> Mapping[str, Any]:
+        return self.before.defaults if self.name is None else self.before.models.get(self.name, {})
+
+    @property
+    def changes(self) -> dict[str, tuple[Any, Any]]:
+        """The old value and the new, by key. None is unset."""
+        old, new = self.old_table, self.table
+        return {key: (old.get(key), new.get(key)) for key in {**new, **old} if old.get(key) != new.get(key)}
+
+    @property
+    def after(self) -> ConfigFile:
+        path, defaults, models = self.before.path, self.before.defaults, self.before.models
+        if self.name is None:
+            return ConfigFile(path, self.table, models)
+        return ConfigFile(path, defaults, {**models, self.name: self.table})
+
+
+def prepare_addition(
+    found: ConfigFile, model: str | None, values: Mapping[str, Any], unset: Sequence[str] = ()
+) -> Addition:
+    """With no model, the defaults are changed. Nothing is written."""
+    options = Options.parse(config.drop_unset(values))
+    _require_no_secret(options)
+    given = _make_portable(config.convert_values({**values, "lora": options.lora}), found.path.parent)
+    addition = _prepare_defaults(found, given) if model is None else _prepare_entry(found, model, options.name)
+    given.pop("name", None)
+    table = _merge_tables(addition.old_table, addition.table, found)
+    for word in unset:
+        table = _unset_option(table, word, found)
+    return replace(addition, table=_merge_tables(table, given, found))
+
+
+def hide_secrets(key: str, value: Any) -> Any:
+    """A file that was written by hand may hold a key."""
+    if key not in ("args", "env") or not value:
+        return value
+    for engine, table in entries.list_flag_readers(None):
+        if key == "args":
+            value = engine.conceal((), engine.read([*map(str, value)], {}, table).arguments, {}).shown_argv
+        else:
+            value = engine.conceal((), (), {name: str(each) for name, each in value.items()}).shown_env
+    return value
+
+
+def _prepare_defaults(found: ConfigFile, given: Table) -> Addition:
+    if own := next((key for key in given if DECLARATIONS[key].per_model), None):
+        raise InputError(f"{spell_flag(own)} is each model's own, so it has no default.", "Give it to one MODEL.")
+    return Addition(None, found, {})
+
+
+def _prepare_entry(found: ConfigFile, model: str, name: str | None) -> Addition:
+    """The table has only what MODEL itself brings."""
+    if source := entries.find_entry(model, found):
+        name = name or source
+        table = {key: v for key, v in found.models[source].items() if name == source or key not in _OWN_NAMES}
+    else:
+        named = reference.parse(model)
+        own = files.read_folder(named).name if isinstance(named, Path) else named.id
+        name = name or own.rpartition("/")[2]
+        table = _make_portable({"model": model if isinstance(named, Path) else str(named)}, found.path.parent)
+    held = found.models.get(name, table)["model"]
+    if entries.anchor_path(held, found.path.parent) != entries.anchor_path(table["model"], found.path.parent):
+        message = f"{found.path} already has a model called {name}, which is {held}."
+        raise InputError(message, "Give this one another --name, or edit that entry.", code="name-taken")
+    return Addition(name, found, table | {"model": held}, None if source == name else source)
+
+
+def _merge_tables(old: Mapping[str, Any], new: Table, found: ConfigFile) -> Table:
+    """A value is replaced. A list or a table keeps the flags, names and variables that `new` does not have."""
+    merged = {**old, **new}
+    for key in (key for key in old.keys() & new.keys() if old[key] != new[key]):
+        if key == "args":
+            merged[key] = entries.overlay_flags(
+                [*map(str, old[key])], [*map(str, new[key])], _find_engine(merged, found)
+            )
+        elif isinstance(new[key], list):
+            merged[key] = list(dict.fromkeys([*old[key], *new[key]]))
+        elif isinstance(new[key], dict):
+            merged[key] = {**old[key], **new[key]}
+    return merged
+
+
+def _unset_option(table: Table, word: str, found: ConfigFile) -> Table:
+    """`word` is an option, one part of it such as env.NAME, or a flag of the engine. It need not be set."""
+    spellings = {each: name for name in DECLARATIONS for each in (name.replace("_", "-"), spell_flag(name)[2:])}
+    head, _, part = word.partition(".")
+    key = spellings.get(head.removeprefix("--").replace("_", "-"))
+    if word.startswith("-") and key not in table:
+        key, part = "args", word
+    if not key or (part and DECLARATIONS[key].form not in ("names", "words", "variables", "named paths")):
+        raise InputError(f"--unset: {word} is not an option.", suggest(word, spellings))
+    if not part or key not in table:
+        rest: Any = None
+    elif key == "args":
+        rest = entries.drop_flags([*map(str, table[key])], [part], _find_engine(table, found))
+    elif isinstance(table[key], list):
+        rest = [name for name in table[key] if name != part]
+    else:
+        rest = {name: value for name, value in table[key].items() if name != part}
+    return table | {key: rest} if rest else {name: value for name, value in table.items() if name != key}
+
+
+def _find_engine(table: Table, found: ConfigFile) -> str | None:
+    engine: str | None = table.get("engine", found.defaults.get("engine"))
+    return engine
+
+
+def _make_portable(entry: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Numbers as numbers, and paths as they must be to mean the same from the file's folder."""
+    written = dict(entry)
+    for key, value in entry.items():
+        if key in list_options("number") and str(value).isascii() and str(value).isdigit():
+            written[key] = int(value)
+        elif key in entries.PATHS and value not in DRAFT_METHODS:
+            written[key] = _rebase_path(value, base)
+        elif key == "args" and base in Path.cwd().parents:
+            written[key] = entries.map_flag_files(value, lambda text: _rebase_path(text, base))
+        elif key == "lora":
+            written[key] = {name: _rebase_path(place, base) for name, place in value.items()}
+    return written
+
+
+def _rebase_path(text: str, base: Path) -> str:
+    """Text that names no file or folder is a repo or a profile, and stays as it is."""
+    if not os.path.exists(text):  # noqa: PTH110 (never raises)
+        return text
+    path = Path(os.path.abspath(text))  # noqa: PTH100 (keeps links)
+    is_near = not Path(text).is_absolute() and path.is_relative_to(base)
+    return f"./{path.relative_to(base)}" if is_near else str(path)
+
+
+def _require_no_secret(options: Options) -> None:
+    if options.engine:
+        registry.find_engine(options.engine)
+    for engine, table in entries.list_flag_readers(options.engine) if options.args or options.env else ():
+        command = engine.conceal((), engine.read(options.args, {}, table).arguments, options.env)
+        if command.secret_env or command.secret_words:
+            variable = next(iter(command.secret_env), None)
+            fix = f"Export {variable} where you run sparkserve." if variable else "Give it after -- when you run up."
+            raise InputError("sparkserve.toml is meant to be shared, so add writes no key or token to it.", fix)

@@ -1,0 +1,1 @@
+"""`rm` and `prune`: what is on disk, what refers to it, and deleting what nothing does."""

@@ -1,0 +1,90 @@
+"""The engines that sparkserve installed, and what they compiled when it started them."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from sparkserve import disk
+from sparkserve.checkpoint import cache, files
+from sparkserve.core.errors import InputError
+from sparkserve.core.release import Install
+from sparkserve.engines import registry
+from sparkserve.engines.installed import find, install
+from sparkserve.library import selection
+from sparkserve.library.cleanup import items
+from sparkserve.library.cleanup.items import Item
+from sparkserve.resolve import pinned_engines
+from sparkserve.store import ledger
+from sparkserve.store.ledger import CompileCache
+
+
+def list_installs() -> list[Install]:
+    """Return the engines that plans can get, and then those that only an entry's engine_path leads to."""
+    known = registry.load_engines().values()
+    found = {each.executable: each for engine in known for each in find.list_installs(engine)}
+    with contextlib.suppress(InputError):  # a broken config hides only its own engines
+        paths = {model.options.engine_path for model in selection.select_entries({})}
+        named = (find.find_at(engine, path) for path in sorted(filter(None, paths)) for engine in known)
+        found |= {each.executable: each for each in named if each and each.executable not in found}
+    return list(found.values())
+
+
+def list_engines() -> list[Item]:
+    """All that is in sparkserve's folder of engines. They are not measured, which takes seconds."""
+    found = []
+    for engine in registry.load_engines().values():
+        top = find.locate_own_folder().resolve()
+        for folder in sorted(top.glob(f"{engine.name}-[0-9]*")):
+            working = find.find_at(engine, folder, find.OWN)
+            release = pinned_engines.name_release(working.version if working else folder.name.rpartition("-")[2])
+            spared = "" if install.is_own(folder) else "sparkserve did not install it"
+            name = f"{engine.title} {release}"
+            found.append(Item("engine", name, folder, 0, spared=spared, owner=engine.name, version=release))
+        for folder in sorted(top.glob(f".{engine.name}-[0-9]*")):
+            found.append(Item("engine", f"{folder.name[1:]} (unfinished)", folder, 0))
+    return found
+
+
+def list_compile_caches(going: Collection[Path]) -> list[Item]:
+    """Those that no start can use once the folders in `going` are deleted, since their model or engine is gone."""
+
+    def stays(path: str) -> bool:
+        return os.path.exists(path) and not any(map(Path(path).resolve().is_relative_to, going))  # noqa: PTH110 (never raises)
+
+    def has_engine(record: CompileCache) -> bool:
+        engine = registry.load_engines().get(record.engine)
+        found = (find.find_at(engine, Path(path), "a start") for path in record.executables if engine and stays(path))
+        return any(each and each.version == record.engine_version for each in found)
+
+    def has_model(record: CompileCache) -> bool:
+        """A snapshot of which only an edit is left has no weights."""
+        return any(stays(path) and any(map(files.is_weights, cache.list_entries(Path(path)))) for path in record.models)
+
+    records = (record for record in ledger.read_all(CompileCache) if Path(record.key).is_dir())
+    unused = (record for record in records if not (has_model(record) and has_engine(record)))
+    return [Item("compile cache", record.label, Path(record.key), 0) for record in unused]
+
+
+def measure_item(item: Item) -> Item:
+    own, shared = items.measure_folder(item.path)
+    return replace(item, bytes=own, shared_bytes=shared)
+
+
+def delete_engine(item: Item) -> None:
+    """An install of the same release waits meanwhile. The folder loses its name first, so that half is never found."""
+    target = find.locate_own_folder() / item.path.name.removeprefix(".")
+    staging = install.locate_staging(target)
+    with disk.hold_lock(target):
+        if staging.exists():
+            shutil.rmtree(staging)
+        if item.owner:
+            shutil.rmtree(target.rename(staging))
+
+
+def delete_compile_cache(item: Item) -> None:
+    """Half a cache does no harm here, since no start is left that could read it."""
+    shutil.rmtree(item.path)
+    ledger.forget(CompileCache, str(item.path))

@@ -1,0 +1,255 @@
+"""What `rm`, `prune` and `engine rm` would remove, which is shown first, and then removing it."""
+
+import errno
+import shlex
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from sparkserve.checkpoint import cache, reference
+from sparkserve.checkpoint.reference import Repo
+from sparkserve.core.checkpoint import Snapshot
+from sparkserve.core.errors import InputError, SparkserveError, closest
+from sparkserve.core.finding import Finding
+from sparkserve.core.units import join_first
+from sparkserve.engines import registry
+from sparkserve.engines.installed import find
+from sparkserve.library import selection
+from sparkserve.library.cleanup import engines, in_use, missing, projects, snapshots
+from sparkserve.library.cleanup.holder import Holder, Place, locate_place
+from sparkserve.library.cleanup.items import Item
+from sparkserve.resolve import pinned_engines
+from sparkserve.store import config, pins
+
+
+@dataclass(frozen=True)
+class Kept:
+    item: Item
+    users: tuple[str, ...] = ()  # none if it is spared for not being sparkserve's
+
+
+@dataclass(frozen=True)
+class Removal:
+    deletions: Sequence[Item] = ()
+    kept: Sequence[Kept] = ()
+    entries: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # as they were written
+    pins: Sequence[Place] = ()
+    engine_pins: Sequence[Place] = ()  # each goes only with its engine's files
+    overruled: Sequence[Holder] = ()  # those that hold a deletion and do not stop it
+    findings: Sequence[Finding] = ()
+
+
+def plan_prune() -> Removal:
+    everyone = _list_holders()
+    made = _sort_items([*snapshots.list_snapshots(), *engines.list_engines()], everyone)
+    caches = map(engines.measure_item, engines.list_compile_caches([item.path for item in made.deletions]))
+    return replace(made, deletions=[*caches, *made.deletions])
+
+
+def plan_model_removal(names: Sequence[str]) -> Removal:
+    """Each name is an entry's, or else a repo's with or without a commit."""
+    found, everyone = config.load(), _list_holders()
+    keys = {key: found.models[key] for name in names if (key := found.find_entry(name))}
+    typed = [_parse_repo(name, found) for name in names if not found.find_entry(name)]
+    # A repo's draft goes with it, as an entry's does.
+    chosen = [model for model in selection.select_entries({}) if model.name in keys]
+    repos = [repo for model in chosen for repo in model.repos.values()]
+    repos += [Repo(pin.draft) for repo in typed if (pin := pins.find(repo)) and pin.draft]
+    gone = {locate_place(found.path, key) for key in keys}
+    dropped = _choose_pins(repos, typed, [each for each in everyone if each.place not in gone])
+    ids = {repo.id for repo in repos}
+    listed = snapshots.list_snapshots(ids | {repo.id for repo in typed})
+    listed = [each for each in listed if each.owner in ids or any(_covers(r, each.owner, each.version) for r in typed)]
+    going = [each for each in everyone if each.place in {*gone, *dropped}]
+    made = _sort_items(listed, [each for each in everyone if each not in going])
+    folders = (model for model in chosen if model.model.startswith("/"))
+    notes = [Finding("note", "own-folder", f"{model.model} is your own folder, and stays.") for model in folders]
+    if theirs := [each.item for each in made.kept if each.item.spared and not each.users]:
+        message = f"No entry uses {join_first([item.name for item in theirs])} now, but another tool may."
+        fix = f"If none does, run: hf cache rm {' '.join(item.version for item in theirs)}"
+        notes.append(Finding("note", "not-ours", message, fix))
+    return replace(made, entries=keys, pins=dropped, overruled=going, findings=[*made.findings, *notes])
+
+
+def plan_engine_removal(name: str, release: str | None, *, force: bool) -> Removal:
+    """With `force`, only a running engine stays."""
+    item = _choose_engine(name, release)
+    users = [each for each in _list_holders() if each.holds(item)]
+    pin = _find_unfollowed_pin(item, users)
+    passed = ("default", "remembered", *(("entry", "pin", "file", "missing") if force else ()))
+    # With no entries, any model that is started here would follow the pin.
+    others = [each for each in users if each is not pin]
+    if firm := [each for each in (others if config.load().models else users) if each.kind not in passed]:
+        is_running = any(each.kind == "running" for each in firm)
+        other = "Move them with `sparkserve engine upgrade`, and emit any files again. Or add --force."
+        other = " ".join([other, *(note.fix for note in _explain_missing([Kept(item)], firm))])
+        message = f"{item.name} is used by {'; '.join(dict.fromkeys(each.label for each in firm))}."
+        raise SparkserveError(message, "Stop what runs it first." if is_running else other, code="in-use")
+    notes = [f"{item.name} is used by {label}." for label in dict.fromkeys(each.label for each in others)]
+    caches = set(engines.list_compile_caches([item.path])) - set(engines.list_compile_caches([]))
+    deletions = [engines.measure_item(each) for each in (*sorted(caches, key=lambda each: each.path), item)]
+    findings = [Finding("warning", "in-use", note) for note in notes]
+    unpinned = [(pins.locate_lock(), item.owner)] if pin else []
+    return Removal(deletions, engine_pins=unpinned, overruled=users, findings=findings)
+
+
+def remove_models(removal: Removal, *, with_files: bool) -> Removal | None:
+    """Remove the entries, then their pins, then the files, so that nothing is left that lacks what it needs.
+
+    On a full disk the files go first, to make room for the new config. Returns what `delete_items` did, if it ran.
+    """
+    try:
+        _remove_entries(removal)
+    except OSError as error:
+        if not with_files or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        done = delete_items(removal)
+        _remove_entries(removal)
+        return done
+    return delete_items(removal) if with_files else None
+
+
+def delete_items(removal: Removal) -> Removal:
+    """Delete the files, and return what was done. Anything that came into use while the question was open is kept."""
+    everyone = [each for each in _list_holders() if each not in removal.overruled]
+    late = [Kept(item, users) for item in removal.deletions if (users := _list_users(item, everyone))]
+    deletions = [item for item in removal.deletions if all(item is not each.item for each in late)]
+    for item in deletions:
+        if item.kind == "snapshot":
+            snapshots.delete_snapshot(item, _list_pinned(everyone))
+        elif item.kind == "engine":
+            engines.delete_engine(item)
+        else:
+            engines.delete_compile_cache(item)
+    for item in deletions:  # only now, since a full disk takes no write
+        _forget_remembered(item)
+    unpinned = () if late else removal.engine_pins
+    for path, name in unpinned:
+        pins.remove(path, engines=[name])
+    return replace(removal, deletions=deletions, kept=[*removal.kept, *late], engine_pins=unpinned)
+
+
+def _remove_entries(removal: Removal) -> None:
+    for key in removal.entries:
+        config.remove_entry(key)
+    for path in dict.fromkeys(path for path, _ in removal.pins):
+        pins.remove(path, models=[key for other, key in removal.pins if other == path])
+
+
+def _list_holders() -> list[Holder]:
+    """Projects are read before the missing ones are listed, since that finds out one that was renamed."""
+    present = [*projects.list_holders(), *in_use.list_files()]
+    return [*in_use.list_running(), *present, *missing.list_holders()]
+
+
+def _list_pinned(everyone: Iterable[Holder]) -> list[Snapshot]:
+    return [snapshot for each in everyone for snapshot in each.pinned]
+
+
+def _sort_items(items: Iterable[Item], everyone: Sequence[Holder]) -> Removal:
+    unused, kept = [], []
+    for item in items:
+        if (users := _list_users(item, everyone)) or item.spared:
+            kept.append(Kept(item, users))
+        else:
+            unused.append(item)
+    pinned = _list_pinned(everyone)
+    deletions = snapshots.measure_deletions([item for item in unused if item.kind == "snapshot"], pinned)
+    deletions += [engines.measure_item(item) for item in unused if item.kind == "engine"]
+    return Removal(deletions, kept, findings=_explain_missing(kept, everyone))
+
+
+def _list_users(item: Item, everyone: Iterable[Holder]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each.label for each in everyone if each.holds(item)))
+
+
+def _explain_missing(kept: Sequence[Kept], everyone: Sequence[Holder]) -> list[Finding]:
+    """Return a note for each missing project that keeps something."""
+    ours = [each.item for each in kept if not each.item.spared]
+    folders = {str(each.folder) for each in everyone if each.folder and any(map(each.holds, ours))}
+    return [
+        Finding(
+            "note",
+            "project-gone",
+            f"The project in {folder} cannot be found, so what it may need is kept.",
+            f"If it is gone for good, run: {shlex.join(['sparkserve', 'prune', '--forget', folder])}",
+        )
+        for folder in sorted(folders)
+    ]
+
+
+def _parse_repo(name: str, found: config.ConfigFile) -> Repo:
+    named = reference.parse(name)
+    if isinstance(named, Path):
+        message = f"{name} is your own folder, and sparkserve never deletes one."
+        raise InputError(
+            message, "To remove an entry, give its name. See them with: sparkserve list", code="own-folder"
+        )
+    commits = [*cache.list_commits(named.id), *([pin.commit] if (pin := pins.find(named)) else [])]
+    if not any(_covers(named, named.id, commit) for commit in commits):
+        meant = closest(name, [*found.models, *cache.list_repos()])
+        fix = f"Did you mean {meant}?" if meant else "See what there is with: sparkserve list"
+        raise InputError(f"{name} is no entry, and is neither pinned nor cached.", fix, code="no-such-model")
+    return named
+
+
+def _covers(typed: Repo, repo: str, commit: str) -> bool:
+    """A bare name stands for every commit of its repo."""
+    if typed.id != repo or not typed.revision:
+        return typed.id == repo
+    return commit == (pin.commit if (pin := pins.find(typed)) else cache.find_commit(typed))
+
+
+def _choose_pins(repos: Collection[Repo], typed: Collection[Repo], others: Sequence[Holder]) -> list[Place]:
+    """Those of this project and those remembered, unless an entry or a pin that stays relies on them."""
+    keys = set(map(pins.make_key, repos))
+    keys_by_file = {
+        pins.locate_lock(): keys,
+        pins.locate_remembered(): {key for key in keys if not projects.is_asked_elsewhere(key)},
+    }
+    named = [
+        locate_place(path, key)
+        for path, wanted in keys_by_file.items()
+        for key, pin in pins.load(path).items()
+        if key in wanted or any(_covers(repo, key.partition("@")[0], pin.commit) for repo in typed)
+    ]
+    relied = {place for each in others if each.place not in named for place in each.relies_on}
+    return [place for place in named if place not in relied]
+
+
+def _choose_engine(name: str, release: str | None) -> Item:
+    engine = registry.find_engine(name)
+    here = [item for item in engines.list_engines() if item.owner == engine.name and not item.spared]
+    wanted = release and pinned_engines.name_release(release)
+    if len(found := [item for item in here if wanted in (None, item.version)]) == 1:
+        return found[0]
+    choices = ", ".join(f"{engine.name}=={item.version}" for item in here)
+    if found:
+        raise InputError(f"sparkserve has installed several releases of {engine.title}.", f"Name one: {choices}")
+    for other in find.list_installs(engine):
+        if wanted in (None, pinned_engines.name_release(other.version)):
+            message = f"sparkserve did not install {engine.title} {other.version}, which is at {other.executable}."
+            raise InputError(message, "Remove it with the tool that installed it.", code="not-ours")
+    fix = f"Name one of: {choices}" if here else "See what there is with: sparkserve engine list"
+    raise InputError(f"{engine.title} {f'{release} ' if release else ''}is not installed.", fix, code="no-engine")
+
+
+def _find_unfollowed_pin(engine: Item, users: Sequence[Holder]) -> Holder | None:
+    """Return the engine's pin in this project's lock, unless an entry follows it."""
+    place = locate_place(pins.locate_lock(), pinned_engines.make_key(engine.owner))
+    if any(each.kind == "entry" and each.place and pins.locate_lock(each.place[0]) == place[0] for each in users):
+        return None
+    return next((each for each in users if each.place == place), None)
+
+
+def _forget_remembered(item: Item) -> None:
+    """A remembered pin that outlived its files would only fetch them again."""
+    if item.kind == "snapshot":
+        path = pins.locate_remembered()
+        here = (item.owner, item.version)
+        pins.remove(path, models=[k for k, pin in pins.load(path).items() if (k.partition("@")[0], pin.commit) == here])
+    elif item.kind == "engine":
+        path = pins.locate_remembered_engines()
+        if (pin := pins.load_engines(path).get(item.owner)) and pin.release == item.version:
+            pins.remove(path, engines=[item.owner])

@@ -1,0 +1,241 @@
+"""Installs another release of an engine beside the pinned one, compares the plans, and moves the pin."""
+
+import contextlib
+import itertools
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sparkserve.checkpoint import adapter
+from sparkserve.core.engine import Engine
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.finding import Finding
+from sparkserve.core.machine import Machine
+from sparkserve.core.options import Options
+from sparkserve.core.plan import Plan
+from sparkserve.core.planned import AS_IT_IS, Conditions, PlannedModel
+from sparkserve.core.release import Install, parse_version
+from sparkserve.engines import registry
+from sparkserve.engines.installed import install, releases
+from sparkserve.library import selection
+from sparkserve.library.losses import list_losses
+from sparkserve.library.selection import SelectedModel
+from sparkserve.placement import sites
+from sparkserve.resolve import engines, machines, origins, pinned_engines, plans
+from sparkserve.store import config, ledger, pins, servers
+from sparkserve.store.pins import EnginePin
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class PlanChange:
+    name: str
+    before: Plan | None = None  # None where it cannot be planned
+    after: Plan | None = None
+    dropped: tuple[str, ...] = ()  # flags with their values, and variables
+    added: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()  # the warnings and errors that are new
+
+    @property
+    def breaks(self) -> bool:
+        """A flag that a release has dropped is only a warning in a plan, but the engine will not start with it."""
+        if not self.before or self.before.verdict == "no":
+            return False
+        return not self.after or self.after.verdict == "no" or any(f.code == "unknown-flag" for f in self.findings)
+
+    @property
+    def is_worse(self) -> bool:
+        return bool(self.before and self.after and list_losses(self.before, self.after))
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    engine: Engine
+    old: str | None  # None if no release was in use
+    new: str
+    machine: Machine
+    changes: Sequence[PlanChange] = ()
+    old_install: Install | None = None
+
+
+def prepare_upgrade(
+    name: str | None, version: str | None, values: Mapping[str, Any], say: Say, *, undo: bool, force: bool = False
+) -> Upgrade:
+    """No pin moves yet. For another machine than this one, nothing is installed."""
+    machine = machines.describe_machine(Options.parse(values))
+    engine = registry.find_engine(name) if name else _choose_engine(machine, values)
+    pin = pinned_engines.load_pins().get(engine.name)
+    here = [pinned_engines.name_release(each.version) for each in engines.list_suitable(engine, machine)]
+    old = pin.release if pin else next(iter(here), None)
+    if undo and not (version := pin.previous if pin else None):
+        message = f"The pin of {engine.title} has not been moved, so there is nothing to undo."
+        raise InputError(message, f"Name a release: sparkserve engine upgrade {engine.name}==VERSION", code="no-undo")
+    unfit = [
+        release for release in dict.fromkeys(filter(None, (old, *here))) if _check_driver(engine, release, machine)
+    ]
+    runnable = [release for release in here if release not in unfit]
+    newest = max([*runnable, releases.choose_default(engine, machine)], key=parse_version)
+    new = pinned_engines.name_release(install.check_version(engine, version or newest))
+
+    def is_stay(release: str) -> bool:
+        if version or old in unfit:  # then an older release is a move too
+            return release == old
+        return old is not None and parse_version(release) <= parse_version(old)
+
+    def is_barred(release: str) -> bool:
+        return not (force or undo or machine.driver_assumed) and bool(_check_driver(engine, release, machine))
+
+    if not is_stay(new) and new not in here and machine.detected and not is_barred(new):
+        new = _install_release(engine, version, machine, say)
+    if old and is_stay(new):
+        return Upgrade(engine, old, old, machine)
+    if is_barred(new):  # of a release with no table, only its install tells
+        fault = _check_driver(engine, new, machine)[0]
+        fix = f"{fault.fix} To move the pin all the same, add --force."
+        raise SparkserveError(f"{fault.message} So the pin stays.", fix, code=fault.code)
+    changes = [_compare_plans(model, engine, old, new) for model in _select_models(values)]
+    return Upgrade(
+        engine,
+        old,
+        new,
+        machine,
+        changes,
+        pinned_engines.find_install(engine, EnginePin(old), machine) if old else None,
+    )
+
+
+def drop_unused_pin(name: str | None, values: Mapping[str, Any]) -> tuple[Engine, Path] | None:
+    """Undo an engine's first pin, which has no release to go back to, unless a model follows it.
+
+    Return the engine and the file that had the pin. With no name, it must be the only pin.
+    """
+    pinned = pinned_engines.load_pins()
+    named = [registry.find_engine(each) for each in ([name] if name else pinned)]
+    if len(named) != 1 or (engine := named[0]).name not in pinned or pinned[engine.name].previous:
+        return None
+    models = _select_models(values)
+    if engine in _list_followed(models, machines.describe_machine(Options.parse(values))):
+        return None
+    is_locked = engine.name in pins.load_engines(pins.locate_lock())
+    path = pins.locate_lock() if is_locked else pins.locate_remembered_engines()
+    pins.remove(path, engines=[engine.name])
+    return engine, path
+
+
+def move_pin(upgrade: Upgrade) -> Path:
+    """In the lock, unless there is neither a lock nor a sparkserve.toml. Returns the file."""
+    engine, machine = upgrade.engine, upgrade.machine
+    if is_locked := _is_in_project():
+        pinned_engines.lock_releases(machine)
+    path = pins.locate_lock() if is_locked else pins.locate_remembered_engines()
+    before = pinned_engines.load_pins().get(engine.name)
+    found = None if is_locked else pinned_engines.find_install(engine, EnginePin(upgrade.new), machine)
+    on_request = before.on_request if before else not engine.traits.abilities.production
+    pin = EnginePin(upgrade.new, upgrade.old, on_request, str(found.executable) if found else None)
+    pins.save_engines(path, {engine.name: pin}, move=True)
+    return path
+
+
+def list_next_steps(upgrade: Upgrade) -> Iterator[Finding]:
+    """Once the pin has moved: what still runs the old release, or names it."""
+    yield from _check_driver(upgrade.engine, upgrade.new, upgrade.machine)
+    yield from filter(None, map(origins.check_server, servers.list_running()))
+    old = upgrade.old_install
+    for path in ledger.list_emitted_with(str(old.executable.parent)) if old else ():
+        message = f"{path} still names {upgrade.engine.title} {upgrade.old}."
+        yield Finding("note", "stale-output", message, "Run the same emit again.")
+
+
+def _check_driver(engine: Engine, version: str, machine: Machine) -> list[Finding]:
+    found = pinned_engines.find_install(engine, EnginePin(version), machine)
+    release = releases.describe_build(engine, found) if found else releases.describe_version(engine, version)
+    return list(releases.check_driver(engine, release, machine, "warning"))
+
+
+def _is_in_project() -> bool:
+    return config.locate_file().exists() or pins.locate_lock().exists()
+
+
+def _choose_engine(machine: Machine, values: Mapping[str, Any]) -> Engine:
+    """Return the engine that plans get, if an entry uses it. The demo engine counts only once it is here."""
+    choices = [engine for engine, _ in pinned_engines.list_choices(Options(), machine, AS_IT_IS)]
+    if entries := selection.select_entries(values):
+        followed = _list_followed(entries, machine)
+        choices = [engine for engine in choices if engine in followed] or followed
+    if not choices:
+        fix = "Change engine_path, engine_version or image in sparkserve.toml, or name the engine to pin."
+        raise InputError("Every entry names its own engine, so there is no pin to move.", fix, code="no-upgrade")
+    if len(choices) > 1:
+        names = " or ".join(engine.name for engine in choices)
+        raise InputError("Plans choose among several engines.", f"Name the one to upgrade: {names}.")
+    engine = choices[0]
+    is_here = engine.name in pinned_engines.load_pins() or engines.list_suitable(engine, machine)
+    if not (engine.traits.abilities.production or is_here):
+        fix = "Install one with `sparkserve engine install`, or name the one to pin."
+        raise InputError("No engine is installed or pinned, so there is none to upgrade.", fix, code="no-upgrade")
+    return engine
+
+
+def _list_followed(models: Sequence[SelectedModel], machine: Machine) -> list[Engine]:
+    """Return the engines whose pins these models would follow."""
+    options = (model.options for model in models if not pinned_engines.names_release(model.options))
+    choices = (choice for each in options for choice in pinned_engines.list_choices(each, machine, AS_IT_IS))
+    return list({engine.name: engine for engine, _ in choices}.values())
+
+
+def _install_release(engine: Engine, version: str | None, machine: Machine, say: Say) -> str:
+    """The index has only builds for a GPU, so without one the download would be of no use."""
+    if not machine.gpus and not engine.traits.abilities.any_device:
+        message = f"No NVIDIA GPU is visible, and no CPU build of that release of {engine.title} was found."
+        fix = "Put one on PATH, and run this again. To pin for another machine, add --hardware."
+        raise SparkserveError(message, fix, code="no-gpu")
+    return pinned_engines.name_release(pinned_engines.install_beside(engine, version, machine, say).version)
+
+
+def _select_models(values: Mapping[str, Any]) -> list[SelectedModel]:
+    """Every entry; with no entries, every model that is pinned."""
+    if found := selection.select_entries(values):
+        return found
+    pinned = pins.load(pins.locate_lock()) or pins.load(pins.locate_remembered())
+    models = [name for name, pin in pinned.items() if not adapter.is_adapter(pin.files)]
+    return selection.select_models([], values, models) if models else []
+
+
+def _compare_plans(model: SelectedModel, engine: Engine, old: str | None, new: str) -> PlanChange:
+    """On an idle machine, since the model may be running there now."""
+
+    def plan_with(release: str) -> PlannedModel:
+        if model.error:
+            raise model.error
+        return plans.plan_model(model.model, model.options, Conditions(idle=True, releases={engine.name: release}))
+
+    before = None
+    with contextlib.suppress(SparkserveError):
+        before = plan_with(old) if old else None
+    try:
+        after = plan_with(new)
+    except SparkserveError as error:
+        return PlanChange(model.name, before.plan if before else None, findings=(error.finding(level="warning"),))
+    was, now = _list_arguments(before or after), _list_arguments(after)
+    known = {finding.code for finding in before.plan.findings} if before else set()
+    return PlanChange(
+        model.name,
+        before.plan if before else None,
+        after.plan,
+        tuple(each for each in was if each not in now),
+        tuple(each for each in now if each not in was),
+        tuple(each for each in after.plan.findings if each.level != "note" and each.code not in known),
+    )
+
+
+def _list_arguments(model: PlannedModel) -> list[str]:
+    """Each variable, and each flag with its values. The program and the model's path come before the first flag."""
+    command, groups = sites.build_commands([model])[0], list[list[str]]()
+    for word in itertools.dropwhile(lambda word: not word.startswith("--"), command.shown_argv):
+        if word.startswith("--"):
+            groups.append([])
+        groups[-1].append(word)
+    return [*(f"{name}={shlex.quote(value)}" for name, value in command.shown_env.items()), *map(shlex.join, groups)]

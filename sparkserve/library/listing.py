@@ -1,0 +1,116 @@
+"""The entries of sparkserve.toml and the models in the cache, from this machine's files alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from sparkserve.checkpoint import adapter, cache, files
+from sparkserve.checkpoint.reference import Repo
+from sparkserve.core.checkpoint import Snapshot
+from sparkserve.core.errors import InputError
+from sparkserve.core.finding import Finding
+from sparkserve.library import selection
+from sparkserve.library.cleanup import snapshots
+from sparkserve.library.cleanup.items import Item
+from sparkserve.library.selection import SelectedModel
+from sparkserve.resolve.snapshots import pinned
+from sparkserve.store import ledger, pins, servers
+from sparkserve.store.servers import ServerRecord
+
+Pulled = Literal["yes", "partly", "no", "folder", "missing"]  # the last two are of a user's folder
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str | None  # of its entry
+    model: str  # a repo or a folder
+    pulled: Pulled
+    bytes: int | None = None  # when it is whole; None if only the Hub knows
+    commit: str | None = None
+    pin: Literal["locked", "remembered"] | None = None
+    state: str | None = None  # of its server
+    last_used: float | None = None
+    folder: Path | None = None
+    is_ours: bool = False  # sparkserve alone downloaded it, so `rm` may delete it
+
+
+def list_models() -> tuple[list[Row], list[Finding]]:
+    """The entries in their order, and then each snapshot that is no entry's model."""
+    running, cached = servers.list_running(), {item.path: item for item in snapshots.list_snapshots()}
+    rows, findings = [], []
+    for model in selection.select_entries({}):
+        if model.error:
+            findings.append(model.error.finding(f"{model.name}: ", "warning"))
+        else:
+            rows.append(_add_use(_describe_entry(model, cached), model.options.name, running))
+    shown = {row.folder for row in rows}
+    others = (_describe_cached(item) for path, item in cached.items() if path not in shown)
+    return [*rows, *(_add_use(row, None, running) for row in others if row)], findings
+
+
+def _describe_entry(model: SelectedModel, cached: dict[Path, Item]) -> Row:
+    """Its size and whether it is pulled take in its draft and adapters."""
+    found = {role: pinned.find_known(repo) for role, repo in model.repos.items()}
+    if not (repo := model.repos.get("model")):
+        return _describe_folder(model.name, Path(model.model))
+    if not (own := found["model"]):
+        return Row(model.name, repo.id, "partly" if cache.list_candidates(repo) else "no")
+    states = {_describe_progress(each) if each else "no" for each in found.values()}
+    total = sum(file.size for each in found.values() if each for file in each.files.values())
+    item = cached.get(folder := own.folder.resolve())
+    pulled = states.pop() if len(states) == 1 else "partly"
+    pin = _find_pin_kind(repo.id, str(own.commit))
+    return Row(
+        model.name, repo.id, pulled, total, own.commit, pin, folder=folder, is_ours=bool(item and not item.spared)
+    )
+
+
+def _describe_folder(entry: str, folder: Path) -> Row:
+    try:
+        total = sum(file.size for file in files.select_wanted(files.list_folder(folder)).values())
+    except InputError:
+        return Row(entry, str(folder), "missing")
+    return Row(entry, str(folder), "folder", total, folder=folder.resolve())
+
+
+def _describe_cached(item: Item) -> Row | None:
+    """None for what no engine could load, such as a tokenizer alone or GGUF files."""
+    found = pinned.find_known(Repo(item.owner, item.version))
+    pulled = _describe_progress(found) if found else "partly"
+    here = cache.read_partial(item.owner, item.version).files
+    is_model = (files.has_config(here) or adapter.is_adapter(here)) and any(map(files.is_weights, here))
+    if item.spared and not is_model:
+        return None
+    pin = _find_pin_kind(item.owner, item.version)
+    return Row(None, item.owner, pulled, item.bytes, item.version, pin, folder=item.path, is_ours=not item.spared)
+
+
+def _describe_progress(snapshot: Snapshot) -> Pulled:
+    if not files.list_missing(snapshot):
+        return "yes"
+    return "partly" if snapshot.folder.is_dir() else "no"
+
+
+def _find_pin_kind(repo: str, commit: str) -> Literal["locked", "remembered"] | None:
+    """A remembered pin that the lock outranks does not count."""
+    locked = pins.load(pins.locate_lock())
+    in_force = pins.load(pins.locate_remembered()) | locked
+    keys = [key for key, pin in in_force.items() if key.partition("@")[0] == repo and pin.commit == commit]
+    if not keys:
+        return None
+    return "locked" if any(key in locked for key in keys) else "remembered"
+
+
+def _add_use(row: Row, name: str | None, running: Sequence[ServerRecord]) -> Row:
+    """An entry goes by its server's name, and a snapshot by any server that loads it."""
+
+    def is_its(server: ServerRecord) -> bool:
+        if name:
+            return server.name == name and server.model == row.model
+        loaded = [Path(path).resolve() for path in server.paths]
+        return (server.model, server.commit) == (row.model, row.commit) or row.folder in loaded
+
+    started = ledger.read(ledger.Use, str(row.folder)).started if row.folder else {}
+    last = started.get(name) if name else max(started.values(), default=None)
+    return replace(row, state=next((server.state for server in running if is_its(server)), None), last_used=last)

@@ -1,0 +1,253 @@
+"""Sets pins, and judges a newer revision before a pin moves to it."""
+
+import contextlib
+import functools
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sparkserve.catalog import profiles
+from sparkserve.checkpoint import adapter, diff, download, files, read
+from sparkserve.checkpoint.reference import Repo
+from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.finding import Finding
+from sparkserve.core.options import Options
+from sparkserve.core.plan import Plan
+from sparkserve.core.planned import IDLE
+from sparkserve.library import aftermath, draft_pins, selection
+from sparkserve.library.losses import list_losses
+from sparkserve.library.selection import Outcome, Role, SelectedModel
+from sparkserve.resolve import drafts, entries, machines, origins, pinned_engines, plans
+from sparkserve.resolve.snapshots import pinned, unpinned
+from sparkserve.resolve.snapshots.pinned import Resolved
+from sparkserve.store import config, ledger, pins
+
+_LOSS = "smaller-plan"
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where one repo is, and where it would go."""
+
+    role: Role
+    repo: Repo
+    old: Resolved | None
+    new: Resolved
+    may_move: bool  # otherwise nobody looked for a newer commit
+    changes: diff.Diff | None = None  # None if it stays, or if the old commit can no longer be read
+
+    @property
+    def moves(self) -> bool:
+        return self.old is not None and self.old.commit != self.new.commit
+
+
+@dataclass(frozen=True)
+class Update:
+    subject: SelectedModel
+    steps: tuple[Step, ...]
+    plans: Mapping[str, Plan]  # after the move, by the name of each model that it affects
+    findings: tuple[Finding, ...]
+    saved_to: Path | None = None
+
+    @property
+    def losses(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.code == _LOSS]
+
+    @property
+    def is_safe(self) -> bool:
+        sound = all(finding.level != "error" for finding in self.findings)
+        return sound and all(plan.verdict != "no" for plan in self.plans.values())
+
+
+@dataclass(frozen=True)
+class Pinning:
+    outcomes: Sequence[Outcome[Update]]
+    path: Path
+    engines: Mapping[str, str]  # the releases that were newly pinned, by the engine's name
+    findings: Sequence[Finding]  # why no pin moved, or the servers that still run what was pinned before
+
+
+def find_updates(names: Sequence[str], values: Mapping[str, Any]) -> list[Outcome[Update]]:
+    """What would change if each model moved to what the Hub has now. By default, every entry and every pin."""
+    movable = pins.list_movable(pins.locate_lock()) + pins.list_movable(pins.locate_remembered())
+    return _prepare_updates(selection.select_models(names, values, movable), values, move=True)
+
+
+def pin_models(
+    names: Sequence[str],
+    values: Mapping[str, Any],
+    *,
+    move: bool,
+    force: bool,
+    confirm: Callable[[Sequence[Update]], bool] | None,
+) -> Pinning:
+    """Pin each where `up` would serve it; with `move`, at the Hub's commit or the one typed after its name.
+
+    A move that is not safe is not saved, unless it is forced. `confirm` is asked about those that cost something.
+    If there are any, and nobody to ask, no pin is saved.
+    """
+    locked = pins.list_movable(pins.locate_lock())
+    others = [] if entries.list_names() else locked or pins.list_movable(pins.locate_remembered())
+    subjects = selection.select_models(names, values, others)
+    outcomes = _prepare_updates(subjects, values if move else {}, move=move)
+    path = _locate_pins(move)
+    costly = {each.name: each.result for each in outcomes if each.result and each.result.is_safe and each.result.losses}
+    if costly and not confirm:
+        message = f"No pin was moved, since the plan of {' and '.join(costly)} would be worse."
+        return Pinning(outcomes, path, {}, [Finding("error", "needs-yes", message, "To accept that, add --yes.")])
+    if costly and confirm and not confirm([*costly.values()]):
+        declined = SparkserveError("The pin stays where it was.", "", code="declined")
+        outcomes = [Outcome(each.name, error=declined) if each.name in costly else each for each in outcomes]
+    updates = {each.name: each.result for each in outcomes if each.result and (each.result.is_safe or force)}
+    changes = {pins.make_key(step.repo): step.new.pin for update in updates.values() for step in update.steps}
+    after = pins.save(path, changes, move=move) if changes else {}
+    for step in (step for update in updates.values() for step in update.steps):
+        download.protect_snapshot(step.new)
+        if path != pins.locate_lock():
+            ledger.note_asker(pins.make_key(step.repo), pins.locate_lock())
+    outcomes = [_mark_as_saved(updates[each.name], after, path) if each.name in updates else each for each in outcomes]
+    if len(outcomes) == 1 and outcomes[0].error:
+        raise outcomes[0].error
+    done = {each.name for each in outcomes if not each.error and (not each.result or each.result.saved_to)}
+    engines = _lock_engines([each for each in subjects if each.name in done], path)
+    return Pinning(outcomes, path, engines, origins.list_outdated() if move else ())
+
+
+def _lock_engines(subjects: Sequence[SelectedModel], path: Path) -> dict[str, str]:
+    if path != pins.locate_lock() or all(pinned_engines.names_release(each.options) for each in subjects):
+        return {}
+    return {
+        name: pin.release for name, pin in pinned_engines.lock_releases(machines.describe_machine(Options())).items()
+    }
+
+
+def _locate_pins(move: bool) -> Path:
+    """A pin that was only remembered moves in place, unless there is a sparkserve.toml or a lock to hold it."""
+    path = pins.locate_lock()
+    return pins.locate_remembered() if move and not path.exists() and not config.locate_file().exists() else path
+
+
+def _mark_as_saved(update: Update, saved: Mapping[str, pins.Pin], path: Path) -> Outcome[Update]:
+    name = update.subject.name
+    for step in update.steps:
+        key = pins.make_key(step.repo)
+        if saved[key].commit != step.new.commit:
+            message, fix = (
+                f"{key} is already pinned at {saved[key].commit[:7]}.",
+                f"To move it, run: sparkserve pin --update {name}",
+            )
+            return Outcome(name, error=InputError(message, fix, code="already-pinned"))
+    return Outcome(name, replace(update, saved_to=path, findings=tuple(_list_findings_after_move(update))))
+
+
+def _list_findings_after_move(update: Update) -> Iterator[Finding]:
+    name = update.subject.name.partition("@")[0]
+    moved = {step.role: (step.old, step.new) for step in update.steps if step.old and step.moves}
+    back = (
+        shlex.join(["sparkserve", "pin", "--update", f"{name}@{moved['model'][0].commit[:7]}"])
+        if "model" in moved
+        else ""
+    )
+    for finding in update.findings:
+        yield replace(finding, fix=f"The way back is: {back}") if finding.code == _LOSS and back else finding
+    for old, new in moved.values():
+        yield from aftermath.list_next_steps(name, old, new)
+
+
+def _prepare_updates(
+    subjects: Sequence[SelectedModel], values: Mapping[str, Any], *, move: bool
+) -> list[Outcome[Update]]:
+    everyone = functools.cache(lambda: selection.select_entries(values))
+    subjects = draft_pins.choose_drafts(subjects, anew=move)
+    return selection.work_on_each(subjects, lambda subject: _prepare_update(subject, everyone, move))
+
+
+def _prepare_update(subject: SelectedModel, list_entries: Callable[[], list[SelectedModel]], move: bool) -> Update:
+    steps: list[Step] = []
+    findings = list(subject.notes)
+    is_aimed = "@" in subject.name and subject.name not in entries.list_names()  # then the draft stays where it is
+    for role, repo in subject.repos.items():
+        try:
+            steps.append(_prepare_step(subject, role, repo, move and (role == "model" or not is_aimed)))
+        except SparkserveError as error:
+            if role != "known draft":
+                raise
+            findings.append(drafts.explain_omission(error))
+    for step in steps:
+        findings += [*step.new.notes, *(step.changes.new.findings if step.changes else ())]
+    moves = {pins.make_key(step.repo): step.new for step in steps if move and (step.moves or not step.old)}
+    held = replace(subject, name=subject.name.partition("@")[0], repos={step.role: step.repo for step in steps})
+    affected = _list_affected(held if is_aimed else subject, moves, list_entries()) if moves else []
+    made = {each.name: _plan_at_commits(each, moves) for each in affected}
+    if olds := {pins.make_key(step.repo): step.old for step in steps if move and step.old and step.moves}:
+        findings += [finding for each in affected for finding in _find_losses(each, olds, made[each.name])]
+    return Update(subject, tuple(steps), made, tuple(findings))
+
+
+def _prepare_step(subject: SelectedModel, role: Role, repo: Repo, move: bool) -> Step:
+    options, defaults = subject.options, profiles.load_rulebook().config_defaults
+    new = pinned.complete_listing(_find_latest(repo, options) if move else pinned.resolve_repo(repo, options), options)
+    new = draft_pins.name_draft(subject, role, new)
+    if selection.is_adapter(role):
+        adapter.read_adapter(role, new)  # only a sound adapter is pinned
+        return Step(role, repo, pinned.find_known(repo), new, move)
+    if new.from_cache:
+        read.read_checkpoint(new, defaults)  # the size of a truncated file must not become the pinned one
+    if role == "model" and repo.is_at(new.commit):
+        repo = _find_held_name(subject, repo, new.commit)
+    step = Step(role, repo, pinned.find_known(repo), new, move)
+    if move and step.old and step.moves and not (unpinned.is_offline(options) and files.list_missing(step.old)):
+        with contextlib.suppress(InputError):
+            return replace(step, changes=diff.compare(step.old, new, defaults))
+    return step
+
+
+def _find_latest(repo: Repo, options: Options) -> Resolved:
+    if (found := pinned.find_known(repo)) and repo.is_at(found.commit):
+        return found
+    if unpinned.is_offline(options):
+        fix = "Run this with a network, and without --offline and HF_HUB_OFFLINE."
+        raise InputError(f"sparkserve is offline, so it cannot ask the Hub about {repo}.", fix, code="offline")
+    return pinned.fetch_upstream(repo, options)
+
+
+def _find_held_name(subject: SelectedModel, repo: Repo, commit: str) -> Repo:
+    """`NAME@COMMIT` on the command line holds NAME at that commit."""
+    name, _, revision = subject.name.partition("@")
+    if not revision or subject.name in entries.list_names():
+        return repo
+    held = selection.select_model(name, {}).repos.get("model", repo)
+    if re.fullmatch(r"[0-9a-f]{7,40}", held.revision or "") and not held.is_at(commit):
+        raise InputError(f"{name} names its own commit in {config.locate_file()}.", "Change it there.")
+    return held
+
+
+def _list_affected(
+    subject: SelectedModel, moves: Mapping[str, Resolved], everyone: Sequence[SelectedModel]
+) -> list[SelectedModel]:
+    """Entries that name the same repo share its pin, so each of them is judged."""
+    return [subject, *(other for other in everyone if other.name != subject.name and other.keys & moves.keys())]
+
+
+def _find_losses(subject: SelectedModel, olds: Mapping[str, Resolved], new: Plan) -> Iterator[Finding]:
+    """A larger revision may fit only because the plan gives things up for it."""
+    with contextlib.suppress(SparkserveError):
+        if lost := list_losses(_plan_at_commits(subject, olds), new):
+            yield Finding("warning", _LOSS, f"At the new revision {subject.name} fits, but {' and '.join(lost)}.")
+
+
+def _plan_at_commits(subject: SelectedModel, moves: Mapping[str, Resolved]) -> Plan:
+    """On an idle machine, since the old revision may be running there now."""
+    moved = {role: moves[pins.make_key(repo)] for role, repo in subject.repos.items() if pins.make_key(repo) in moves}
+    options, rulebook = subject.options, profiles.load_rulebook()
+    if draft := moved.get("draft"):
+        options = replace(options, draft=draft.exact_name)
+    for name in options.lora:
+        if new := moved.get(f"adapter {name}"):
+            options = replace(options, lora={**options.lora, name: new.exact_name})
+    snapshot = moved.get("model") or pinned.find_snapshot(subject.model, options)
+    checkpoint = read.read_checkpoint(snapshot, rulebook.config_defaults)
+    return plans.plan_checkpoint(checkpoint, options, IDLE, machines.describe_machine(options, IDLE), rulebook)

@@ -1,1 +1,0 @@
-"""Sets, moves and downloads the commits that models stay at."""

@@ -1,0 +1,1 @@
+"""Divides one machine among models, for `--together`, the gateway and llama-swap."""

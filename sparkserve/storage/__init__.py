@@ -1,1 +1,0 @@
-"""What models and engines take on disk, what refers to them, and deleting what nothing does."""
