@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import errno
+import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -128,8 +129,6 @@ def hold_lock(name: object, on_wait: Callable[[], None] = lambda: None) -> Itera
 
 
 def digest_key(key: object) -> str:
-    import hashlib
-
     return hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
 
 

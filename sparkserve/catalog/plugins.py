@@ -1,6 +1,7 @@
 """Entry points. The built-in engines and emitters are registered like anyone else's."""
 
 import functools
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable
@@ -41,8 +42,6 @@ def list_names(group: str) -> list[str]:
 @functools.cache
 def load(group: str, name: str, prepare: Callable[[Any], Any] = lambda found: found) -> Any | None:
     """What an entry point names. A broken one gives a warning and None, and stops nothing else."""
-    import pkgutil
-
     target = _read_entry_points()[group][name].partition("[")[0].strip()
     try:
         return prepare(pkgutil.resolve_name(target))

@@ -15,7 +15,7 @@ from sparkserve.core.errors import InputError
 def locate_root(env: Mapping[str, str] = os.environ) -> Path:
     home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     path = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expanduser(os.path.expandvars(path))).absolute()  # noqa: PTH111 (never raises)
+    return Path(os.path.expanduser(os.path.expandvars(path))).absolute()
 
 
 def is_offline_by_environment() -> bool:

@@ -4,6 +4,7 @@ Model cards tell people to edit config.json or the chat template in the cache. A
 failed download or a power cut leaves one that is cut short, empty or full of zeros.
 """
 
+import ast
 import json
 import re
 from pathlib import Path
@@ -52,8 +53,6 @@ def _is_whole_template(text: str) -> bool:
 
 
 def _is_whole_python(text: str) -> bool:
-    import ast
-
     try:
         ast.parse(text)
     except (SyntaxError, RecursionError, MemoryError):

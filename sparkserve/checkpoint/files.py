@@ -1,5 +1,6 @@
 """Which files of a model an engine reads, and how to read them wherever they are."""
 
+import hashlib
 import json
 import re
 import shlex
@@ -139,8 +140,6 @@ def has_hash(file: File) -> bool:
 
 def has_wrong_hash(path: Path, file: File, advance: Callable[[int], None] = lambda _: None) -> bool:
     """The Hub gives git's SHA-1 for small files, and SHA-256 for large ones."""
-    import hashlib
-
     if not has_hash(file):
         return False
     as_git = len(file.hash or "") == 40

@@ -41,7 +41,7 @@ def follow_text(text: str, bases: Iterable[Path]) -> frozenset[Path]:
     """Return what the paths in a command or a file lead to. A relative one may start from any of `bases`."""
     words = {word for shape in _PATH_SHAPES for word in re.findall(shape, text)}
     words |= {word.partition("=")[2] for word in words}
-    home = os.path.expanduser("~")  # noqa: PTH111 (never raises)
+    home = os.path.expanduser("~")
     named = {base / _HOME.sub(lambda _: home, word) for base in bases for word in words if word}
     present = filter(os.path.lexists, named)
     return frozenset(each for path in present for each in (follow_folder if _is_model(path) else follow_links)(path))

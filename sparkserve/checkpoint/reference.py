@@ -31,12 +31,12 @@ def is_commit(revision: str | None) -> bool:
 
 def parse(text: str, base: Path | None = None) -> Path | Repo:
     """A folder that exists wins over a repo of the same name. Relative paths start from `base`."""
-    path = Path(os.path.normpath((base or Path.cwd()) / os.path.expanduser(text)))  # noqa: PTH111 (never raises)
-    if text and os.path.isdir(path):  # noqa: PTH112 (never raises)
+    path = Path(os.path.normpath((base or Path.cwd()) / os.path.expanduser(text)))
+    if text and os.path.isdir(path):
         return path
     if text.lower().endswith(".gguf"):
         raise explain_gguf(text)
-    if os.path.isfile(path):  # noqa: PTH113
+    if os.path.isfile(path):
         raise InputError(f"{text} is a file, and a model is a folder.", f"Give the folder that holds it: {path.parent}")
     if page := _PAGE.fullmatch(text):
         text = "@".join(filter(None, page.groups()))

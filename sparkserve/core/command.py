@@ -1,5 +1,6 @@
 """Where a plan is to run, and the command that it becomes there."""
 
+import ipaddress
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -51,8 +52,6 @@ class Command:
 
 
 def is_loopback(host: str) -> bool:
-    import ipaddress
-
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

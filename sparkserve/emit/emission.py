@@ -113,7 +113,7 @@ def _require_no_entry_lost(planned: lineup.Lineup, texts: Mapping[str, str], job
     """A model's own file may be replaced, and so may its part of a merged config. A file for all of them may not."""
     if not planned.faults or not how.place or how.place == "-":
         return
-    place, own = Path(os.path.expanduser(how.place)), {server.slug for server in job.servers}  # noqa: PTH111 (never raises)
+    place, own = Path(os.path.expanduser(how.place)), {server.slug for server in job.servers}
     shared = [place / name for name in texts if Path(name).stem.removeprefix("sparkserve-") not in own]
     if old := next((path for path in (place, *shared) if path.is_file()), None):
         if planned.misfits:

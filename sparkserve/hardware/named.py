@@ -80,7 +80,7 @@ def load_machine(name: str) -> Machine:
     known = load_profiles()
     if name.lower() in known:
         return known[name.lower()].build_machine()
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (never raises)
+    path = Path(os.path.expanduser(name))
     if not path.exists():
         raise InputError(f"{name} is neither a hardware profile nor a file.", suggest(name, known))
     fix = "Write it again with: sparkserve hardware --json > FILE"

@@ -94,7 +94,7 @@ def _read_input(words: Sequence[str]) -> reading.LaunchFile:
     call = Call((), {}, {**os.environ, "HOME": str(Path.home()), "PWD": str(Path.cwd())}, str(Path.cwd()))
     if len(words) != 1:
         return reading.read_words(words, call)
-    if os.path.exists(words[0]) or not re.search(r"\s", words[0]):  # noqa: PTH110 (never raises)
+    if os.path.exists(words[0]) or not re.search(r"\s", words[0]):
         return reading.read_file(Path(words[0]), call.inherited, Path.cwd())
     return reading.read_text(words[0].replace("\r\n", "\n"), Path.cwd() / "the command", call)
 
@@ -202,7 +202,7 @@ def _choose_release(engine: Engine, found: Invocation, options: Options, machine
         return engine, replace(release, build_known=release.build_known and is_official)
     executable = found.launcher[0]
     options = replace(options, engine=engine.name)
-    if "/" in executable and not options.engine_version and not options.engine_path and os.path.exists(executable):  # noqa: PTH110
+    if "/" in executable and not options.engine_version and not options.engine_path and os.path.exists(executable):
         with contextlib.suppress(InputError):
             return engines.list_choices(replace(options, engine_path=Path(executable)), machine)[0]
     return engines.list_choices(options, machine)[0]
@@ -211,7 +211,7 @@ def _choose_release(engine: Engine, found: Invocation, options: Options, machine
 def _locate_model(launch: Launch, text: str, revision: object) -> str:
     """A snapshot in another machine's cache stands for its repo."""
     model = launch.locate_path(text)
-    if not os.path.isdir(model) and (snapshot := name_snapshot(model)):  # noqa: PTH112 (never raises)
+    if not os.path.isdir(model) and (snapshot := name_snapshot(model)):
         return snapshot
     model = unknowns.show(model)
     return f"{model}@{revision}" if revision and not isinstance(reference.parse(model), Path) else model
@@ -236,6 +236,6 @@ def _check_files(launch: Launch) -> Iterator[Finding]:
         is_on_host = not call.container or call.on_host(argument.value) != argument.value
         if takes_file and is_path and is_on_host:
             path = launch.reading.locate_file(argument.value, call)
-            if not os.path.exists(path) and path not in launch.reading.written:  # noqa: PTH110 (never raises)
+            if not os.path.exists(path) and path not in launch.reading.written:
                 message = f"{argument.flag} names {path}, which is not on this machine."
                 yield Finding("warning", "missing-file", message, "Put it there before the start, or correct the path.")

@@ -58,7 +58,7 @@ class Launch:
             return on_host
         found = self.reading.locate_file(on_host, self.call)
         # A plain word is a path only where it is a model's folder.
-        if os.path.exists(found if re.search(r"\w[./]\w|^\.", on_host) else f"{found}/config.json"):  # noqa: PTH110
+        if os.path.exists(found if re.search(r"\w[./]\w|^\.", on_host) else f"{found}/config.json"):
             return found
         return found if on_host.startswith(("./", "../")) and not self.call.container else on_host
 

@@ -150,9 +150,9 @@ def _make_portable(entry: Mapping[str, Any], base: Path) -> dict[str, Any]:
 
 def _rebase_path(text: str, base: Path) -> str:
     """Text that names no file or folder is a repo or a profile, and stays as it is."""
-    if not os.path.exists(text):  # noqa: PTH110 (never raises)
+    if not os.path.exists(text):
         return text
-    path = Path(os.path.abspath(text))  # noqa: PTH100 (keeps links)
+    path = Path(os.path.abspath(text))  # abspath keeps links
     is_near = not Path(text).is_absolute() and path.is_relative_to(base)
     return f"./{path.relative_to(base)}" if is_near else str(path)
 

@@ -1,5 +1,6 @@
 """The container for a plan, and the command that runs it. `emit` and `up --image` both build it here."""
 
+import ipaddress
 import os
 import re
 from collections.abc import Iterator
@@ -97,8 +98,6 @@ def _quote_csv_field(text: str) -> str:
 
 
 def _format_address(host: str) -> str:
-    import ipaddress
-
     try:
         address = ipaddress.ip_address(LOOPBACK if host == "localhost" else host)
     except ValueError:

@@ -33,7 +33,7 @@ def list_named_files(plan: Plan) -> Iterator[tuple[str, Path]]:
     named += [(adapter_flag, path) for path in (plan.given.settings.adapters or {}).values()]
     named += [(name, value) for name, value in plan.given.env.items() if _NAMES_A_FILE.search(name)]
     for flag, text in [*named, *([("The draft", draft)] if draft else [])]:
-        if text and os.path.exists(text):  # noqa: PTH110 (never raises)
+        if text and os.path.exists(text):
             yield flag, Path(os.path.normpath(text))
 
 

@@ -59,7 +59,7 @@ def resolve_model(model: str, values: Mapping[str, Any]) -> tuple[str, Options]:
 def find_entry(word: str, found: config.ConfigFile | None = None) -> str | None:
     """The key of the entry that a MODEL argument stands for. A key outranks a folder or a repo; an alias does not."""
     key = (found or config.load()).find_entry(word)
-    is_other = key and key != word and ("/" in word or os.path.isdir(word) or cache.list_commits(word))  # noqa: PTH112
+    is_other = key and key != word and ("/" in word or os.path.isdir(word) or cache.list_commits(word))
     return None if is_other else key
 
 
@@ -99,8 +99,8 @@ def _read_layer(table: Mapping[str, Any], place: str, path: Path) -> dict[str, A
 
 def anchor_path(text: str, base: Path) -> str:
     """A path in the file starts from the file's folder. Anything else is a repo or a profile."""
-    path = os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111 (never raises)
-    is_path = text.startswith((".", "~", "/")) or (text not in DRAFT_METHODS and os.path.exists(path))  # noqa: PTH110
+    path = os.path.normpath(base / os.path.expanduser(text))
+    is_path = text.startswith((".", "~", "/")) or (text not in DRAFT_METHODS and os.path.exists(path))
     return path if is_path else text
 
 

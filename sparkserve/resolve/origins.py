@@ -32,7 +32,7 @@ def capture_origin(models: Sequence[str], values: Mapping[str, Any], **more: Any
     }
     withheld = tuple(name for name, text in texts.items() if secrets.redact_document(text) != text)
     return Origin(
-        folder=os.getcwd(),  # noqa: PTH109 (it is stored as text)
+        folder=os.getcwd(),
         config=os.environ.get(config_search.VARIABLE) or None,
         models=tuple(models),
         values={name: value for name, value in typed.items() if name not in withheld},
@@ -45,7 +45,7 @@ def capture_origin(models: Sequence[str], values: Mapping[str, Any], **more: Any
 @contextlib.contextmanager
 def revisit(origin: Origin) -> Iterator[None]:
     """Within the block, names and paths mean what they meant to that command."""
-    if not os.path.isdir(origin.folder):  # noqa: PTH112 (never raises)
+    if not os.path.isdir(origin.folder):
         fix = "Stop it with `sparkserve down`, and start it from another folder."
         raise InputError(f"The folder that it was started in is gone: {origin.folder}.", fix, code="no-origin")
     wanted = {config_search.VARIABLE: origin.config, VISIBLE: origin.variables.get(VISIBLE)}

@@ -43,7 +43,7 @@ def check_servers() -> tuple[list[CheckedServer], list[Finding]]:
 
 def diagnose_named(name: str | None) -> list[Cause]:
     """Of a file or a server. With no name, of the latest server."""
-    is_file = name is not None and os.path.exists(name)  # noqa: PTH110 (never raises)
+    is_file = name is not None and os.path.exists(name)
     try:
         path = Path(name) if name and is_file else servers.find_log(name)
     except InputError as error:

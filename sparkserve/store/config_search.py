@@ -17,11 +17,11 @@ def find_named() -> Path | None:
     """A folder stands for the sparkserve.toml in it."""
     if not (text := os.environ.get(VARIABLE)):
         return None
-    path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111 (keeps links, and never raises)
+    path = Path(os.path.abspath(os.path.expanduser(text)))  # abspath keeps links
     if path.suffix in (".yaml", ".yml"):
         fix = "An engine's own --config goes after --. To turn it into an entry, run: sparkserve import FILE"
         raise InputError(f"{path} is YAML, and sparkserve's config is TOML.", fix)
-    return path / NAME if os.path.isdir(path) else path  # noqa: PTH112 (never raises)
+    return path / NAME if os.path.isdir(path) else path
 
 
 def find_nearest() -> Path:

@@ -125,7 +125,7 @@ def tell_keeper(pipe: Path, message: bytes) -> bool:
 
 def find_running(name: str) -> ServerRecord | None:
     """By its name, or else by a name that it serves under, its model or its entry."""
-    servers, spellings = list_running(), {name, os.path.abspath(name)}  # noqa: PTH100
+    servers, spellings = list_running(), {name, os.path.abspath(name)}
     matches = [server for server in servers if server.name == name]
     matches = matches or [each for each in servers if spellings & {each.served_name, each.model, *each.aliases}]
     matches = matches or [server for server in servers if server.name == config.expand_alias(name)]

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import signal
+import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -89,9 +91,6 @@ def _list_conversations() -> dict[str, dict[str, Any]]:
 
 
 def _take_samples(template: str, conversations: Mapping[str, Any]) -> ChatSamples:
-    import signal
-    import subprocess
-
     done = subprocess.run(
         [sys.executable, "-P", Path(__file__).with_name("sandbox.py")],
         input=json.dumps([template, list(conversations.values())]),

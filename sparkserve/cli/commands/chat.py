@@ -49,6 +49,6 @@ def command(
 
 def _is_prompt(word: str) -> bool:
     """A first word with a space in it is the prompt, unless it names something."""
-    if len(word.split()) < 2 or word.startswith(("./", "../", "/", "~/")) or os.path.isdir(word):  # noqa: PTH112 (never raises)
+    if len(word.split()) < 2 or word.startswith(("./", "../", "/", "~/")) or os.path.isdir(word):
         return False
     return not (servers.find_running(word) or config.load().find_entry(word))

@@ -15,7 +15,7 @@ _PLACES = ("torch_compile_cache", "torch_compile_cache/torch_aot_compile")  # co
 def list_folders(env: Mapping[str, str]) -> set[Path]:
     """Those that an engine with these variables has now."""
     default = Path(env.get("XDG_CACHE_HOME") or Path(env.get("HOME") or "~", ".cache"), "vllm")
-    root = Path(os.path.expanduser(env.get("VLLM_CACHE_ROOT") or default)).absolute()  # noqa: PTH111 (never raises)
+    root = Path(os.path.expanduser(env.get("VLLM_CACHE_ROOT") or default)).absolute()
     return {path for place in _PLACES for path in root.glob(f"{place}/*") if _NAME.fullmatch(path.name)}
 
 

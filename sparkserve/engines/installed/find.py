@@ -43,7 +43,7 @@ def find_at(engine: Engine, place: Path, found_by: str | None = None) -> Install
 
     With no `found_by`, the user named the place, so even a wrapper script is asked for its version.
     """
-    place = Path(os.path.expanduser(place)).absolute()  # noqa: PTH111 (never raises)
+    place = Path(os.path.expanduser(place)).absolute()
     folder = next((path for path in (place / "bin", place) if path.is_dir()), place.parent)
     names_another = place.is_file() and not place.name.startswith((engine.name, "python"))
     executable = place if place.is_file() and place.name.startswith(engine.name) else folder / engine.name

@@ -1,11 +1,13 @@
 """Container images: what their names say, and what a look inside them finds."""
 
 import contextlib
+import io
 import json
 import os
 import re
 import shutil
 import subprocess
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -172,8 +174,6 @@ def _is_podman(program: Path) -> bool:
 
 
 def _probe_image(engine: Engine, digest: str, version: str | None) -> _Contents:
-    import io
-    import tempfile
     import zipfile
 
     words = ("run", "--rm", "--network", "none", "--entrypoint", "python3", digest, "-c", _PROBE, engine.name)

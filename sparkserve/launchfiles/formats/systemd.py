@@ -63,7 +63,7 @@ def read(text: str, unit: str, call: Call, reading: Reading) -> Iterator[Source]
     for value, place in settings.get("EnvironmentFile", []):
         file = fill(value).lstrip("-")
         found, noted = containers.read_variable_file(file, replace(call, place=place), reading)
-        is_absent = value.startswith("-") and not os.path.exists(file)  # noqa: PTH110 (never raises)
+        is_absent = value.startswith("-") and not os.path.exists(file)
         env, call = env | found, call if is_absent else noted
     for value, place in settings.get("ExecStart", []):
         words = _read_command(list(map(fill, split_words(value, place))), {**call.inherited, **env})

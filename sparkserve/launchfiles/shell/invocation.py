@@ -99,13 +99,13 @@ class Reading:
         """Where the call would find it; failing that, beside the file that is being read."""
         name = call.on_host(name)
         places = [os.path.normpath(Path(folder, name)) for folder in (call.folder, self.home)]
-        return next((path for path in places if path in self.written or os.path.exists(path)), places[0])  # noqa: PTH110
+        return next((path for path in places if path in self.written or os.path.exists(path)), places[0])
 
     def read_file(self, path: str) -> str | None:
         """None unless it is an ordinary file of text, of a size that a script may have."""
         if path in self.written:
             return self.written[path]
-        if not os.path.isfile(path):  # noqa: PTH113 (never raises)
+        if not os.path.isfile(path):
             return None
         self.spend(100)
         try:

@@ -52,7 +52,7 @@ def list_compile_caches(going: Collection[Path]) -> list[Item]:
     """Those that no start can use once the folders in `going` are deleted, since their model or engine is gone."""
 
     def stays(path: str) -> bool:
-        return os.path.exists(path) and not any(map(Path(path).resolve().is_relative_to, going))  # noqa: PTH110 (never raises)
+        return os.path.exists(path) and not any(map(Path(path).resolve().is_relative_to, going))
 
     def has_engine(record: CompileCache) -> bool:
         engine = registry.load_engines().get(record.engine)

@@ -56,7 +56,7 @@ def find_snapshot(model: str, options: Options) -> Snapshot:
 
 
 def find_adapter(place: str, options: Options) -> Snapshot:
-    if place.startswith((".", "~", "/")) and not os.path.exists(os.path.expanduser(place)):  # noqa: PTH110, PTH111 (never raise)
+    if place.startswith((".", "~", "/")) and not os.path.exists(os.path.expanduser(place)):
         raise InputError(f"There is no folder {place}.", "Correct the path.", code="no-adapter")
     named = reference.parse(place)
     if isinstance(named, Path):

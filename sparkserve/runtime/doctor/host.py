@@ -122,7 +122,7 @@ def check_logout(root: Path = Path("/"), uid: int | None = None) -> Iterator[Fin
 
 
 def _find_existing_parent(path: Path) -> Path:
-    return next(each for each in (path.absolute(), *path.absolute().parents) if os.path.exists(each))  # noqa: PTH110
+    return next(each for each in (path.absolute(), *path.absolute().parents) if os.path.exists(each))
 
 
 def _list_folders(folder: Path) -> list[Path]:
@@ -133,4 +133,4 @@ def _list_folders(folder: Path) -> list[Path]:
 
 
 def _is_writable(folder: Path) -> bool:
-    return os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)  # noqa: PTH112 (never raises)
+    return os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)

@@ -291,7 +291,7 @@ def _match_files(text: str, pieces: list[Piece], shell: Shell) -> list[str]:
         return [text]
     shell.reading.spend(100)
     try:
-        names = os.listdir(Path(shell.call.folder, shell.call.on_host(folder)))  # noqa: PTH208
+        names = os.listdir(Path(shell.call.folder, shell.call.on_host(folder)))
     except (OSError, ValueError):
         return [text]
     return [f"{folder}/{name}" for name in sorted(fnmatch.filter(names, pattern)) if name[0] != "."] or [text]
