@@ -5,7 +5,7 @@ import statistics
 import msgspec
 
 from sparkserve.bench import fidelity
-from sparkserve.core.fidelity import Reading
+from sparkserve.core.fidelity import PassageScores
 from sparkserve.core.units import plural
 
 NEVER_BELOW, RESTART_GOAL, TURN_GOAL = 0.98, 0.6, 5
@@ -80,7 +80,7 @@ def leave_open(goal):
 
 def describe_fidelity(results):
     def read(key):
-        return msgspec.convert(results.get(f"{key}/readings", ()), tuple[Reading, ...])
+        return msgspec.convert(results.get(f"{key}/readings", ()), tuple[PassageScores, ...])
 
     for title, key in (("`--quantize fp8`", "shared/fp8"), ("Noise, a second start of plain", "whole/plain")):
         if read("shared/plain") and read(key):

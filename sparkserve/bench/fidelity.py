@@ -12,7 +12,7 @@ from typing import Any
 
 from sparkserve.bench.endpoint import Endpoint, Refused
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.fidelity import Fidelity, Reading
+from sparkserve.core.fidelity import Fidelity, PassageScores
 
 # Reading a prompt may pass by the KV cache and the kernels for one token, so each passage is also continued.
 _WRITTEN_TOKENS = 16
@@ -28,7 +28,7 @@ def list_passages() -> list[str]:
     return resources.files(__package__).joinpath("fidelity.txt").read_text("utf-8").strip().split("\n=====\n")
 
 
-def read_passages(endpoint: Endpoint) -> tuple[Reading, ...]:
+def read_passages(endpoint: Endpoint) -> tuple[PassageScores, ...]:
     """One at a time, since the rounding in a batch depends on what else is in it."""
     try:
         return tuple(parse_reading(endpoint.echo(passage, _WRITTEN_TOKENS)) for passage in list_passages())
@@ -40,16 +40,16 @@ def read_passages(endpoint: Endpoint) -> tuple[Reading, ...]:
     raise SparkserveError(message, "Use vLLM or SGLang, and try without a draft.", code="no-logprobs")
 
 
-def parse_reading(answer: Any) -> Reading:
+def parse_reading(answer: Any) -> PassageScores:
     found, written = answer["choices"][0]["logprobs"], answer["usage"]["completion_tokens"]
     tokens, logprobs, tops = (found[name][1:] for name in ("tokens", "token_logprobs", "top_logprobs"))
     if not len(tokens) == len(logprobs) == len(tops) > written or not all(map(math.isfinite, logprobs)):
         raise ValueError("no log-probabilities of the prompt")
     # In 16 bits two tokens often tie, and servers list them in any order.
-    return Reading(tuple(tokens), tuple(logprobs), tuple(max(sorted(top), key=top.get) for top in tops), written)
+    return PassageScores(tuple(tokens), tuple(logprobs), tuple(max(sorted(top), key=top.get) for top in tops), written)
 
 
-def compare_readings(variant: Sequence[Reading], baseline: Sequence[Reading]) -> Fidelity | None:
+def compare_readings(variant: Sequence[PassageScores], baseline: Sequence[PassageScores]) -> Fidelity | None:
     """None if they part the text into other tokens."""
     read: list[float] = []
     written: list[float] = []

@@ -12,7 +12,7 @@ from sparkserve.bench.subjects import Subject
 from sparkserve.bench.sweep import Sweep
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Reporter, report_steps
-from sparkserve.core.fidelity import Reading
+from sparkserve.core.fidelity import PassageScores
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options, Workload, spell_flag
 from sparkserve.core.planned import PlannedModel
@@ -33,7 +33,7 @@ class Measurements:
     error: SparkserveError | None = None  # the latest
     interrupted: bool = False
     baseline: str | None = None  # the subject that fidelity is measured against
-    second_readings: tuple[Reading, ...] = ()  # the baseline's, which show the noise
+    second_readings: tuple[PassageScores, ...] = ()  # the baseline's, which show the noise
     restarted: bool = False  # they come from a second start, and not from the same server
 
 

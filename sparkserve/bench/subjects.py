@@ -15,7 +15,7 @@ from sparkserve.bench.load import CellResult
 from sparkserve.core.engine import list_key_variables
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Planned, Reporter
-from sparkserve.core.fidelity import Reading
+from sparkserve.core.fidelity import PassageScores
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.engines import registry
@@ -38,7 +38,7 @@ class Subject:
     pool_tokens: int | None = None
     results: list[CellResult] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
-    readings: tuple[Reading, ...] = ()
+    readings: tuple[PassageScores, ...] = ()
 
     @property
     def ceiling(self) -> float | None:

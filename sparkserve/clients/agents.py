@@ -29,7 +29,7 @@ _LONGEST_ANSWER = 32768
 _ASSUMED_CONTEXT = 32768
 
 
-class Client(Struct, frozen=True, kw_only=True):
+class Agent(Struct, frozen=True, kw_only=True):
     name: str
     title: str
     source: str = ""
@@ -62,16 +62,16 @@ def list_names() -> list[str]:
     return [path.stem for path in profiles.list_paths("clients")]
 
 
-def find_client(name: str) -> Client:
+def find_client(name: str) -> Agent:
     """Only its own file is read, so that a fault in another's does not matter."""
     if name not in (known := {path.stem: path for path in profiles.list_paths("clients")}):
         own = folders.locate_users("profiles") / "clients"
         fix = f"{suggest(name, known)} To add one, describe it in {own}."
         raise InputError(f"No client is called {name}.", fix, code="no-such-client")
-    return msgspec.convert(profiles.read(known[name], "clients") | {"name": name}, Client)
+    return msgspec.convert(profiles.read(known[name], "clients") | {"name": name}, Agent)
 
 
-def require_installed(client: Client) -> None:
+def require_installed(client: Agent) -> None:
     if not client.command:
         fix = f"See its settings with: sparkserve launch {client.name} --print"
         raise InputError(f"sparkserve does not start {client.title}.", fix, code="not-a-program")
@@ -80,7 +80,7 @@ def require_installed(client: Client) -> None:
         raise SparkserveError(f"{client.title} is not on PATH as {client.command[0]}.", fix, code="no-client")
 
 
-def require_direct_route(client: Client, url: str) -> None:
+def require_direct_route(client: Agent, url: str) -> None:
     """Refuse a client whose own file of variables would send the requests for `url` to a proxy."""
     host = urlsplit(url).hostname
     for path in filter(Path.is_file, (Path(os.path.expandvars(name)).expanduser() for name in client.env_files)):
@@ -92,7 +92,7 @@ def require_direct_route(client: Client, url: str) -> None:
             raise InputError(message, f"Add {host} to no_proxy and NO_PROXY there.", code="proxied")
 
 
-def check_model(client: Client, connection: Connection) -> Iterator[Finding]:
+def check_model(client: Agent, connection: Connection) -> Iterator[Finding]:
     name, context = connection.name, connection.context
     if client.calls_tools and connection.parses_tools is False:
         message = f"{name} has no tool parser, so {client.title} will be refused or unable to read and edit files."
@@ -104,7 +104,7 @@ def check_model(client: Client, connection: Connection) -> Iterator[Finding]:
         yield Finding("warning", "short-context", message, f"{advice} If the model has less, use another.")
 
 
-def build_setup(client: Client, connection: Connection, words: Sequence[str]) -> Setup:
+def build_setup(client: Agent, connection: Connection, words: Sequence[str]) -> Setup:
     """`words` are the user's own for the client."""
     context = connection.context or _ASSUMED_CONTEXT
     # A client reserves its longest answer in every request, so that must leave most of the context.
@@ -145,7 +145,7 @@ def exec_client(setup: Setup, key: str | None) -> NoReturn:
     supervisor.exec_program(setup.argv, {**inherited, **setup.env, **dict.fromkeys(setup.key_variables, key or NO_KEY)})
 
 
-def _fill(template: Any, values: Mapping[str, object], client: Client) -> Any:
+def _fill(template: Any, values: Mapping[str, object], client: Agent) -> Any:
     """Text that is one placeholder and nothing else takes its type, so that a number stays one in JSON."""
 
     def look_up(match: re.Match[str]) -> object:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Reading(Struct, frozen=True):
+class PassageScores(Struct, frozen=True):
     """One passage and its greedy continuation, with an entry for each token but the first."""
 
     tokens: tuple[str, ...]

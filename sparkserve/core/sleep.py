@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sparkserve.core.plan import Plan
 
 
-class Call(Struct, frozen=True):
+class SleepCall(Struct, frozen=True):
     """A POST to the engine."""
 
     route: str
@@ -18,8 +18,8 @@ class Call(Struct, frozen=True):
 
 class SleepMethod(Struct, frozen=True):
     flags: tuple[str, ...]  # that the engine must be started with
-    sleep: tuple[Call, ...]
-    wake: tuple[Call, ...]
+    sleep: tuple[SleepCall, ...]
+    wake: tuple[SleepCall, ...]
     sleep_seconds_per_gib: float  # of weights, as measured on an H100; see docs/performance.md
     wake_seconds_per_gib: float
     env: Mapping[str, str] = {}

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from sparkserve.diagnosis.log_text import HARMLESS_LEVELS, Block, Record
+from sparkserve.diagnosis.log_text import HARMLESS_LEVELS, Block, LogLine
 from sparkserve.engines import log_lines
 
 # With these words a program says that it goes on.
@@ -91,7 +91,7 @@ class _ProcessReader:
         self._level = ""  # of the open incident
         self._before = ("", "")  # the level and text of the last record outside an incident
 
-    def read(self, number: int, record: Record, text: str) -> None:
+    def read(self, number: int, record: LogLine, text: str) -> None:
         if not text.strip():
             return
         frame = _FRAME.match(text)
@@ -108,7 +108,7 @@ class _ProcessReader:
             self._add_frame(Frame(frame["path"], frame["function"] or "", record.source))
         self.incidents[-1].records.append(number)
 
-    def _begin(self, record: Record, text: str) -> None:
+    def _begin(self, record: LogLine, text: str) -> None:
         level, before = self._before
         introduction = f"{before}\n{text}" if level == record.level and not record.is_dated else text
         is_fatal = bool(log_lines.FATAL.search(introduction))
@@ -122,7 +122,7 @@ class _ProcessReader:
             self.incidents[-1].is_fatal, self.incidents[-1].is_excused = True, False
         self._frames.append(frame)
 
-    def _read_message(self, number: int, record: Record, text: str) -> bool:
+    def _read_message(self, number: int, record: LogLine, text: str) -> bool:
         """False for a record that is no part of an incident."""
         is_other_entry = record.is_dated or (record.level in HARMLESS_LEVELS and record.level != self._level)
         if self._state == "frames" and not is_other_entry:
@@ -143,7 +143,7 @@ class _ProcessReader:
             return False
         return True
 
-    def _is_open(self, record: Record, text: str) -> bool:
+    def _is_open(self, record: LogLine, text: str) -> bool:
         """Whether the message may go on with this record. One that was caught must not swallow a later error."""
         incident = self.incidents[-1]
         if not incident.chain or len(incident.chain[-1].lines) > _LONGEST_MESSAGE or record.level != self._level:

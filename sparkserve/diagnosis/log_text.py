@@ -34,7 +34,7 @@ class _Part(NamedTuple):
 
 
 @dataclass(slots=True)
-class Record:
+class LogLine:
     """One line as its program wrote it."""
 
     parts: list[_Part]
@@ -50,7 +50,7 @@ class Block:
 
     spaced: str
     glued: str
-    records: list[Record]
+    records: list[LogLine]
 
 
 def read_blocks(stream: BinaryIO) -> Iterator[Block]:
@@ -92,8 +92,8 @@ def _strip_line_end(line: str) -> str:
 
 
 def _unwrap_lines(lines: list[str]) -> Block:
-    records: list[Record] = []
-    frames: dict[str, Record] = {}  # by process, the frame whose code may follow
+    records: list[LogLine] = []
+    frames: dict[str, LogLine] = {}  # by process, the frame whose code may follow
     width = max((len(line) for line in lines), default=0)
     before = worker = ""
     for whole, line in zip(lines, carriers.strip_carriers(lines), strict=True):
@@ -112,7 +112,7 @@ def _unwrap_lines(lines: list[str]) -> Block:
         if is_detail or (not prefix[0] and records and _is_continued(records[-1], before, line, width)):
             records[-1].parts.append(_Part(text, len(whole)))
         else:
-            records.append(Record([_Part(text, len(whole))], process, prefix["level"] or "", bool(prefix["date"])))
+            records.append(LogLine([_Part(text, len(whole))], process, prefix["level"] or "", bool(prefix["date"])))
             if text.lstrip().startswith('File "'):
                 frames[process] = records[-1]
         before = whole
@@ -124,7 +124,7 @@ def _is_code(text: str) -> bool:
     return (text.startswith("    ") or bool(_CODE.match(text.lstrip()))) and not text.lstrip().startswith('File "')
 
 
-def _is_continued(record: Record, before: str, line: str, width: int) -> bool:
+def _is_continued(record: LogLine, before: str, line: str, width: int) -> bool:
     if len(before) < _SHORTEST_WRAP or before.endswith("call last):") or _OPENING.match(line):
         return False
     # A compiler's or the shell's last words must not pass for the rest of a harmless line.

@@ -94,7 +94,7 @@ def _prepare_gateway(
     else:
         job = serve_command.build_holding_job(seating, names, values)
     planned = lineup.Lineup([seat.model for seat in seating.seats.values()], seating.faults)
-    return planned, job, serve_command.check_exposure(job, values)
+    return planned, job, serve_command.check_job_exposure(job, values)
 
 
 def _check_options(name: str, how: EmitOptions) -> None:

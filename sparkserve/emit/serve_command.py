@@ -38,7 +38,7 @@ def build_holding_job(seating: Seating, names: Sequence[str], values: Mapping[st
     return Job(tuple(_describe_holder(gateway, seat) for seat in seating.seats.values()))
 
 
-def check_exposure(job: Job, values: Mapping[str, Any]) -> list[Finding]:
+def check_job_exposure(job: Job, values: Mapping[str, Any]) -> list[Finding]:
     if any(server.secrets for server in job.servers):
         message = f"Secrets are left out. The gateway needs {keys.KEY_VARIABLE} set when it starts."
         return [Finding("note", "secrets", message)]

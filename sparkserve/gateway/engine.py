@@ -14,7 +14,7 @@ import aiohttp
 from sparkserve.core import background
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
-from sparkserve.core.sleep import Call
+from sparkserve.core.sleep import SleepCall
 from sparkserve.engines import public_api, routes
 from sparkserve.resolve import origins, plans
 from sparkserve.runtime import api_key, exit_errors, ports
@@ -140,7 +140,7 @@ class RunningEngine:
             fix = f"See: sparkserve logs {self.seat.name}"
             raise SparkserveError(f"{self.seat.name} could not be checked: {error}.", fix, code="no-answer") from None
 
-    async def _call(self, http: aiohttp.ClientSession, calls: Sequence[Call]) -> None:
+    async def _call(self, http: aiohttp.ClientSession, calls: Sequence[SleepCall]) -> None:
         fix = f"Read its log with: sparkserve logs {self.seat.name}. To stop it instead, set sleep_level = 0."
         for call in calls:
             try:

@@ -10,7 +10,7 @@ from sparkserve.core.settings import Given
 from sparkserve.engines import middleware
 from sparkserve.launchfiles.formats import llama_swap
 from sparkserve.launchfiles.formats.source import Source
-from sparkserve.launchfiles.launch import Launch
+from sparkserve.launchfiles.launch import ParsedLaunch
 from sparkserve.launchfiles.shell.unknowns import is_known
 
 _OWN_MACHINE = re.compile(r"127(\.\d+){3}|localhost|::1")
@@ -18,7 +18,7 @@ _ADDRESS = re.compile(r"[\w.:-]+", re.ASCII)
 _KEY_VARIABLE = re.compile(r"(?:(?:VLLM|SGLANG|SPARKSERVE)_(?:\w+_)?)?API_?KEYS?", re.IGNORECASE)
 
 
-def carry_address(launch: Launch, given: Given, source: Source) -> tuple[dict[str, Any], list[str]]:
+def carry_address(launch: ParsedLaunch, given: Given, source: Source) -> tuple[dict[str, Any], list[str]]:
     """Return the `host` and `port` of an entry, and what of the file's address is left out."""
     traits, container = launch.engine.traits, launch.call.container
     host = given.value(traits.flags.host) or ""
@@ -51,7 +51,7 @@ def carry_address(launch: Launch, given: Given, source: Source) -> tuple[dict[st
     return values, lost
 
 
-def list_reasons_to_close(host: str, launch: Launch, source: Source) -> Iterator[str]:
+def list_reasons_to_close(host: str, launch: ParsedLaunch, source: Source) -> Iterator[str]:
     """Yield each reason why an entry must not listen on `host`, which other machines can reach."""
     if has_key(launch) or source.has_key:
         yield "it has an API key"
@@ -73,7 +73,7 @@ def describe_closing(host: str, reason: str) -> str:
     return f"{where}, since {reason} (set host to serve other machines)"
 
 
-def has_key(launch: Launch) -> bool:
+def has_key(launch: ParsedLaunch) -> bool:
     """Return True if the server may ask for an API key, even one whose value is not known or not set here."""
     if any(each.value == middleware.NAME for each in launch.typed):
         return True

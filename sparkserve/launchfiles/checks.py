@@ -23,7 +23,7 @@ from sparkserve.engines.installed import images, releases
 from sparkserve.launchfiles import reading, unknown_values
 from sparkserve.launchfiles.formats import own_commands
 from sparkserve.launchfiles.formats.source import Source
-from sparkserve.launchfiles.launch import Launch, find_version, name_snapshot, prepare_launch
+from sparkserve.launchfiles.launch import ParsedLaunch, find_version, name_snapshot, parse_launch
 from sparkserve.launchfiles.shell import remarks, unknowns
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading
 from sparkserve.placement import sites
@@ -132,7 +132,7 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
         return _check_own_command(found, options)
     machine = machines.describe_machine(options)
     engine, release = choice = _choose_release(found.engine, found, options, machine)
-    launch = prepare_launch(engine, found.call, release.table, shared)
+    launch = parse_launch(engine, found.call, release.table, shared)
     model = launch.find_model()
     given, notes = unknown_values.read_given(launch, release.table), []
     damage = list(remarks.list_findings(each for each in launch.call.remarks if each.kind == "damage"))
@@ -175,7 +175,7 @@ def _check_own_command(found: Invocation, options: Options) -> Checked:
 
 
 def _collect_facts(
-    launch: Launch, given: Given, is_spread: bool, machine: Machine, choice: engines.Choice, options: Options
+    launch: ParsedLaunch, given: Given, is_spread: bool, machine: Machine, choice: engines.Choice, options: Options
 ) -> Facts:
     rulebook, settings = profiles.load_rulebook(), given.settings
     model = _locate_model(launch, launch.find_model(), given.value(launch.engine.traits.flags.revision))
@@ -208,7 +208,7 @@ def _choose_release(engine: Engine, found: Invocation, options: Options, machine
     return engines.list_choices(options, machine)[0]
 
 
-def _locate_model(launch: Launch, text: str, revision: object) -> str:
+def _locate_model(launch: ParsedLaunch, text: str, revision: object) -> str:
     """A snapshot in another machine's cache stands for its repo."""
     model = launch.locate_path(text)
     if not os.path.isdir(model) and (snapshot := name_snapshot(model)):
@@ -217,7 +217,7 @@ def _locate_model(launch: Launch, text: str, revision: object) -> str:
     return f"{model}@{revision}" if revision and not isinstance(reference.parse(model), Path) else model
 
 
-def _check_habits(launch: Launch, given: Given, model: str, commit: str | None) -> Iterator[Finding]:
+def _check_habits(launch: ParsedLaunch, given: Given, model: str, commit: str | None) -> Iterator[Finding]:
     traits, call = launch.engine.traits, launch.call
     if commit and not reference.is_commit(given.value(traits.flags.revision)) and not name_snapshot(model):
         message = f"{model} is not pinned, so its publisher can change what this command loads."
@@ -228,7 +228,7 @@ def _check_habits(launch: Launch, given: Given, model: str, commit: str | None) 
         yield Finding("note", "open-to-network", "The server listens on every network interface.", fix)
 
 
-def _check_files(launch: Launch) -> Iterator[Finding]:
+def _check_files(launch: ParsedLaunch) -> Iterator[Finding]:
     flags, call = launch.engine.traits.flags, launch.call
     for argument in launch.typed:
         takes_file = re.search(flags.takes_file, argument.flag) and argument.flag != flags.config_file

@@ -16,7 +16,7 @@ from sparkserve.engines.installed import images, releases
 from sparkserve.launchfiles import address, container_options
 from sparkserve.launchfiles.formats import own_commands
 from sparkserve.launchfiles.formats.source import Source
-from sparkserve.launchfiles.launch import Launch, find_version, name_snapshot, prepare_launch
+from sparkserve.launchfiles.launch import ParsedLaunch, find_version, name_snapshot, parse_launch
 from sparkserve.launchfiles.shell.invocation import Invocation, Reading
 from sparkserve.launchfiles.shell.remarks import Remarks
 from sparkserve.launchfiles.shell.unknowns import is_known, is_unset
@@ -42,7 +42,7 @@ def build_entry(source: Source, reading: Reading) -> ImportedEntry:
     engine, container = found.engine, found.call.container
     version = find_version(container) or releases.find_newest(engine)
     table = _load_table(engine.name, version)
-    launch = prepare_launch(engine, found.call, table, reading)
+    launch = parse_launch(engine, found.call, table, reading)
     flags = engine.traits.flags
     # The entry must stand without the engine's config file, so what that holds becomes flags.
     typed = [a for a in launch.typed if a.flag != flags.config_file or not launch.filed]
@@ -92,7 +92,7 @@ def _adopt_own_command(source: Source, found: Invocation, reading: Reading) -> I
     model, values, unknown = own_commands.read_options(found)
     name, engine = values.pop("name", None), registry.find_engine(values.get("engine", "vllm"))
     call = replace(found.call, words=(model, *values["args"]), env={**found.call.env, **values["env"]})
-    launch = prepare_launch(engine, call, releases.load_newest_table(engine), reading)
+    launch = parse_launch(engine, call, releases.load_newest_table(engine), reading)
     entry = ImportedEntry(str(source.name or name or model.partition("@")[0].rpartition("/")[2]), {}, [*source.lost])
     entry.lost += [f"{flag}, which is not known without running it" for flag in unknown]
     entry.has_key = source.has_key or address.has_key(launch)
@@ -109,7 +109,7 @@ def _adopt_own_command(source: Source, found: Invocation, reading: Reading) -> I
     return entry
 
 
-def _find_model(launch: Launch, given: Given) -> str:
+def _find_model(launch: ParsedLaunch, given: Given) -> str:
     model, revision = launch.locate_path(launch.find_model()), given.value(launch.engine.traits.flags.revision)
     if snapshot := name_snapshot(model):
         return snapshot
@@ -120,7 +120,7 @@ def _find_model(launch: Launch, given: Given) -> str:
     return f"{model}@{revision}" if revision and not model.startswith("/") else model
 
 
-def _carry_program(entry: ImportedEntry, launch: Launch, program: str) -> None:
+def _carry_program(entry: ImportedEntry, launch: ParsedLaunch, program: str) -> None:
     if launch.image:
         entry.values["image"] = images.check_name(launch.image)
     elif launch.call.container:
@@ -130,7 +130,7 @@ def _carry_program(entry: ImportedEntry, launch: Launch, program: str) -> None:
         entry.values["engine_path"] = program
 
 
-def _carry_words(entry: ImportedEntry, launch: Launch, arguments: list[Argument]) -> Iterator[str]:
+def _carry_words(entry: ImportedEntry, launch: ParsedLaunch, arguments: list[Argument]) -> Iterator[str]:
     for argument in arguments:
         concealed = launch.engine.conceal([], [argument], {})
         is_key = concealed.secret_env or concealed.secret_words or secrets.is_secret_flag(argument)
@@ -146,14 +146,14 @@ def _carry_words(entry: ImportedEntry, launch: Launch, arguments: list[Argument]
             yield from (argument.words[0].partition("=")[0], *values)
 
 
-def _locate_paths_in_json(value: str, launch: Launch) -> str:
+def _locate_paths_in_json(value: str, launch: ParsedLaunch) -> str:
     """Such as a draft's."""
     if not value.startswith("{"):
         return value
     return re.sub(r'(?<=")/[^"\\]+(?=")', lambda path: launch.call.on_host(path[0]), value)
 
 
-def _carry_variables(entry: ImportedEntry, launch: Launch) -> Iterator[tuple[str, str]]:
+def _carry_variables(entry: ImportedEntry, launch: ParsedLaunch) -> Iterator[tuple[str, str]]:
     env, lost = container_options.carry_gpus(launch.call)
     entry.lost += lost
     for name, value in middleware.remove_from_variables(env).items():

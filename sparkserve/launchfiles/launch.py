@@ -14,13 +14,13 @@ from sparkserve.core.table import Table
 from sparkserve.engines import config_file
 from sparkserve.engines.installed import images
 from sparkserve.launchfiles.shell import arguments, remarks, unknowns
-from sparkserve.launchfiles.shell.invocation import Call, Container, Reading
+from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Reading
 
 _SNAPSHOT = re.compile(r".*/(models--[^/]+)/snapshots/([0-9a-f]{40})/?")
 
 
 @dataclass(frozen=True)
-class Launch:
+class ParsedLaunch:
     engine: Engine
     call: Call
     typed: list[Argument]
@@ -63,12 +63,12 @@ class Launch:
         return found if on_host.startswith(("./", "../")) and not self.call.container else on_host
 
 
-def find_version(container: Container | None) -> str | None:
+def find_version(container: ContainerRun | None) -> str | None:
     """Return the engine's release in a container, if the file shows it."""
     return (container.version or images.read_tagged_version(container.image or "")) if container else None
 
 
-def prepare_launch(engine: Engine, call: Call, table: Table, reading: Reading) -> Launch:
+def parse_launch(engine: Engine, call: Call, table: Table, reading: Reading) -> ParsedLaunch:
     typed, call = arguments.tidy_arguments(call, engine, table)
     filed: list[Argument] = []
     name = next((a.value for a in reversed(typed) if a.flag == engine.traits.flags.config_file), None)
@@ -80,7 +80,7 @@ def prepare_launch(engine: Engine, call: Call, table: Table, reading: Reading) -
         call = call.add_remark("missing flags", f"reads {name}, which is not here, so its flags are missing")
     found = secrets.collect_secrets([*filed, *typed], call.env)
     reading.secrets |= {each for each in found if unknowns.is_known(each)}
-    return Launch(engine, call, typed, filed, reading)
+    return ParsedLaunch(engine, call, typed, filed, reading)
 
 
 def name_snapshot(folder: str) -> str | None:

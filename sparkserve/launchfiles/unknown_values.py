@@ -9,7 +9,7 @@ from sparkserve.core.plan import Facts
 from sparkserve.core.settings import SETTING_NAMES, Argument, Given, Settings
 from sparkserve.core.table import Table
 from sparkserve.launchfiles.formats import llama_swap
-from sparkserve.launchfiles.launch import Launch
+from sparkserve.launchfiles.launch import ParsedLaunch
 from sparkserve.launchfiles.shell import unknowns
 from sparkserve.planning import correction
 from sparkserve.planning.unknown_settings import Unknown
@@ -17,14 +17,14 @@ from sparkserve.planning.unknown_settings import Unknown
 _FIX = "Export the variable before the check, or write the value out."
 
 
-def read_given(launch: Launch, table: Table) -> Given:
+def read_given(launch: ParsedLaunch, table: Table) -> Given:
     """Return what the command gives, without the unknown values that the judgement would rest on."""
     words = [word for each in launch.typed if not _matters(each, launch, table) for word in _show(each)]
     env = {name: unknowns.show(value) for name, value in launch.call.env.items() if not unknowns.is_unset(value)}
     return launch.engine.read(words, env, table, [word for argument in launch.filed for word in argument.words])
 
 
-def review_launch(launch: Launch, facts: Facts, given: Given) -> tuple[correction.Review, list[Finding]]:
+def review_launch(launch: ParsedLaunch, facts: Facts, given: Given) -> tuple[correction.Review, list[Finding]]:
     """Return the review, and a finding for each unknown value.
 
     A size is judged at the value that the planner would choose. Any other stays in the corrected command as typed.
@@ -59,7 +59,7 @@ def _is_unknown(argument: Argument) -> bool:
     return not is_plumbing and not all(map(unknowns.is_known, argument.words))
 
 
-def _matters(argument: Argument, launch: Launch, table: Table) -> bool:
+def _matters(argument: Argument, launch: ParsedLaunch, table: Table) -> bool:
     """Return True if the argument's value is not known and the judgement would rest on it."""
     if not _is_unknown(argument):
         return False
@@ -72,7 +72,7 @@ def _show(argument: Argument) -> tuple[str, ...]:
     return tuple(map(unknowns.show, argument.words))
 
 
-def _describe(argument: Argument, launch: Launch, matters: bool, assumed: Argument | None) -> Finding:
+def _describe(argument: Argument, launch: ParsedLaunch, matters: bool, assumed: Argument | None) -> Finding:
     outcome = "So the verdict is not certain." if matters else "The verdict does not rest on it."
     outcome = f"It was judged as {shlex.join(assumed.words)}, which sparkserve would choose." if assumed else outcome
     message = f"{' '.join(_show(argument))}, in the command on {launch.call.place}, is not known without running it."

@@ -16,7 +16,7 @@ from sparkserve.core.units import plural
 from sparkserve.planning import quantizing
 from sparkserve.resolve import entries, speeds, survey
 from sparkserve.resolve.snapshots import unpinned
-from sparkserve.resolve.survey import Row
+from sparkserve.resolve.survey import SurveyRow
 
 _MOST_BUILDS = 16  # each takes a few requests for each of its shards, and the Hub limits those
 _NOT_PASSED_ON = ("name", "aliases", "lora", "quantize")
@@ -25,7 +25,7 @@ _NOT_PASSED_ON = ("name", "aliases", "lora", "quantize")
 @dataclass(frozen=True)
 class Ranking:
     original: str
-    rows: list[Row]  # the best first, the original among them
+    rows: list[SurveyRow]  # the best first, the original among them
     findings: tuple[Finding, ...]  # of the search
 
 
@@ -62,7 +62,7 @@ def _require_searchable(model: str, options: Options) -> Repo:
     return Repo(repo.id)
 
 
-def _list_unlike(rows: Sequence[Row]) -> list[str]:
+def _list_unlike(rows: Sequence[SurveyRow]) -> list[str]:
     """Drafts and pruned models declare the same parent as real builds do. The original comes first."""
     shapes = {
         row.name: row.outcome.plan.facts.checkpoint.shape for row in rows if isinstance(row.outcome, PlannedModel)
@@ -71,7 +71,7 @@ def _list_unlike(rows: Sequence[Row]) -> list[str]:
     return [name for name, each in sizes.items() if each != sizes.get(rows[0].name, each)]
 
 
-def _rank_row(row: Row) -> tuple[float, ...]:
+def _rank_row(row: SurveyRow) -> tuple[float, ...]:
     """Lower is better: by verdict, then freedom from warnings, context, speed and downloads."""
     if not isinstance(row.outcome, PlannedModel):
         return (len(VERDICTS),)
@@ -84,7 +84,7 @@ def _rank_row(row: Row) -> tuple[float, ...]:
     return VERDICTS.index(plan.verdict), warnings, -(plan.effective.context or 0), -tok_s, -(row.downloads or 0)
 
 
-def _advise_on_builds(original: Row, count: int) -> Finding:
+def _advise_on_builds(original: SurveyRow, count: int) -> Finding:
     if count:
         message = "Headers show what fits and how fast it runs, not how well a build answers."
         return Finding("note", "quality-unknown", message, "Measure that with: sparkserve bench A B")

@@ -15,7 +15,7 @@ _AT_ONCE = 4  # a model that is not cached spends its time waiting for the Hub
 
 
 @dataclass(frozen=True)
-class Row:
+class SurveyRow:
     name: str  # as it was typed or found
     outcome: PlannedModel | SparkserveError
     downloads: int | None = None  # in the last month, of a build on the Hub
@@ -33,7 +33,7 @@ class Row:
         )
 
 
-def survey_models(names: Sequence[str], values: Mapping[str, Any]) -> list[Row]:
+def survey_models(names: Sequence[str], values: Mapping[str, Any]) -> list[SurveyRow]:
     """One that cannot be planned does not stop the others. No names means those of sparkserve.toml."""
     names = list(dict.fromkeys(lineup.list_names(names, values)))
     with ThreadPool(_AT_ONCE) as pool:  # unlike an executor, it does not make Ctrl-C wait for its threads
@@ -44,17 +44,17 @@ def survey_models(names: Sequence[str], values: Mapping[str, Any]) -> list[Row]:
     return rows
 
 
-def judge_rows(rows: Sequence[Row]) -> Verdict:
+def judge_rows(rows: Sequence[SurveyRow]) -> Verdict:
     return max((row.verdict for row in rows), key=VERDICTS.index)
 
 
-def _plan_row(name: str, values: Mapping[str, Any]) -> Row:
+def _plan_row(name: str, values: Mapping[str, Any]) -> SurveyRow:
     try:
-        return Row(name, _plan_from_cache_first(name, values))
+        return SurveyRow(name, _plan_from_cache_first(name, values))
     except SparkserveError as error:
-        return Row(name, error)
+        return SurveyRow(name, error)
     except OSError as error:
-        return Row(name, explain_os_error(error))
+        return SurveyRow(name, explain_os_error(error))
 
 
 def _plan_from_cache_first(name: str, values: Mapping[str, Any]) -> PlannedModel:

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 
 from sparkserve import disk
-from sparkserve.core.fidelity import Fidelity, Reading
+from sparkserve.core.fidelity import Fidelity, PassageScores
 from sparkserve.core.options import Workload
 from sparkserve.core.plan import Facts
 from sparkserve.store import formats, lessons
@@ -26,7 +26,7 @@ class Trial:
     kernels: dict[str, str] = field(default_factory=dict)  # as the log named them
     detail: str = ""
     seconds: float = 0
-    readings: tuple[Reading, ...] = ()  # of the first baseline, in a search that may try lossy settings
+    readings: tuple[PassageScores, ...] = ()  # of the first baseline, in a search that may try lossy settings
     fidelity: Fidelity | None = None  # to those readings
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from sparkserve.bench import fidelity, measure, subjects
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.fidelity import Reading
+from sparkserve.core.fidelity import PassageScores
 from sparkserve.resolve import plans
 from support.engines import free_port
 
@@ -14,12 +14,12 @@ SMALL = ("--prompt-tokens", 60, "--output-tokens", 4, "--repeats", 1, "--warmup"
 
 
 def test_figures_cover_the_fixed_text_and_the_continuation_until_it_parts():
-    baseline = Reading(tuple("abwxyz"), (-1, -2, -1, -1, -1, -1), tuple("aqwxyz"), written=4)
-    variant = Reading(tuple("abwxQz"), (-1.3, -1.9, -5, -1.5, -9, -9), tuple("arwxQz"), written=4)
+    baseline = PassageScores(tuple("abwxyz"), (-1, -2, -1, -1, -1, -1), tuple("aqwxyz"), written=4)
+    variant = PassageScores(tuple("abwxQz"), (-1.3, -1.9, -5, -1.5, -9, -9), tuple("arwxQz"), written=4)
     found = fidelity.compare_readings([variant], [baseline])
     assert (found.tokens, found.top_agreement, found.logprob_change, found.decode_logprob_change) == (2, 0.5, 0.2, 0.5)
     assert found.perplexity_change == pytest.approx(math.expm1(0.1), abs=1e-5)
-    assert fidelity.compare_readings([Reading(tuple("cw"), (-1, -1), tuple("cw"), 1)], [baseline]) is None
+    assert fidelity.compare_readings([PassageScores(tuple("cw"), (-1, -1), tuple("cw"), 1)], [baseline]) is None
 
 
 def test_a_tie_for_first_place_is_read_alike_in_either_order():

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from sparkserve.cli import output
-from sparkserve.clients.agents import NO_KEY, Client, Setup
+from sparkserve.clients.agents import NO_KEY, Agent, Setup
 from sparkserve.clients.connection import Connection
 from sparkserve.core.command import HIDDEN
 from sparkserve.core.finding import Finding
 from sparkserve.runtime import api_key
 
 
-def show_setup(client: Client, connection: Connection, setup: Setup, findings: Sequence[Finding]) -> None:
+def show_setup(client: Agent, connection: Connection, setup: Setup, findings: Sequence[Finding]) -> None:
     """Findings go to standard error, so that the text can be run or saved as it is."""
     findings = [*findings, *_explain_unstarted(connection)]
     if not output.wants_json():
@@ -31,7 +31,7 @@ def show_setup(client: Client, connection: Connection, setup: Setup, findings: S
     output.print_result(fields, map(output.sanitize, _format_setup(client, connection, setup)))
 
 
-def _format_setup(client: Client, connection: Connection, setup: Setup) -> Iterator[str]:
+def _format_setup(client: Agent, connection: Connection, setup: Setup) -> Iterator[str]:
     yield from (f"# {line}" for line in f"{client.title}, for {connection.name}.\n{client.note}".splitlines())
     if setup.unset:
         yield shlex.join(["unset", *setup.unset])

@@ -1,13 +1,13 @@
 """SGLang's memory saver, from srt/entrypoints/http_server.py and the scheduler's weight updater."""
 
 from sparkserve.core.plan import Plan
-from sparkserve.core.sleep import Call, SleepMethod, has_adapters, has_draft_weights
+from sparkserve.core.sleep import SleepCall, SleepMethod, has_adapters, has_draft_weights
 from sparkserve.engines.sglang.behaviours import RELOAD_RENAMES
 
 _ENABLE = "--enable-memory-saver"
 _BACK_UP = "--enable-weights-cpu-backup"
-_RELEASE = Call("/release_memory_occupation", {})
-_RESUME = Call("/resume_memory_occupation", {})
+_RELEASE = SleepCall("/release_memory_occupation", {})
+_RESUME = SleepCall("/resume_memory_occupation", {})
 
 
 def find_sleep_method(plan: Plan, level: int) -> SleepMethod | None:
@@ -17,7 +17,7 @@ def find_sleep_method(plan: Plan, level: int) -> SleepMethod | None:
         return SleepMethod((_ENABLE, _BACK_UP), (_RELEASE,), (_RESUME,), 0.4, 0.15)
     if not _reloads_whole(plan):
         return None
-    reload = Call("/update_weights_from_disk", {"model_path": str(plan.facts.checkpoint.snapshot.folder)})
+    reload = SleepCall("/update_weights_from_disk", {"model_path": str(plan.facts.checkpoint.snapshot.folder)})
     return SleepMethod((_ENABLE,), (_RELEASE,), (_RESUME, reload), 0.01, 0.17)
 
 

@@ -1,7 +1,7 @@
 """vLLM's sleep mode, from entrypoints/serve/dev/sleep and v1/worker/gpu_worker.py."""
 
 from sparkserve.core.plan import Plan
-from sparkserve.core.sleep import Call, SleepMethod, has_adapters, has_draft_weights
+from sparkserve.core.sleep import SleepCall, SleepMethod, has_adapters, has_draft_weights
 from sparkserve.engines.vllm import behaviours
 
 _ENABLE = "--enable-sleep-mode"
@@ -9,19 +9,19 @@ _PRESERVE = "--sleep-preserve-parameter-names"
 _OPEN_ROUTES = {"VLLM_SERVER_DEV_MODE": "1"}
 # Without the reload the engine wakes with empty weights, and answers gibberish with no error.
 _RELOAD = (
-    Call("/wake_up?tags=weights"),
-    Call("/collective_rpc", {"method": "reload_weights"}),
-    Call("/wake_up?tags=kv_cache"),
-    Call("/reset_prefix_cache"),
+    SleepCall("/wake_up?tags=weights"),
+    SleepCall("/collective_rpc", {"method": "reload_weights"}),
+    SleepCall("/wake_up?tags=kv_cache"),
+    SleepCall("/reset_prefix_cache"),
 )
 
 
 def find_sleep_method(plan: Plan, level: int) -> SleepMethod | None:
     if _ENABLE not in plan.facts.release.table.flags or plan.settings.offload_gib or _wake_resets_kv_scales(plan):
         return None
-    sleep = (Call(f"/sleep?level={level}"),)
+    sleep = (SleepCall(f"/sleep?level={level}"),)
     if level == 1:
-        return SleepMethod((_ENABLE,), sleep, (Call("/wake_up"),), 0.025, 0.04, _OPEN_ROUTES)
+        return SleepMethod((_ENABLE,), sleep, (SleepCall("/wake_up"),), 0.025, 0.04, _OPEN_ROUTES)
     if _reload_loses_weights(plan):
         return None
     preserve = (_PRESERVE, "draft.*") if has_draft_weights(plan) else ()

@@ -15,7 +15,7 @@ from sparkserve.launchfiles.formats import dockerfile
 from sparkserve.launchfiles.formats.interpolation import Interpolation
 from sparkserve.launchfiles.formats.source import Source, find_sources, name_keys, place_at
 from sparkserve.launchfiles.shell import containers, unknowns
-from sparkserve.launchfiles.shell.invocation import Call, Container, Reading, require_shallow, require_short
+from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Reading, require_shallow, require_short
 from sparkserve.launchfiles.shell.remarks import Place
 
 _WORD_PART = re.compile(
@@ -165,7 +165,7 @@ def _read_service(
     mounts = dict(
         _read_mount(each, get_mapping(project, "volumes"), values) for each in list_items(service.get("volumes"))
     )
-    container = Container(values.expand(service.get("image")) or None)
+    container = ContainerRun(values.expand(service.get("image")) or None)
     entrypoint = None if service.get("entrypoint") is None else _split_words(service["entrypoint"], values)
     command, folder = _split_words(service.get("command"), values), values.expand(service.get("working_dir"))
     lost = _list_losses(service)

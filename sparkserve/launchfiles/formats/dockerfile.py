@@ -12,7 +12,7 @@ from sparkserve.launchfiles.formats.interpolation import Interpolation
 from sparkserve.launchfiles.formats.source import Source, find_sources
 from sparkserve.launchfiles.shell import containers, unknowns
 from sparkserve.launchfiles.shell.bash import interpreter
-from sparkserve.launchfiles.shell.invocation import Call, Container, Reading, require_short
+from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Reading, require_short
 from sparkserve.launchfiles.shell.remarks import Place, Remark
 
 _START = re.compile(
@@ -51,10 +51,10 @@ class Image:
     others: tuple[str, ...] = ()  # the keywords that an entry has no place for
 
     @property
-    def container(self) -> Container:
+    def container(self) -> ContainerRun:
         """The base image stands for the built one only where it brings the engine."""
         has_engine = containers.guess_engine(self.base, ()) and not self.version
-        return Container(self.base if has_engine else None, version=self.version)
+        return ContainerRun(self.base if has_engine else None, version=self.version)
 
     @property
     def own_entrypoint(self) -> list[str] | None:
@@ -204,7 +204,7 @@ def _note_files(step: _Instruction, image: Image, values: Interpolation, reading
         script = step.heredoc.rpartition("\n")[0] if step.text.startswith("<<") else script
         image.version = next(iter(_PINNED_ENGINE.findall(script)), image.version)
         if ">" in script and re.search(r"(vllm|sglang)[ .](serve|entrypoints|launch_server)", script):
-            inside = containers.enter(values.call, Container(None), image.env, image.folder)
+            inside = containers.enter(values.call, ContainerRun(None), image.env, image.folder)
             interpreter.run_script(script, inside, reading, "sh", [])
     elif step.keyword in ("COPY", "ADD") and "--from" not in step.text:
         words = _parse_list(step.text) or _expand_words(step.text, values)

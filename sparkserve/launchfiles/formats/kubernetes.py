@@ -10,7 +10,7 @@ from typing import Any
 from sparkserve.catalog.yaml_text import format_value, get_mapping, list_items, list_values
 from sparkserve.launchfiles.formats.source import Source, find_sources, name_keys, place_at
 from sparkserve.launchfiles.shell import containers, unknowns
-from sparkserve.launchfiles.shell.invocation import Call, Container, Reading, is_volume_name, require_short
+from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Reading, is_volume_name, require_short
 
 _Maps = Mapping[str, Mapping[str, Any]]
 _CONTAINER_KEYS = frozenset(
@@ -73,7 +73,7 @@ def _read_container(
     for setting in filter(_get_name, map(get_mapping, list_items(spec.get("env")))):
         env[_get_name(setting)] = _read_value(setting, env, maps)
         reading.spend(1 + len(env[_get_name(setting)]) // 200)
-    container = Container(format_value(spec.get("image")) or None, dict(_list_mounts(spec, pod, maps, reading)))
+    container = ContainerRun(format_value(spec.get("image")) or None, dict(_list_mounts(spec, pod, maps, reading)))
     inside = containers.enter(call, container, env, format_value(spec.get("workingDir")))
     is_whole = not any(remark.is_missing for remark in call.remarks)
     entrypoint = [_expand_variables(word, env, is_whole) for word in list_values(spec.get("command"))]

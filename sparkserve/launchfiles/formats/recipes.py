@@ -13,7 +13,7 @@ from sparkserve.engines.installed import releases
 from sparkserve.launchfiles.formats.source import Source, find_sources, name_keys, place_at
 from sparkserve.launchfiles.shell import containers, unknowns
 from sparkserve.launchfiles.shell.bash import interpreter
-from sparkserve.launchfiles.shell.invocation import Call, Container, Reading, require_short
+from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Reading, require_short
 
 _CARRIED = {"recipe_version", "name", "model", "model_revision", "runtime", "container", "command", "defaults", "env"}
 _MEANINGS = {"mods": "the container patches", "build_args": "the image's build arguments"}
@@ -44,7 +44,7 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
     else:
         command = _build_command(document, values, reading)
     env = {name: format_value(value) for name, value in get_mapping(document, "env").items() if value is not None}
-    container = Container(format_value(document.get("container")) or None, options=(("--network", "host"),))
+    container = ContainerRun(format_value(document.get("container")) or None, options=(("--network", "host"),))
     inside = containers.enter(place_at(call, document.get("command")), container, env)
     source = find_sources(stem, lambda: interpreter.run_script(command, inside, reading, "bash", []), reading)[-1]
     if not (found := source.invocation):

@@ -11,7 +11,7 @@ from sparkserve.core.engine import Engine
 from sparkserve.engines import registry
 from sparkserve.engines.installed import images, releases
 from sparkserve.launchfiles.shell import unknowns
-from sparkserve.launchfiles.shell.invocation import Call, Container, Invocation, Reading
+from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Invocation, Reading
 from sparkserve.launchfiles.shell.remarks import Remark
 
 _SWITCH = re.compile(
@@ -43,7 +43,7 @@ def read_run(call: Call, reading: Reading, *, is_compose: bool = False) -> list[
         call = call.add_remark("missing variables", text)
     named = dict(options)
     env, call = _read_variables(options, call, reading)
-    container = Container(None if is_compose else rest[0], dict(_list_mounts(options, call)), tuple(options))
+    container = ContainerRun(None if is_compose else rest[0], dict(_list_mounts(options, call)), tuple(options))
     inside = enter(call, container, env, named.get("--workdir"))
     if not is_compose:
         reading.containers[named.get("--name", "")] = inside
@@ -56,7 +56,7 @@ def read_exec(call: Call, reading: Reading) -> list[Invocation]:
     options, rest, call = _split_options(call)
     env, call = _read_variables(options, call, reading)
     running = reading.containers.get(rest[0]) if rest else None
-    container = running.container if running and running.container else Container(None)
+    container = running.container if running and running.container else ContainerRun(None)
     folder = dict(options).get("--workdir") or (running.folder if running else None)
     inside = enter(call, container, {**(running.env if running else {}), **env}, folder)
     return reading.start(replace(inside, words=tuple(rest[1:])), reading)
@@ -76,7 +76,7 @@ def read_apptainer(call: Call, reading: Reading) -> list[Invocation]:
     env, call = _read_variables(options, call, reading)
     image = rest[0].removeprefix("docker://") if rest[0].startswith("docker://") else None  # a .sif is no image name
     network = () if {"--net", "-n"} & dict(options).keys() else (("--network", "host"),)
-    container = Container(image, dict(_list_mounts(options, call)), network)
+    container = ContainerRun(image, dict(_list_mounts(options, call)), network)
     inside = replace(
         call, env=kept | passed | env, inherited=IMAGE_VARIABLES if is_clean else call.inherited, container=container
     )
@@ -97,7 +97,7 @@ def _split_apptainer_options(typed: Sequence[str]) -> tuple[list[tuple[str, str]
     return options, words[::-1]
 
 
-def enter(call: Call, container: Container, env: Mapping[str, str], folder: str | None = None) -> Call:
+def enter(call: Call, container: ContainerRun, env: Mapping[str, str], folder: str | None = None) -> Call:
     return replace(call, env=env, inherited=IMAGE_VARIABLES, folder=folder or "/", container=container)
 
 

@@ -18,7 +18,7 @@ _MOST_STEPS = 100_000
 
 
 @dataclass(frozen=True)
-class Container:
+class ContainerRun:
     image: str | None  # None for one that is already running
     mounts: Mapping[str, str] = field(default_factory=dict)  # the host's path, by the container's
     options: tuple[tuple[str, str], ...] = ()  # as `docker run` spells them
@@ -40,7 +40,7 @@ class Call:
     place: Place = field(default_factory=Place)
     remarks: Remarks = frozenset()
     stdin: str | None = None
-    container: Container | None = None
+    container: ContainerRun | None = None
     word_places: Mapping[str, Place] = field(default_factory=dict)  # of those that a script spells out
     wrappers: tuple[str, ...] = ()  # the programs that start it and change how or where it runs
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from sparkserve.engines import registry
 from sparkserve.launchfiles.shell import containers, unknowns
 from sparkserve.launchfiles.shell.bash import interpreter
-from sparkserve.launchfiles.shell.invocation import Call, Container, Invocation, Reading, require_shallow
+from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Invocation, Reading, require_shallow
 from sparkserve.launchfiles.shell.remarks import Place, Remark
 
 Wrapper = Callable[[Call, Reading], list[Invocation]]
@@ -224,7 +224,7 @@ def _read_cluster_launcher(call: Call, reading: Reading) -> list[Invocation]:
     env = dict(value.partition("=")[::2] for option, value in pairs if option in ("-e", "--env"))
     mods = tuple(pair for pair in pairs if pair[0] == "--apply-mod")
     inside = containers.enter(
-        call, Container(dict(pairs).get("-t", "vllm-node"), options=(*mods, ("--network", "host"))), env
+        call, ContainerRun(dict(pairs).get("-t", "vllm-node"), options=(*mods, ("--network", "host"))), env
     )
     command = call.words[cut + 1 :]
     if len(command) == 1:

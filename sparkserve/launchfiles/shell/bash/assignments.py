@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sparkserve.launchfiles.shell import unknowns
 from sparkserve.launchfiles.shell.bash import arithmetic, pasted, tokens, words
-from sparkserve.launchfiles.shell.bash.state import Shell, Variable
+from sparkserve.launchfiles.shell.bash.state import Shell, ShellVariable
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[([^\]]*)\])?(\+?)=(.*)", re.DOTALL | re.ASCII)
 DECLARATIONS = ("export", "local", "readonly", "declare", "typeset")
@@ -58,7 +58,7 @@ def _declare_variable(name: str, command: str, options: str, is_local: bool, she
     old = shell.find_variable(name)
     if is_local and name not in shell.shadowed:
         shell.shadowed = {**shell.shadowed, name: shell.variables.get(name)}
-        old = Variable(is_exported=old.is_exported)
+        old = ShellVariable(is_exported=old.is_exported)
     is_exported = "n" not in options if command == "export" else old.is_exported or "x" in options
     shell.variables[name] = replace(
         old, is_exported=is_exported, is_map=old.is_map or "A" in options, is_integer=old.is_integer or "i" in options

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sparkserve.launchfiles.shell import unknowns
 from sparkserve.launchfiles.shell.bash import arithmetic, conditions, words
-from sparkserve.launchfiles.shell.bash.state import Jump, Shell, Variable
+from sparkserve.launchfiles.shell.bash.state import Jump, Shell, ShellVariable
 from sparkserve.launchfiles.shell.invocation import require_short
 
 Builtin = Callable[[list[str], Shell], bool | None]
@@ -104,7 +104,7 @@ def _unset(arguments: list[str], shell: Shell) -> bool:
         if gone:
             shell.assign(name, {key: value for key, value in shell.find_variable(name).items.items() if key != gone})
         else:
-            shell.variables[name] = Variable()
+            shell.variables[name] = ShellVariable()
     return True
 
 

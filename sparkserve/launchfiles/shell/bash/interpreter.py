@@ -12,7 +12,7 @@ from sparkserve.launchfiles.shell.bash import assignments, branches, conditions,
 from sparkserve.launchfiles.shell.bash.assignments import ASSIGNMENT
 from sparkserve.launchfiles.shell.bash.branches import Branch
 from sparkserve.launchfiles.shell.bash.builtins import BUILTINS
-from sparkserve.launchfiles.shell.bash.state import Shell, Status, Variable, run_all
+from sparkserve.launchfiles.shell.bash.state import Shell, ShellVariable, Status, run_all
 from sparkserve.launchfiles.shell.bash.syntax import Statement
 from sparkserve.launchfiles.shell.bash.tokens import Token
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading, require_shallow
@@ -28,7 +28,7 @@ def run_script(
     text: str, call: Call, reading: Reading, script: str, arguments: Sequence[str] | None, *, is_pasted: bool = False
 ) -> list[Invocation]:
     """The launches of a new shell. `call` gives its variables and folder, and the place of the first line."""
-    variables = {name: Variable({"0": value}, is_exported=True) for name, value in call.env.items()}
+    variables = {name: ShellVariable({"0": value}, is_exported=True) for name, value in call.env.items()}
     shell = Shell(reading, call, _run, _capture_output, script, script, arguments, variables, place=call.place)
     _run_text(text, call.place, shell, is_pasted)
     if reading.is_eager and not reading.depth:
@@ -131,7 +131,7 @@ def _call_function(name: str, arguments: Sequence[str] | None, shell: Shell) -> 
     shell.jump = shell.jump if shell.jump == "exit" else None
 
 
-def _restore_variables(saved: Iterable[tuple[str, Variable | None]], shell: Shell) -> None:
+def _restore_variables(saved: Iterable[tuple[str, ShellVariable | None]], shell: Shell) -> None:
     for name, variable in saved:
         shell.variables.pop(name, None)
         if variable:

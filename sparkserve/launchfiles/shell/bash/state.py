@@ -16,7 +16,7 @@ _VOLATILE = frozenset({"$", "!", "-", "_", "RANDOM", "SECONDS", "PPID", "BASHPID
 
 
 @dataclass(frozen=True)
-class Variable:
+class ShellVariable:
     items: Mapping[str, str] = field(default_factory=dict)  # by index: a plain value is item "0", and none means unset
     is_exported: bool = False
     is_map: bool = False
@@ -39,10 +39,10 @@ class Shell:
     script: str = "bash"  # $0
     source: str = ""  # the file that is being read now
     arguments: Sequence[str] | None = None  # None where nobody has said what they are
-    variables: dict[str, Variable] = field(default_factory=dict)
+    variables: dict[str, ShellVariable] = field(default_factory=dict)
     functions: Mapping[str, Statement] = field(default_factory=dict)
     calls: tuple[str, ...] = ()  # the functions that are running
-    shadowed: Mapping[str, Variable | None] = field(default_factory=dict)  # by the innermost one's locals
+    shadowed: Mapping[str, ShellVariable | None] = field(default_factory=dict)  # by the innermost one's locals
     folders: tuple[str, ...] = ()  # those that pushd has left
     exports_all: bool = False
     place: Place = field(default_factory=Place)
@@ -67,11 +67,11 @@ class Shell:
         # Only a substitution reads it, and none that matters is long.
         self.output = self.output + text if len(self.output) < 20_000 else unknowns.mark_unknown("long output")
 
-    def find_variable(self, name: str) -> Variable:
+    def find_variable(self, name: str) -> ShellVariable:
         if name in self.variables:
             return self.variables[name]
         inherited = self.call.inherited.get(name)
-        return Variable() if inherited is None else Variable({"0": inherited}, is_exported=True)
+        return ShellVariable() if inherited is None else ShellVariable({"0": inherited}, is_exported=True)
 
     def look_up(self, name: str) -> Mapping[str, str]:
         """A parameter's items. That it was taken as unset, or what else it rests on, is noted."""
