@@ -20,6 +20,7 @@ def is_adapter(listing: Mapping[str, object]) -> bool:
 
 
 def find_cached(repo: Repo) -> Snapshot | None:
+    """Return the likeliest cached snapshot of a repo that holds a whole adapter, or None."""
     cached = (cache.read_partial(repo.id, commit) for commit in cache.list_candidates(repo))
     return next((snapshot for snapshot in cached if is_adapter(snapshot.files)), None)
 
@@ -41,7 +42,10 @@ def read_adapter(name: str, snapshot: Snapshot) -> Adapter:
 
 
 def _measure_matrices(snapshot: Snapshot) -> dict[str, tuple[int, int]]:
-    """LoRA adds B times A to a matrix, so B has that matrix's rows and A its columns."""
+    """Return the rows and columns of each base matrix that the adapter changes, by module.
+
+    LoRA adds B times A to a matrix, so B has that matrix's rows and A its columns.
+    """
     shapes = {each.name: each.shape for each in headers.read_tensors(snapshot) if len(each.shape) == 2}
     modules = (name.removesuffix(".lora_A.weight") for name in shapes if name.endswith(".lora_A.weight"))
     return {
@@ -52,6 +56,7 @@ def _measure_matrices(snapshot: Snapshot) -> dict[str, tuple[int, int]]:
 
 
 def _list_extras(config: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the config keys that turn on more than plain LoRA, such as DoRA or trained biases."""
     keys = ("use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication", "use_qalora")
     yield from filter(config.get, keys)
     if config.get("bias") not in (None, "none"):

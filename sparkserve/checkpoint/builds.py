@@ -16,13 +16,16 @@ _DETAIL = r"quantized|dynamic|static|block|mixed|kv|g\d+|hf"
 
 
 def find_original(repo: Repo) -> Repo:
-    """The model that a build was made from; for any other repo, itself."""
+    """Return the repo that a quantized build was made from, or the repo itself if it is no build."""
     parents = _list_parents(hub.fetch_tags(repo), _QUANTIZED)
     return Repo(parents[0]) if len(parents) == 1 else repo
 
 
 def list_builds(original: Repo) -> list[Listing]:
-    """The most downloaded first. Many publishers declare no parent, so a name such as MODEL-FP8 counts too."""
+    """List a model's quantized builds on the Hub, the most downloaded first.
+
+    Many publishers declare no parent, so a name such as MODEL-FP8 counts too.
+    """
     declared = hub.search_models(original, filter=f"{_QUANTIZED}{original.id}", limit=_PAGE)
     named = hub.search_models(original, search=original.id.rpartition("/")[2], limit=_PAGE)
     found = {each.id: each for each in (*declared, *(each for each in named if _is_named_build(each, original)))}
@@ -34,11 +37,15 @@ def is_for_other_runtime(build: Listing) -> bool:
 
 
 def is_declared(build: Listing, original: Repo) -> bool:
+    """Return True if a build's model card names `original` as the model that it quantizes."""
     return original.id.lower() in map(str.lower, _list_parents(build.tags, _QUANTIZED))
 
 
 def _is_named_build(listing: Listing, original: Repo) -> bool:
-    """The model's name and then only words for formats: MODEL-Instruct-FP8 is a build of another model."""
+    """Return True if a repo's name is the original's followed only by format words, and it has no other parent.
+
+    MODEL-Instruct-FP8 is a build of another model.
+    """
     name = re.escape(original.id.rpartition("/")[2])
     pattern = rf"[^/]+/{name}([-_.]({_DETAIL}))*[-_.]({_FORMAT})([-_.]({_FORMAT}|{_DETAIL}))*"
     others = {parent.lower() for parent in _list_parents(listing.tags, _QUANTIZED, *_RETRAINED)} - {original.id.lower()}
@@ -46,4 +53,5 @@ def _is_named_build(listing: Listing, original: Repo) -> bool:
 
 
 def _list_parents(tags: Sequence[str], *relations: str) -> list[str]:
+    """List the repos that the Hub tags name as a base model under one of these relations."""
     return [tag.rpartition(":")[2] for tag in tags if tag.startswith(relations)]

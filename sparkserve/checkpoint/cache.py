@@ -23,7 +23,7 @@ def is_offline_by_environment() -> bool:
 
 
 def is_switched_on(variable: str) -> bool:
-    """As huggingface_hub reads its variables."""
+    """Return True if an environment variable is true, as huggingface_hub reads its variables."""
     return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
 
 
@@ -40,24 +40,24 @@ def list_repos() -> list[str]:
 
 
 def list_commits(repo: str) -> list[str]:
-    """The newest download first."""
+    """List the cached commits of a repo, the newest download first."""
     folders = [path for path in locate_repo(repo).glob("snapshots/*") if is_commit(path.name) and path.is_dir()]
     return [path.name for path in sorted(folders, key=lambda path: (-path.stat().st_mtime, path.name))]
 
 
 def list_entries(folder: Path) -> list[str]:
-    """The names of all the files and links in a snapshot's folder, broken links too."""
+    """List the names of all the files and links in a snapshot's folder, broken links too."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def read_link_time(path: Path) -> int:
-    """0 where there is no link."""
+    """Return when a symlink itself was last written, in nanoseconds, or 0 if the path is no link."""
     return path.lstat().st_mtime_ns if path.is_symlink() else 0
 
 
 def find_commit(repo: Repo) -> str | None:
-    """The commit that a revision names, as far as the cache knows."""
+    """Return the commit that a repo's revision names, as far as the cache knows."""
     revision = repo.revision or "main"
     if is_commit(revision):
         return revision
@@ -73,18 +73,22 @@ def find_commit(repo: Repo) -> str | None:
 
 
 def list_candidates(repo: Repo) -> list[str]:
-    """The cached commits that a name may mean, the likeliest first. A cache that was filled by commit has no refs."""
+    """List the cached commits that a repo's revision may mean, the likeliest first.
+
+    A cache that was filled by commit has no refs, so `main` may mean any of them.
+    """
     named, cached = find_commit(repo), list_commits(repo.id)
     others = cached if repo.revision in (None, "main") else []
     return list(dict.fromkeys([commit for commit in cached if commit == named] + others))
 
 
 def find_complete(repo: Repo) -> Snapshot | None:
+    """Return the likeliest cached snapshot of a repo that has its config and all its weights, or None."""
     return next(filter(None, (read_complete(repo.id, commit) for commit in list_candidates(repo))), None)
 
 
 def read_partial(repo: str, commit: str) -> Snapshot:
-    """Whatever is here of a snapshot."""
+    """Return a snapshot with whichever of its files are in the cache."""
     folder = locate_snapshot(repo, commit)
     found = files.select_wanted(files.list_folder(folder)) if folder.is_dir() else {}
     # A blob is named by the hash of its content.
@@ -94,10 +98,10 @@ def read_partial(repo: str, commit: str) -> Snapshot:
 
 
 def read_complete(repo: str, commit: str) -> Snapshot | None:
-    """The snapshot, if its config and all its weights are here."""
+    """Return a cached snapshot if its config and all its weights are here, or else None."""
     candidate = read_partial(repo, commit)
     found = candidate.files
-    if not files.has_config(found) or (files.INDEX not in found and _lacks_a_part(list(found))):
+    if not files.has_config(found) or (files.INDEX not in found and _lacks_a_shard(list(found))):
         return None
     try:
         return candidate if headers.list_shards(candidate) else None
@@ -110,6 +114,7 @@ def _read_blob_name(path: Path) -> str | None:
     return name if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", name) else None
 
 
-def _lacks_a_part(names: list[str]) -> bool:
+def _lacks_a_shard(names: list[str]) -> bool:
+    """Return True if the names of the shards, such as 00001-of-00004, show that one is missing."""
     parts = [int(match[1]) for name in names if (match := re.search(r"-\d+-of-(\d+)\.(safetensors|bin)$", name))]
     return len(parts) < max(parts, default=0)

@@ -13,6 +13,7 @@ _LARGEST = 2**31
 
 
 def get_section(document: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Return the JSON object under a key, or an empty one if the key holds anything else."""
     value = document.get(key)
     return value if isinstance(value, dict) else {}
 
@@ -49,21 +50,22 @@ class ModelConfig:
         self._overrides: Mapping[str, Any] = {}
 
     def get(self, key: str) -> Any:
+        """Return a key's value, and record that the key was read."""
         self._asked.add(key)
         return self._overrides.get(key, self._values.get(key))
 
     def override(self, values: Mapping[str, Any]) -> Self:
-        """A view with some values changed. What is asked of it counts as asked of this config."""
+        """Return a view of this config with some values changed. A key that is read there counts as read here."""
         view = copy.copy(self)
         view._overrides = {**self._overrides, **values}
         return view
 
     def list_unread(self) -> dict[str, Any]:
-        """The publisher's keys that are set, and that nothing has asked for."""
+        """Return the keys that the publisher set and nothing has read, with their values."""
         return {key: value for key, value in self._own.items() if value and key not in self._asked}
 
     def list_counts(self, key: str) -> list[int]:
-        """Such as one for each layer. Empty where the key holds no list."""
+        """Return the counts that a key lists, such as one for each layer, or [] if it holds no list."""
         value = self.get(key)
         if not isinstance(value, list) or not value:
             return []
@@ -74,10 +76,11 @@ class ModelConfig:
         return [int(number) for number in numbers]
 
     def find_section(self, *keys: str) -> dict[str, Any]:
+        """Return the first JSON object under one of these keys that is not empty, or else {}."""
         return next((value for value in map(self.get, keys) if value and isinstance(value, dict)), {})
 
     def find_count(self, *keys: str, least: int = 0) -> int | None:
-        """The first of several spellings that is present. Of a list with a value per layer, the largest."""
+        """Return the count under the first of these keys that is present, or None. Of a list, the largest."""
         present = [key for key in keys if self.get(key) is not None]
         return self.check_count(present[0], self.get(present[0]), least) if present else None
 
@@ -88,6 +91,7 @@ class ModelConfig:
         return value
 
     def check_count(self, key: str, value: Any, least: int = 1) -> int:
+        """Return a value as a whole number, or a list's largest. Raise InputError if it is not a usable count."""
         numbers = value if isinstance(value, list) and value else [value]
         if not all(type(n) in (int, float) and 0 <= n < _LARGEST and n == int(n) for n in numbers):
             raise self.explain_fault(f"gives {key} as {str(value)[:40]}, which is not a usable count")
@@ -96,5 +100,6 @@ class ModelConfig:
         return int(max(numbers))
 
     def explain_fault(self, fault: str) -> InputError:
+        """Return the error for a config that has this fault."""
         fix = f"Restore {self.file} from the model's publisher, or check that this is a language model."
         return InputError(f"{self.file} of {self.label} {fault}.", fix, code="bad-config")

@@ -48,7 +48,7 @@ def list_modules(checkpoint: Checkpoint) -> dict[str, Module]:
 
 
 def place_module(name: str, layers: int) -> tuple[str, int | None]:
-    """A module's component, and its layer of the language model if it has one."""
+    """Return a module's component, and the number of its layer in the language model if it has one."""
     if whole := _WHOLE.get(weights.classify_tensor(f"{name}.weight", layers)):
         return whole, None
     layer = weights.LAYER.search(name)
@@ -57,7 +57,7 @@ def place_module(name: str, layers: int) -> tuple[str, int | None]:
 
 
 def list_components(checkpoint: Checkpoint) -> list[Component]:
-    """The largest first."""
+    """List a checkpoint's components with their layers, parameters and bytes, the largest first."""
     groups = defaultdict(list)
     for module in list_modules(checkpoint).values():
         component, layer = place_module(module.name, checkpoint.shape.layers)
@@ -87,7 +87,7 @@ def count_tensors(checkpoint: Checkpoint) -> int:
 
 
 def format_ranges(layers: Iterable[int]) -> str:
-    """Such as `0, 40-47`. A scattered set is only counted."""
+    """Format layer numbers as ranges, such as `0, 40-47`. A scattered set gets only its span and count."""
     numbers = sorted(layers)
     firsts = [number for number in numbers if number - 1 not in numbers]
     lasts = [number for number in numbers if number + 1 not in numbers]
@@ -97,7 +97,7 @@ def format_ranges(layers: Iterable[int]) -> str:
 
 
 def _count_parameters(module: Module, packed_bits: int) -> int:
-    """Scales and zero points are not parameters, and a packed element holds several."""
+    """Count a module's parameters. Scales and zero points are not parameters, and a packed element holds several."""
     count, bits = 0, 8 if module.scheme == "int8" else packed_bits
     for suffix, group in module.tensors.items():
         if suffix.rstrip("+") in ("weight", "weight_packed", "qweight", "blocks") and group.dtype in ("U8", "I32"):

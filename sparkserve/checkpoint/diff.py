@@ -22,6 +22,8 @@ _COMPARED_APART = (*_CONFIGS, files.INDEX, "chat_template.jinja", "chat_template
 
 @dataclass(frozen=True)
 class Side:
+    """One of the two checkpoints that are compared, with its size and its faults."""
+
     checkpoint: Checkpoint
     bytes: int
     findings: tuple[Finding, ...]
@@ -68,6 +70,7 @@ class Diff:
 
 
 def compare(old: Snapshot, new: Snapshot, config_defaults: Mapping[str, Mapping[str, Any]]) -> Diff:
+    """Return how two snapshots differ in their tensors, configs, chat template and other files."""
     before, after = (_read_side(snapshot, config_defaults) for snapshot in (old, new))
     templates = [(side.checkpoint.chat_template or "").splitlines() for side in (before, after)]
     hashes = [{file.hash for name, file in each.files.items() if files.is_weights(name)} for each in (old, new)]
@@ -89,6 +92,7 @@ def _read_side(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[str, An
 
 
 def _group_changes(old: Checkpoint, new: Checkpoint) -> tuple[Group, ...]:
+    """Group the modules that differ by component and by kind of change, the largest change first."""
     before, after = contents.list_modules(old), contents.list_modules(new)
     members = defaultdict(set)  # the modules' names within a layer, by component and layer
     changes = defaultdict(list)  # by component and how it changed
@@ -126,7 +130,7 @@ def _count_tensors(module: Module | None) -> int:
 
 
 def _describe_sides(a: Module | None, b: Module | None) -> tuple[str | None, str | None]:
-    """Each side by the first thing in which the two differ."""
+    """Describe the old and the new version of a module by the first thing in which they differ."""
     if not (a and b) or a.scheme != b.scheme:
         return a.scheme.upper() if a else None, b.scheme.upper() if b else None
     if a.tensors.keys() != b.tensors.keys():
@@ -163,10 +167,10 @@ def _compare_files(old: Snapshot, new: Snapshot) -> Iterator[tuple[str, Kind]]:
             continue
         if not (a and b):
             yield name, "vanished" if a else "appeared"
-        elif a.size != b.size or (a.hash != b.hash if a.hash and b.hash else _differ(old, new, name)):
+        elif a.size != b.size or (a.hash != b.hash if a.hash and b.hash else _has_other_content(old, new, name)):
             yield name, "changed"
 
 
-def _differ(old: Snapshot, new: Snapshot, name: str) -> bool:
+def _has_other_content(old: Snapshot, new: Snapshot, name: str) -> bool:
     length = min(old.files[name].size, files.LARGEST_METADATA)
     return files.read(old, name, 0, length) != files.read(new, name, 0, length)

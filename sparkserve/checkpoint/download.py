@@ -28,10 +28,10 @@ _STALL_SECONDS = 20
 
 @dataclass(frozen=True)
 class _Transfer:
-    """What the streams of one download share."""
+    """The progress callback and the signals that the threads of one download share."""
 
     advance: Advance
-    arrived: threading.Event  # something has, so the network did work
+    arrived: threading.Event  # set once any bytes have arrived, so the network did work
     stop: threading.Event
 
 
@@ -44,7 +44,7 @@ def count_bytes_left(snapshot: Snapshot) -> int:
 
 
 def fetch(snapshot: Snapshot, advance: Advance = lambda _: None) -> None:
-    """Weights come last, so a snapshot that has them all is whole."""
+    """Download a snapshot's missing files into the cache. Weights come last, so a snapshot with them all is whole."""
     names = files.list_missing(snapshot)
     if not names:
         return
@@ -66,7 +66,7 @@ def fetch(snapshot: Snapshot, advance: Advance = lambda _: None) -> None:
 
 
 def record_refs(snapshot: Snapshot, repo: Repo) -> None:
-    """Let other tools find a whole snapshot offline, unless they already use another."""
+    """Write the cache refs by which other tools find a whole snapshot offline. A ref that exists is left alone."""
     protect_snapshot(snapshot)
     if not repo.is_at(str(snapshot.commit)):
         _add_ref(snapshot, repo.revision or "main")
@@ -78,7 +78,10 @@ def protect_snapshot(snapshot: Snapshot) -> None:
 
 
 def _add_ref(snapshot: Snapshot, name: str) -> None:
-    """The library takes a ref to a snapshot that is not there for a corrupt cache."""
+    """Write a ref to a snapshot, unless the ref exists or the snapshot's folder does not.
+
+    huggingface_hub takes a ref to a missing snapshot for a corrupt cache.
+    """
     ref = snapshot.folder.parent.parent / "refs" / name
     with contextlib.suppress(OSError):
         if snapshot.commit and snapshot.folder.is_dir() and not ref.exists():
@@ -92,16 +95,20 @@ def locate_blob(snapshot: Snapshot, name: str) -> Path:
 
 
 def locate_partial(blob: Path) -> Path:
+    """Return the path of a blob's unfinished download."""
     return blob.with_suffix(".incomplete")
 
 
 def locate_lock(repo: str, blob: Path) -> Path:
-    """The same lock that the library takes."""
+    """Return the path of a blob's lock, the same one that huggingface_hub takes."""
     return cache.locate_root() / ".locks" / cache.locate_repo(repo).name / f"{blob.name}.lock"
 
 
 def _run_in_threads(names: list[str], work: Callable[[str, threading.Event], None]) -> None:
-    """On daemon threads: an executor would keep Ctrl-C waiting for a stalled stream or another process's lock."""
+    """Run `work` on each name in a few threads, stop at the first error, and raise it.
+
+    They are daemon threads: an executor would keep Ctrl-C waiting for a stalled stream or another process's lock.
+    """
     waiting, stop = iter(names), threading.Event()
     errors: list[Exception] = []
 
@@ -137,10 +144,11 @@ def _require_space(snapshot: Snapshot) -> None:
 
 
 def _fetch_file(snapshot: Snapshot, name: str, transfer: _Transfer) -> None:
+    """Download one file into its blob, check its hash, and link it into the snapshot."""
     import filelock
 
     blob, link, file = locate_blob(snapshot, name), snapshot.folder / name, snapshot.files[name]
-    if _is_for_library(name, file.size):
+    if _should_use_xet(name, file.size):
         from sparkserve.checkpoint import hub
 
         outages.retry_while_busy(lambda: hub.download(snapshot, name, cache.locate_root()), outages.DOWNLOAD_SECONDS)
@@ -173,20 +181,29 @@ def _require_hash(snapshot: Snapshot, name: str, path: Path) -> None:
         raise SparkserveError(message, "Run this again. If it recurs, suspect the proxy or mirror.", code="hash")
 
 
-def _is_for_library(name: str, length: int) -> bool:
-    """Its transfer, Xet, does not resume, so it is used only where it is needed or the user has asked for it."""
+def _should_use_xet(name: str, length: int) -> bool:
+    """Return True if huggingface_hub should download this file with Xet, in place of our own HTTP.
+
+    Xet does not resume, so it is used only where it is needed or the user has asked for it.
+    """
     is_asked_for = cache.is_switched_on("HF_XET_HIGH_PERFORMANCE")
     return length > _LARGEST_OVER_HTTP or (is_asked_for and files.is_weights(name))
 
 
 def _keep_damaged_text(path: Path) -> None:
-    """A slip in an editor can look like a download that was cut, so what is repaired is kept beside it."""
+    """Copy a damaged text file to NAME.damaged before it is repaired.
+
+    A slip in an editor can look like a download that was cut.
+    """
     if not files.is_weights(path.name) and files.measure_length(path) > 0:
         shutil.copyfile(path, path.with_name(f"{path.name}.damaged"))
 
 
 def _detach_edits(blob: Path, name: str) -> None:
-    """Commits share a blob, and an editor writes through the link. The edited commits get a copy of their own."""
+    """Give each commit that links to an edited blob a copy of its own, before the blob is replaced.
+
+    Commits share a blob, and an editor writes through the link.
+    """
     for folder in (blob.parent.parent / "snapshots").iterdir():
         link = folder / name
         if link.is_symlink() and link.resolve() == blob.resolve() and edits.is_whole_text(link):
@@ -195,6 +212,7 @@ def _detach_edits(blob: Path, name: str) -> None:
 
 
 def _receive_file(snapshot: Snapshot, name: str, partial: Path, transfer: _Transfer) -> None:
+    """Append the rest of a file to its partial download, and retry with backoff when the network fails."""
     from sparkserve.checkpoint import hub
 
     total, backoff = snapshot.files[name].size, outages.Backoff(outages.DOWNLOAD_SECONDS)

@@ -18,7 +18,10 @@ def is_editable(name: str) -> bool:
 
 
 def is_whole_text(path: Path) -> bool:
-    """A typo does not make a text any less whole: that is still the user's work."""
+    """Return True if a JSON, Jinja or Python file is complete: not cut short, empty or full of zeros.
+
+    A typo does not make a text any less whole: that is still the user's work.
+    """
     if not is_editable(path.name):
         return False
     try:

@@ -31,7 +31,7 @@ _MODULE_WEIGHTS = re.compile(r"\d+_\w+/(model\.safetensors|pytorch_model\.bin)")
 
 
 def select_wanted(listing: Mapping[str, T]) -> dict[str, T]:
-    """Leave out ONNX, GGUF, pictures, and second copies of the weights in other formats."""
+    """Return the files that an engine reads: not ONNX, GGUF, pictures, or second copies of the weights."""
     names = [name for name in listing if is_inside(name)]
     if not is_mistral_format(listing):  # vLLM takes these for a sign of that format
         names = [name for name in names if name != PARAMS and not name.startswith("consolidated")]
@@ -43,7 +43,7 @@ def select_wanted(listing: Mapping[str, T]) -> dict[str, T]:
 
 
 def is_mistral_format(listing: Mapping[str, object]) -> bool:
-    """Whether the model is only in Mistral's own format: params.json, and no config.json with weights of its own."""
+    """Return True if a model is only in Mistral's format: params.json, and no config.json with its own weights."""
     weights = [name for name in listing if is_weights(name)]
     usual = CONFIG in listing and any(not name.startswith("consolidated") for name in weights)
     return PARAMS in listing and not usual and any(name.endswith(".safetensors") for name in weights)
@@ -58,12 +58,13 @@ def is_weights(name: str) -> bool:
 
 
 def is_inside(name: str) -> bool:
+    """Return True if a file's name is a relative path that stays inside the model's folder."""
     path = PurePosixPath(name)
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in name
 
 
 def require_model(name: str, listing: Mapping[str, object]) -> None:
-    """Say what a folder or repo holds when it is not a model that the engines load."""
+    """Raise InputError, saying what a folder or repo holds, if it is not a model that the engines load."""
     has_weights = any(map(is_weights, select_wanted(listing)))
     if "adapter_config.json" in listing and (CONFIG not in listing or "adapter_model.safetensors" in listing):
         raise InputError(
@@ -87,7 +88,7 @@ def require_model(name: str, listing: Mapping[str, object]) -> None:
 
 
 def list_folder(folder: Path) -> dict[str, File]:
-    """Files at the top and one folder down. A broken link counts as missing."""
+    """List the files at the top of a folder and one level down. A broken link counts as missing."""
     try:
         next(folder.iterdir(), None)  # glob would hide the error
         paths = [path for path in (*folder.glob("*"), *folder.glob("[!.]*/*")) if path.is_file()]
@@ -103,7 +104,7 @@ def read_folder(folder: Path) -> Snapshot:
 
 
 def is_local(snapshot: Snapshot, name: str) -> bool:
-    """Whether it is here to be read: as it was published, or as the user has edited it."""
+    """Return True if a snapshot's file is on disk, either as it was published or as the user has edited it."""
     path = snapshot.folder / name
     return snapshot.repo is None or measure_length(path) == snapshot.files[name].size or edits.is_whole_text(path)
 
@@ -139,7 +140,10 @@ def has_hash(file: File) -> bool:
 
 
 def has_wrong_hash(path: Path, file: File, advance: Callable[[int], None] = lambda _: None) -> bool:
-    """The Hub gives git's SHA-1 for small files, and SHA-256 for large ones."""
+    """Return True if a file on disk does not match its known hash.
+
+    The Hub gives git's SHA-1 for small files, and SHA-256 for large ones.
+    """
     if not has_hash(file):
         return False
     as_git = len(file.hash or "") == 40
@@ -152,22 +156,23 @@ def has_wrong_hash(path: Path, file: File, advance: Callable[[int], None] = lamb
 
 
 def list_missing(snapshot: Snapshot) -> list[str]:
-    """The files that are yet to be downloaded, or that are damaged."""
+    """List a snapshot's files that are yet to be downloaded, or that are damaged."""
     return [name for name in snapshot.files if not is_local(snapshot, name)]
 
 
 def describe_shortfall(snapshot: Snapshot, name: str) -> str:
+    """Say how a file on disk differs from its published size: missing, truncated or too long."""
     have, want = measure_length(snapshot.folder / name), snapshot.files[name].size
     return "is missing" if have < 0 else f"is {'truncated' if have < want else 'too long'}: {have:,} of {want:,} bytes"
 
 
 def measure_length(path: Path) -> int:
-    """-1 where there is no file."""
+    """Return a file's size in bytes, or -1 if there is no file."""
     return path.stat().st_size if path.is_file() else -1
 
 
 def identify_file(snapshot: Snapshot, name: str) -> tuple[object, ...]:
-    """Something that changes whenever the file does."""
+    """Return a cache key that changes whenever a snapshot's file does."""
     if not is_local(snapshot, name):
         return snapshot.repo, snapshot.commit, name
     stat = (snapshot.folder / name).stat()
@@ -175,10 +180,12 @@ def identify_file(snapshot: Snapshot, name: str) -> tuple[object, ...]:
 
 
 def measure_size(snapshot: Snapshot, name: str) -> int:
+    """Return the size of a snapshot's file: on disk if it is here, or else as published."""
     return (snapshot.folder / name).stat().st_size if is_local(snapshot, name) else snapshot.files[name].size
 
 
 def read(snapshot: Snapshot, name: str, start: int, count: int) -> bytes:
+    """Read a range of bytes of a snapshot's file, from disk or else from the Hub."""
     if not is_local(snapshot, name):
         from sparkserve.checkpoint import hub
 
@@ -201,7 +208,7 @@ def read_text(snapshot: Snapshot, name: str) -> str | None:
 
 
 def read_json(snapshot: Snapshot, name: str) -> dict[str, Any]:
-    """Empty where the file does not exist."""
+    """Return the JSON object in a snapshot's file, or {} if there is no such file."""
     text = read_text(snapshot, name)
     try:
         document = {} if text is None else json.loads(text)
@@ -215,6 +222,7 @@ def read_json(snapshot: Snapshot, name: str) -> dict[str, Any]:
 
 
 def explain_damage(snapshot: Snapshot, name: str, fault: str) -> InputError:
+    """Return the error for a damaged file, with the fix that suits where the file came from."""
     pull = f"sparkserve pull {snapshot.exact_name}"
     if snapshot.repo and name not in snapshot.files and snapshot.folder.is_dir():
         fix = f"Run: {pull}"

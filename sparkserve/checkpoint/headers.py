@@ -63,7 +63,7 @@ def read_index(snapshot: Snapshot) -> Index | None:
 
 
 def list_shards(snapshot: Snapshot, read_already: Index | None = None) -> list[str]:
-    """The weight files that the engines load: those in the index, or all where there is none."""
+    """List the weight files that the engines load: those in the index, or all if there is no index."""
     if files.INDEX not in snapshot.files:
         return [name for name in snapshot.files if files.is_weights(name) and "/" not in name]
 
@@ -88,6 +88,7 @@ def find_draft_file(snapshot: Snapshot) -> str | None:
 
 
 def read(snapshot: Snapshot, name: str) -> Header:
+    """Read a shard's safetensors header. Raise InputError if it is broken or does not match the file's size."""
     total = files.measure_size(snapshot, name)
     start = files.read(snapshot, name, 0, min(total, _FIRST_READ))
     length = int.from_bytes(start[:8], "little")
@@ -112,7 +113,7 @@ def read(snapshot: Snapshot, name: str) -> Header:
 
 
 def map_shards(snapshot: Snapshot, names: list[str], work: Callable[[str], T]) -> Iterator[T]:
-    """Work on each shard: concurrently if any is remote, and otherwise in turn, which holds one header at a time."""
+    """Yield `work`'s result for each shard: concurrently if any is remote, or else in turn, to hold one header."""
     if all(files.is_local(snapshot, name) for name in names):
         yield from map(work, names)
         return
@@ -123,7 +124,7 @@ def map_shards(snapshot: Snapshot, names: list[str], work: Callable[[str], T]) -
 
 
 def read_tensors(snapshot: Snapshot, read_already: Iterable[Folded] | None = None) -> tuple[Tensors, ...]:
-    """Every tensor that the engines load, with experts folded together. Empty for pickled weights."""
+    """Return every tensor that the engines load, with experts folded together. Pickled weights give none."""
     names = [name for name in list_shards(snapshot) if name.endswith(".safetensors")]
     draft = find_draft_file(snapshot)
     unlisted = [draft] if draft and draft not in names else []

@@ -50,6 +50,8 @@ class _Lfs:
 
 
 class Sibling(msgspec.Struct, rename={"name": "rfilename", "blob": "blobId"}):
+    """A file of a repo, as the Hub's API lists it."""
+
     name: str
     size: int | None = None
     blob: str | None = None
@@ -71,18 +73,21 @@ class _Revision:
 
 
 def fetch_head(repo: Repo, patience: float | None = None) -> str:
-    """The commit that a revision names now. With `patience`, it asks once and waits that many seconds."""
+    """Return the commit that a repo's revision names now. With `patience`, ask once and wait that many seconds."""
     return _fetch_revision(repo, patience).sha if patience else fetch_listing(repo)[0]
 
 
 def fetch_listing(repo: Repo) -> tuple[str, dict[str, Sibling]]:
-    """The commit that a revision names now, and its files."""
+    """Return the commit that a repo's revision names now, and its files."""
     revision = outages.retry_while_busy(lambda: _fetch_revision(repo))
     return revision.sha, {sibling.name: sibling for sibling in revision.siblings}
 
 
 def search_models(about: Repo, **query: str | int) -> list[Listing]:
-    """One page of the Hub's search, the most downloaded first. `query` is as huggingface_hub's list_models sends it."""
+    """Return one page of the Hub's search, the most downloaded first.
+
+    `query` is as huggingface_hub's list_models sends it.
+    """
     path = f"?{urlencode({**query, 'sort': 'downloads'})}"
     return outages.retry_while_busy(lambda: _fetch_json(about, path, list[Listing]))
 
@@ -92,6 +97,8 @@ def fetch_tags(repo: Repo) -> tuple[str, ...]:
 
 
 def describe_files(repo: Repo, commit: str, siblings: Mapping[str, Sibling]) -> dict[str, File]:
+    """Return the size and hash of each file, and ask the Hub for those that the listing lacks."""
+
     def describe(sibling: Sibling) -> File:
         digest = sibling.lfs.sha256 if sibling.lfs else sibling.blob
         if sibling.size is not None and digest:
@@ -107,7 +114,7 @@ def describe_files(repo: Repo, commit: str, siblings: Mapping[str, Sibling]) -> 
 
 
 def stream(snapshot: Snapshot, name: str, start: int, end: int, patience: float = _REPLY_SECONDS) -> Iterator[bytes]:
-    """The bytes of a file from `start` up to `end`."""
+    """Yield the bytes of a file on the Hub, from `start` up to `end`."""
     assert snapshot.repo
     url = hf_hub_url(snapshot.repo, name, revision=snapshot.commit)
     headers = _build_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
@@ -136,7 +143,7 @@ def read(snapshot: Snapshot, name: str, start: int, length: int) -> bytes:
 
 
 def download(snapshot: Snapshot, name: str, cache_root: Path) -> None:
-    """Through the library's own transfer, for a file that the Hub does not serve over plain HTTP."""
+    """Download a file with huggingface_hub's own transfer, which can fetch what plain HTTP does not serve."""
     assert snapshot.repo
     damaged = (snapshot.folder / name).exists()
     with _explain_failures(Repo(snapshot.repo, snapshot.commit)):
@@ -144,7 +151,7 @@ def download(snapshot: Snapshot, name: str, cache_root: Path) -> None:
 
 
 def _choose_timeout(usual: float = _REPLY_SECONDS) -> float:
-    """Seconds to wait for a reply."""
+    """Return the seconds to wait for a reply: SPARKSERVE_HUB_TIMEOUT if it is set, or else `usual`."""
     with contextlib.suppress(ValueError):
         if 0 < (seconds := float(os.environ.get("SPARKSERVE_HUB_TIMEOUT", ""))) < 10**6:
             return seconds
@@ -172,7 +179,10 @@ def _fetch_json(repo: Repo, path: str, kind: type[T], patience: float | None = N
 
 
 def _get_url(url: str, patience: float) -> Any:
-    """Give up quickly on a dead network. Socket timeouts do not cover name look-ups, and apply per address."""
+    """GET a URL, and give up quickly on a dead network.
+
+    Socket timeouts do not cover name look-ups, and apply per address.
+    """
     connected = threading.Event()
 
     def trace(event: str, _: object) -> None:
@@ -189,7 +199,10 @@ def _get_url(url: str, patience: float) -> Any:
 
 
 def _read_asked_wait(headers: Mapping[str, str], status: int) -> float:
-    """Seconds, or 0. `Retry-After` holds a number or a date; the Hub's own `RateLimit` is on every reply."""
+    """Return the seconds that a reply asks us to wait before a retry, or 0.
+
+    `Retry-After` holds a number or a date; the Hub's own `RateLimit` is on every reply.
+    """
     text = headers.get("retry-after", "").strip()
     if text.replace(".", "", 1).isdecimal():
         return float(text)
@@ -201,6 +214,7 @@ def _read_asked_wait(headers: Mapping[str, str], status: int) -> float:
 
 @contextlib.contextmanager
 def _explain_failures(repo: Repo) -> Iterator[None]:
+    """Turn the HTTP and Hub errors of a block into ours, each with a cause and a fix."""
     host = urlsplit(constants.ENDPOINT).netloc.rpartition("@")[2] or "HF_ENDPOINT"
     login = "set HF_TOKEN or run: hf auth login"
     try:

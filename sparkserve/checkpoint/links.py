@@ -12,7 +12,7 @@ _HOME = re.compile(r"^(~|%h|\$HOME|\$\{HOME\})(?=/)")
 
 
 def settle_folder(path: Path) -> Path:
-    """Return one name for a file that is reached by several. Only its last part may still be a link."""
+    """Return a path with the links in its folders resolved, so that a file has one name. Its last part is kept."""
     return Path(os.path.realpath(path.parent), path.name)
 
 

@@ -42,7 +42,10 @@ class Backoff:
         self._waited, self._pause = 0.0, _FIRST_PAUSE
 
     def wait(self, error: Unreachable, *, was_reached: bool = True) -> None:
-        """Raises the error once the patience is spent. A network that never worked is not worth a long wait."""
+        """Sleep before the next retry, or raise the error once the patience is spent.
+
+        A network that never worked is not worth a long wait.
+        """
         asked = error.asked_seconds if isinstance(error, Busy) else 0
         is_worth_waiting = was_reached or isinstance(error, Busy)
         patience = self._patience if is_worth_waiting else min(self._patience, _NEVER_REACHED_SECONDS)
@@ -57,7 +60,7 @@ class Backoff:
 
 @contextlib.contextmanager
 def wait_patiently() -> Iterator[None]:
-    """For work that runs unattended: a look-up then waits as long as a download does."""
+    """Let the Hub look-ups of a block retry for as long as a download does. It is for work that runs unattended."""
     token = _patience.set(DOWNLOAD_SECONDS)
     try:
         yield
@@ -66,7 +69,7 @@ def wait_patiently() -> Iterator[None]:
 
 
 def get_patience() -> float:
-    """Of this thread. Work that is handed to another must take it along."""
+    """Return the seconds for which this thread retries a look-up. Work for another thread must take it along."""
     return _patience.get()
 
 
@@ -80,7 +83,10 @@ def retry_while_busy(request: Callable[[], T], patience: float | None = None) ->
 
 
 def _announce_wait(error: Unreachable, seconds: float, left: float) -> None:
-    """Through logging, since any read of a remote file may wait, and few of them have a reporter."""
+    """Log a warning that we are waiting to retry, once for all the streams that meet an outage.
+
+    It uses logging, since any read of a remote file may wait, and few of them have a reporter.
+    """
     import logging
 
     global _quiet_until

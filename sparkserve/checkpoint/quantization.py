@@ -28,7 +28,7 @@ class Module:
 
 
 def find_declaration(config: Mapping[str, Any], sidecar: Mapping[str, Any]) -> dict[str, Any]:
-    """The quantization config that the engines go by: config.json's, or else hf_quant_config.json's."""
+    """Return the quantization config that the engines go by: config.json's, or else hf_quant_config.json's."""
     for place in (config, get_section(config, "text_config")):
         if found := get_section(place, "quantization_config") or get_section(place, "compression_config"):
             return get_section(found, "quantization") | found
@@ -36,7 +36,7 @@ def find_declaration(config: Mapping[str, Any], sidecar: Mapping[str, Any]) -> d
 
 
 def list_groups(declaration: Mapping[str, Any], bits: int) -> list[dict[str, Any]]:
-    """The config groups whose weights have this many bits."""
+    """List the quantization config's groups whose weights have this many bits."""
     found = get_section(declaration, "config_groups").values()
     return [
         group for group in found if isinstance(group, dict) and get_section(group, "weights").get("num_bits") == bits
@@ -44,13 +44,14 @@ def list_groups(declaration: Mapping[str, Any], bits: int) -> list[dict[str, Any
 
 
 def list_algorithms(declaration: Mapping[str, Any], bits: int) -> list[str]:
-    """ModelOpt's names for the ways in which floats of this width are quantized."""
+    """List the declared ModelOpt algorithms, such as NVFP4, that quantize to floats of this many bits."""
     layers = [declaration, *get_section(declaration, "quantized_layers").values()]
     names = {str(layer.get("quant_algo")).upper() for layer in layers if isinstance(layer, dict)}
     return [name for name in names if f"FP{bits}" in name]
 
 
 def list_modules(tensors: Iterable[Tensors], declaration: Mapping[str, Any]) -> Iterator[Module]:
+    """Group tensors into modules, and yield each with its quantization scheme."""
     by_module: defaultdict[str, dict[str, Tensors]] = defaultdict(dict)
     for group in tensors:
         match = _SUFFIX.fullmatch(group.name)
@@ -97,7 +98,10 @@ def _name_scheme(parts: Mapping[str, Tensors], declaration: Mapping[str, Any]) -
 
 
 def _is_weight_only(declaration: Mapping[str, Any]) -> bool:
-    """Whether 4-bit floats meet 16-bit activations. ModelOpt's algorithm names outrank its config groups."""
+    """Return True if the 4-bit float weights run with 16-bit activations.
+
+    ModelOpt's algorithm names outrank its config groups.
+    """
     if named := list_algorithms(declaration, 4):
         return all("A16" in name for name in named)
     four_bit = list_groups(declaration, 4)

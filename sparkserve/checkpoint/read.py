@@ -75,13 +75,13 @@ def has_tokenizer(snapshot: Snapshot) -> bool:
 
 
 def has_vocabulary(snapshot: Snapshot) -> bool:
-    """A tokenizer's config alone is not enough to serve with."""
+    """Return True if a snapshot has a tokenizer's vocabulary. Its config alone is not enough to serve with."""
     names = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
     return any(name in names or ".model" in name or name.endswith(".tiktoken") for name in snapshot.files)
 
 
 def _read_chat_templates(snapshot: Snapshot, tokenizer: Mapping[str, Any]) -> dict[str, str]:
-    """By name."""
+    """Return a snapshot's chat templates by name."""
     template = files.read_text(snapshot, "chat_template.jinja") or tokenizer.get("chat_template")
     template = template or files.read_json(snapshot, "chat_template.json").get("chat_template")
     if isinstance(template, list):
@@ -91,12 +91,15 @@ def _read_chat_templates(snapshot: Snapshot, tokenizer: Mapping[str, Any]) -> di
 
 
 def _join_templates(snapshot: Snapshot, templates: Mapping[str, str]) -> str | None:
-    """Empty for a base model. None where we cannot tell: there is no tokenizer, or Mistral's, which needs none."""
+    """Return all the chat templates as one text, which is empty for a base model.
+
+    Return None where we cannot tell: there is no tokenizer, or it is Mistral's, which needs no template.
+    """
     is_known = templates or (has_tokenizer(snapshot) and "tekken.json" not in snapshot.files)
     return "\n".join(templates.values()) if is_known else None
 
 
 def _sample_templates(snapshot: Snapshot, templates: Mapping[str, str]) -> ChatSamples:
-    """Of several, the one that the engines take for a request with tools."""
+    """Return samples from the chat template that the engines take for a request with tools."""
     template = templates.get("tool_use") or templates.get("default")
     return samples.sample_template(snapshot, template) if template else ChatSamples()

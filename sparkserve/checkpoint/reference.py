@@ -1,4 +1,4 @@
-"""What a MODEL argument refers to."""
+"""Parses a MODEL argument into a local folder or a Hub repo."""
 
 import os
 import re
@@ -21,7 +21,7 @@ class Repo(Struct, frozen=True):
         return f"{self.id}@{self.revision}" if self.revision else self.id
 
     def is_at(self, commit: str) -> bool:
-        """Whether the revision is this commit or its first digits, and so cannot move."""
+        """Return True if the revision is this commit or its first digits, and so cannot move."""
         return len(self.revision or "") >= 4 and commit.startswith(str(self.revision))
 
 
@@ -30,7 +30,10 @@ def is_commit(revision: str | None) -> bool:
 
 
 def parse(text: str, base: Path | None = None) -> Path | Repo:
-    """A folder that exists wins over a repo of the same name. Relative paths start from `base`."""
+    """Return the folder or the Hub repo that a MODEL argument names.
+
+    A folder that exists wins over a repo of the same name. Relative paths start from `base`.
+    """
     path = Path(os.path.normpath((base or Path.cwd()) / os.path.expanduser(text)))
     if text and os.path.isdir(path):
         return path

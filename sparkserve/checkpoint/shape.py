@@ -71,7 +71,7 @@ def read_shape(config: ModelConfig, tensors: Sequence[Tensors]) -> Shape:
 
 
 def _count_layers(config: ModelConfig) -> int:
-    """Of the decoder, where there is an encoder too."""
+    """Return the number of layers. Of an encoder-decoder model, only the decoder's count."""
     layers = config.find_count("decoder_layers", "num_decoder_layers") or config.find_count(*_LAYER_KEYS, least=1)
     layers = layers or len(kinds.read_names(config)[1]) or config.require_count(*_LAYER_KEYS)
     layers = loops.count_cycled_layers(config, layers)
@@ -89,7 +89,7 @@ def _count_dspark_tokens(head: ModelConfig) -> int:
 
 
 def _read_context(config: ModelConfig) -> tuple[int, int] | None:
-    """The length that every engine release accepts, and the longest that some do."""
+    """Return the context length that every engine release accepts, and the longest that some do."""
     lengths = [length for key in _LENGTH_KEYS if (length := config.find_count(key, least=1))]
     stated = min(lengths) if lengths else config.find_count("model_max_length")
     if not stated:
@@ -107,6 +107,7 @@ def _read_context(config: ModelConfig) -> tuple[int, int] | None:
 
 
 def _estimate_vision_work(config: ModelConfig) -> int:
+    """Return the vision tower's layers times its width squared, as a measure of its work, or 0 if there is none."""
     if not (document := get_section(config.document, "vision_config")):
         return 0
     tower = ModelConfig(config.label, document, {})

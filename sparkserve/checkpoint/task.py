@@ -36,7 +36,7 @@ def guess_task(checkpoint: Checkpoint) -> Task:
 
 
 def assign_task(checkpoint: Checkpoint, task: Task) -> Checkpoint:
-    """The checkpoint as the engines load it for that task."""
+    """Return the checkpoint as the engines load it for a task, with the pooling and context that it then has."""
     if task in ("generate", "transcribe"):
         return replace(checkpoint, task=task, is_encoder=False)
     shape = checkpoint.shape
@@ -52,7 +52,10 @@ def assign_task(checkpoint: Checkpoint, task: Task) -> Checkpoint:
 
 
 def _read_pooling(checkpoint: Checkpoint) -> str | None:
-    """sentence-transformers has written it as one word, and as a switch for each way."""
+    """Return the model's pooling method, or None.
+
+    sentence-transformers has written it as one word, and as a switch for each way.
+    """
     config = files.read_json(checkpoint.snapshot, "1_Pooling/config.json")
     switches = (
         key.removeprefix("pooling_mode_").partition("_")[0]
@@ -63,6 +66,7 @@ def _read_pooling(checkpoint: Checkpoint) -> str | None:
 
 
 def _list_modules(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """List the types of the sentence-transformers modules in modules.json."""
     text = files.read_text(checkpoint.snapshot, "modules.json") or "[]"
     try:
         return tuple(str(module.get("type")) for module in msgspec.json.decode(text, type=list[dict[str, object]]))
@@ -71,14 +75,17 @@ def _list_modules(checkpoint: Checkpoint) -> tuple[str, ...]:
 
 
 def _list_limits(checkpoint: Checkpoint) -> Iterator[object]:
-    """vLLM holds sentence-transformers models to their trained length, and RoBERTa to 512 of its 514 positions."""
+    """Yield the limits on input length that files other than config.json give.
+
+    vLLM holds sentence-transformers models to their trained length, and RoBERTa to 512 of its 514 positions.
+    """
     yield files.read_json(checkpoint.snapshot, "sentence_bert_config.json").get("max_seq_length")
     if checkpoint.config.get("position_embedding_type") == "absolute" or "roberta" in checkpoint.model_type:
         yield files.read_json(checkpoint.snapshot, "tokenizer_config.json").get("model_max_length")
 
 
 def _is_encoder(checkpoint: Checkpoint) -> bool:
-    """Whether it reads its input in one pass, in both directions, and so has nothing to cache."""
+    """Return True if the model reads its input in one pass, in both directions, and so has nothing to cache."""
     config = checkpoint.config
     if config.get("is_encoder_decoder"):
         return False

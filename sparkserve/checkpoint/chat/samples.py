@@ -33,6 +33,7 @@ _SWITCHES = {
 
 
 def sample_template(snapshot: Snapshot, template: str) -> ChatSamples:
+    """Return what a chat template writes for a sample tool call and thought. The result is cached on disk."""
     conversations = _list_conversations()
     tokenizer = files.identify_file(snapshot, _TOKENIZER) if _TOKENIZER in snapshot.files else None
 
@@ -47,7 +48,10 @@ def sample_template(snapshot: Snapshot, template: str) -> ChatSamples:
 
 
 def _list_added_tokens(snapshot: Snapshot) -> list[str] | None:
-    """They open a file of many megabytes, so only its start is read. None if the list does not end there."""
+    """List the added tokens of tokenizer.json, or return None if they do not end within its first part.
+
+    They open a file of many megabytes, so only its start is read.
+    """
     start = files.read(snapshot, _TOKENIZER, 0, min(files.measure_size(snapshot, _TOKENIZER), _TOKENIZER_START))
     listed = re.split(r'"added_tokens"\s*:\s*', start.decode(errors="ignore"), maxsplit=1)[-1]
     try:
@@ -57,7 +61,7 @@ def _list_added_tokens(snapshot: Snapshot) -> list[str] | None:
 
 
 def _list_conversations() -> dict[str, dict[str, Any]]:
-    """The variables of each rendering, by a name of ours."""
+    """Return the template variables of each sample conversation, by a name of ours."""
 
     def ask(*turns: Mapping[str, Any], **variables: Any) -> dict[str, Any]:
         messages = [{"role": "user", "content": _QUESTION}, *({"role": "assistant", **turn} for turn in turns)]
@@ -91,6 +95,7 @@ def _list_conversations() -> dict[str, dict[str, Any]]:
 
 
 def _take_samples(template: str, conversations: Mapping[str, Any]) -> ChatSamples:
+    """Render the conversations in the sandbox process, and return the samples or why the template failed."""
     done = subprocess.run(
         [sys.executable, "-P", Path(__file__).with_name("sandbox.py")],
         input=json.dumps([template, list(conversations.values())]),
@@ -106,6 +111,8 @@ def _take_samples(template: str, conversations: Mapping[str, Any]) -> ChatSample
 
 
 def _read_samples(texts: Mapping[str, str]) -> ChatSamples:
+    """Pick the tool offer, the call, the thought and the thinking switch out of the rendered conversations."""
+
     def select(kind: str) -> list[str]:
         return [text for name, text in texts.items() if name.startswith(kind)]
 
@@ -132,11 +139,12 @@ def _find_text_with(word: str, texts: Iterable[str]) -> str:
 
 
 def _cut_question(text: str) -> str:
+    """Return the text that follows the user's question."""
     return text.rpartition(_QUESTION)[2]
 
 
 def _cut_shared_start(text: str, other: str) -> str:
-    """What follows the last whole tag or line that both begin with."""
+    """Return `text` without the whole tags and lines that it and `other` both begin with."""
     text, other = _cut_question(text), _cut_question(other)
     shared = os.path.commonprefix([text, other])  # noqa: RUF071 (these are no paths)
     ends = [end.end() for end in re.finditer(r"[>\]\n]", shared)]

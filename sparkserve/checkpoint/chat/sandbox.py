@@ -21,7 +21,7 @@ _LONGEST_TEXT = 2**17
 
 
 class _GenerationBlock(ext.Extension):
-    """transformers' tag around the assistant's words. It changes no text."""
+    """Accepts transformers' `generation` tag around the assistant's words. It changes no text."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -39,7 +39,7 @@ def _encode_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _compile_template(text: str) -> Template:
-    """With what transformers gives a template."""
+    """Compile a chat template in Jinja's sandbox, with the filters and functions that transformers gives it."""
     environment = sandbox.SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationBlock]
     )
@@ -49,6 +49,7 @@ def _compile_template(text: str) -> Template:
 
 
 def _render_all(text: str, conversations: list[dict[str, Any]]) -> list[str | None]:
+    """Render each conversation under a limit of CPU time, with None for those that the template refuses."""
     signal.setitimer(signal.ITIMER_PROF, _COMPILE_SECONDS)
     template = _compile_template(text)
     signal.setitimer(signal.ITIMER_PROF, _RENDER_SECONDS)

@@ -17,7 +17,10 @@ _INDEXED_RATIO = 4  # only DeepSeek V4's lightly compressed layers have an index
 
 
 def read_attention(config: ModelConfig, number: int, sliding: bool, hidden: int, heads: int) -> list[Attention]:
-    """The caches of one layer. A compressed layer has two: a short window, and a summary of all the tokens."""
+    """Return the caches of one attention layer.
+
+    A compressed layer has two: a short window, and a summary of all the tokens.
+    """
     layer = config.override(_read_overrides(config, number, sliding, heads))
     window = kinds.read_window(layer)[1]
     if is_compressed(config):
@@ -34,11 +37,12 @@ def read_attention(config: ModelConfig, number: int, sliding: bool, hidden: int,
 
 
 def is_compressed(config: ModelConfig) -> bool:
+    """Return True if the model has compressed attention, as DeepSeek V4 does."""
     return bool(config.get("compress_ratios") or config.get("compress_rates"))
 
 
 def _read_overrides(config: ModelConfig, number: int, sliding: bool, heads: int) -> dict[str, Any]:
-    """What the config says of this layer alone, under the usual keys."""
+    """Return the config's values for this layer alone, under the usual keys."""
     found: dict[str, Any] = {}
     for key in (*_WIDTH_KEYS, "sliding_window"):
         if isinstance(each := config.get(key), list) and each and (value := each[number % len(each)]):
@@ -62,7 +66,10 @@ def _read_overrides(config: ModelConfig, number: int, sliding: bool, heads: int)
 
 
 def _read_compressed(config: ModelConfig, number: int, window: int | None) -> list[Attention]:
-    """K and V are one vector, always stored in FP8 with 16-bit positions and 8 bytes of scales."""
+    """Return the caches of one layer of a model with compressed attention.
+
+    K and V are one vector, always stored in FP8 with 16-bit positions and 8 bytes of scales.
+    """
     head = config.require_count("head_dim")
     stored = Attention(1, 1, head, window, fixed_bytes=head + (config.find_count("qk_rope_head_dim") or 0) + 8)
     ratio = _read_ratio(config, number)
@@ -74,6 +81,7 @@ def _read_compressed(config: ModelConfig, number: int, window: int | None) -> li
 
 
 def _read_ratio(config: ModelConfig, number: int) -> int:
+    """Return how many tokens a layer compresses into one cache entry, or 0 if it does not compress."""
     if ratios := config.list_counts("compress_ratios"):
         return ratios[number % len(ratios)]
     if not (names := kinds.read_names(config)[1]):
@@ -83,7 +91,7 @@ def _read_ratio(config: ModelConfig, number: int) -> int:
 
 
 def _count_index_bytes(config: ModelConfig, number: int) -> int:
-    """What a sparse-attention indexer keeps for a token."""
+    """Return the bytes that a layer's sparse-attention indexer keeps for a token."""
     if config.get("index_head_dim"):
         sharing = config.get("indexer_types")
         is_shared = isinstance(sharing, list) and sharing[number : number + 1] == ["shared"]
@@ -97,6 +105,6 @@ def _count_index_bytes(config: ModelConfig, number: int) -> int:
 
 
 def _count_fp8_index_bytes(config: ModelConfig) -> int:
-    """FP8 keys, with a 4-byte scale for each 128."""
+    """Return the bytes of one indexer key in FP8, with a 4-byte scale for each 128 elements."""
     head = config.find_count("index_head_dim") or 0
     return head + head // 32

@@ -35,7 +35,7 @@ class Caches:
 
 @dataclass(frozen=True)
 class Stack:
-    """What is known of a model before its layers are looked at."""
+    """A model's stack of layers: the config, sizes and tensor traces from which its caches are worked out."""
 
     config: ModelConfig
     layers: int
@@ -47,11 +47,12 @@ class Stack:
 
 
 def count_caches(stack: Stack) -> Caches:
+    """Return the attention caches and recurrent state of all the layers, and any doubts about them."""
     config = stack.config
     stated = kinds.read_kinds(config, stack.layers)
     traces: Sequence[Trace | None] = stack.traces or [None for _ in range(stack.layers)]
     defaults: list[Kind] = ["state" if is_recurrent(config) else "full"] * stack.layers
-    layers = [_check_kind(kind, trace, stack) for kind, trace in zip(stated or defaults, traces, strict=True)]
+    layers = [_correct_kind(kind, trace, stack) for kind, trace in zip(stated or defaults, traces, strict=True)]
     copies = [1] * stack.layers if stack.loops.shares_cache else stack.loops.passes
     counts: Counter[Attention] = Counter()
     # Gemma's last layers reuse the caches of earlier ones.
@@ -72,12 +73,15 @@ def count_caches(stack: Stack) -> Caches:
 
 
 def is_recurrent(config: ModelConfig) -> bool:
-    """Whether it has no attention at all."""
+    """Return True if the model is purely recurrent, with no attention at all."""
     return bool(config.get("state_size")) and not config.get("num_attention_heads")
 
 
-def _check_kind(kind: Kind, trace: Trace | None, stack: Stack) -> Kind:
-    """Linear attention may have the very tensors of attention, so a config that says so is believed."""
+def _correct_kind(kind: Kind, trace: Trace | None, stack: Stack) -> Kind:
+    """Return a layer's kind, corrected by what its tensors show.
+
+    Linear attention may have the very tensors of attention, so a config that says so is believed.
+    """
     if trace is None or kind in ("state", "hybrid", "none") or trace.attention:
         return kind
     if trace.recurrence:
@@ -94,11 +98,11 @@ def _list_layer_caches(stack: Stack, number: int, sliding: bool, trace: Trace | 
         stated = [replace(stated[0], window=None)]
     if not trace or not trace.attention:
         return stated
-    return [_check_width(stated[0], projections, stack.heads) for projections in trace.attention]
+    return [_correct_width(stated[0], projections, stack.heads) for projections in trace.attention]
 
 
-def _check_width(stated: Attention, seen: Projections, heads: int) -> Attention:
-    """The tensors win where they show another width than the config."""
+def _correct_width(stated: Attention, seen: Projections, heads: int) -> Attention:
+    """Return a layer's cache with the width that its tensors show, where that differs from the config's."""
     if seen.latent:
         return replace(stated, kv_heads=1, head_width=seen.latent, latent=True)
     if stated.latent:
@@ -114,7 +118,7 @@ def _check_width(stated: Attention, seen: Projections, heads: int) -> Attention:
 
 
 def _size_state(stack: Stack, layers: int) -> tuple[State | None, list[str]]:
-    """What this many recurrent layers keep, and any doubt about it."""
+    """Return the state that this many recurrent layers keep, and any doubt about its size."""
     if not layers:
         return None, []
     seen = next((trace.recurrence for trace in stack.traces if trace.recurrence), None)
@@ -128,6 +132,7 @@ def _size_state(stack: Stack, layers: int) -> tuple[State | None, list[str]]:
 
 
 def _list_doubts(stack: Stack, layers: list[Kind], has_pattern: bool) -> list[str]:
+    """List a sentence for each part of the config that may change the cache and is not understood."""
     config, doubts = stack.config, []
     if unknown := [number for number, kind in enumerate(layers) if kind == "unknown"]:
         key, names = kinds.read_names(config)
@@ -151,4 +156,5 @@ def _list_doubts(stack: Stack, layers: list[Kind], has_pattern: bool) -> list[st
 
 
 def _join_keys(keys: list[str]) -> str:
+    """Join up to four keys as the subject of a sentence, ending in "is" or "are"."""
     return f"{', '.join(key[:40] for key in keys[:4])} {'is' if len(keys) == 1 else 'are'}"

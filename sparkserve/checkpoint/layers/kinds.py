@@ -53,13 +53,13 @@ _WINDOW_KEYS = ("sliding_window", "sliding_window_size", "attention_chunk_size",
 
 
 def read_names(config: ModelConfig) -> tuple[str, Sequence[Any]]:
-    """The key that names each layer, and the names. Some lists go on to the MTP layers."""
+    """Return the config key that lists each layer's type, and that list. Some lists go on to the MTP layers."""
     key = next((key for key in _NAME_KEYS if isinstance(config.get(key), list | str) and config.get(key)), "")
     return key, config.get(key) or []
 
 
 def read_window(config: ModelConfig) -> tuple[str, int | None]:
-    """The key that gives the window, and its length."""
+    """Return the config key that gives the sliding window, and the window's length."""
     keys = [key for key in _WINDOW_KEYS if config.get(key) not in (None, False, -1)]
     if not keys or config.get("use_sliding_window") is False:
         return "", None
@@ -67,7 +67,7 @@ def read_window(config: ModelConfig) -> tuple[str, int | None]:
 
 
 def read_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
-    """None where the config has no pattern that we know."""
+    """Return the kind of each layer, or None if the config has no pattern that we know."""
     readers: Sequence[Callable[[ModelConfig, int], list[Kind] | None]] = (
         _read_named_kinds,
         _read_listed_kinds,
@@ -88,6 +88,7 @@ def _read_named_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
 
 
 def _read_listed_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
+    """Read the layers' kinds from a list of 0s and 1s, or from a list of layer numbers."""
     for key, (off, on) in _FLAG_KEYS.items():
         if flags := config.list_counts(key):
             return [on if flag else off for flag in _repeat(flags, layers)]
@@ -102,7 +103,7 @@ def _read_listed_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
 
 
 def _read_block_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
-    """Of a model whose architecture was searched for, block by block."""
+    """Read the layers' kinds from `block_configs`, which models made by architecture search have."""
     blocks = config.get("block_configs")
     if not isinstance(blocks, list) or len(blocks) < layers or not all(isinstance(each, dict) for each in blocks):
         return None
@@ -118,6 +119,7 @@ def _read_block_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
 
 
 def _read_periodic_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
+    """Read the layers' kinds from a key that says how often a layer has full attention."""
     if period := config.find_count("attn_layer_period"):
         offset = config.find_count("attn_layer_offset") or 0
         return ["full" if number % period == offset else "state" for number in range(layers)]
@@ -131,7 +133,10 @@ def _read_periodic_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
 
 
 def _read_window_kinds(config: ModelConfig, layers: int) -> list[Kind] | None:
-    """Only for a type whose defaults say so: others keep the pattern in their code, where we cannot see it."""
+    """Mark the layers from `max_window_layers` on as sliding, if the model type's defaults say that all slide.
+
+    Other types keep the pattern in their code, where we cannot see it.
+    """
     if not config.get("every_layer_slides"):
         return None
     first = config.find_count("max_window_layers") or 0

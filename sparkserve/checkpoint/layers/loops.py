@@ -47,7 +47,7 @@ def read_loops(config: ModelConfig, layers: int) -> Loops:
 
 
 def _guess_loops(config: ModelConfig, layers: int) -> Loops:
-    """Take an unknown key that may count passes to do so for every layer, also inside a section."""
+    """Guess the layers' passes from unknown config keys, in sections too. A count is taken to hold for every layer."""
     unread = config.list_unread()
     sections = {name: values for name, values in unread.items() if isinstance(values, dict)}
     unread |= {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}

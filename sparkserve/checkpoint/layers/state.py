@@ -12,7 +12,7 @@ _USUAL_KERNEL = 4
 
 
 def read_state(config: ModelConfig, layers: int, hidden: int, heads: int, seen: Recurrence | None) -> State | None:
-    """None where neither the config nor the tensors give its size."""
+    """Return the state of the recurrent layers, or None if neither the config nor the tensors give its size."""
     dtype = config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype")
     dtype = dtype if isinstance(dtype, str) else None
     if value_heads := config.find_count("linear_num_value_heads"):
@@ -39,14 +39,14 @@ def read_state(config: ModelConfig, layers: int, hidden: int, heads: int, seen: 
 
 
 def bound_state(layers: int, hidden: int, seen: Recurrence | None) -> State:
-    """The most that recurrent layers of an unknown kind are likely to keep."""
+    """Return the largest state that recurrent layers of an unknown kind are likely to keep."""
     inner = (seen and seen.inner) or 2 * hidden
     channels, kernel = (seen.channels, seen.kernel) if seen and seen.kernel else (3 * inner, _USUAL_KERNEL)
     return State("linear-attention", layers, channels, kernel, inner * _WIDEST_HEAD, "float32")
 
 
 def _build_square_state(layers: int, heads: int, dim: int, kernel: int) -> State:
-    """Each head keeps a matrix of its keys by its values, which are of one width."""
+    """Return a linear-attention state in which each head keeps a `dim` by `dim` matrix of keys by values."""
     return State("linear-attention", layers, 3 * heads * dim, kernel, heads * dim * dim, "float32")
 
 

@@ -38,6 +38,8 @@ class Projections:
 
 @dataclass(frozen=True)
 class Recurrence:
+    """The sizes of a recurrent module, as its tensors show them."""
+
     decay: tuple[int, ...]  # the shape of A_log
     channels: int  # of its convolutions
     kernel: int
@@ -46,13 +48,15 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class Trace:
+    """What one layer's tensors show: its attention modules and its recurrent part."""
+
     attention: tuple[Projections, ...] = ()
     recurrence: Recurrence | None = None
     mixes_tokens: bool = False  # it has a module that may be attention, even if none of its parts is known
 
 
 def trace_layers(tensors: Iterable[Tensors], layers: int) -> list[Trace]:
-    """Empty unless the tensors are those of exactly these layers."""
+    """Return what the tensors show of each layer, or [] unless they are those of exactly this many layers."""
     stacks: defaultdict[str, defaultdict[int, dict[str, Tensors]]] = defaultdict(lambda: defaultdict(dict))
     for group in tensors:
         found = weights.LAYER.search(group.name)
@@ -98,7 +102,7 @@ def _trace_recurrence(tensors: Mapping[str, Tensors]) -> Recurrence:
 
 
 def _count_outputs(parts: Mapping[str, Tensors]) -> int:
-    """Of a linear layer. Packed weights may hide it, and then their scales show it."""
+    """Return a linear layer's output width, or 0 if unknown. Packed weights may hide it, and their scales show it."""
     matrices = {part: group for part, group in parts.items() if len(group.shape) == 2}
     if "qweight" in matrices:
         return matrices["scales"].shape[1] if "scales" in matrices else 0

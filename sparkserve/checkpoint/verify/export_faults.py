@@ -1,4 +1,4 @@
-"""Faults that a bad export leaves in files that are whole, and that the headers show."""
+"""Finds the faults of a bad export that show in the headers, though the files are whole."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,6 +22,7 @@ def find_faults(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def read_declaration(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return a checkpoint's quantization config, from config.json or else hf_quant_config.json."""
     found = quantization.find_declaration(checkpoint.config, {})
     return found or quantization.find_declaration({}, files.read_json(checkpoint.snapshot, "hf_quant_config.json"))
 
@@ -47,7 +48,7 @@ def _check_activation_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _needs_scales(declaration: Mapping[str, Any], bits: int) -> list[bool]:
-    """For each way in which weights of this width are declared, whether it reads stored activation scales."""
+    """Return whether stored activation scales are read, for each declared way to quantize to this many bits."""
     if named := quantization.list_algorithms(declaration, bits):
         return [name in ("FP8", "NVFP4", "NVFP4_AWQ") for name in named]
     # NVFP4 computes its block scales as it runs, and still reads one stored scale for the whole tensor.
@@ -57,10 +58,11 @@ def _needs_scales(declaration: Mapping[str, Any], bits: int) -> list[bool]:
 
 
 def _is_static(group: Mapping[str, Any]) -> bool:
+    """Return True if a config group quantizes its activations with stored scales."""
     return bool(activations := get_section(group, "input_activations")) and not activations.get("dynamic")
 
 
 def _count_unscaled(module: Module) -> int:
-    """How many of its layers have a weight scale and no activation scale."""
+    """Count a module's layers that have a weight scale and no activation scale."""
     counts = {name: group.count for name, group in module.tensors.items()}
     return max(counts.get("weight_scale", 0) - counts.get("input_scale", counts.get("input_global_scale", 0)), 0)

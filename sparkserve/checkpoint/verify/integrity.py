@@ -12,6 +12,8 @@ from sparkserve.core.units import join_first, plural
 
 @dataclass(frozen=True)
 class Survey:
+    """The faults and the size that a checkpoint's headers show."""
+
     findings: tuple[Finding, ...] = ()
     payload_bytes: int = 0  # the shards without their headers
     readable: bool = True
@@ -26,7 +28,7 @@ class _Shard:
 
 
 def find_absences(snapshot: Snapshot) -> list[Finding]:
-    """The files that are not on disk at the size that they are pinned at."""
+    """Return an error if any of a snapshot's files is not on disk at its pinned size."""
     missing = files.list_missing(snapshot)
     if not missing:
         return []
@@ -36,7 +38,7 @@ def find_absences(snapshot: Snapshot) -> list[Finding]:
 
 
 def survey_headers(snapshot: Snapshot) -> Survey:
-    """From the headers alone, wherever they are."""
+    """Check that the shards and the index agree, from the headers alone, on disk or on the Hub."""
     names = [name for name in snapshot.files if files.is_weights(name) or name == files.INDEX]
     key = [files.identify_file(snapshot, name) for name in names]
     try:
@@ -117,6 +119,7 @@ def _compare_with_index(
 
 
 def _find_sidecars(snapshot: Snapshot, shards: list[str]) -> list[Finding]:
+    """Return a warning if there are safetensors files that the index omits, which the engines will not load."""
     at_top = (name for name in snapshot.files if name.endswith(".safetensors") and "/" not in name)
     loaded = {*shards, headers.find_draft_file(snapshot)}
     if not (omitted := [name for name in at_top if name not in loaded]):
