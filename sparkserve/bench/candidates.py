@@ -67,8 +67,8 @@ def _list_hazards(plan: Plan) -> set[str]:
 
 def _plan_changes(baseline: PlannedModel, changes: Changes) -> Plan:
     """With the memory that the baseline saw, since the last trial's engine may not have given it back yet."""
-    facts, conditions = baseline.plan.facts, replace(baseline.conditions, tuning=changes)
-    return plans.plan_checkpoint(facts.checkpoint, baseline.options, conditions, facts.machine, facts.rulebook)
+    facts, inputs = baseline.plan.facts, replace(baseline.inputs, tuning=changes)
+    return plans.plan_checkpoint(facts.checkpoint, baseline.options, inputs, facts.machine, facts.rulebook)
 
 
 def _is_worth_trying(plan: Plan, setting: str, value: Any, kernels: Mapping[str, str]) -> bool:

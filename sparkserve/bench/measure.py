@@ -141,7 +141,7 @@ def _plan_without_loss(variant: Subject | PlannedModel) -> PlannedModel:
         raise _explain_missing_baseline()
     words = tuple(word for each in facts.engine.rewrite(plan.given, lossy, facts.release.table) for word in each.words)
     options = replace(variant.options, quantize=None, args=words)
-    return plans.replan(variant, options=options, conditions=replace(variant.conditions, tuning={}))
+    return plans.replan(variant, options=options, inputs=replace(variant.inputs, tuning={}))
 
 
 def _explain_missing_baseline() -> InputError:

@@ -64,7 +64,7 @@ class TrialRunner:
         return done
 
     def _start_and_load(self, trial: Trial) -> Trial:
-        model = plans.replan(self.baseline, conditions=replace(self.baseline.conditions, tuning=trial.changes))
+        model = plans.replan(self.baseline, inputs=replace(self.baseline.inputs, tuning=trial.changes))
         # A retry would measure other settings than the trial's, and a candidate must not teach later plans.
         how = StartOptions(timeout=self.timeout, retries=0, learn=False)
         is_first = not trial.changes and trial.start == 1

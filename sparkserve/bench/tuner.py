@@ -88,7 +88,7 @@ class Tuner:
         if new.outcome != "measured" or not noise.beats(new.rates, old.rates):
             return True, None
         gain, margin = noise.measure_gain(new.rates, old.rates)
-        circumstances = past_tunings.describe_circumstances(self.baseline.plan, self.baseline.options)
+        circumstances = past_tunings.describe_setup(self.baseline.plan, self.baseline.options)
         load = str(self.sweep.cells[0])
         return True, Winner(changes, self.aim.goal, load, gain, margin, circumstances, new.fidelity)
 

@@ -15,7 +15,7 @@ from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Event, Reporter, Waiting
 from sparkserve.core.options import Workload
 from sparkserve.core.plan import Plan
-from sparkserve.core.planned import Conditions, PlannedModel
+from sparkserve.core.planned import PlanInputs, PlannedModel
 from sparkserve.diagnosis.causes import Failure
 from sparkserve.resolve import entries, plans
 from sparkserve.runtime import launch
@@ -106,7 +106,7 @@ def _plan_baseline(name: str, values: Mapping[str, Any], *, any_machine: bool = 
     name, options = entries.resolve_model(name, values)
     if options.hardware and not any_machine:
         raise InputError("tune measures this machine, so --hardware goes only with --dry-run.", "Leave it out.")
-    return plans.plan_model(name, options, Conditions(tuning={}))
+    return plans.plan_model(name, options, PlanInputs(tuning={}))
 
 
 def _choose_aim(baseline: PlannedModel, how: TuneOptions) -> Aim:

@@ -11,7 +11,7 @@ from sparkserve.cli import completion
 from sparkserve.core.options import DECLARATIONS, Group, spell_flag
 
 F = TypeVar("F", bound=Callable[..., Any])
-_PLANNING: tuple[Group, ...] = ("wishes", "server", "engine", "machine", "spread", "offline")
+_PLANNING: tuple[Group, ...] = ("planner", "server", "engine", "machine", "spread", "offline")
 _ADDRESS = ("name", "aliases", "host", "port")
 _SIZING = (
     "context",

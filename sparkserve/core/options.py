@@ -17,7 +17,7 @@ from sparkserve.core.units import parse_size, parse_tokens
 DRAFT_METHODS = ("mtp", "ngram", "ngram_gpu", "suffix", "off")  # the values of `draft` that name no model
 Workload = Literal["chat", "code", "batch"]
 Form = Literal["text", "path", "number", "size", "switch", "names", "words", "variables", "named paths"]
-Group = Literal["wishes", "server", "engine", "machine", "spread", "offline", "guard", "swapping", "env", "args"]
+Group = Literal["planner", "server", "engine", "machine", "spread", "offline", "guard", "swapping", "env", "args"]
 _EMPTY: dict[Form, Callable[[], Any]] = {
     "switch": bool,
     "names": tuple,
@@ -107,39 +107,39 @@ def _read_adapters(adapters: Mapping[str, object] | Sequence[str] | str) -> dict
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class PlannerOptions:
     """The options that the planner reads. None leaves the choice to the default policy."""
 
     context: int | None = _declare(
-        "wishes", "number", "TOKENS", "Such as 32K. By default, the longest that fits.", parse_tokens
+        "planner", "number", "TOKENS", "Such as 32K. By default, the longest that fits.", parse_tokens
     )
     users: int | None = _declare(
-        "wishes",
+        "planner",
         "number",
         "N",
         "The most requests at once. Each has the full context if there is room; otherwise they share what there is.",
         _make_count_reader(65535),
     )
     memory: int | Literal["max"] | None = _declare(
-        "wishes", "size", "SIZE|max", "How much memory the engine takes per GPU.", _read_memory
+        "planner", "size", "SIZE|max", "How much memory the engine takes per GPU.", _read_memory
     )
     workload: Workload | None = _declare(
-        "wishes",
+        "planner",
         "text",
         "chat|code|batch",
         "The work to be fast at. `code` is for a coding agent.",
         _make_choice_reader("workload", get_args(Workload)),
     )
     quantize: str | None = _declare(
-        "wishes",
+        "planner",
         "text",
         "FORMAT",
         "Shrink the weights as they load, such as to fp8. It changes answers a little.",
         lambda value: str(value).strip().lower(),
     )
-    draft: str | None = _declare("wishes", "path", "MODEL|mtp|ngram|off", "How to speculate.")
-    text_only: bool = _declare("wishes", "switch", "", "Leave out the vision tower.")
-    trust_remote_code: bool = _declare("wishes", "switch", "", "Let the engine run the model's own Python.")
+    draft: str | None = _declare("planner", "path", "MODEL|mtp|ngram|off", "How to speculate.")
+    text_only: bool = _declare("planner", "switch", "", "Leave out the vision tower.")
+    trust_remote_code: bool = _declare("planner", "switch", "", "Let the engine run the model's own Python.")
     gpus: int | None = _declare(
         "spread", "number", "N", "GPUs per node. By default, the fewest that hold the model.", _make_count_reader(64)
     )
@@ -149,9 +149,9 @@ class Wishes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Wishes):
+class Options(PlannerOptions):
     task: Task | None = _declare(
-        "wishes",
+        "planner",
         "text",
         "TASK",
         f"One of {', '.join(TASKS)}. By default, a guess.",
@@ -159,7 +159,7 @@ class Options(Wishes):
         per_model=True,
     )
     lora: Mapping[str, str] = _declare(
-        "wishes", "named paths", "NAME=FOLDER|REPO", "A LoRA adapter to serve as NAME.", _read_adapters, per_model=True
+        "planner", "named paths", "NAME=FOLDER|REPO", "A LoRA adapter to serve as NAME.", _read_adapters, per_model=True
     )
     name: str | None = _declare(
         "server", "text", "NAME", "The name of the server, and of the model in its API.", _read_name, per_model=True
@@ -231,8 +231,8 @@ class Options(Wishes):
         return cls(**parsed)
 
     @property
-    def wishes(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(Wishes)}
+    def planner_options(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(PlannerOptions)}
 
 
 DECLARATIONS: Mapping[str, Declaration] = {each.name: each.metadata["declaration"] for each in fields(Options)}

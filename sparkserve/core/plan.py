@@ -12,7 +12,7 @@ from sparkserve.core.adapter import Adapter
 from sparkserve.core.checkpoint import Checkpoint, Snapshot
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
-from sparkserve.core.options import Wishes
+from sparkserve.core.options import PlannerOptions
 from sparkserve.core.release import Release
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given, Settings
@@ -60,7 +60,7 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Request(Wishes):
+class Request(PlannerOptions):
     """All that the planner is asked for."""
 
     given: Given = field(default_factory=Given)

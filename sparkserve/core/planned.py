@@ -21,7 +21,7 @@ class Node(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Conditions:
+class PlanInputs:
     """What a command adds to the user's options."""
 
     idle: bool = False  # plan as if nothing ran here, and with nothing from the shell's environment
@@ -34,15 +34,15 @@ class Conditions:
     releases: Mapping[str, str] = field(default_factory=dict)  # on trial, each in place of an engine's pinned one
 
 
-AS_IT_IS = Conditions()
-IDLE = Conditions(idle=True)
+DEFAULT_INPUTS = PlanInputs()
+IDLE = PlanInputs(idle=True)
 
 
 @dataclass(frozen=True)
 class PlannedModel:
     plan: Plan
     options: Options
-    conditions: Conditions = AS_IT_IS
+    inputs: PlanInputs = DEFAULT_INPUTS
 
     @property
     def name(self) -> str:

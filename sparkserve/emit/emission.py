@@ -15,7 +15,7 @@ from sparkserve.emit.targets import Target
 from sparkserve.emit.writing import Written
 from sparkserve.placement import nodes
 from sparkserve.resolve import lineup
-from sparkserve.sharing import arrange
+from sparkserve.sharing import swapping
 from sparkserve.store import ledger
 
 _ONLY_FOR = {
@@ -86,14 +86,14 @@ def _prepare_servers(
 def _prepare_gateway(
     target: Target, names: Sequence[str], values: Mapping[str, Any], how: EmitOptions
 ) -> tuple[lineup.Lineup, Job, list[Finding]]:
-    seating = arrange.plan_seating(names, values, IDLE)
-    if seating.faults and (names or not seating.seats):
+    seating = swapping.plan_division(names, values, IDLE)
+    if seating.faults and (names or not seating.allotments):
         raise next(iter(seating.faults.values()))
     if how.serve:
         job = serve_command.build_gateway_job(names, values, system=how.system)
     else:
         job = serve_command.build_holding_job(seating, names, values)
-    planned = lineup.Lineup([seat.model for seat in seating.seats.values()], seating.faults)
+    planned = lineup.Lineup([seat.model for seat in seating.allotments.values()], seating.faults)
     return planned, job, serve_command.check_job_exposure(job, values)
 
 

@@ -14,7 +14,7 @@ from sparkserve.emit import key_variables, systemd
 from sparkserve.emit.job import Job, Server
 from sparkserve.emit.up_command import locate_program, spell_option
 from sparkserve.placement import containers, environment, keys, sites
-from sparkserve.sharing.seats import Seat, Seating
+from sparkserve.sharing.allotments import Allotment, Division
 from sparkserve.store import config, config_search
 
 _BEHIND_LLAMA_SWAP_PORT = 5799  # just below those that llama-swap gives out
@@ -32,10 +32,10 @@ def build_gateway_job(names: Sequence[str], values: Mapping[str, Any], *, system
     return Job((replace(server, notes=notes),), system=system)
 
 
-def build_holding_job(seating: Seating, names: Sequence[str], values: Mapping[str, Any]) -> Job:
+def build_holding_job(seating: Division, names: Sequence[str], values: Mapping[str, Any]) -> Job:
     """Each entry's command wakes its model in a shared gateway, and puts it to sleep when llama-swap stops it."""
     gateway = _describe_gateway(names, values, _BEHIND_LLAMA_SWAP_PORT)
-    return Job(tuple(_describe_holder(gateway, seat) for seat in seating.seats.values()))
+    return Job(tuple(_describe_holder(gateway, seat) for seat in seating.allotments.values()))
 
 
 def check_job_exposure(job: Job, values: Mapping[str, Any]) -> list[Finding]:
@@ -77,7 +77,7 @@ def _describe_gateway(names: Sequence[str], values: Mapping[str, Any], port: int
     )
 
 
-def _describe_holder(gateway: Server, seat: Seat) -> Server:
+def _describe_holder(gateway: Server, seat: Allotment) -> Server:
     plan = seat.model.plan
     way = f"It sleeps at level {seat.level}." if seat.level else "It does not sleep."
     return replace(
@@ -88,7 +88,7 @@ def _describe_holder(gateway: Server, seat: Seat) -> Server:
         argv=(*gateway.argv, f"--hold={seat.name}"),
         start_seconds=environment.allow_start_seconds(plan),
         sequences=plan.effective.sequences or 1,
-        notes=(f"{way} {seat.why_level}",),
+        notes=(f"{way} {seat.sleep_reason}",),
         ttl=seat.ttl,
         aliases=seat.alone.options.aliases,
         resident=seat.resident,

@@ -19,7 +19,7 @@ from sparkserve.engines import public_api, routes
 from sparkserve.resolve import origins, plans
 from sparkserve.runtime import api_key, exit_errors, ports
 from sparkserve.sharing import memory_shares, sleep_levels
-from sparkserve.sharing.seats import Seat, find_sleep_method
+from sparkserve.sharing.allotments import Allotment, find_sleep_method
 from sparkserve.startup import wake_check
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers
@@ -36,10 +36,10 @@ async def run_in_thread(work: Callable[[], T]) -> T:
 
 class RunningEngine:
     def __init__(
-        self, seat: Seat, how: StartOptions, reporter: Reporter, gateway_url: str, hang_seconds: float
+        self, seat: Allotment, how: StartOptions, reporter: Reporter, gateway_url: str, hang_seconds: float
     ) -> None:
         """Blocks until the engine is ready."""
-        model = replace(seat.model, conditions=replace(seat.model.conditions, machine=None))
+        model = replace(seat.model, inputs=replace(seat.model.inputs, machine=None))
         host = _choose_hidden_address() if seat.level else "127.0.0.1"
         model = plans.replan(model, options=replace(model.options, host=host, port=ports.choose_private_port(host)))
         model = replace(model, plan=memory_shares.cap_pool(model.plan))

@@ -21,7 +21,7 @@ from sparkserve.gateway.engine import RunningEngine, run_in_thread
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.history import History, Usage
 from sparkserve.sharing import sleep_levels
-from sparkserve.sharing.seats import Seat
+from sparkserve.sharing.allotments import Allotment
 from sparkserve.startup import provide
 from sparkserve.startup.start import StartOptions
 
@@ -46,7 +46,7 @@ class Surroundings:
 
 
 class Model(events.Reporter):
-    def __init__(self, seat: Seat, around: Surroundings) -> None:
+    def __init__(self, seat: Allotment, around: Surroundings) -> None:
         self.seat = seat  # the next start's; a running engine keeps its own
         self.state: State = "stopped"
         self.phase = ""
@@ -80,7 +80,7 @@ class Model(events.Reporter):
         return self._waiters[0][0] if self._waiters else None
 
     @property
-    def held_seat(self) -> Seat:
+    def held_seat(self) -> Allotment:
         """The seat as the scheduler must count it now."""
         seat = replace(self.engine.seat, alone=self.seat.alone) if self.engine else self.seat
         return seat if self._may_sleep else replace(seat, level=0)
@@ -128,7 +128,7 @@ class Model(events.Reporter):
             if not (waiter := self._waiters.popleft()[1]).done():
                 waiter.set_exception(refusal.with_traceback(None))
 
-    def reseat(self, seat: Seat) -> None:
+    def reseat(self, seat: Allotment) -> None:
         """Its entry has changed, so what was learned of the old one no longer holds."""
         self.seat, self.is_provided, self._may_sleep = seat, False, True
         self._failures, self.retry_at = 0, 0

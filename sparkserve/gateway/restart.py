@@ -9,7 +9,7 @@ from sparkserve.core.events import Happened, Reporter
 from sparkserve.core.planned import IDLE
 from sparkserve.gateway import orders
 from sparkserve.resolve import origins
-from sparkserve.sharing import arrange
+from sparkserve.sharing import swapping
 from sparkserve.startup import restart
 from sparkserve.startup.start import ReadyServer, StartOptions
 from sparkserve.store import config, servers
@@ -77,8 +77,8 @@ def _restart_gateway(
     )
     values = {**origin.values, **values, "port": server.port}
     with origins.revisit(origin):
-        seating = arrange.plan_seating(origin.models, values, IDLE)
-        if seating.faults and (origin.models or not seating.seats):
+        seating = swapping.plan_division(origin.models, values, IDLE)
+        if seating.faults and (origin.models or not seating.allotments):
             raise next(iter(seating.faults.values()))
         restart.stop_for_restart(server, reporter)
         gateway = Gateway(origin.models, values, options, reporter)

@@ -12,14 +12,14 @@ from sparkserve.gateway.engine import run_in_thread
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.models import Model, Surroundings
 from sparkserve.gateway.scheduler import Scheduler
-from sparkserve.sharing import arrange
-from sparkserve.sharing.seats import Seat, Seating
+from sparkserve.sharing import swapping
+from sparkserve.sharing.allotments import Allotment, Division
 from sparkserve.store import config, pins
 
 _POLL_SECONDS = 0.5
 _RETRY_SECONDS = 60  # for an entry that could not be planned, since the Hub may only have been out of reach
 
-Replan = Callable[[Mapping[str, Seat]], Seating]  # from the seats of the running models
+Replan = Callable[[Mapping[str, Allotment]], Division]  # from the seats of the running models
 
 
 class Roster:
@@ -38,17 +38,17 @@ class Roster:
             raise Refusal.from_failure(self.faults[name])
         raise Refusal(404, "model_not_found", f"No model is called {name[:200]!r}. {suggest(name[:200], self.names)}")
 
-    def apply(self, seating: Seating) -> None:
+    def apply(self, seating: Division) -> None:
         models, around = self.scheduler.models, self._around
-        for name in models.keys() - seating.seats.keys():
+        for name in models.keys() - seating.allotments.keys():
             self.scheduler.retire(name)
-        for name, seat in seating.seats.items():
+        for name, seat in seating.allotments.items():
             if not (model := models.get(name)):
                 model = models[name] = Model(seat, around)
                 self._watchdogs[model] = asyncio.create_task(
                     watchdog.watch_for_hangs(model, around.http, around.hang_seconds)
                 )
-            elif arrange.is_same_launch(model.seat.alone, seat.alone):
+            elif swapping.is_same_launch(model.seat.alone, seat.alone):
                 model.preloads |= seat.resident and not model.seat.resident and model.state != "ready"
                 model.seat = seat
             else:
@@ -62,7 +62,7 @@ class Roster:
         self.names = {
             name: (model, adapter)
             for model in models.values()
-            for name, adapter in arrange.list_model_names(model.seat.alone).items()
+            for name, adapter in swapping.list_model_names(model.seat.alone).items()
         }
         around.on_change()
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.history import History, Swap
 from sparkserve.gateway.models import Model
-from sparkserve.sharing.seats import Eviction, choose_evictions
+from sparkserve.sharing.evictions import Eviction, choose_evictions
 
 _BUSY_TICK_SECONDS = 0.02
 _IDLE_TICK_SECONDS = 0.5

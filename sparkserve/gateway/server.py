@@ -18,7 +18,7 @@ from sparkserve.core.command import LOOPBACK, format_url
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
 from sparkserve.core.options import Options
-from sparkserve.core.planned import Conditions
+from sparkserve.core.planned import PlanInputs
 from sparkserve.gateway import roster
 from sparkserve.gateway.app import App
 from sparkserve.gateway.engine import run_in_thread
@@ -30,8 +30,8 @@ from sparkserve.hardware import detect
 from sparkserve.placement import keys
 from sparkserve.resolve import origins
 from sparkserve.runtime import api_key, ports, supervisor
-from sparkserve.sharing import arrange
-from sparkserve.sharing.seats import Seat, Seating
+from sparkserve.sharing import swapping
+from sparkserve.sharing.allotments import Allotment, Division
 from sparkserve.startup import provide
 from sparkserve.startup.start import StartOptions
 from sparkserve.store import origins as stored
@@ -63,7 +63,7 @@ class Gateway:
         asked = Options.parse(values)
         self._names, self._options, self._key = names, options, api_key.read_from_environment()
         self._values = {name: value for name, value in values.items() if name not in ("host", "port")}
-        self._conditions = Conditions(machine=detect.detect_machine())
+        self._conditions = PlanInputs(machine=detect.detect_machine())
         self._config = roster.read_config()
         self.seating = self._plan_first(reporter)
         origin, host = _capture_origin(names, values, options), asked.host or LOOPBACK
@@ -108,15 +108,15 @@ class Gateway:
         self._socket.close()
         os.close(self._pipe)
 
-    def _plan(self, running: Mapping[str, Seat]) -> Seating:
-        return arrange.plan_seating(self._names, self._values, self._conditions, running)
+    def _plan(self, running: Mapping[str, Allotment]) -> Division:
+        return swapping.plan_division(self._names, self._values, self._conditions, running)
 
-    def _plan_first(self, reporter: Reporter) -> Seating:
+    def _plan_first(self, reporter: Reporter) -> Division:
         """A missing engine is installed now, while someone is there to be asked."""
         seating = self._plan({})
-        if seating.faults and (self._names or not seating.seats):
+        if seating.faults and (self._names or not seating.allotments):
             raise next(iter(seating.faults.values()))
-        for seat in seating.seats.values():
+        for seat in seating.allotments.values():
             if not seat.model.plan.facts.release.install and not seat.model.options.image:
                 provide.provide_model(seat.model, reporter, install=self._options.how.install, force=False)
                 return self._plan_first(reporter)

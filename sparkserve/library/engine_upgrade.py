@@ -15,7 +15,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
-from sparkserve.core.planned import AS_IT_IS, Conditions, PlannedModel
+from sparkserve.core.planned import DEFAULT_INPUTS, PlanInputs, PlannedModel
 from sparkserve.core.release import Install, parse_version
 from sparkserve.engines import registry
 from sparkserve.engines.installed import install, releases
@@ -161,7 +161,7 @@ def _is_in_project() -> bool:
 
 def _choose_engine(machine: Machine, values: Mapping[str, Any]) -> Engine:
     """Return the engine that plans get, if an entry uses it. The demo engine counts only once it is here."""
-    choices = [engine for engine, _ in pinned_engines.list_choices(Options(), machine, AS_IT_IS)]
+    choices = [engine for engine, _ in pinned_engines.list_choices(Options(), machine, DEFAULT_INPUTS)]
     if entries := selection.select_entries(values):
         followed = _list_followed(entries, machine)
         choices = [engine for engine in choices if engine in followed] or followed
@@ -182,7 +182,7 @@ def _choose_engine(machine: Machine, values: Mapping[str, Any]) -> Engine:
 def _list_followed(models: Sequence[SelectedModel], machine: Machine) -> list[Engine]:
     """Return the engines whose pins these models would follow."""
     options = (model.options for model in models if not pinned_engines.names_release(model.options))
-    choices = (choice for each in options for choice in pinned_engines.list_choices(each, machine, AS_IT_IS))
+    choices = (choice for each in options for choice in pinned_engines.list_choices(each, machine, DEFAULT_INPUTS))
     return list({engine.name: engine for engine, _ in choices}.values())
 
 
@@ -210,7 +210,7 @@ def _compare_plans(model: SelectedModel, engine: Engine, old: str | None, new: s
     def plan_with(release: str) -> PlannedModel:
         if model.error:
             raise model.error
-        return plans.plan_model(model.model, model.options, Conditions(idle=True, releases={engine.name: release}))
+        return plans.plan_model(model.model, model.options, PlanInputs(idle=True, releases={engine.name: release}))
 
     before = None
     with contextlib.suppress(SparkserveError):

@@ -32,7 +32,7 @@ def is_spread(models: Sequence[PlannedModel], together: bool) -> bool:
 def require_placed(model: PlannedModel) -> None:
     """A first node that started alone would wait for the others until its time ran out."""
     plan = model.plan
-    if count_nodes(plan) > max(len(model.conditions.cluster), 1):
+    if count_nodes(plan) > max(len(model.inputs.cluster), 1):
         message = f"{plan.facts.checkpoint.name} is planned for {count_nodes(plan)} machines, and none is named."
         raise InputError(message, "Name them, this one included: sparkserve up MODEL --hosts A,B")
 

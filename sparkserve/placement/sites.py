@@ -15,7 +15,7 @@ from sparkserve.placement import nodes
 
 def place_locally(model: PlannedModel) -> Site:
     """Flags after `--` outrank the options, so that sparkserve looks for the server where it really is."""
-    plan, options, cluster = model.plan, model.options, model.conditions.cluster
+    plan, options, cluster = model.plan, model.options, model.inputs.cluster
     folder = str(plan.facts.checkpoint.snapshot.folder)
     served = plan.given.value(plan.flags.served_name) or options.name or plan.facts.checkpoint.name
     return Site(

@@ -8,7 +8,7 @@ from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Verdict, find_worst_verdict
-from sparkserve.core.planned import AS_IT_IS, Conditions, PlannedModel
+from sparkserve.core.planned import DEFAULT_INPUTS, PlanInputs, PlannedModel
 from sparkserve.engines.installed import images
 from sparkserve.hardware import named
 from sparkserve.planning import fit
@@ -44,27 +44,27 @@ class Lineup:
 
 
 def plan_models(
-    names: Sequence[str], values: Mapping[str, Any], conditions: Conditions = AS_IT_IS, *, contained: bool = False
+    names: Sequence[str], values: Mapping[str, Any], inputs: PlanInputs = DEFAULT_INPUTS, *, contained: bool = False
 ) -> list[PlannedModel]:
     """Each is planned as if it ran alone. No names means those of sparkserve.toml.
 
     With `contained`, one that names no image gets the image of the hardware profile.
     """
-    models = [_plan_entry(name, values, conditions, contained) for name in list_names(names, values)]
+    models = [_plan_entry(name, values, inputs, contained) for name in list_names(names, values)]
     _require_own_names(models)
     return models
 
 
 def plan_entries(
-    names: Sequence[str], values: Mapping[str, Any], conditions: Conditions = AS_IT_IS, *, contained: bool = False
+    names: Sequence[str], values: Mapping[str, Any], inputs: PlanInputs = DEFAULT_INPUTS, *, contained: bool = False
 ) -> Lineup:
     """As `plan_models`, except that with no names an entry that cannot be planned does not stop the others."""
     if names:
-        return Lineup(plan_models(names, values, conditions, contained=contained))
+        return Lineup(plan_models(names, values, inputs, contained=contained))
     models, faults = [], {}
     for name in list_names(names, values):
         try:
-            models.append(_plan_entry(name, values, conditions, contained))
+            models.append(_plan_entry(name, values, inputs, contained))
         except SparkserveError as error:
             faults[name] = error
     if not models:
@@ -127,14 +127,14 @@ def require_fit(models: Sequence[PlannedModel], *, force: bool) -> None:
         raise DoesNotFit(models)
 
 
-def _plan_entry(name: str, values: Mapping[str, Any], conditions: Conditions, contained: bool) -> PlannedModel:
+def _plan_entry(name: str, values: Mapping[str, Any], inputs: PlanInputs, contained: bool) -> PlannedModel:
     name, options = entries.resolve_model(name, values)
     if values.get("engine_path") and not values.get("image"):  # it outranks an image in sparkserve.toml
         options = replace(options, image=None)
     takes_default = contained and not options.image
     if takes_default:
         options = replace(options, image=_choose_default_image(options))
-    model = plans.plan_model(name, options, conditions)
+    model = plans.plan_model(name, options, inputs)
     newer = model.plan.facts.first_release
     if takes_default and newer and not options.engine_version:  # the default image is older than the architecture
         options = replace(options, image=_choose_default_image(replace(options, engine_version=newer)))

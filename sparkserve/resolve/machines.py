@@ -5,16 +5,16 @@ from dataclasses import replace
 from sparkserve.core.errors import InputError
 from sparkserve.core.machine import VISIBLE, Machine
 from sparkserve.core.options import Options
-from sparkserve.core.planned import AS_IT_IS, Conditions
+from sparkserve.core.planned import DEFAULT_INPUTS, PlanInputs
 from sparkserve.core.units import plural, size
 from sparkserve.hardware import named
 
 
-def describe_machine(options: Options, conditions: Conditions = AS_IT_IS) -> Machine:
+def describe_machine(options: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> Machine:
     if options.hardware:
         found = named.load_machine(options.hardware)
-    elif conditions.machine:
-        found = conditions.machine
+    elif inputs.machine:
+        found = inputs.machine
     else:
         from sparkserve.hardware import detect
 
@@ -22,10 +22,10 @@ def describe_machine(options: Options, conditions: Conditions = AS_IT_IS) -> Mac
     chosen = tuple(gpu for gpu in found.gpus if str(gpu.index) in options.env.get(VISIBLE, "").split(","))
     if found.detected and chosen:  # the engine will see only these
         found = replace(found, gpus=chosen)
-    if conditions.idle:
+    if inputs.idle:
         found = named.make_idle(found)
-    if conditions.cluster:  # every rank gets the same settings
-        found = found.with_memory(free=min(found.free_bytes, *(node.free_bytes for node in conditions.cluster[1:])))
+    if inputs.cluster:  # every rank gets the same settings
+        found = found.with_memory(free=min(found.free_bytes, *(node.free_bytes for node in inputs.cluster[1:])))
     if options.total_memory is not None or options.free_memory is not None:
         found = found.with_memory(options.total_memory, options.free_memory)
     if found.free_bytes > found.total_bytes:

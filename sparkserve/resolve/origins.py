@@ -75,7 +75,7 @@ def find_typed_name(origin: Origin, name: str) -> str:
 def digest_options(model: PlannedModel, *, behind_gateway: bool = False) -> dict[str, str]:
     """The options that a running engine depends on. They are kept as digests, since some hold secrets."""
     ignored = {*_OF_NO_ENGINE, *(_OF_A_GATEWAY if behind_gateway else ["sleep_level"])}
-    ignored.update(_OF_A_CLUSTER if model.conditions.cluster else ())
+    ignored.update(_OF_A_CLUSTER if model.inputs.cluster else ())
     values = {name: getattr(model.options, name) for name in DECLARATIONS if name not in ignored}
     return {name: disk.digest_key(sorted(v.items()) if isinstance(v, Mapping) else v) for name, v in values.items()}
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from sparkserve.core.lesson import Change, Lesson
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Decision, Facts, Request
-from sparkserve.core.planned import Conditions
+from sparkserve.core.planned import PlanInputs
 from sparkserve.core.rules import Rule
 from sparkserve.planning import planner, policy
 from sparkserve.store import lessons
@@ -15,14 +15,14 @@ _AMOUNTS_OF_MEMORY = ("memory_fraction", "kv_cache_bytes")
 _SIZES = ("context", "sequences", "batched_tokens", *_AMOUNTS_OF_MEMORY)
 
 
-def recall_lesson(facts: Facts, options: Options, conditions: Conditions) -> Lesson:
-    if conditions.lessons and (on_trial := conditions.lessons.get(lessons.locate_file(facts))):
+def recall_lesson(facts: Facts, options: Options, inputs: PlanInputs) -> Lesson:
+    if inputs.lessons and (on_trial := inputs.lessons.get(lessons.locate_file(facts))):
         return on_trial
-    return lessons.read(facts) if is_about_here(options, conditions) else Lesson()
+    return lessons.read(facts) if is_about_here(options, inputs) else Lesson()
 
 
-def is_about_here(options: Options, conditions: Conditions) -> bool:
-    return not conditions.idle and not options.hardware
+def is_about_here(options: Options, inputs: PlanInputs) -> bool:
+    return not inputs.idle and not options.hardware
 
 
 def apply_lesson(facts: Facts, request: Request, lesson: Lesson) -> tuple[Facts, Request]:

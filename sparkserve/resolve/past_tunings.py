@@ -10,28 +10,28 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.lesson import Lesson
 from sparkserve.core.options import DRAFT_METHODS, Options
 from sparkserve.core.plan import VERDICTS, Decision, Facts, Plan, Request
-from sparkserve.core.planned import Conditions
+from sparkserve.core.planned import PlanInputs
 from sparkserve.core.settings import DRAFT_SETTINGS, SETTING_NAMES
 from sparkserve.planning import planner
 from sparkserve.resolve import past_starts
 from sparkserve.store import tunings
-from sparkserve.store.tunings import Circumstances, Winner
+from sparkserve.store.tunings import TunedSetup, Winner
 
 _SOURCE = "measured here"
 _QUANTIZING = ("quantization", "quantization_options")  # the settings that the option `quantize` turns into
 
 
-def plan_with_tuning(facts: Facts, request: Request, options: Options, conditions: Conditions) -> Plan:
+def plan_with_tuning(facts: Facts, request: Request, options: Options, inputs: PlanInputs) -> Plan:
     """With the tuned settings, where they hold and cost neither context nor the verdict."""
-    lesson = past_starts.recall_lesson(facts, options, conditions)
-    if conditions.tuning is not None:
-        return _plan_with_changes(conditions.tuning, "On trial.", facts, request, lesson)
+    lesson = past_starts.recall_lesson(facts, options, inputs)
+    if inputs.tuning is not None:
+        return _plan_with_changes(inputs.tuning, "On trial.", facts, request, lesson)
     plain = _plan_with_changes({}, "", facts, request, lesson)
     if options.hardware:
         return plain
     if not (winner := tunings.read(plain.facts, options.workload).winner):
         return _note_other_tunings(plain, options)
-    then, now = winner.circumstances, describe_circumstances(plain, options)
+    then, now = winner.circumstances, describe_setup(plain, options)
     if (then.gpus, then.dummy) != (now.gpus, now.dummy):
         return _note_omission(plain, "tuning-unused", "they were measured with other weights or another number of GPUs")
     if now.quantize not in (then.quantize, winner.changes.get("quantize") or then.quantize or "off"):
@@ -52,9 +52,9 @@ def is_no_worse(made: Plan, plain: Plan) -> bool:
     return not shorter and not wider and VERDICTS.index(made.verdict) <= VERDICTS.index(plain.verdict)
 
 
-def describe_circumstances(plain: Plan, options: Options) -> Circumstances:
+def describe_setup(plain: Plan, options: Options) -> TunedSetup:
     settings, dummy = plain.settings, plain.settings.load_format == "dummy"
-    return Circumstances(settings.gpus, dummy, settings.speculation, options.users, options.quantize)
+    return TunedSetup(settings.gpus, dummy, settings.speculation, options.users, options.quantize)
 
 
 def _plan_with_changes(changes: Mapping[str, Any], why: str, facts: Facts, request: Request, lesson: Lesson) -> Plan:

@@ -13,7 +13,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Facts
-from sparkserve.core.planned import Conditions
+from sparkserve.core.planned import PlanInputs
 from sparkserve.core.release import Install
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find, releases
@@ -25,15 +25,15 @@ from sparkserve.store.pins import EnginePin
 _PUBLISHED = re.compile(r"\d+(\.\d+)+(rc\d+)?(\.post\d+)?")  # as opposed to a nightly, or a build from source
 
 
-def list_choices(options: Options, machine: Machine, conditions: Conditions) -> list[Choice]:
+def list_choices(options: Options, machine: Machine, inputs: PlanInputs) -> list[Choice]:
     """As `engines.list_choices`, but of the pinned engines, each at its release even where that is not installed."""
     pinned = load_pins()
-    pinned |= {name: replace(pinned.get(name) or EnginePin(v), release=v) for name, v in conditions.releases.items()}
+    pinned |= {name: replace(pinned.get(name) or EnginePin(v), release=v) for name, v in inputs.releases.items()}
     if names_release(options) or not pinned:
         return engines.list_choices(options, machine)
 
     def choose(engine: Engine) -> Choice | None:
-        is_firm = engine.name in conditions.releases or engine.name in pins.load_engines(pins.locate_lock())
+        is_firm = engine.name in inputs.releases or engine.name in pins.load_engines(pins.locate_lock())
         return _choose_release(engine, pinned[engine.name], machine, is_firm) if engine.name in pinned else None
 
     usual = [each for each in registry.load_engines().values() if each.name in pinned]

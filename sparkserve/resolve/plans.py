@@ -13,7 +13,7 @@ from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
 from sparkserve.core.plan import VERDICTS, Decision, Plan, Request
-from sparkserve.core.planned import AS_IT_IS, Conditions, PlannedModel
+from sparkserve.core.planned import DEFAULT_INPUTS, PlanInputs, PlannedModel
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
 from sparkserve.planning import rope
@@ -39,36 +39,34 @@ class _Setup:
     """All that a plan is made from, but for the checkpoint and the engine."""
 
     options: Options
-    conditions: Conditions
+    inputs: PlanInputs
     machine: Machine
     rulebook: Rulebook
 
 
-def plan_model(model: str, options: Options, conditions: Conditions = AS_IT_IS) -> PlannedModel:
-    setup = _Setup(options, conditions, machines.describe_machine(options, conditions), profiles.load_rulebook())
+def plan_model(model: str, options: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> PlannedModel:
+    setup = _Setup(options, inputs, machines.describe_machine(options, inputs), profiles.load_rulebook())
     return _plan_with_advice(pinned.load_checkpoint(model, options, setup.rulebook), setup)
 
 
-def replan(
-    earlier: PlannedModel, *, options: Options | None = None, conditions: Conditions | None = None
-) -> PlannedModel:
+def replan(earlier: PlannedModel, *, options: Options | None = None, inputs: PlanInputs | None = None) -> PlannedModel:
     """For the same commit, with the memory and the engines that are here now."""
-    options, conditions = options or earlier.options, conditions or earlier.conditions
+    options, inputs = options or earlier.options, inputs or earlier.inputs
     checkpoint, rulebook = earlier.plan.facts.checkpoint, earlier.plan.facts.rulebook
     before = checkpoint.snapshot
     if before.repo and before.commit:
         now = cache.read_partial(before.repo, before.commit).files
         if now.keys() > before.files.keys():  # the download brought a tokenizer that the cache lacked
             checkpoint = read.read_checkpoint(replace(before, files=now), rulebook.config_defaults)
-    machine = machines.describe_machine(options, conditions)
-    return _plan_with_advice(checkpoint, _Setup(options, conditions, machine, rulebook))
+    machine = machines.describe_machine(options, inputs)
+    return _plan_with_advice(checkpoint, _Setup(options, inputs, machine, rulebook))
 
 
 def plan_checkpoint(
-    checkpoint: Checkpoint, options: Options, conditions: Conditions, machine: Machine, rulebook: Rulebook
+    checkpoint: Checkpoint, options: Options, inputs: PlanInputs, machine: Machine, rulebook: Rulebook
 ) -> Plan:
     """For a caller that has read the checkpoint and the machine already."""
-    return _plan_for_best_engine(checkpoint, _Setup(options, conditions, machine, rulebook))
+    return _plan_for_best_engine(checkpoint, _Setup(options, inputs, machine, rulebook))
 
 
 def _plan_with_advice(checkpoint: Checkpoint, setup: _Setup) -> PlannedModel:
@@ -79,7 +77,7 @@ def _plan_with_advice(checkpoint: Checkpoint, setup: _Setup) -> PlannedModel:
         name = shlex.quote(f"{entries.find_name(repo, setup.options)}@{commit[:7]}")
         fix = f"Revision {commit[:7]} is in your cache and fits: sparkserve up {name}\n{first.fix}"
         made = replace(made, findings=(replace(first, fix=fix.strip()), *rest))
-    return PlannedModel(made, setup.options, setup.conditions)
+    return PlannedModel(made, setup.options, setup.inputs)
 
 
 def _find_fitting_commit(repo: str, refused: str | None, setup: _Setup) -> str | None:
@@ -93,7 +91,7 @@ def _find_fitting_commit(repo: str, refused: str | None, setup: _Setup) -> str |
 
 
 def _plan_for_best_engine(checkpoint: Checkpoint, setup: _Setup) -> Plan:
-    choices = pinned_engines.list_choices(setup.options, setup.machine, setup.conditions)
+    choices = pinned_engines.list_choices(setup.options, setup.machine, setup.inputs)
     made = [_plan_for_engine(choice, checkpoint, setup) for choice in choices]
     best = min(made, key=_rank_plan)
     had_no_rival = len(made) == 1 or not best.facts.release.install
@@ -116,7 +114,7 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
         else:
             message = f"No NVIDIA GPU is visible, and this {engine.title} is a build for one."
             notes.append(Finding("warning", "no-gpu", message, "To plan for a GPU, pass --hardware NAME."))
-    inherited = {} if setup.conditions.idle else gather.list_inherited_variables(setup.rulebook)
+    inherited = {} if setup.inputs.idle else gather.list_inherited_variables(setup.rulebook)
     given = gather.read_given(engine, release, options.args, inherited | dict(options.env))
     _require_only_flags(given, engine)
     facts = gather.collect_facts(_settle_task(checkpoint, options, given), machine, choice, setup.rulebook)
@@ -130,9 +128,9 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
         given = gather.read_given(engine, release, [word for each in arguments for word in each.words], given.env)
         message = f"The model's other RoPE settings were added to your override, since {engine.title} would drop them."
         notes.append(Finding("note", "rope-kept", message))
-    request = Request(given, memory_is_share=setup.conditions.shares_memory, **options.wishes)
+    request = Request(given, memory_is_share=setup.inputs.shares_memory, **options.planner_options)
     made = known_drafts.plan_with_known_draft(
-        facts, request, options, lambda each: past_tunings.plan_with_tuning(each, request, options, setup.conditions)
+        facts, request, options, lambda each: past_tunings.plan_with_tuning(each, request, options, setup.inputs)
     )
     faults += check_task(made, options.image)
     faults += check_adapters(made, given.value(made.flags.served_name) or options.name or checkpoint.name)

@@ -157,7 +157,7 @@ class EngineProcess:
 @contextlib.contextmanager
 def run_engine(model: PlannedModel) -> Iterator[EngineProcess]:
     nodes.require_placed(model)
-    cluster = model.conditions.cluster
+    cluster = model.inputs.cluster
     with servers.hold_lock():
         prepared = launch.prepare_launch(model)
         server = replace(_build_record(prepared), hosts=tuple(node.host for node in cluster))

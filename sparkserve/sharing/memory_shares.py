@@ -56,7 +56,7 @@ def find_common_machine(models: Sequence[PlannedModel]) -> Machine:
     widest = max((model.plan.facts.machine for model in models), key=lambda machine: len(machine.gpus))
     if not (widest.detected and widest.gpus):
         return widest
-    return machines.describe_machine(replace(models[0].options, env={}), models[0].conditions)
+    return machines.describe_machine(replace(models[0].options, env={}), models[0].inputs)
 
 
 def measure_need(model: PlannedModel) -> Need:

@@ -6,8 +6,8 @@ from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.sleep import SleepMethod
 from sparkserve.core.units import GIB, size
+from sparkserve.sharing.allotments import Allotment, find_sleep_method
 from sparkserve.sharing.memory_shares import PROCESS_BYTES
-from sparkserve.sharing.seats import Seat, find_sleep_method
 from sparkserve.store import starts
 
 # docs/performance.md gives the measurements behind these.
@@ -66,7 +66,7 @@ def measure_asleep_bytes(plan: Plan, level: int) -> int:
     return _SLEEPER_BYTES + (PROCESS_BYTES if plan.facts.machine.unified else 0)
 
 
-def estimate_cost(seat: Seat, *, stops: bool = False) -> SwapCost:
+def estimate_cost(seat: Allotment, *, stops: bool = False) -> SwapCost:
     plan = seat.model.plan
     gib, is_unified = plan.memory.weights_bytes / GIB, plan.facts.machine.unified
     loading = gib * _LOAD_SECONDS_PER_GIB["unified" if is_unified else "discrete"]

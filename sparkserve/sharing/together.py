@@ -51,16 +51,16 @@ def divide_memory(models: Sequence[PlannedModel], *, any_order: bool = False) ->
         extra = memory_shares.PROCESS_BYTES if machine.unified else 0
         left = min(free[gpu] - sum(taken[other] + extra for other in others if gpu in places[other]) for gpu in place)
         options = memory_shares.confine_options(model.options, machine, place, shares[number] if need.lean else None)
-        conditions = replace(model.conditions, shares_memory=options.memory != model.options.memory)
+        inputs = replace(model.inputs, shares_memory=options.memory != model.options.memory)
         alone_in_rest = replace(options, free_memory=max(left, MIB))
-        plan = memory_shares.cap_pool(plans.replan(model, options=alone_in_rest, conditions=conditions).plan)
+        plan = memory_shares.cap_pool(plans.replan(model, options=alone_in_rest, inputs=inputs).plan)
         if policy.judge_memory(plan) == "no":
             gpu = min(place, key=rooms.__getitem__)
             here = [number for number, other in enumerate(places) if gpu in other]
             plan = _refuse_plan(plan, {models[number].name: needs[number] for number in here}, rooms[gpu])
         else:
             taken[number] = plan.memory.used_bytes
-        divided.append(PlannedModel(plan, options, conditions))
+        divided.append(PlannedModel(plan, options, inputs))
     return divided
 
 

@@ -31,7 +31,7 @@ def prepare_cluster(
         raise InputError("--hosts sets the number of nodes and their ranks.", fix)
 
     model = _plan_for_hosts(model, hosts, reporter)
-    least = min(model.conditions.cluster, key=lambda node: node.free_bytes)
+    least = min(model.inputs.cluster, key=lambda node: node.free_bytes)
     message = f"The node {least.host} has the least memory free: {size(least.free_bytes)}."
     findings = (*model.plan.findings, Finding("note", "least-memory", message))
     lineup.require_fit([replace(model, plan=replace(model.plan, findings=findings))], force=how.force)
@@ -49,7 +49,7 @@ def _plan_for_hosts(model: PlannedModel, hosts: Sequence[str], reporter: Reporte
         interface = node.variables.get(nodes.INTERFACE_VARIABLES[0])
         reporter.report(NodeFound(node.host, node.address, interface, node.free_bytes))
     options = replace(model.options, env={**model.options.env, **cluster[0].variables})
-    return plans.replan(model, options=options, conditions=replace(model.conditions, cluster=cluster))
+    return plans.replan(model, options=options, inputs=replace(model.inputs, cluster=cluster))
 
 
 def _copy_missing_files(model: PlannedModel, hosts: Sequence[str], reporter: Reporter) -> None:

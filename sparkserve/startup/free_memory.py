@@ -46,7 +46,7 @@ def wait_for_memory(model: PlannedModel, reporter: Reporter) -> bool:
     used = {gpu.index for gpu in machine.gpus}
 
     def measure_free() -> int:
-        gpus = machines.describe_machine(options, model.conditions).gpus
+        gpus = machines.describe_machine(options, model.inputs).gpus
         return min((gpu.free_bytes for gpu in gpus if gpu.index in used), default=0)
 
     # Wait longest where a stop may still free the memory that the plan lacks.

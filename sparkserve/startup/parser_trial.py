@@ -76,15 +76,15 @@ def _list_changes(model: PlannedModel, parsing: Parsing) -> list[Change]:
 
 
 def _recall_lesson(model: PlannedModel) -> Lesson:
-    return past_starts.recall_lesson(model.plan.facts, model.options, model.conditions)
+    return past_starts.recall_lesson(model.plan.facts, model.options, model.inputs)
 
 
 def _plan_with_lesson(model: PlannedModel, lesson: Lesson) -> PlannedModel:
     """Plan with the memory that was free before the first start, whose engine may still hold it."""
     facts = model.plan.facts
-    conditions = replace(model.conditions, lessons={lessons.locate_file(facts): lesson})
-    plan = plans.plan_checkpoint(facts.checkpoint, model.options, conditions, facts.machine, facts.rulebook)
-    return PlannedModel(plan, model.options, conditions)
+    inputs = replace(model.inputs, lessons={lessons.locate_file(facts): lesson})
+    plan = plans.plan_checkpoint(facts.checkpoint, model.options, inputs, facts.machine, facts.rulebook)
+    return PlannedModel(plan, model.options, inputs)
 
 
 def _list_differences(model: PlannedModel, trial: PlannedModel) -> dict[str, str | None]:

@@ -42,7 +42,7 @@ def plan_retry(failed: PlannedModel, cause: Cause, log: LogReader) -> PlannedMod
             continue
         changes = [Change(name, value, cause.why, retry.cost) for name, value in values.items()]
         trial = replace(lesson, changes=(*(old for old in lesson.changes if old.setting not in values), *changes))
-        model = plans.replan(failed, conditions=replace(failed.conditions, lessons={path: trial}))
+        model = plans.replan(failed, inputs=replace(failed.inputs, lessons={path: trial}))
         # What the user gave outranks a lesson, so a fix that would touch it does not come through.
         holds = all(_get_value(model.plan, name) == value for name, value in values.items())
         changed = _list_differences(failed.plan, model.plan).keys()
@@ -83,12 +83,12 @@ def remember_lesson(worked: PlannedModel, log: LogReader) -> None:
     options, facts = worked.options, worked.plan.facts
     is_imagined = options.free_memory is not None or options.total_memory is not None
     lesson = _recall_lesson(worked) if is_imagined else _correct_overhead(worked, log)
-    if past_starts.is_about_here(options, worked.conditions) and lesson != lessons.read(facts):
+    if past_starts.is_about_here(options, worked.inputs) and lesson != lessons.read(facts):
         lessons.write(facts, lesson)
 
 
 def _recall_lesson(model: PlannedModel) -> Lesson:
-    return past_starts.recall_lesson(model.plan.facts, model.options, model.conditions)
+    return past_starts.recall_lesson(model.plan.facts, model.options, model.inputs)
 
 
 def _correct_overhead(model: PlannedModel, log: LogReader) -> Lesson:

@@ -30,7 +30,7 @@ class Trial:
     fidelity: Fidelity | None = None  # to those readings
 
 
-class Circumstances(Struct, frozen=True):
+class TunedSetup(Struct, frozen=True):
     """What the baseline had that decides where a result holds."""
 
     gpus: int
@@ -46,7 +46,7 @@ class Winner(Struct, frozen=True):
     workload: str  # the load, in words
     gain: float  # a fraction, as is the noise
     noise: float
-    circumstances: Circumstances
+    circumstances: TunedSetup
     fidelity: Fidelity | None = None  # if a change is lossy
 
 

@@ -9,7 +9,7 @@ from sparkserve.bench.sweep import Sweep
 from sparkserve.bench.tuner import Tuner
 from sparkserve.core.lesson import Change
 from sparkserve.core.options import Options
-from sparkserve.core.planned import Conditions
+from sparkserve.core.planned import PlanInputs
 from sparkserve.hardware import detect
 from sparkserve.resolve import plans
 from sparkserve.startup import start_times
@@ -67,7 +67,7 @@ def test_the_user_and_a_recovery_outrank_it(cli, model, baseline, search):
 
 def test_a_rules_choice_can_be_handed_back_to_the_engine(model, baseline):
     tuning.offer('set = { attention_backend = "triton_attn" }')
-    plan = plans.plan_model(str(model("dense-8b")), OPTIONS, Conditions(tuning={"attention_backend": "auto"})).plan
+    plan = plans.plan_model(str(model("dense-8b")), OPTIONS, PlanInputs(tuning={"attention_backend": "auto"})).plan
     assert (plan.settings.attention_backend, plan.tuned) == (None, {"attention_backend"})
 
 

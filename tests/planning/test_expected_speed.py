@@ -10,7 +10,7 @@ import pytest
 import sparkserve
 from sparkserve.cli.views.plan import summarize_plan
 from sparkserve.core.options import Options
-from sparkserve.core.planned import Conditions
+from sparkserve.core.planned import PlanInputs
 from sparkserve.hardware import named
 from sparkserve.resolve import past_rates, plans, speeds
 from sparkserve.store.rates import Rate
@@ -41,7 +41,7 @@ def test_there_is_no_estimate_where_bandwidth_does_not_set_the_pace(cli, model, 
 
 
 def test_a_measurement_replaces_the_estimate_only_for_its_own_settings(model):
-    here = Conditions(machine=replace(named.load_machine("h100"), detected=True))
+    here = PlanInputs(machine=replace(named.load_machine("h100"), detected=True))
     folder, options = str(model("dense-8b")), Options(engine="vllm", engine_version="0.25.1")
     plain = plans.plan_model(folder, options, here).plan
     past_rates.record_rate(plain, Rate(151.04, 150, 152, "short prompts"))

@@ -31,9 +31,9 @@ def command(models: tuple[str, ...], together: bool, serve: bool, builds: bool, 
         return _rank_builds(models, values)
     if serve:
         from sparkserve.cli.views.seating import show_seating
-        from sparkserve.sharing import arrange
+        from sparkserve.sharing import swapping
 
-        return EXIT_CODES[show_seating(arrange.preview_seating(models, values))]
+        return EXIT_CODES[show_seating(swapping.preview_division(models, values))]
     if not together and len(models) != 1:
         return _compare_models(models, values)
     planned = plan_lineup(models, values, at_once=together)

@@ -15,7 +15,7 @@ from sparkserve.store import config
 @click.option("--all", "everything", is_flag=True, help="Restart every server.")
 @start_parameters.starting
 @parameters.force
-@parameters.declare_options("wishes")
+@parameters.declare_options("planner")
 @parameters.as_json
 def command(names: tuple[str, ...], everything: bool, **values: Any) -> None:
     """Start a server again on its port, with its entry and its pin as they are now, and leave it running.

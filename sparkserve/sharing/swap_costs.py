@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from sparkserve.sharing import sleep_levels
-from sparkserve.sharing.seats import Seat, Seating, choose_evictions
+from sparkserve.sharing.allotments import Allotment, Division
+from sparkserve.sharing.evictions import choose_evictions
 
 
 @dataclass(frozen=True)
@@ -12,10 +13,10 @@ class Outlook:
     swap_seconds: dict[str, float]  # by the model that must give way to it, once both have been started before
 
 
-def foresee_swaps(seating: Seating, seat: Seat) -> Outlook:
-    residents = [other for other in seating.seats.values() if other.resident and other is not seat]
+def estimate_swaps(seating: Division, seat: Allotment) -> Outlook:
+    residents = [other for other in seating.allotments.values() if other.resident and other is not seat]
     beside, swaps = [], {}
-    for other in seating.seats.values():
+    for other in seating.allotments.values():
         if other is seat:
             continue
         awake = residents if other.resident else [other, *residents]

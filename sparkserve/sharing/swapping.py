@@ -7,24 +7,25 @@ from typing import Any
 from sparkserve.core.command import LOOPBACK, is_loopback
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.machine import Machine
-from sparkserve.core.planned import AS_IT_IS, IDLE, Conditions, PlannedModel
+from sparkserve.core.planned import DEFAULT_INPUTS, IDLE, PlanInputs, PlannedModel
 from sparkserve.core.units import MIB, size
 from sparkserve.placement import nodes, sites
 from sparkserve.planning import fit, policy
 from sparkserve.resolve import entries, lineup, plans
 from sparkserve.sharing import memory_shares, sleep_levels
+from sparkserve.sharing.allotments import Allotment, Division, find_sleep_method
 from sparkserve.sharing.division import Claim, divide_gpu
+from sparkserve.sharing.evictions import fits_beside
 from sparkserve.sharing.memory_shares import Need
-from sparkserve.sharing.seats import Seat, Seating, find_sleep_method, fits_beside
 from sparkserve.store import servers
 
 
-def plan_seating(
+def plan_division(
     names: Sequence[str],
     values: Mapping[str, Any],
-    conditions: Conditions = AS_IT_IS,
-    running: Mapping[str, Seat] | None = None,
-) -> Seating:
+    inputs: PlanInputs = DEFAULT_INPUTS,
+    running: Mapping[str, Allotment] | None = None,
+) -> Division:
     """No names means those of sparkserve.toml. A running model keeps its seat unless its entry has changed.
 
     An entry that cannot be served is listed among the faults, and stops no other.
@@ -33,19 +34,21 @@ def plan_seating(
     faults: dict[str, SparkserveError] = {}
     for name in entries.choose_names(names):
         try:
-            models.append(_plan_alone(name, values, conditions, models))
+            models.append(_plan_alone(name, values, inputs, models))
         except SparkserveError as error:
             faults[name] = error
             if seat := (running or {}).get(name):
                 models.append(seat.alone)
-    seating = _arrange_seats(models, running or {}) if models else Seating({}, {})
+    seating = _arrange_seats(models, running or {}) if models else Division({}, {})
     return replace(seating, faults=faults | dict(seating.faults))
 
 
-def preview_seating(names: Sequence[str], values: Mapping[str, Any]) -> Seating:
+def preview_division(names: Sequence[str], values: Mapping[str, Any]) -> Division:
     """While a gateway runs, the memory that its engines hold would be a new one's to give out."""
-    seating = plan_seating(names, values, IDLE if servers.find_gateway() else AS_IT_IS)
-    if mistakes := [error for error in seating.faults.values() if isinstance(error, InputError) and not seating.seats]:
+    seating = plan_division(names, values, IDLE if servers.find_gateway() else DEFAULT_INPUTS)
+    if mistakes := [
+        error for error in seating.faults.values() if isinstance(error, InputError) and not seating.allotments
+    ]:
         raise mistakes[0]
     return seating
 
@@ -56,9 +59,11 @@ def share_with_residents(models: Sequence[PlannedModel]) -> list[PlannedModel]:
     if seating.faults:
         raise next(iter(seating.faults.values()))
     planned = []
-    for seat in seating.seats.values():
+    for seat in seating.allotments.values():
         # It may start at any time, so it is planned for the least memory that can then be free.
-        near = [other for other in seating.seats.values() if other is not seat and set(other.gpus) & set(seat.gpus)]
+        near = [
+            other for other in seating.allotments.values() if other is not seat and set(other.gpus) & set(seat.gpus)
+        ]
         held = sum(other.awake_bytes for other in near if other.resident)
         if seat.resident:
             held += max((other.awake_bytes for other in near if not other.resident), default=0)
@@ -68,8 +73,8 @@ def share_with_residents(models: Sequence[PlannedModel]) -> list[PlannedModel]:
 
 
 def _arrange_seats(
-    models: Sequence[PlannedModel], running: Mapping[str, Seat], *, one_at_a_time: bool = False
-) -> Seating:
+    models: Sequence[PlannedModel], running: Mapping[str, Allotment], *, one_at_a_time: bool = False
+) -> Division:
     """With `one_at_a_time`, another program does the swapping: it stops each model before it starts the next."""
     machine = memory_shares.find_common_machine(models)
     kept = {m.name: seat for m in models if (seat := running.get(m.name)) and is_same_launch(seat.alone, m)}
@@ -99,11 +104,11 @@ def _arrange_seats(
         placed = _confine_model(model, machine, places[number], shares[number] if needs[number].lean else None)
         placed = _enable_sleep(placed, levels[number][0])
         awake = placed.plan.memory.used_bytes + extra
-        seats[model.name] = Seat(placed, model, tuple(places[number]), awake, asleep[number], *levels[number])
+        seats[model.name] = Allotment(placed, model, tuple(places[number]), awake, asleep[number], *levels[number])
     # The engines round their fractions, and a model alone may take what `up` would give it.
     if not machine.shares_host_memory:
         room = {gpu: room[gpu] + max(free[gpu] - room[gpu], 0) // 2 for gpu in room}
-    return _refuse_misfits(Seating(seats, room), first=list(kept))
+    return _refuse_misfits(Division(seats, room), first=list(kept))
 
 
 def is_same_launch(old: PlannedModel, new: PlannedModel) -> bool:
@@ -131,9 +136,9 @@ def list_model_names(model: PlannedModel) -> dict[str, str | None]:
 
 
 def _plan_alone(
-    name: str, values: Mapping[str, Any], conditions: Conditions, earlier: Sequence[PlannedModel]
+    name: str, values: Mapping[str, Any], inputs: PlanInputs, earlier: Sequence[PlannedModel]
 ) -> PlannedModel:
-    (model,) = lineup.plan_models([name], values, conditions)
+    (model,) = lineup.plan_models([name], values, inputs)
     lineup.require_fit([model], force=False)
     if nodes.count_nodes(model.plan) > 1:
         raise InputError(f"{model.name} spans several machines.", "Serve it by itself: sparkserve up MODEL --hosts")
@@ -158,18 +163,20 @@ def _drop_address(model: PlannedModel) -> PlannedModel:
     return model
 
 
-def _settle_need(seat: Seat) -> Need:
+def _settle_need(seat: Allotment) -> Need:
     used = seat.model.plan.memory.used_bytes
     return Need(used, used)
 
 
-def _choose_levels(models: Sequence[PlannedModel], kept: Mapping[str, Seat], machine: Machine) -> list[tuple[int, str]]:
+def _choose_levels(
+    models: Sequence[PlannedModel], kept: Mapping[str, Allotment], machine: Machine
+) -> list[tuple[int, str]]:
     host = machine.host_free_bytes - machine.host_total_bytes // 10 - len(models) * memory_shares.PROCESS_BYTES
     host -= sum(sleep_levels.measure_host_bytes(seat.model.plan) for seat in kept.values() if seat.level == 1)
     levels = []
     for model in models:
         if seat := kept.get(model.name):
-            levels.append((seat.level, seat.why_level))
+            levels.append((seat.level, seat.sleep_reason))
             continue
         levels.append(sleep_levels.choose_level(model, host))
         if levels[-1][0] == 1:
@@ -179,30 +186,30 @@ def _choose_levels(models: Sequence[PlannedModel], kept: Mapping[str, Seat], mac
 
 def _confine_model(model: PlannedModel, machine: Machine, place: list[int], share: int | None) -> PlannedModel:
     options = memory_shares.confine_options(model.options, machine, place, share)
-    conditions = replace(model.conditions, shares_memory=options.memory != model.options.memory)
-    return plans.replan(model, options=options, conditions=conditions)
+    inputs = replace(model.inputs, shares_memory=options.memory != model.options.memory)
+    return plans.replan(model, options=options, inputs=inputs)
 
 
 def _enable_sleep(model: PlannedModel, level: int) -> PlannedModel:
     if not (method := find_sleep_method(model, level)):
         return model
     options = replace(model.options, args=(*model.options.args, *method.flags), env={**model.options.env, **method.env})
-    return plans.replan(model, options=options, conditions=replace(model.conditions, sleeps=True))
+    return plans.replan(model, options=options, inputs=replace(model.inputs, sleeps=True))
 
 
-def _refuse_misfits(seating: Seating, first: Sequence[str]) -> Seating:
+def _refuse_misfits(seating: Division, first: Sequence[str]) -> Division:
     """Every seat must fit beside the residents. Where residents clash, those in `first` and then the earlier win."""
-    admitted: dict[str, Seat] = {}
+    admitted: dict[str, Allotment] = {}
     faults = {}
-    for seat in sorted(seating.seats.values(), key=lambda seat: (not seat.resident, seat.name not in first)):
+    for seat in sorted(seating.allotments.values(), key=lambda seat: (not seat.resident, seat.name not in first)):
         residents = [(other, other.awake_bytes) for other in admitted.values() if other.resident]
         has_room = not residents or fits_beside(seating.room, seat, residents)
         if has_room and policy.judge_memory(seat.model.plan) != "no":
             admitted[seat.name] = seat
             continue
-        rivals = [other for other in seating.seats.values() if other.resident and other is not seat]
+        rivals = [other for other in seating.allotments.values() if other.resident and other is not seat]
         held = ", ".join(f"{other.name} {size(other.awake_bytes)}" for other in rivals) or "none"
         message = f"{seat.name} does not fit beside the resident models ({held})."
         fix = "Give a resident less context or memory, or take `resident` off one."
         faults[seat.name] = SparkserveError(message, fix, code=fit.NOT_TOGETHER)
-    return Seating({name: seat for name, seat in seating.seats.items() if name in admitted}, seating.room, faults)
+    return Division({name: seat for name, seat in seating.allotments.items() if name in admitted}, seating.room, faults)
