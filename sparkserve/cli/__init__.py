@@ -113,6 +113,12 @@ def group() -> None:
     """Serve a large model with vLLM or SGLang in one command, with no recipe."""
 
 
+@group.result_callback()
+def _render(result: output.Result[object] | int | None) -> int | None:
+    """Print what a command returns. One that goes on after its result has rendered it, and returns an exit code."""
+    return output.render(result) if isinstance(result, output.Result) else result
+
+
 def run(words: list[str]) -> int:
     """Run one command line and return its exit code. Every error is caught here."""
     output.begin(as_json="--json" in words[: words.index("--") if "--" in words else None])

@@ -1,15 +1,16 @@
-"""All printing. Results go to standard output, as text or one JSON object; progress goes to standard error."""
+"""Prints results on standard output, as text or one JSON object, and progress on standard error."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, TypeVar
 
 import click
 
@@ -18,13 +19,28 @@ from sparkserve.core.finding import SCHEMA, Finding
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_Data = TypeVar("_Data", covariant=True)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Result(Generic[_Data]):
+    """What a command returns. The fields of `data` are its JSON, and `lines` is its text.
+
+    `findings` follow both. Findings that `lines` or `aside` show in the text belong in a `findings` field of `data`.
+    """
+
+    data: _Data
+    lines: Iterable[str] | bytes = ()  # bytes are written as they are, whatever the locale
+    findings: Sequence[Finding] = ()
+    exit_code: int = 0
+    aside: Sequence[Finding] = ()  # for standard error, where the text is meant to be run or saved
+
+
 class _Run:
-    as_json: bool = False
-    answered: bool = False
-    warnings: list[Finding] = field(default_factory=list)
+    def __init__(self, as_json: bool = False) -> None:
+        self.as_json = as_json
+        self.answered = False
+        self.warnings: list[Finding] = []
 
 
 _run = _Run()
@@ -39,16 +55,60 @@ def wants_json() -> bool:
     return _run.as_json
 
 
-def print_result(fields: dict[str, Any], lines: Iterable[str], findings: Iterable[Finding] = ()) -> None:
-    """Print a command's one result. `fields` may bring findings of its own, which `lines` then shows."""
+def render(result: Result[object]) -> int:
+    """Print a result as text or JSON, and return its exit code. A run prints only its first JSON object."""
     if not _run.as_json:
-        click.echo("\n".join([*lines, *format_findings(findings)]))
+        print_progress(*format_findings(result.aside))
+        if isinstance(result.lines, bytes):
+            click.echo(result.lines, nl=False)
+        else:
+            click.echo("\n".join([*result.lines, *format_findings(result.findings)]))
     elif not _run.answered:
-        import json
-
-        found = [*fields.get("findings", ()), *(finding.as_json() for finding in (*findings, *_run.warnings))]
-        click.echo(json.dumps({"schema": SCHEMA, **fields, "findings": found}, indent=2))
+        click.echo(format_json(result.data, [*result.findings, *_run.warnings]))
     _run.answered = True
+    return result.exit_code
+
+
+def print_preview(lines: Iterable[str], findings: Sequence[Finding]) -> Sequence[Finding]:
+    """Print the start of a text result ahead of a question. Return the findings that are still to be shown."""
+    if _run.as_json:
+        return findings
+    render(Result(None, lines, findings))
+    return ()
+
+
+def format_json(data: object, findings: Iterable[Finding]) -> str:
+    import json
+
+    fields = {} if data is None else _list_fields(data)
+    found = [*fields.get("findings", ()), *findings]
+    return json.dumps({"schema": SCHEMA, **fields, "findings": found}, indent=2, default=_encode_value)
+
+
+def _encode_value(value: object) -> object:
+    return str(value) if isinstance(value, os.PathLike) else _list_fields(value)
+
+
+def _list_fields(record: Any) -> dict[str, Any]:
+    """Return a record's JSON fields: what its `as_json` gives, or else its own.
+
+    In a Struct, a field that `embeds` names is replaced by the fields of its value, and an UNSET one is left out.
+    """
+    from msgspec import UNSET, Struct, structs
+
+    if hasattr(record, "as_json"):
+        record = record.as_json()
+    if not isinstance(record, Struct):
+        return record if isinstance(record, dict) else asdict(record)
+    fields = {}
+    for name, value in structs.asdict(record).items():
+        if value is not UNSET:
+            fields |= _list_fields(value) if name in getattr(record, "embeds", ()) else {name: value}
+    return fields
+
+
+def print_result(fields: dict[str, Any], lines: Iterable[str], findings: Iterable[Finding] = ()) -> None:
+    render(Result(fields, lines, tuple(findings)))
 
 
 def print_progress(*lines: str) -> None:
@@ -61,7 +121,7 @@ def print_failure(error: SparkserveError) -> int:
     print_progress(*format_findings([finding]))
     if _run.as_json:
         with contextlib.suppress(OSError):  # the failure may be that standard output cannot be written
-            print_result({}, [], [finding])
+            render(Result(None, findings=[finding]))
     return error.exit_code
 
 
@@ -73,7 +133,7 @@ def show_warning(message: Warning | str, category: type[Warning], *_: object, **
 
 
 def can_ask() -> bool:
-    """Whether a person is there to see a question and answer it. A script must never be kept waiting."""
+    """Return True if a person is there to answer a question. A script must never be kept waiting."""
     return not _run.as_json and all(each is not None and each.isatty() for each in (sys.stdin, sys.stdout, sys.stderr))
 
 
@@ -91,7 +151,7 @@ def format_findings(findings: Iterable[Finding]) -> list[str]:
 
 
 def hang_text(label: str, text: str) -> list[str]:
-    """Text beside a label. It wraps only on a terminal, so that a log keeps each message on one line."""
+    """Lay out `text` beside a label. It wraps only on a terminal, so that a log keeps each message on one line."""
     indent = len(click.unstyle(label))
     on_terminal = sys.stdout.isatty()
     room = max(measure_width() - indent, 30) if on_terminal else 10**6
@@ -110,7 +170,7 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> lis
 
 
 def sanitize(text: str) -> str:
-    """Names and logs come from strangers, and must not drive the terminal."""
+    """Replace control characters, since names and logs come from strangers and must not drive the terminal."""
     return _CONTROL.sub("?", text)
 
 
