@@ -1,4 +1,4 @@
-"""Finds what the programs that carried a log, such as journald or a launcher, put before each of its lines."""
+"""Strips the prefixes that journald, Docker or a launcher put before each line of an engine's log."""
 
 import re
 from collections import Counter
@@ -24,7 +24,10 @@ _MOST_SHAPES = 8
 
 
 def strip_carriers(lines: Sequence[str]) -> list[str]:
-    """A carrier that is not known is learned from the lines on which the engine's own start can be seen."""
+    """Return the lines without the prefixes that other programs added.
+
+    A prefix of unknown form is learned from the lines on which the engine's own start can be seen.
+    """
     lines = [_strip_known(line) for line in lines]
     sample = lines[:: len(lines) // _SAMPLED_LINES + 1]
     counts = Counter(filter(None, map(_describe_lead, sample)))
@@ -44,7 +47,7 @@ def _strip_known(whole: str) -> str:
 
 
 def _describe_lead(line: str) -> str:
-    """A pattern for what stands before the engine's start of the line, with any numbers and spacing."""
+    """Return a pattern for the text before the engine's start of the line, with any numbers and spacing."""
     start, prefix = _OWN_START.search(line, 0, _LONGEST_LEAD), log_lines.PREFIX.match(line)
     if not start or (prefix and prefix[0]):
         return ""

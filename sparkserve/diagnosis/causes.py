@@ -1,4 +1,4 @@
-"""Words why an engine failed: by the signature that knows its error, by the error's kind, or as not known."""
+"""Explains why an engine failed: by the signature that matches its error, by the error's kind, or as unknown."""
 
 import re
 from collections.abc import Mapping
@@ -64,7 +64,10 @@ def diagnose_file(path: Path, engine: Engine | None = None, *, died: bool = Fals
 
 
 def diagnose_stream(stream: BinaryIO, engine: Engine | None = None, *, died: bool = False) -> list[Cause]:
-    """`died` says that the engine is known to have failed, whatever the log shows."""
+    """Return the causes that a log shows, the root first.
+
+    `died` says that the engine is known to have failed, whatever the log shows.
+    """
     known = signatures.load_signatures()
     search = Search(known)
     for number, block in enumerate(log_text.read_blocks(stream)):
@@ -92,7 +95,7 @@ def _is_engines_error(cause: Cause) -> bool:
 
 
 def _guess_kind(hit: Hit, guesses: list[Signature], engine: Engine | None, version: str | None) -> Hit:
-    """The first guess that matches the exception, and for which the log gives every value that it needs."""
+    """Return the hit with the first `guess` signature that matches it and whose values the log all gives."""
     message = _read_message(hit)
     for guess in guesses:
         matches = (signatures.compile_pattern(pattern).search(message) for pattern in guess.match)
@@ -122,14 +125,17 @@ def _describe_cause(hit: Hit, engine: Engine | None, version: str | None) -> Cau
 
 
 def _add_draft_retry(cause: Cause, hit: Hit, known: list[Signature]) -> Cause:
-    """If the error was raised in a draft's code, going without the draft is the first thing to try."""
+    """Return the cause with a retry without the draft put first, if the error was raised in a draft's code."""
     if any(each.code == "draft-failed" and has_frames(each, hit.incident) for each in known):
         return replace(cause, retry=(WITHOUT_DRAFT, *cause.retry))
     return cause
 
 
 def _add_advice(fix: str, advice: str | None) -> str:
-    """The engine knows its own release better than a signature does, so a flag that only it names is passed on."""
+    """Return the fix with the engine's own advice added, if that names a flag or variable that the fix does not.
+
+    The engine knows its own release better than a signature does.
+    """
     is_news = any(control.rstrip("=") not in fix for control in _CONTROL.findall(advice or ""))
     longer = f"{fix} The engine says: {advice}"
     return longer if is_news and len(longer) <= LONGEST_FIX else fix

@@ -1,4 +1,4 @@
-"""What an error says beyond its kind: the fix that it names, the nearest valid word, and the packages at odds."""
+"""Extracts details from an error: the fix that it names, the nearest valid word, and the packages in conflict."""
 
 import difflib
 import functools
@@ -45,7 +45,7 @@ _OWN_OPTIONS = {"context": "--context", "speculation": "--draft off"}
 
 
 class Clues:
-    """Each is worked out only when a signature asks for it."""
+    """The details of one error that a signature's text can use. Each is worked out only when it is asked for."""
 
     def __init__(
         self, message: str, frames: list[Frame], values: Mapping[str, str], engine: Engine | None, version: str | None
@@ -61,7 +61,7 @@ class Clues:
 
     @functools.cached_property
     def advice(self) -> str | None:
-        """The sentences of the message that say what to do, with the engine's inner names spelled as flags."""
+        """Return the message's sentences that say what to do, with the engine's inner names spelled as flags."""
         sentences = (_ERROR_TYPE.sub("", each.strip()) for each in _SENTENCE_END.split(self._message))
         advice = ""
         for sentence in dict.fromkeys(sentences):
@@ -72,7 +72,7 @@ class Clues:
 
     @functools.cached_property
     def controls(self) -> str | None:
-        """The flags that the message names, and those of the features that it names."""
+        """Return the flags that the message names, and those of the features that it names."""
         named = [self._find_flag(word) for word in _NAME.findall(self._message)]
         features = [name for words, name in log_lines.FEATURES.items() if re.search(words, self._message, re.I)]
         flags = [self._add_own_option(registry.name_flag(name, self._engine)) for name in features]
@@ -81,20 +81,21 @@ class Clues:
 
     @functools.cached_property
     def choices(self) -> str | None:
-        """Those that the message lists, the likest first."""
+        """Return the valid values that the message lists, the closest to the wrong word first."""
         word = plain(self._values.get("word", ""))
         names = sorted(self._list_choices(), key=lambda name: -difflib.SequenceMatcher(None, word, plain(name)).ratio())
         return ", ".join(names[:6]) + (" and others" if len(names) > 6 else "") or None
 
     @functools.cached_property
     def nearest(self) -> str | None:
+        """Return "Did you mean ...?" with the valid value closest to the wrong word."""
         names = {plain(name): name for name in self._list_choices()}
         match = closest(plain(self._values.get("word", "")), names)
         return f"Did you mean {names[match]}?" if match else None
 
     @functools.cached_property
     def successor(self) -> str | None:
-        """What to write in place of a flag or variable that the engine does not know."""
+        """Return advice on what to write in place of a flag or variable that the engine does not know."""
         word = self._values.get("word", "")
         for rename in profiles.load_rulebook().renames:
             if rename.old == word and (not self._engine or rename.engine in list_names(self._engine)):
@@ -112,13 +113,13 @@ class Clues:
 
     @property
     def caller(self) -> str | None:
-        """The package that asked for what is not there."""
+        """Return the package that asked for what is not there."""
         packages = (frame.package for frame in reversed(self._frames))
         return next((package for package in packages if package and package != self.callee), None)
 
     @property
     def callee(self) -> str | None:
-        """The package that was asked: the one that the message names, or that the last line of code calls."""
+        """Return the package that was asked: the one that the message names, or that the last line of code calls."""
         if path := self._values.get("path"):
             return incidents.find_package(path)
         if module := self._values.get("module"):
@@ -128,7 +129,7 @@ class Clues:
 
     @property
     def origin(self) -> str | None:
-        """Where the exception was raised."""
+        """Return the file and function where the exception was raised."""
         frame = next((each for each in reversed(self._frames) if not each.function.startswith("__getattr")), None)
         return f"{frame.path.rpartition('-packages/')[2][-120:]} ({frame.function})" if frame else None
 
@@ -165,6 +166,7 @@ class Clues:
         return flag if is_followed_by_value else self._add_own_option(flag)
 
     def _add_own_option(self, flag: str) -> str:
+        """Return the flag followed by sparkserve's option for the same setting, if there is one."""
         for setting, option in _OWN_OPTIONS.items():
             if flag in registry.name_flag(setting, self._engine).split():
                 return f"{flag} (sparkserve: {option})"

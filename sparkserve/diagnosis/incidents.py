@@ -37,7 +37,7 @@ class Frame(NamedTuple):
 
     @property
     def is_entry(self) -> bool:
-        """Whether a process begins here, so that nothing was left to catch the exception."""
+        """Return True if a process begins at this frame, so that nothing was left to catch the exception."""
         is_script = self.function == "<module>" and not self.package
         return is_script or self.function in ("_run_module_as_main", "_bootstrap")
 
@@ -57,6 +57,8 @@ class Raised:
 
 @dataclass
 class Incident:
+    """One traceback, or a chain of them, from one process."""
+
     records: list[int]
     is_fatal: bool = False  # it is known to have ended its process
     is_excused: bool = False  # it was logged as something that the engine lives with
@@ -84,6 +86,8 @@ def find_incidents(block: Block) -> list[Incident]:
 
 
 class _ProcessReader:
+    """Collects the incidents of one process, a record at a time."""
+
     def __init__(self) -> None:
         self.incidents: list[Incident] = []
         self._state: Literal["outside", "frames", "message", "chained"] = "outside"
@@ -123,7 +127,7 @@ class _ProcessReader:
         self._frames.append(frame)
 
     def _read_message(self, number: int, record: LogLine, text: str) -> bool:
-        """False for a record that is no part of an incident."""
+        """Add a record to an incident's message, or start an incident with it. Return False if it belongs to none."""
         is_other_entry = record.is_dated or (record.level in HARMLESS_LEVELS and record.level != self._level)
         if self._state == "frames" and not is_other_entry:
             if self._frames and not (_ANY_EXCEPTION.match(text) or _ERROR.match(text)):
@@ -144,7 +148,10 @@ class _ProcessReader:
         return True
 
     def _is_open(self, record: LogLine, text: str) -> bool:
-        """Whether the message may go on with this record. One that was caught must not swallow a later error."""
+        """Return True if the open incident's message may go on with this record.
+
+        An exception that was caught must not swallow a later error.
+        """
         incident = self.incidents[-1]
         if not incident.chain or len(incident.chain[-1].lines) > _LONGEST_MESSAGE or record.level != self._level:
             return False

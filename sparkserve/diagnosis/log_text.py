@@ -64,7 +64,7 @@ def read_blocks(stream: BinaryIO) -> Iterator[Block]:
 
 
 def _read_as_utf8(stream: BinaryIO) -> Iterator[bytes]:
-    """Pieces that end with a line, where lines are of a sane length."""
+    """Yield the log as pieces of UTF-8 that end at a line end, where lines are of a sane length."""
     piece = stream.read(_BLOCK_BYTES)
     wide = codecs.getincrementaldecoder("utf-16")("replace") if piece[:2] in (b"\xff\xfe", b"\xfe\xff") else None
     piece = piece.removeprefix(codecs.BOM_UTF8)
@@ -74,7 +74,10 @@ def _read_as_utf8(stream: BinaryIO) -> Iterator[bytes]:
 
 
 def _drop_repeats(text: bytes) -> list[bytes]:
-    """Of the many lines that differ only in their numbers, the first and the last. This is what makes it quick."""
+    """Return the lines, keeping only the first and last of those that differ only in numbers.
+
+    This is what makes a large log quick to read.
+    """
     lines = text.splitlines()
     if len(text) < _BLOCK_BYTES:
         return lines
@@ -87,11 +90,12 @@ def _drop_repeats(text: bytes) -> list[bytes]:
 
 
 def _strip_line_end(line: str) -> str:
-    """Drops the right side of a terminal's box, or a carriage return that an editor spelled out."""
+    """Drop the right side of a terminal's box, or a carriage return that an editor spelled out."""
     return line[:-1].rstrip() if line.endswith("│") else line.removesuffix("^M")
 
 
 def _unwrap_lines(lines: list[str]) -> Block:
+    """Return the lines as a block of records, with prefixes stripped and wrapped lines joined."""
     records: list[LogLine] = []
     frames: dict[str, LogLine] = {}  # by process, the frame whose code may follow
     width = max((len(line) for line in lines), default=0)
@@ -125,6 +129,7 @@ def _is_code(text: str) -> bool:
 
 
 def _is_continued(record: LogLine, before: str, line: str, width: int) -> bool:
+    """Return True if `line` is the wrapped rest of the line before it."""
     if len(before) < _SHORTEST_WRAP or before.endswith("call last):") or _OPENING.match(line):
         return False
     # A compiler's or the shell's last words must not pass for the rest of a harmless line.
@@ -133,7 +138,10 @@ def _is_continued(record: LogLine, before: str, line: str, width: int) -> bool:
 
 
 def _join_parts(parts: list[_Part], width: int) -> str:
-    """A terminal fills each line to its width, but for a space at the end; other wrapping is between words."""
+    """Join the parts of a wrapped line.
+
+    A terminal fills each line to its width, but for a space at the end; other wrapping is between words.
+    """
     is_terminal = all(part.length >= width - 1 for part in parts[:-1])
     texts = (part.text if is_terminal and part.length == width else f"{part.text} " for part in parts[:-1])
     return "".join(texts) + parts[-1].text

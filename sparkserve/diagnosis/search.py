@@ -24,6 +24,8 @@ _PROGRESS_BAR = re.compile(r"%\||% Completed")  # an exception draws it once mor
 
 @dataclass(frozen=True)
 class Hit:
+    """One error or warning found in a log."""
+
     signature: Signature | None  # none for an exception that no signature knows
     place: Place  # of its incident, if it has one
     evidence: str
@@ -47,7 +49,10 @@ class Hit:
 
     @property
     def weight(self) -> int:
-        """Among errors of one weight the earliest is the root, since the others follow from it."""
+        """Return the hit's rank as a root cause, 0 being the likeliest.
+
+        Among errors of one weight the earliest is the root, since the others follow from it.
+        """
         if self.kind == "cause":
             # A traceback that is not known to be fatal may have been caught. A bare line is a tool's last words.
             return 1 if self.incident and self.incident.frames and not self.is_fatal else 0
@@ -57,6 +62,8 @@ class Hit:
 
 
 class Search:
+    """Collects the hits of a log, a block at a time."""
+
     def __init__(self, known: list[Signature]) -> None:
         self.known = [each for each in known if each.kind != "guess"]
         self.hits: list[Hit] = []  # since the server was last ready
@@ -95,7 +102,7 @@ class Search:
         return registry.find_engine(named) if self._mentions[named] else None
 
     def rank_hits(self, died: bool) -> list[Hit]:
-        """What is worth reporting, the root first. `died` says that the engine is known to have failed."""
+        """Return the hits worth reporting, the root first. `died` says that the engine is known to have failed."""
         hits = [hit for hit in self.hits if self.holds(hit.signature) and not self._is_of_stopping(hit)]
         hits.sort(key=lambda hit: (hit.is_outlived, hit.weight, hit.place, self._find_order(hit)))
         errors = [hit for hit in hits if not hit.was_caught and hit.kind != "warning"]
@@ -115,12 +122,14 @@ class Search:
         return [*shown, *(hit for hit in (*hits, *survived) if hit.kind == "warning"), *earlier]
 
     def holds(self, signature: Signature | None) -> bool:
+        """Return True if the log meets the signature's `needs` and `unless`."""
         if not signature:
             return True
         is_ruled_out = signature.unless and self._conditions[signature.unless]
         return not is_ruled_out and (not signature.needs or self._conditions[signature.needs])
 
     def _note_setting(self, text: str) -> None:
+        """Note what a block shows of the whole log: its last lines, the engine, its version and the conditions met."""
         self.end = (self.end + "\n" + text[-2000:])[-2000:]
         lower = text.lower()
         for name in self._mentions:
@@ -159,7 +168,7 @@ class Search:
                 yield replace(hit, incident=replace(incident, chain=telling))
 
     def _find_progress(self, block: Block, found: list[Incident]) -> dict[str, int]:
-        """By process, the last record that shows it at work. A line that names no process may be any one's."""
+        """Return, by process, the last record that shows it at work. A line that names no process may be any one's."""
         quoted = {record for incident in found for record in incident.records}
         latest = {}
         for record, text in enumerate(block.spaced.split("\n")):
@@ -169,17 +178,18 @@ class Search:
         return latest
 
     def _is_of_stopping(self, hit: Hit) -> bool:
-        """An engine that is told to stop reports its own workers' end as an error."""
+        """Return True if the hit is only an engine that was told to stop reporting its workers' end as an error."""
         return bool(self.stopping and hit.place > self.stopping) and hit.kind in ("wrapper", UNKNOWN)
 
     def _find_order(self, hit: Hit) -> tuple[int, int]:
-        """Within one incident: causes as their files list them, then the exception itself, then its symptoms."""
+        """Return a hit's sort key within one incident: causes in file order, the exception, then its symptoms."""
         if not hit.signature:
             return 1, 0
         return 0 if hit.kind == "cause" else 2, self.known.index(hit.signature)
 
 
 def has_frames(signature: Signature, incident: Incident | None) -> bool:
+    """Return True if the incident's traceback has the frame that the signature asks for, or it asks for none."""
     if not signature.frames:
         return True
     lines = (f"{frame.path} in {frame.function}" for frame in (incident.frames if incident else ()))
@@ -187,6 +197,7 @@ def has_frames(signature: Signature, incident: Incident | None) -> bool:
 
 
 def describe_match(signature: Signature, text: str, match: re.Match[str]) -> Hit:
+    """Return the hit for a match of a signature's pattern, with its evidence and captured values."""
     start, end = text.rfind("\n", 0, match.start()) + 1, text.find("\n", match.end())
     nearby = text[max(start, match.start() - _NEARBY) : match.end() + _NEARBY]
     details = (compile_pattern(each).search(nearby) for each in signature.details)
@@ -196,7 +207,7 @@ def describe_match(signature: Signature, text: str, match: re.Match[str]) -> Hit
 
 
 def _quote_chain(chain: list[Raised]) -> str:
-    """The first exception is the root, and the last often explains it better."""
+    """Quote the first exception of a chain, which is the root, and the last, which often explains it better."""
     return "\n  ".join(dict.fromkeys(raised.lines[0][:_NEARBY] for raised in (chain[0], chain[-1])))
 
 
@@ -207,17 +218,21 @@ def _find_matches(signature: Signature, block: Block) -> Iterator[tuple[str, re.
 
 
 def _find_last(text: str, marks: Iterable[str]) -> int:
-    """The record that holds the last of them, or -1."""
+    """Return the number of the record that holds the last of the marks, or -1."""
     position = max(map(text.rfind, marks), default=-1)
     return text.count("\n", 0, position) if position >= 0 else -1
 
 
 def _outlive(hit: Hit, number: int, progress: int) -> Hit:
+    """Return the hit, marked as outlived if its process made progress after it."""
     return replace(hit, is_outlived=True) if progress >= 0 and hit.place < (number, progress) else hit
 
 
 def _drop_repeats(hits: list[Hit]) -> list[Hit]:
-    """Of like hits the first, or the one that gives the most values. This bounds the memory that a log takes."""
+    """Keep one of each set of like hits: the one with the most values, else the first.
+
+    This bounds the memory that a log takes.
+    """
     kept: dict[object, Hit] = {}
     for hit in sorted(hits, key=lambda hit: (-len(hit.values), hit.place)):
         kept.setdefault((hit.signature, hit.weight, hit.is_fatal, hit.is_excused, hit.is_outlived), hit)

@@ -1,4 +1,4 @@
-"""The known failures of profiles/failures. docs/extending.md explains each key."""
+"""Loads the known failures of profiles/failures. docs/extending.md explains each key."""
 
 import functools
 import re
@@ -50,7 +50,7 @@ class Signature:
 
 
 def load_signatures() -> list[Signature]:
-    """The user's first. Of two that match one line, the earlier is the one that is reported."""
+    """Return all signatures, the user's first. Of two that match one line, the earlier is reported."""
     found, shipped = [], folders.locate_shipped("profiles")
     for path, document in sorted(profiles.load("failures"), key=lambda file: file[0].is_relative_to(shipped)):
         for signature in msgspec.convert(document.get("failure", []), list[Signature]):
@@ -61,7 +61,7 @@ def load_signatures() -> list[Signature]:
 
 
 def validate(signature: Signature, path: Path) -> None:
-    """What the schema cannot check."""
+    """Raise InputError if a signature's retries or patterns are invalid, which the schema cannot check."""
     as_rules = [
         {"source": signature.source, "why": signature.why, "when": retry.when, "set": retry.set}
         for retry in signature.retry
@@ -77,11 +77,14 @@ def validate(signature: Signature, path: Path) -> None:
 
 @functools.cache
 def compile_pattern(text: str) -> re.Pattern[str]:
-    """A space stands for any few, or none: wrapping adds and drops them."""
+    """Compile a signature's pattern so that a space matches a few or none, since wrapping adds and drops them."""
     return re.compile(_SPACES.sub(lambda found: found[1] or "(?: {0,12})", text))
 
 
 def fill_template(template: str, look_up: Callable[[str], str | None], engine: Engine | None) -> str:
-    """`{name|otherwise}` is a value from the log, and `{@setting}` the engine's flag for a setting."""
+    """Fill in a signature's text.
+
+    `{name|otherwise}` is a value from the log, and `{@setting}` the engine's flag for a setting.
+    """
     flagged = placeholders.fill_flags(template, lambda setting: registry.name_flag(setting, engine))
     return placeholders.fill_values(flagged, look_up)

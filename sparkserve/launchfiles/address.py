@@ -1,4 +1,4 @@
-"""Where an imported entry listens. It is never open to more machines than the server of the file was."""
+"""Chooses an imported entry's host and port. It is never open to more machines than the file's server was."""
 
 import re
 from collections.abc import Iterator
@@ -69,6 +69,7 @@ def list_reasons_to_close(host: str, launch: ParsedLaunch, source: Source) -> It
 
 
 def describe_closing(host: str, reason: str) -> str:
+    """Return the text that says why the file's `host` was not imported."""
     where = f"--host {host}" if host else "listening on every interface"
     return f"{where}, since {reason} (set host to serve other machines)"
 

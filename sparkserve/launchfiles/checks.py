@@ -1,4 +1,4 @@
-"""From a typed command or a launch file to the review of each server that it starts."""
+"""The `check` command: reviews each server that a typed command or a launch file starts."""
 
 import contextlib
 import os
@@ -36,6 +36,8 @@ _MOST_FAILURES = 8
 
 @dataclass(frozen=True)
 class Checked:
+    """One server's review: the plan of its command as typed, and the corrected plan and command."""
+
     typed: Plan
     corrected: Plan
     command: Command  # the corrected one
@@ -44,22 +46,27 @@ class Checked:
 
 
 def check_command(words: Sequence[str], options: Options) -> Checked:
+    """Review a command or a launch file, and return the review of its worst server."""
     return choose_worst(check_servers(words, options))
 
 
 def report_check(checked: Checked) -> reports.CheckReport:
+    """Return the JSON report of a review."""
     return reports.CheckReport(
         **reports.list_fields(checked.typed, checked.command), corrected_verdict=checked.corrected.verdict
     )
 
 
 def choose_worst(servers: Sequence[Checked]) -> Checked:
-    """The last of those with the worst verdict."""
+    """Return the server with the worst verdict, the last one if several share it."""
     return max(reversed(servers), key=lambda server: VERDICTS.index(server.typed.verdict))
 
 
 def check_servers(words: Sequence[str], options: Options) -> list[Checked]:
-    """A server that cannot be judged is a warning on the others, or the error if there are none."""
+    """Review each server that a command or a launch file starts.
+
+    A server that cannot be judged becomes a warning on the others, or the error if there are none.
+    """
     file = _read_input(words)
     others = [source for source in file.sources if not source.invocation]
     if len(others) == len(file.sources):
@@ -91,6 +98,7 @@ def _extend_error(error: SparkserveError, lines: Iterable[str]) -> SparkserveErr
 
 
 def _read_input(words: Sequence[str]) -> reading.LaunchFile:
+    """Read the arguments of `check` as a command's words, a file's path, or a command in one string."""
     call = Call((), {}, {**os.environ, "HOME": str(Path.home()), "PWD": str(Path.cwd())}, str(Path.cwd()))
     if len(words) != 1:
         return reading.read_words(words, call)
@@ -100,6 +108,7 @@ def _read_input(words: Sequence[str]) -> reading.LaunchFile:
 
 
 def _describe_others(count: int, others: Sequence[Source]) -> Iterator[Finding]:
+    """Yield findings that the file has several engine commands, or services that were not judged."""
     if count > 1:
         message = f"There are {count} engine commands, and each is judged as if it ran alone."
         yield Finding("note", "several-commands", message, "Pick one with --name.")
@@ -113,7 +122,7 @@ def _describe_others(count: int, others: Sequence[Source]) -> Iterator[Finding]:
 
 
 def _add_findings(server: Checked, findings: Sequence[Finding], file: reading.LaunchFile) -> Checked:
-    """And hides what the file as a whole shows to be secret."""
+    """Return the review with these findings added, and with every secret of the whole file hidden."""
     command, known = server.command, file.reading.secrets
     hidden = {name: value for name, value in command.env.items() if secrets.holds_secret(value, known)}
     values = (word.partition("=")[2] if word.startswith("-") else word for word in command.argv[2:])
@@ -128,6 +137,7 @@ def _add_findings(server: Checked, findings: Sequence[Finding], file: reading.La
 
 
 def _check_launch(found: Invocation, options: Options, shared: Reading) -> Checked:
+    """Review one engine command against the machine and the engine's release."""
     if not found.engine:
         return _check_own_command(found, options)
     machine = machines.describe_machine(options)
@@ -167,7 +177,7 @@ def _needs_ray_cluster(engine: Engine, given: Given, machine: Machine) -> bool:
 
 
 def _check_own_command(found: Invocation, options: Options) -> Checked:
-    """`up` plans afresh at each start, so its plan is the judgement."""
+    """Review a `sparkserve up` command by planning it, as `up` does at each start."""
     model, values, _ = own_commands.read_options(found)
     where = {name: value for name in DECLARATIONS if (value := getattr(options, name))}
     (planned,) = lineup.plan_models([model], values | where, IDLE)
@@ -209,7 +219,10 @@ def _choose_release(engine: Engine, found: Invocation, options: Options, machine
 
 
 def _locate_model(launch: ParsedLaunch, text: str, revision: object) -> str:
-    """A snapshot in another machine's cache stands for its repo."""
+    """Return the folder or `repo@revision` that a command names as a model.
+
+    A snapshot in another machine's cache stands for its repo.
+    """
     model = launch.locate_path(text)
     if not os.path.isdir(model) and (snapshot := name_snapshot(model)):
         return snapshot
@@ -218,6 +231,7 @@ def _locate_model(launch: ParsedLaunch, text: str, revision: object) -> str:
 
 
 def _check_habits(launch: ParsedLaunch, given: Given, model: str, commit: str | None) -> Iterator[Finding]:
+    """Yield findings for a model that is not pinned, and for a server that listens on every interface."""
     traits, call = launch.engine.traits, launch.call
     if commit and not reference.is_commit(given.value(traits.flags.revision)) and not name_snapshot(model):
         message = f"{model} is not pinned, so its publisher can change what this command loads."
@@ -229,6 +243,7 @@ def _check_habits(launch: ParsedLaunch, given: Given, model: str, commit: str | 
 
 
 def _check_files(launch: ParsedLaunch) -> Iterator[Finding]:
+    """Yield a warning for each file that a flag names and that is not on this machine."""
     flags, call = launch.engine.traits.flags, launch.call
     for argument in launch.typed:
         takes_file = re.search(flags.takes_file, argument.flag) and argument.flag != flags.config_file

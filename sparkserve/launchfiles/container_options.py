@@ -1,4 +1,4 @@
-"""What an entry keeps of a container's options and mounts, and what it loses."""
+"""Works out which of a container's options and mounts an imported entry keeps, and which it loses."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from sparkserve.launchfiles.shell.invocation import Call, is_volume_name
 _RUNTIME_VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 _CDI_GPU = "nvidia.com/gpu="
 _INDICES = re.compile(r"[0-9]{1,3}(,[0-9]{1,3})*")
-# They are read, or sparkserve's own container does what they do.
+# Options that are no loss: they are imported, or sparkserve's own container does the same.
 _USUAL_OPTIONS = re.compile(
     r"-[dit]+|--(rm|name|gpus|runtime|ipc|shm-size|init|env|env-file|volume|mount|publish|entrypoint|detach|interactive"
     r"|tty|stop-timeout|replace|workdir)"
@@ -20,7 +20,7 @@ _USUAL_OPTIONS = re.compile(
 
 
 def carry_gpus(call: Call) -> tuple[dict[str, str], list[str]]:
-    """Return the container's variables with its choice of GPUs as CUDA's own, and a choice that cannot be kept so."""
+    """Return the container's variables with its GPUs as CUDA_VISIBLE_DEVICES, and any choice of GPUs that is lost."""
     if not call.container:
         return dict(call.env), []
     options, env = call.container.options, dict(call.env)

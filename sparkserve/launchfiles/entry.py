@@ -1,4 +1,4 @@
-"""From an engine's command to the values of an entry."""
+"""Converts an engine's command to the values of an entry in sparkserve.toml."""
 
 import functools
 import re
@@ -34,6 +34,7 @@ class ImportedEntry:
 
 
 def build_entry(source: Source, reading: Reading) -> ImportedEntry:
+    """Return the sparkserve.toml entry for one launch, with a list of what could not be imported."""
     found = source.invocation
     if not found:
         raise InputError(" ".join(["No vLLM or SGLang command was found in it.", *source.lost]), "")
@@ -89,6 +90,7 @@ def _load_table(engine: str, version: str) -> Table:
 
 
 def _adopt_own_command(source: Source, found: Invocation, reading: Reading) -> ImportedEntry:
+    """Return the entry for a `sparkserve up` command."""
     model, values, unknown = own_commands.read_options(found)
     name, engine = values.pop("name", None), registry.find_engine(values.get("engine", "vllm"))
     call = replace(found.call, words=(model, *values["args"]), env={**found.call.env, **values["env"]})
@@ -121,6 +123,7 @@ def _find_model(launch: ParsedLaunch, given: Given) -> str:
 
 
 def _carry_program(entry: ImportedEntry, launch: ParsedLaunch, program: str) -> None:
+    """Set the entry's `image`, `engine_version` or `engine_path` from what the launch runs."""
     if launch.image:
         entry.values["image"] = images.check_name(launch.image)
     elif launch.call.container:
@@ -131,6 +134,7 @@ def _carry_program(entry: ImportedEntry, launch: ParsedLaunch, program: str) -> 
 
 
 def _carry_words(entry: ImportedEntry, launch: ParsedLaunch, arguments: list[Argument]) -> Iterator[str]:
+    """Yield the words of the entry's `args`. Secrets and unknown values go to `entry.lost` instead."""
     for argument in arguments:
         concealed = launch.engine.conceal([], [argument], {})
         is_key = concealed.secret_env or concealed.secret_words or secrets.is_secret_flag(argument)
@@ -147,13 +151,14 @@ def _carry_words(entry: ImportedEntry, launch: ParsedLaunch, arguments: list[Arg
 
 
 def _locate_paths_in_json(value: str, launch: ParsedLaunch) -> str:
-    """Such as a draft's."""
+    """Return a JSON value with each container path in it, such as a draft's, replaced by the host's."""
     if not value.startswith("{"):
         return value
     return re.sub(r'(?<=")/[^"\\]+(?=")', lambda path: launch.call.on_host(path[0]), value)
 
 
 def _carry_variables(entry: ImportedEntry, launch: ParsedLaunch) -> Iterator[tuple[str, str]]:
+    """Yield the variables of the entry's `env`. Secrets and unknown values go to `entry.lost` instead."""
     env, lost = container_options.carry_gpus(launch.call)
     entry.lost += lost
     for name, value in middleware.remove_from_variables(env).items():

@@ -1,4 +1,4 @@
-"""Writes the launches of a file to sparkserve.toml."""
+"""The `import` command: writes the launches of a file to sparkserve.toml."""
 
 import os
 import re
@@ -27,8 +27,11 @@ class Imported:
 
 
 def import_file(path: Path, name: str | None) -> Imported:
-    """`name` picks one of several launches, or else names the only one."""
-    # Not the shell's other variables, or a secret among them would be written down.
+    """Add a file's launches to sparkserve.toml as entries.
+
+    `name` picks one of several launches, or else names the only one.
+    """
+    # The shell's other variables are left out, or a secret among them would be written down.
     inherited = {"HOME": str(Path.home()), "USER": os.environ.get("USER") or Path.home().name}
     folder = path.absolute().parent
     file = reading.read_file(path, inherited | {"PWD": str(folder)}, folder)

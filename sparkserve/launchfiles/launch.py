@@ -1,4 +1,4 @@
-"""One launch of a file with its arguments tidied and its paths located, as `check` and `import` both need it."""
+"""Tidies one launch's arguments and locates its paths, for both `check` and `import`."""
 
 import os
 import re
@@ -33,7 +33,7 @@ class ParsedLaunch:
         return image if image and unknowns.is_known(image) else None
 
     def find_model(self) -> str:
-        """As the command names it."""
+        """Return the model as the command names it, or raise InputError if it is missing or not known."""
         model = arguments.find_model(self.typed, self.engine) or arguments.find_model(self.filed, self.engine)
         if model and (unknowns.is_known(model) or name_snapshot(model)):
             return model
@@ -52,7 +52,7 @@ class ParsedLaunch:
         raise InputError(" ".join([message, *causes]), fix, code="unresolved")
 
     def locate_path(self, text: str) -> str:
-        """The host's full path, for text that is one. Anything else, such as a repo id, comes back as it is."""
+        """Return the host's full path for text that is a path. Anything else, such as a repo id, is unchanged."""
         on_host = self.call.on_host(text)
         if on_host[:1] in ("/", "") or not unknowns.is_known(on_host):
             return on_host
@@ -84,6 +84,6 @@ def parse_launch(engine: Engine, call: Call, table: Table, reading: Reading) -> 
 
 
 def name_snapshot(folder: str) -> str | None:
-    """The repo and commit that a folder in a Hub cache stands for."""
+    """Return `repo@commit` for a snapshot folder in a Hub cache, or None for any other folder."""
     match = _SNAPSHOT.fullmatch(folder)
     return match and f"{name_repo(match[1])}@{match[2]}"

@@ -48,7 +48,7 @@ class LaunchFile:
     reading: Reading
 
     def pick_source(self, name: str) -> Source:
-        """By the name that the file gives it, its served name, or its model."""
+        """Return the launch called `name`: by the file's name for it, else its served name, else its model."""
         launches = [(source, list_names(source)) for source in self.sources if source.invocation]
         for rank in range(3):
             if source := next((source for source, names in launches if name in names[rank : rank + 1]), None):
@@ -64,6 +64,7 @@ class LaunchFile:
 
     @contextlib.contextmanager
     def redact_errors(self) -> Iterator[None]:
+        """Hide the file's secrets in any error that the block raises."""
         try:
             yield
         except SparkserveError as error:
@@ -73,7 +74,10 @@ class LaunchFile:
 
 
 def read_file(path: Path, inherited: Mapping[str, str], folder: Path) -> LaunchFile:
-    """`inherited` and `folder` are the variables and the working folder that the file is taken to start with."""
+    """Read a launch file and find its servers.
+
+    `inherited` and `folder` are the variables and the working folder that it is taken to start with.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
@@ -88,6 +92,7 @@ def read_file(path: Path, inherited: Mapping[str, str], folder: Path) -> LaunchF
 
 
 def read_text(text: str, path: Path, call: Call, *, has_returns: bool = False) -> LaunchFile:
+    """Find the servers that the text of a launch file starts. `has_returns` says that its lines ended in CRLF."""
     reading = Reading(path.parent, wrappers.find_launches)
     with LaunchFile([], reading).redact_errors():
         try:
@@ -98,12 +103,13 @@ def read_text(text: str, path: Path, call: Call, *, has_returns: bool = False) -
 
 
 def read_words(words: Sequence[str], call: Call) -> LaunchFile:
-    """For a command that a shell has already split."""
+    """Find the servers that a command starts, given the words that a shell has already split."""
     reading = Reading(Path(call.folder), wrappers.find_launches)
     return _gather_secrets(start_call(None, replace(call, words=tuple(words)), reading), reading)
 
 
 def list_names(source: Source) -> list[str]:
+    """List the names that a launch goes by: the file's name for it, its served name and its model."""
     found, names = source.invocation, [source.name]
     if found and found.engine:
         given = _read_roughly(found.engine, found.call)
@@ -113,12 +119,12 @@ def list_names(source: Source) -> list[str]:
 
 
 def _read_roughly(engine: Engine, call: Call) -> Given:
-    """Before the release is known."""
+    """Parse an engine's arguments by its newest flag table, since the release is not known yet."""
     return engine.read(call.words, {}, releases.load_newest_table(engine))
 
 
 def _gather_secrets(sources: list[Source], reading: Reading) -> LaunchFile:
-    """What reaches a key flag in one launch is a secret in all."""
+    """Return the file with the secrets of all its launches, since a key in one is a secret in all."""
     launches = [source.invocation for source in sources if source.invocation]
     # A variable such as MODEL_KEY may only choose the model.
     models = " ".join(list_names(source)[-1] for source in sources if source.invocation)
@@ -131,6 +137,7 @@ def _gather_secrets(sources: list[Source], reading: Reading) -> LaunchFile:
 
 
 def _read_any(text: str, path: Path, call: Call, reading: Reading, has_returns: bool) -> list[Source]:
+    """Return the launches of a text, trying it as a document, as a page with code blocks, then as a script."""
     if not text.startswith("#!"):
         is_page = bool(_FENCE.search(text))
         if (sources := _read_document(text, path, call, reading)) is not None:
@@ -154,7 +161,7 @@ def _has_launch(sources: Sequence[Source]) -> bool:
 
 
 def _read_document(text: str, path: Path, call: Call, reading: Reading) -> list[Source] | None:
-    """None if it is not a unit, a Dockerfile or YAML of a kind that we know."""
+    """Return the launches of a unit, a Dockerfile or YAML of a kind that we know, or None for any other text."""
     if indent := re.search("(?m)^ *+\u00a0", text):
         place = Place(call.place.file, text.count("\n", 0, indent.start()) + 1)
         remark = Remark(place, "damage", "is indented with non-breaking spaces", "Type plain spaces.")
@@ -187,7 +194,10 @@ def _read_document(text: str, path: Path, call: Call, reading: Reading) -> list[
 
 
 def _read_fenced(text: str, path: Path, call: Call, reading: Reading) -> list[Source]:
-    """The shell blocks of a page are one script, since one often sets what the next uses. Line numbers are kept."""
+    """Return the launches in the code blocks of a Markdown page.
+
+    The shell blocks are read as one script, since one often sets what the next uses. Line numbers are kept.
+    """
     sources, script = [], ""
     for block in _FENCE.finditer(text):
         reading.spend(10 + block.start() // 1000 + len(block[2]) // 100)
@@ -200,7 +210,10 @@ def _read_fenced(text: str, path: Path, call: Call, reading: Reading) -> list[So
 
 
 def _read_triple_quoted(text: str, path: Path, call: Call, reading: Reading) -> list[Source]:
-    """People type three quotes for a fence. In a script, the first three would follow a command on their line."""
+    """Return the launches in code blocks that are fenced with three quotes, as some people type them.
+
+    In a script, the first three quotes would follow a command on their line.
+    """
     first = _QUOTE_FENCE.search(text)
     if not first or first[1] in text[: first.start()]:
         return []
@@ -208,7 +221,7 @@ def _read_triple_quoted(text: str, path: Path, call: Call, reading: Reading) -> 
 
 
 def _read_written(call: Call, reading: Reading) -> list[Source]:
-    """An installer launches nothing itself, but writes the unit, Compose file or script that does."""
+    """Return the launches in the units, Compose files and scripts that an installer script writes."""
     sources: list[Source] = []
     for name, text in list(reading.written.items()):
         path, inner = Path(name), replace(call, place=Place(Path(name).name))

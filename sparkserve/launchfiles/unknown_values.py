@@ -73,6 +73,7 @@ def _show(argument: Argument) -> tuple[str, ...]:
 
 
 def _describe(argument: Argument, launch: ParsedLaunch, matters: bool, assumed: Argument | None) -> Finding:
+    """Return the finding for one argument whose value is not known."""
     outcome = "So the verdict is not certain." if matters else "The verdict does not rest on it."
     outcome = f"It was judged as {shlex.join(assumed.words)}, which sparkserve would choose." if assumed else outcome
     message = f"{' '.join(_show(argument))}, in the command on {launch.call.place}, is not known without running it."

@@ -1,4 +1,4 @@
-"""Compose files, by the rules of the Compose specification."""
+"""Reads Compose files, by the rules of the Compose specification."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _WORD_PART = re.compile(
     r"""|"(?P<double>(?:\\.|[^"\\])*+)"|(?P<bare>\\.|[^'"\\])""",
     re.DOTALL,
 )
-# They are read, or sparkserve's own container does what they do.
+# Keys that are no loss: they are imported, or sparkserve's own container does the same.
 _USUAL_KEYS = frozenset(
     "image build command entrypoint environment env_file volumes ports working_dir extends container_name ipc init "  # noqa: SIM905
     "runtime gpus deploy shm_size stop_grace_period tty stdin_open network_mode".split()
@@ -32,10 +32,12 @@ _JOINED_KEYS = ("volumes", "ports", "env_file")  # a service that extends anothe
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
+    """Return True if the document is a Compose file, or services copied out of one."""
     return bool(_list_services(document)) or isinstance(document.get("include"), list)
 
 
 def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -> Iterator[Source]:
+    """Yield the launches of every service in a Compose file."""
     if stem in ("compose", "docker-compose"):
         for override in reading.home.glob(f"{stem}.override.y*ml"):
             guess = f"and the rest are read without {override.name}, which docker compose merges into them"
@@ -46,7 +48,7 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
 def _read_project(
     document: Mapping[str, Any], env_files: Sequence[str], call: Call, reading: Reading, depth: int = 0
 ) -> Iterator[Source]:
-    """The call's folder is the project's."""
+    """Yield the launches of a project's services and of the files that it includes. `call.folder` is the project's."""
     require_shallow(depth)
     saved: dict[str, str] = {}
     for file in env_files:
@@ -68,6 +70,7 @@ def _read_project(
 
 
 def _read_included(item: object, call: Call, reading: Reading, depth: int) -> Iterator[Source]:
+    """Yield the launches of one item of `include`."""
     settings, values = get_mapping(item) or {"path": item}, Interpolation(call.inherited, call, reading)
 
     def locate(key: str) -> list[str]:
@@ -92,7 +95,10 @@ def _load_file(path: str, reading: Reading) -> dict[str, Any] | None:
 
 
 def split_command(text: str) -> tuple[list[str], bool]:
-    """No shell reads it: # is a letter, and the first operator ends it. Also says whether one did."""
+    """Split a command as Compose does, and return its words and whether an operator cut it short.
+
+    No shell reads it: # is a letter, and the first operator ends it.
+    """
     words: list[str] = []
     position, is_open = 0, False
     while position < len(text):
@@ -112,7 +118,7 @@ def _unescape(match: re.Match[str]) -> str:
 
 
 def _list_services(document: Mapping[str, Any]) -> dict[str, Any]:
-    """A service may have been copied out of its file."""
+    """Return the services by name, also where they were copied out of their file."""
     if "services" in document:
         return get_mapping(document, "services")
     if "command" in document:
@@ -123,6 +129,7 @@ def _list_services(document: Mapping[str, Any]) -> dict[str, Any]:
 def _extend_service(
     document: Mapping[str, Any], name: str, folder: str, reading: Reading, depth: int = 0
 ) -> dict[str, Any]:
+    """Return a service merged with the one that it `extends`."""
     require_shallow(depth)
     reading.spend()
     service = get_mapping(_list_services(document), name)
@@ -227,6 +234,7 @@ def _list_options(service: Mapping[str, Any], values: Interpolation) -> Iterator
 
 
 def _list_losses(service: Mapping[str, Any]) -> list[str]:
+    """List the service's keys that cannot be imported."""
     deploy = get_mapping(service, "deploy")
     return [
         *name_keys(service, _USUAL_KEYS),
@@ -237,13 +245,14 @@ def _list_losses(service: Mapping[str, Any]) -> list[str]:
 
 
 def _spell_port(port: object) -> object:
+    """Return an item of `ports` in the short form, HOST_IP:PUBLISHED:TARGET."""
     if not isinstance(port, dict):
         return port
     return ":".join(format_value(port[key]) for key in ("host_ip", "published", "target") if key in port)
 
 
 def _read_mount(volume: object, volumes: Mapping[str, Any], values: Interpolation) -> tuple[str, str]:
-    """The path inside, and the host's."""
+    """Return a volume's path inside the container, and its path on the host."""
     if isinstance(volume, dict):
         source, target = (values.expand(volume.get(key)) for key in ("source", "target"))
     else:

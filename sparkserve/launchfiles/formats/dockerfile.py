@@ -1,4 +1,4 @@
-"""Dockerfiles: the command, variables and files that the last stage leaves to its container."""
+"""Reads Dockerfiles: the command, variables and files that the last stage leaves to its container."""
 
 import json
 import os
@@ -38,7 +38,7 @@ class _Instruction:
 
 @dataclass
 class Image:
-    """What a stage has set so far."""
+    """The settings that a build stage has made so far."""
 
     base: str
     call: Call  # at the line of its command, with the remarks so far
@@ -52,17 +52,21 @@ class Image:
 
     @property
     def container(self) -> ContainerRun:
-        """The base image stands for the built one only where it brings the engine."""
+        """Return the container that runs this image. The base image names it only if the base brings the engine."""
         has_engine = containers.guess_engine(self.base, ()) and not self.version
         return ContainerRun(self.base if has_engine else None, version=self.version)
 
     @property
     def own_entrypoint(self) -> list[str] | None:
-        """None only for a base image that may start an engine. Any other is taken to run its arguments."""
+        """Return the image's entrypoint, or None if it inherits that of a base image that may start an engine.
+
+        Any other base is taken to run its arguments.
+        """
         return self.entrypoint if self.entrypoint is not None or self.container.image else self._find_base_entrypoint()
 
     @property
     def lost(self) -> tuple[str, ...]:
+        """List the instructions that cannot be imported, as one loss."""
         keywords = ", ".join(dict.fromkeys(self.others))
         return (f"the Dockerfile's {keywords} (build it, and set image)",) if keywords else ()
 
@@ -71,10 +75,12 @@ class Image:
 
 
 def recognises(text: str) -> bool:
+    """Return True if the text starts like a Dockerfile."""
     return bool(_START.match(text))
 
 
 def read(text: str, call: Call, reading: Reading) -> list[Source]:
+    """Return the launches that a Dockerfile's CMD and ENTRYPOINT start."""
     image = read_image(text, replace(call, folder=str(reading.home)), reading)
     if not image.entrypoint and not image.command:
         reason = "The Dockerfile has no CMD or ENTRYPOINT, so give the command or the Compose file that runs it."
@@ -178,6 +184,7 @@ def _expand_words(text: str, values: Interpolation) -> list[str]:
 
 
 def _parse_list(text: str) -> list[str] | None:
+    """Return the words of an instruction in exec form (a JSON list), or None for the shell form."""
     try:
         words = json.loads(text)
     except ValueError:
@@ -198,7 +205,7 @@ def _read_command(step: _Instruction, image: Image) -> list[str]:
 
 
 def _note_files(step: _Instruction, image: Image, values: Interpolation, reading: Reading) -> None:
-    """Give the reading the files that a step makes, since one may be the start script or the engine's config."""
+    """Record the files that a RUN, COPY or ADD makes, since one may be the start script or the engine's config."""
     if step.keyword == "RUN":
         script = f"{step.text}\n{step.heredoc}"
         script = step.heredoc.rpartition("\n")[0] if step.text.startswith("<<") else script

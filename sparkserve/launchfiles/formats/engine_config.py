@@ -1,4 +1,4 @@
-"""An engine's own YAML file, whose keys are its flags."""
+"""Reads an engine's own YAML file, whose keys are its flags."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,7 @@ _REQUEST_KEYS = {"messages", "prompt", "input"}  # a request to a server also na
 
 
 def find_engine(document: Mapping[str, Any]) -> Engine | None:
-    """The one that knows the most of its keys, if that is half or more."""
+    """Return the engine that knows the most of the document's keys as flags, if it knows at least half."""
     if _REQUEST_KEYS & document.keys():
         return None
     flags = {f"--{key.replace('_', '-')}" for key in document}
@@ -24,6 +24,7 @@ def find_engine(document: Mapping[str, Any]) -> Engine | None:
 
 
 def read(document: Mapping[str, Any], engine: Engine, call: Call) -> Source:
+    """Return the launch that an engine's config file amounts to."""
     words = config_file.list_words(document)
     if words[:1] == ["--model"] and engine.launcher(None)[-1] == "serve":
         words = words[1:]

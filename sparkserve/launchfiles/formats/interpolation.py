@@ -1,4 +1,4 @@
-"""Variables as Compose files and Dockerfiles expand them."""
+"""Expands variables as Compose files and Dockerfiles do."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(:?[-?+]|(?=\}
 
 
 class Interpolation:
-    """Expands ${NAME:-default} and its kin. Its call gathers the remarks."""
+    """Expands ${NAME:-default} and the like. Each variable that is unset is noted on `self.call`."""
 
     def __init__(self, values: Mapping[str, str], call: Call, reading: Reading) -> None:
         self.values, self.call, self.reading, self.place = values, call, reading, call.place
@@ -52,6 +52,7 @@ class Interpolation:
 
 
 def _find_closing(text: str, position: int) -> int:
+    """Return the position after the } that closes the ${ before `position`."""
     depth = 1
     for brace in re.compile(r"[{}]").finditer(text, position):
         depth += 1 if brace[0] == "{" else -1

@@ -1,4 +1,4 @@
-"""Kubernetes manifests: the containers of any kind of object, with the ConfigMaps in the same file."""
+"""Reads Kubernetes manifests: the containers of any kind of object, with the ConfigMaps in the same file."""
 
 import functools
 import re
@@ -21,10 +21,12 @@ _OBJECT_KEYS = _POD_KEYS | {"template", "selector"}
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
+    """Return True if the document is a Kubernetes object, or a pod or container copied out of one."""
     return {"apiVersion", "kind"} <= document.keys() or bool({"containers", "args"} & document.keys())
 
 
 def read(documents: Sequence[Mapping[str, Any]], call: Call, reading: Reading) -> Iterator[Source]:
+    """Yield the launches of every container in the manifests."""
     objects = [get_mapping(each) for document in documents for each in list_items(document.get("items", document))]
     objects = [{"containers": [each]} if "args" in each else each for each in objects]  # one that was copied out
     config_maps = (each for each in objects if each.get("kind") == "ConfigMap")
@@ -84,6 +86,7 @@ def _read_container(
 
 
 def _read_value(setting: Mapping[str, Any], env: Mapping[str, str], maps: _Maps) -> str:
+    """Return the value of an item of `env`, given directly or by a ConfigMap."""
     if "valueFrom" not in setting:
         return _expand_variables(format_value(setting.get("value")), env)
     reference = get_mapping(setting, "valueFrom", "configMapKeyRef")
@@ -105,7 +108,10 @@ def _expand_variables(text: str, env: Mapping[str, str], is_whole: bool = True) 
 def _list_mounts(
     spec: Mapping[str, Any], pod: Mapping[str, Any], maps: _Maps, reading: Reading
 ) -> Iterator[tuple[str, str]]:
-    """The files of a ConfigMap are given to the reading, since they may be the script or the engine's config."""
+    """Yield each mount's path inside the container, with its host path or volume name.
+
+    The files of a ConfigMap are recorded as written, since they may be the script or the engine's config.
+    """
     volumes = {_get_name(each): get_mapping(each) for each in list_items(pod.get("volumes"))}
     for mount in map(get_mapping, list_items(spec.get("volumeMounts"))):
         volume, inside = volumes.get(_get_name(mount), {}), format_value(mount.get("mountPath"))

@@ -1,4 +1,4 @@
-"""llama-swap configs, whole or one entry of them. No shell reads a `cmd`, but it is split as one would."""
+"""Reads llama-swap configs, whole or one entry of them. No shell reads a `cmd`, but it is split as one would."""
 
 import re
 import shlex
@@ -19,10 +19,12 @@ _MACRO = re.compile(r"\$\{([\w.-]+)\}")
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
+    """Return True if the document is a llama-swap config, or entries copied out of one."""
     return any("cmd" in get_mapping(entry) for entry in _list_entries(document).values())
 
 
 def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[Source]:
+    """Yield the launch of each model in a llama-swap config."""
     routed = set(re.findall(r'"([^"]*)"', format_value([document.get(key) for key in ("groups", "matrix", "routing")])))
     shared = {f"env.{name}": value for name, value in call.inherited.items()} | get_mapping(document, "macros")
     lost_by_all = name_keys(document, _CARRIED_AT_TOP) if "models" in document else []
@@ -63,7 +65,7 @@ def _list_entries(document: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _read_ttl(entry: Mapping[str, Any], document: Mapping[str, Any]) -> int | None:
-    """An entry with none, or with -1, takes the file's. There, 0 is the same as none."""
+    """Return an entry's ttl in seconds. An entry with none, or with -1, takes globalTTL, where 0 means none."""
     is_own = entry.get("ttl") not in (None, "-1")
     ttl = format_value(entry["ttl"] if is_own else document.get("globalTTL"))
     if ttl == "0" and not is_own:
@@ -72,7 +74,7 @@ def _read_ttl(entry: Mapping[str, Any], document: Mapping[str, Any]) -> int | No
 
 
 def _join_lines(command: str) -> str:
-    """Whole-line comments go, and so does a backslash at the end of a line."""
+    """Return the command without whole-line comments, and without backslashes at the ends of lines."""
     lines = (line.rstrip().removesuffix("\\") for line in command.split("\n") if not line.lstrip().startswith("#"))
     return "\n".join(lines)
 

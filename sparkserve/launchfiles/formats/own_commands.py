@@ -1,4 +1,4 @@
-"""A `sparkserve up` command, as `emit --guard` writes it."""
+"""Reads a `sparkserve up` command, as `emit --guard` writes it."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""eugr's recipes (version 1) and sparkrun's (version 2)."""
+"""Reads eugr's recipes (version 1) and sparkrun's (version 2)."""
 
 import re
 import shlex
@@ -30,10 +30,12 @@ _UNFILLED = re.compile(r"^\{\w+\}$|(?<=[:=] )\{\w+\}|(?<=[:=])\{\w+\}")
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
+    """Return True if the document is a recipe."""
     return "recipe_version" in document or ("model" in document and bool(document.keys() & {"runtime", "command"}))
 
 
 def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -> Source:
+    """Return the launch that a recipe describes."""
     named = {"model": document.get("model"), **get_mapping(document, "defaults")}
     values = {key: value for key, value in named.items() if value is not None}
     template = format_value(document.get("command"))
@@ -64,7 +66,10 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
 
 
 def _fill_template(template: str, values: Mapping[str, Any], doubled: bool, reading: Reading, depth: int = 0) -> str:
-    """In one pass, since }} also closes nested JSON in a value. An unknown name stays as it is."""
+    """Return the template with each {name} replaced by its value.
+
+    It takes one pass, since }} also closes nested JSON in a value. An unknown name stays as it is.
+    """
 
     def fill(match: re.Match[str]) -> str:
         if not match[1]:
@@ -82,7 +87,7 @@ def _fill_template(template: str, values: Mapping[str, Any], doubled: bool, read
 
 
 def _build_command(document: Mapping[str, Any], values: dict[str, Any], reading: Reading) -> str:
-    """With no command, each of the defaults is a flag."""
+    """Return the command for a recipe that has none, with each of its defaults as a flag."""
     runtime = format_value(document.get("runtime") or "vllm")
     engine = next((engine for name, engine in registry.load_engines().items() if name in runtime), None)
     if not engine or "model" not in values:

@@ -1,4 +1,4 @@
-"""Start scripts, and commands as people paste them."""
+"""Reads start scripts, and commands as people paste them."""
 
 import re
 from dataclasses import replace
@@ -19,11 +19,12 @@ _MOST_CHOICES = 400
 
 
 def names_engine(text: str) -> bool:
+    """Return True if the text has a command that may start an engine."""
     return bool(re.search(_STARTS, text))
 
 
 def is_script(text: str) -> bool:
-    """For a block of a page, which may as well be a log or a diagram. One with an engine's command always counts."""
+    """Return True if a code block is valid bash or has an engine's command, and so is not a log or a diagram."""
     try:
         return names_engine(text) or not syntax.parse(text, Place(), True).find_fault()
     except InputError:
@@ -31,6 +32,7 @@ def is_script(text: str) -> bool:
 
 
 def read(text: str, call: Call, reading: Reading, script: str = "bash") -> list[Source]:
+    """Return the launches of a script. If its first argument chooses among several, each choice is tried."""
     is_pasted = not text.startswith("#!")
 
     def run(text: str, arguments: list[str] | None) -> list[Invocation]:

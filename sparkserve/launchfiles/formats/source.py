@@ -1,4 +1,4 @@
-"""What the readers of each format find."""
+"""The launch that every format's reader returns, and the helpers that the readers share."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ from sparkserve.catalog.yaml_text import Text
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading
 from sparkserve.launchfiles.shell.remarks import Place, list_findings
 
-# They change nothing about the server.
+# Commands that change nothing about the server, and so are no loss.
 _HARMLESS = frozenset({"tee", "exec", "grep", "head", "tail", "date", "clear"})
 _PLAIN_NAME = re.compile(r"[\w./-]*/[\w.-]+|[a-z][a-z-]{0,14}[\d.]{0,4}")
 
@@ -24,7 +24,7 @@ class Source:
     values: Mapping[str, Any] = field(default_factory=dict)  # options that the file states beside the command
     lost: tuple[str, ...] = ()  # what cannot be carried over; with no invocation, what stood in the way
     published: bool = False  # a stranger's recipe for DGX Sparks, and not the user's own file
-    has_key: bool = False  # what stands before the server asks for an API key
+    has_key: bool = False  # a proxy in front of the server asks for an API key
     is_fenced: bool = False  # the file limits who reaches the server, whatever address it listens on
 
     def add_losses(self, lost: Iterable[str]) -> "Source":
@@ -38,7 +38,10 @@ def name_keys(table: Iterable[str], carried: Collection[str], prefix: str = "") 
 
 
 def find_sources(name: str | None, search: Callable[[], list[Invocation]], reading: Reading) -> list[Source]:
-    """If nothing is launched as its scripts stand, the search is made again, for any way that leads to a launch."""
+    """Run `search` and return a Source for each distinct launch that it finds.
+
+    If the scripts launch nothing as they stand, it runs again, taking any branch that leads to a launch.
+    """
     reading.other_commands, reading.unread = [], []
     if not (found := search()):
         reading.is_eager = True
@@ -52,11 +55,12 @@ def find_sources(name: str | None, search: Callable[[], list[Invocation]], readi
 
 
 def start_call(name: str | None, call: Call, reading: Reading) -> list[Source]:
+    """Return the launches that a command would start. Nothing is run."""
     return find_sources(name, lambda: reading.start(call, reading), reading)
 
 
 def place_at(call: Call, value: object) -> Call:
-    """At the first line of a YAML value."""
+    """Return the call with its place set to the first line of a YAML value."""
     first = next(iter(value), None) if isinstance(value, list) else value
     if not isinstance(first, Text):
         return call
@@ -64,7 +68,10 @@ def place_at(call: Call, value: object) -> Call:
 
 
 def _name_commands(commands: Sequence[Sequence[str]]) -> tuple[str, ...]:
-    """By their first words only, and only such as look like names, since any other may be a secret."""
+    """Return a loss for each other command of a script.
+
+    A command is named by its first words, and only if they look like names, since any other may be a secret.
+    """
     notable = (words for words in commands if words[0] not in _HARMLESS)
     starts = (" ".join(itertools.takewhile(_PLAIN_NAME.fullmatch, words[:2])) for words in notable)
     return tuple(f"the command {start}" if start else "another command" for start in dict.fromkeys(starts))

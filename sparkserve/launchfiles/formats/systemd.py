@@ -1,4 +1,4 @@
-"""systemd services and Podman's Quadlet units, by systemd.syntax(7) and systemd.service(5)."""
+"""Reads systemd services and Podman's Quadlet units, by systemd.syntax(7) and systemd.service(5)."""
 
 import codecs
 import os
@@ -32,10 +32,12 @@ _FENCES = {"IPAddressDeny", "PrivateNetwork", "NetworkNamespacePath", "RestrictN
 
 
 def recognises(text: str) -> bool:
+    """Return True if the text starts like a systemd or Quadlet unit."""
     return bool(_FIRST_SECTION.match(text))
 
 
 def read(text: str, unit: str, call: Call, reading: Reading) -> Iterator[Source]:
+    """Yield the launches of a unit, with its drop-ins applied."""
     settings: _Settings = {}
     remarks = _add_settings(settings, text, call.place)
     for path in sorted((reading.home / f"{unit}.d").glob("*.conf")):  # the drop-ins, which `systemctl edit` writes
@@ -71,6 +73,7 @@ def read(text: str, unit: str, call: Call, reading: Reading) -> Iterator[Source]
 
 
 def split_words(line: str, place: Place) -> Iterator[str]:
+    """Yield the words of a setting, unquoted and unescaped as systemd does."""
     for word in _WORD.finditer(line):
         if word["unclosed"]:
             raise InputError(f"The unit has a quote that is never closed, on {place}.", "Close it.")
@@ -81,7 +84,7 @@ def split_words(line: str, place: Place) -> Iterator[str]:
 def _spell_podman_run(
     settings: _Settings, env: Mapping[str, str], fill: Callable[[str], str], start: Place
 ) -> tuple[tuple[str, ...], Place]:
-    """The command that Quadlet makes of a unit, and the place of its arguments."""
+    """Return the command that Quadlet makes of a unit, and the place of its arguments."""
     words = ["podman", "run"]
     for key, flag in _QUADLET_OPTIONS.items():
         for value, _ in settings.get(key, []):
@@ -96,7 +99,10 @@ def _spell_podman_run(
 
 
 def _read_command(typed: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
-    """Signs may stand before the program: with @ the next word only names it, and with : no variable is expanded."""
+    """Return the words of an ExecStart, with its variables expanded and its prefixes applied.
+
+    With the prefix @ the next word only names the program, and with : no variable is expanded.
+    """
     first, *rest = typed
     program = first.lstrip("-@:+!")
     signs = first.removesuffix(program)
@@ -107,13 +113,16 @@ def _read_command(typed: Sequence[str], env: Mapping[str, str]) -> tuple[str, ..
 
 
 def _decode_escapes(match: re.Match[str]) -> str:
-    """A run of them at once, since \\xNN are the bytes of UTF-8."""
+    """Decode a run of escapes at once, since hexadecimal ones are the bytes of UTF-8."""
     text = re.sub(r"\\(.)", lambda each: {"s": " ", ";": ";"}.get(each[1], each[0]), match[0])
     return codecs.decode(text, "unicode_escape").encode("latin-1").decode(errors="replace").replace("\0", "")
 
 
 def _expand_variables(words: Iterable[str], env: Mapping[str, str]) -> Iterator[str]:
-    """$NAME as a whole word is split at spaces, and ${NAME} never is. $NAME in a longer word is left for a shell."""
+    """Yield the words with their variables expanded as systemd does.
+
+    $NAME as a whole word is split at spaces, and ${NAME} never is. $NAME in a longer word is left for a shell.
+    """
 
     def look_up(match: re.Match[str]) -> str:
         require_short(len(match.string) * len(env.get(match[1], "")) // 1000)
@@ -129,7 +138,10 @@ def _expand_variables(words: Iterable[str], env: Mapping[str, str]) -> Iterator[
 
 
 def _add_settings(settings: _Settings, text: str, start: Place) -> set[Remark]:
-    """An empty value clears its key. A line that starts with a flag is taken to continue the one above."""
+    """Add the settings in a unit's text to `settings`, and return the damage that was found.
+
+    An empty value clears its key. A line that starts with a flag is taken to continue the one above.
+    """
     lines: list[tuple[list[str], Place]] = []
     remarks, is_continued, last = set(), False, start
     for number, typed in enumerate(text.split("\n")):

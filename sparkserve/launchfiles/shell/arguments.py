@@ -19,7 +19,10 @@ _LIST_FIX = "Give each flag and each value as a word or an item of its own, with
 
 
 def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argument], Call]:
-    """Only the model is left without a flag. The call comes back with a remark for each change."""
+    """Return the engine's arguments with typing mistakes mended, and the call with a note of each change.
+
+    Only the model is left without a flag.
+    """
     if len(call.words) > _MOST_WORDS:
         raise explain_limit(f"gives an engine more than {_MOST_WORDS:,} words")
     words, call = _mend_words(call, table)
@@ -54,7 +57,10 @@ def find_model(arguments: Sequence[Argument], engine: Engine) -> str | None:
 
 
 def _describe_stray_word(word: str, earlier: Sequence[Argument]) -> str:
-    """A word that is long, or mixes letters and digits, is not shown, since it may be an API key."""
+    """Describe a word that belongs to no flag.
+
+    A word that is long, or mixes letters and digits, is not shown, since it may be an API key.
+    """
     is_plain = len(word) < 16 and not re.search(r"\d.*[a-z]|[a-z].*\d", word.lower())
     shown = f" {word!r}" if is_plain else ""
     after = next((f" after {each.flag}" for each in reversed(earlier) if each.flag), "")
@@ -62,6 +68,7 @@ def _describe_stray_word(word: str, earlier: Sequence[Argument]) -> str:
 
 
 def _mend_words(call: Call, table: Table) -> tuple[list[str], Call]:
+    """Return the call's words with stray = signs, missing dashes and comments mended, and the call with notes."""
     words: list[str] = []
     for word in call.words:
         if word == "=" and words and words[-1].startswith("--"):
@@ -79,7 +86,7 @@ def _mend_words(call: Call, table: Table) -> tuple[list[str], Call]:
 
 
 def _mend_word(word: str, call: Call) -> tuple[list[str], Call]:
-    """For lists and strings that no shell reads, where a backslash or a space ends up in a word."""
+    """Mend a word that holds a stray backslash, a space or a second word, as in a list that no shell reads."""
     bare = word.strip(" \t\n\\\u00a0")
     if word != bare and (not bare or re.match(r"--[a-z]", bare)) and word.strip(" ") != "\\n":
         call = call.add_remark("damage", "has a backslash or a space that becomes part of a word", _LIST_FIX)
@@ -95,7 +102,10 @@ def _mend_word(word: str, call: Call) -> tuple[list[str], Call]:
 
 
 def _drop_comments(words: Sequence[str], table: Table) -> Iterator[str]:
-    """Line ends are gone by now, so a comment is taken to last until the next flag that it does not start with."""
+    """Yield the words that are not part of a # comment.
+
+    Line ends are gone by now, so a comment is taken to last until the next flag that it does not start with.
+    """
     is_comment = False
     for before, word in itertools.pairwise(["", *words]):
         is_value = before in table.flags and table.flags[before].takes != "nothing"
@@ -108,7 +118,7 @@ def _drop_comments(words: Sequence[str], table: Table) -> Iterator[str]:
 
 
 def _split_inline_switches(arguments: Sequence[Argument], table: Table) -> Iterator[Argument]:
-    """--enforce-eager=true is the same mistake as --enforce-eager true."""
+    """Yield the arguments with `--switch=true` split into `--switch true`, which is the same mistake."""
     for argument in arguments:
         flag = table.flags.get(argument.flag)
         takes = flag.takes if flag else None
@@ -121,7 +131,7 @@ def _split_inline_switches(arguments: Sequence[Argument], table: Table) -> Itera
 
 
 def _choose_model(arguments: Sequence[Argument], engine: Engine) -> Argument | None:
-    """The word without a flag that is the model. After a flag that names one, any such word is stray."""
+    """Return the word without a flag that is the model. After a flag that names one, any such word is stray."""
     if arguments and not arguments[0].flag and unknowns.drop_unset(arguments[0].value):
         return arguments[0]
     if any(argument.flag in engine.traits.flags.model for argument in arguments):

@@ -1,4 +1,4 @@
-"""From `docker run`, `docker exec` and Apptainer to the command inside the container."""
+"""Follows `docker run`, `docker exec` and Apptainer to the command inside the container."""
 
 import csv
 import re
@@ -34,7 +34,10 @@ _APPTAINER_VARIABLE = re.compile(r"(?:APPTAINER|SINGULARITY)ENV_(\w+)")
 
 
 def read_run(call: Call, reading: Reading, *, is_compose: bool = False) -> list[Invocation]:
-    """The call's words are those after `run`. For Compose, a service stands in the place of the image."""
+    """Return the launches of a `docker run`, given the words after `run`.
+
+    For Compose, a service stands in the place of the image.
+    """
     options, rest, call = _split_options(call)
     if not rest:
         return []
@@ -52,7 +55,7 @@ def read_run(call: Call, reading: Reading, *, is_compose: bool = False) -> list[
 
 
 def read_exec(call: Call, reading: Reading) -> list[Invocation]:
-    """The call's words are those after `exec`."""
+    """Return the launches of a `docker exec`, given the words after `exec`."""
     options, rest, call = _split_options(call)
     env, call = _read_variables(options, call, reading)
     running = reading.containers.get(rest[0]) if rest else None
@@ -63,7 +66,10 @@ def read_exec(call: Call, reading: Reading) -> list[Invocation]:
 
 
 def read_apptainer(call: Call, reading: Reading) -> list[Invocation]:
-    """Unlike Docker's, its container has the caller's folder and, unless it is told otherwise, variables."""
+    """Return the launches of an Apptainer `run` or `exec`.
+
+    Unlike Docker's, its container has the caller's folder and, unless it is told otherwise, variables.
+    """
     start = next((n for n, word in enumerate(call.words[:4]) if word in ("run", "exec")), None)
     if start is None:
         return []
@@ -85,7 +91,7 @@ def read_apptainer(call: Call, reading: Reading) -> list[Invocation]:
 
 
 def _split_apptainer_options(typed: Sequence[str]) -> tuple[list[tuple[str, str]], list[str]]:
-    """The options as `docker run` spells them, and the words from the image on."""
+    """Return Apptainer's options as `docker run` spells them, and the words from the image on."""
     words, options = list(reversed(typed)), list[tuple[str, str]]()
     while words and words[-1].startswith("-"):
         name, equals, value = words.pop().partition("=")
@@ -98,13 +104,14 @@ def _split_apptainer_options(typed: Sequence[str]) -> tuple[list[tuple[str, str]
 
 
 def enter(call: Call, container: ContainerRun, env: Mapping[str, str], folder: str | None = None) -> Call:
+    """Return the call as it is inside the container, with these variables and this folder."""
     return replace(call, env=env, inherited=IMAGE_VARIABLES, folder=folder or "/", container=container)
 
 
 def start_image(
     inside: Call, entrypoint: Sequence[str] | None, command: Sequence[str], reading: Reading
 ) -> list[Invocation]:
-    """With no entrypoint given, the image's own comes first."""
+    """Return the launches that an image starts with this entrypoint and command. None is the image's own entrypoint."""
     image = (inside.container and inside.container.image) or ""
     if entrypoint and entrypoint[0].startswith("--"):
         text = "has flags in the place of the program, and they were taken for arguments of the image's own"
@@ -133,7 +140,7 @@ def start_image(
 
 
 def read_variable_file(name: str, call: Call, reading: Reading) -> tuple[dict[str, str], Call]:
-    """NAME=value lines. A file that is not here gives a remark."""
+    """Return the variables in a file of NAME=value lines, and the call with a note if the file is missing."""
     text = reading.read_file(reading.locate_file(name, call))
     if text is None:
         return {}, call.add_remark("missing variables", f"reads {name}, which is not here, so what it sets is missing")
@@ -148,7 +155,7 @@ def parse_variables(text: str) -> dict[str, str]:
 
 
 def guess_engine(name: str, command: Sequence[str]) -> Engine | None:
-    """What an image or a program of the user's own runs is told by its name, or by the flags that it gets."""
+    """Guess the engine that an image or a user's program runs, from its name or the flags that it gets."""
     for engine in registry.list_production_engines():
         table = releases.load_newest_table(engine)
         own = [engine.flag_for(setting, table) for setting in ("context", "memory_fraction")]
@@ -180,7 +187,7 @@ def _split_options(call: Call) -> tuple[list[tuple[str, str]], list[str], Call]:
 
 
 def _stands_for_options(waiting: list[str]) -> bool:
-    """A word that is not known is the image, unless one comes later."""
+    """Return True if the next word is an unknown value that holds options, since an image comes after it."""
     return unknowns.is_stand_in(waiting[-1]) and any(map(_IMAGE_LIKE.fullmatch, waiting[-200:]))
 
 

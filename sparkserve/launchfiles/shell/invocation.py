@@ -45,11 +45,12 @@ class Call:
     wrappers: tuple[str, ...] = ()  # the programs that start it and change how or where it runs
 
     def add_remark(self, kind: Kind, text: str, fix: str = "", word: str | None = None) -> "Call":
-        """At the line of `word` if that is known, or else where the command starts."""
+        """Return the call with a note at the line of `word` if that is known, or else where the command starts."""
         place = self.word_places.get(word, self.place) if word else self.place
         return replace(self, remarks=self.remarks | {Remark(place, kind, text, fix)})
 
     def on_host(self, path: str) -> str:
+        """Return the host's path for a path inside the container's mounts. Any other path is unchanged."""
         mounts = self.container.mounts if self.container else {}
         whole = PurePosixPath(self.folder if path.startswith(".") else "", path)
         for inside in sorted(mounts, key=len, reverse=True):
@@ -60,6 +61,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Invocation:
+    """A call that starts an engine, or sparkserve itself."""
+
     engine: Engine | None  # None for sparkserve itself
     launcher: tuple[str, ...]
     call: Call  # its words are those after the launcher
@@ -68,7 +71,7 @@ class Invocation:
 
     @property
     def identity(self) -> Hashable:
-        """The same for a command that a file only repeats."""
+        """Return a key that is equal for two launches where the file only repeats a command."""
         image = self.call.container and self.call.container.image
         return self.launcher, self.call.words, frozenset(self.call.env.items()), image
 
@@ -78,7 +81,7 @@ class Reading:
     """What all the shells and wrappers of one file share."""
 
     home: Path  # the file's folder
-    start: Callable[[Call, "Reading"], list[Invocation]]  # sees what a program launches
+    start: Callable[[Call, "Reading"], list[Invocation]]  # finds the launches of a call
     is_eager: bool = False  # nothing was launched as the script stands, so any way to a launch will do
     written: dict[str, str] = field(default_factory=dict)  # the text of files that the script writes, by path
     containers: dict[str, Call] = field(default_factory=dict)  # those that it starts, by name
@@ -91,18 +94,19 @@ class Reading:
     depth: int = 0
 
     def spend(self, steps: int = 1) -> None:
+        """Count steps of work, and raise InputError if the file has taken too many."""
         self.steps += steps
         if self.steps > _MOST_STEPS:
             raise explain_limit(f"takes more than {_MOST_STEPS:,} steps to read")
 
     def locate_file(self, name: str, call: Call) -> str:
-        """Where the call would find it; failing that, beside the file that is being read."""
+        """Return the path where the call would find a file, or else the one beside the launch file."""
         name = call.on_host(name)
         places = [os.path.normpath(Path(folder, name)) for folder in (call.folder, self.home)]
         return next((path for path in places if path in self.written or os.path.exists(path)), places[0])
 
     def read_file(self, path: str) -> str | None:
-        """None unless it is an ordinary file of text, of a size that a script may have."""
+        """Return a file's text, or None unless it is an ordinary text file of a size that a script may have."""
         if path in self.written:
             return self.written[path]
         if not os.path.isfile(path):
@@ -115,7 +119,7 @@ class Reading:
 
 
 def is_volume_name(source: str) -> bool:
-    """Docker keeps such a volume in a place of its own, so the name is no path on the host."""
+    """Return True if a mount's source is a named Docker volume, and so no path on the host."""
     return bool(re.fullmatch(r"\w[\w.-]*", source, re.ASCII))
 
 

@@ -1,4 +1,4 @@
-"""What a reader has to say about a line: what it assumed there, or what damage it mended."""
+"""Notes on the lines of a launch file: what a reader assumed there, or what damage it mended."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -53,7 +53,10 @@ Remarks = frozenset[Remark]
 
 
 def list_findings(remarks: Iterable[Remark]) -> Iterator[Finding]:
-    """The same remark on many lines is one finding, and so are all the variables that were taken as unset."""
+    """Yield the findings for these remarks.
+
+    The same remark on many lines is one finding, and so are all the variables that were taken as unset.
+    """
     places: dict[tuple[Kind, str, str], list[Place]] = {}
     for remark in sorted(set(remarks)):
         places.setdefault((remark.kind, unknowns.show(remark.text), remark.fix), []).append(remark.place)

@@ -14,12 +14,15 @@ _LONGEST_SHOWN = 60
 
 
 def mark_unset(source: str) -> str:
-    """For a variable that nothing here sets. It counts as empty, unless a flag needs it."""
+    """Return a stand-in for a variable that nothing here sets. It counts as empty, unless a flag needs it."""
     return f"{_UNSET}{source.encode(errors='replace').hex()}{_END}"
 
 
 def mark_unknown(source: str) -> str:
-    """For such as a program's output. A long source is cut between words, so that no half of a secret is left."""
+    """Return a stand-in for a value that is not known, such as a program's output.
+
+    A long source is cut between words, so that no half of a secret is left.
+    """
     source = " ".join(show(source).split())
     if len(source) > _LONGEST_SHOWN:
         source = f"{source[:_LONGEST_SHOWN].rpartition(' ')[0]} ..."
@@ -27,14 +30,17 @@ def mark_unknown(source: str) -> str:
 
 
 def is_known(text: str) -> bool:
+    """Return True if the text holds no stand-in."""
     return not _DELIMITER.search(text)
 
 
 def is_unset(text: str) -> bool:
+    """Return True if the text is nothing but unset variables."""
     return bool(text) and not drop_unset(text)
 
 
 def is_stand_in(text: str) -> bool:
+    """Return True if the text is nothing but stand-ins."""
     return bool(text) and not _STAND_IN.sub("", text)
 
 
@@ -47,5 +53,5 @@ def drop_unset(text: str) -> str:
 
 
 def show(text: str) -> str:
-    """With each stand-in as the file wrote it."""
+    """Return the text with each stand-in spelled as the file wrote it."""
     return _DELIMITER.sub("", _STAND_IN.sub(lambda match: bytes.fromhex(match[1]).decode(errors="replace"), text))

@@ -14,18 +14,18 @@ from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Invocati
 from sparkserve.launchfiles.shell.remarks import Place, Remark
 
 Wrapper = Callable[[Call, Reading], list[Invocation]]
-# Their own options come first, and then the command.
+# Programs that take their own options first, and then a command to run.
 _PREFIXES = frozenset(
     "exec command env sudo doas nohup setsid time timeout nice ionice stdbuf unbuffer numactl taskset chrt prlimit "  # noqa: SIM905
     "flock tini dumb-init gosu runuser systemd-run srun uv uvx conda mamba micromamba poetry pixi pipx nsys "
     "screen --".split()
 )
-# These change how or where the engine runs.
+# Wrappers that change how or where the engine runs, so `import` reports them as lost.
 _NOTABLE = frozenset(
     "sudo doas gosu runuser su sg timeout nice ionice numactl taskset chrt prlimit flock systemd-run srun nsys ssh "  # noqa: SIM905
     "uv uvx conda mamba micromamba poetry pixi pipx apptainer singularity".split()
 )
-# Their arguments only look like a command.
+# Programs whose arguments only look like a command.
 _BYSTANDERS = frozenset("echo printf grep egrep pgrep pkill kill logger man cat tee sed awk git pip which type".split())  # noqa: SIM905
 _SHELLS = ("sh", "bash", "zsh", "dash")
 _SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
@@ -36,6 +36,7 @@ _OWN_COMMANDS = ("up", "serve")
 
 
 def find_launches(call: Call, reading: Reading) -> list[Invocation]:
+    """Return the engine commands that a call starts, directly or through wrappers."""
     reading.depth += 1
     require_shallow(reading.depth)
     found = _search_words(call, reading)
@@ -44,7 +45,10 @@ def find_launches(call: Call, reading: Reading) -> list[Invocation]:
 
 
 def _search_words(call: Call, reading: Reading) -> list[Invocation]:
-    """Tries each word in turn as the start of a command. `stranger` is the first program that we do not know."""
+    """Return the launches found by trying each word as the start of a command.
+
+    `stranger` is the first program that we do not know.
+    """
     env, stranger, prefix = dict(call.env), None, ""
     for position, word in enumerate(call.words[:200]):
         reading.spend()
@@ -75,7 +79,10 @@ def _search_words(call: Call, reading: Reading) -> list[Invocation]:
 
 
 def _apply_word(env: dict[str, str], word: str, before: str, prefix: str) -> dict[str, str]:
-    """The variables after one word of a wrapper. NAME=value may also be an option's value, as in `ssh -o A=b`."""
+    """Return the variables as they are after one word of a wrapper.
+
+    NAME=value may also be an option's value, as in `ssh -o A=b`.
+    """
     if prefix == "env" and word in ("-i", "--ignore-environment"):
         return {}
     if prefix == "env" and before == "-u":
@@ -91,7 +98,7 @@ def _apply_word(env: dict[str, str], word: str, before: str, prefix: str) -> dic
 
 
 def _note_other_program(call: Call, stranger: str | None, reading: Reading) -> None:
-    """Says where the launch may be, in case none is found."""
+    """Note an unknown program or a Python script that may hold the launch, in case none is found."""
     has_flags = any(word.startswith("--") for word in call.words)
     has_python = any(_PYTHON.fullmatch(word.rpartition("/")[2]) for word in call.words)
     script = next((word for word in call.words if word.endswith(".py")), None) if has_python else None
@@ -117,13 +124,13 @@ def _recognise_launch(call: Call) -> Invocation | None:
 
 
 def _recognise_python_script(call: Call) -> Invocation | None:
-    """An engine's own command is a Python script, so `python3 /usr/local/bin/vllm serve` starts it too."""
+    """Return the launch in `python3 /usr/local/bin/vllm serve`, where Python runs the engine's own script."""
     is_python = call.words[1:] and _PYTHON.fullmatch(call.words[0].rpartition("/")[2])
     return _recognise_launch(replace(call, words=call.words[1:])) if is_python else None
 
 
 def _guess_program(words: Sequence[str]) -> str:
-    """For a program whose name is not known, as in `$PYTHON -m MODULE` or `$VLLM_BIN serve MODEL`."""
+    """Guess a program whose name is not known, as in `$PYTHON -m MODULE` or `$VLLM_BIN serve MODEL`."""
     if "-m" in words[1:4]:
         return "python3"
     return next((name for name in registry.load_engines() if name in unknowns.show(words[0]).lower()), words[0])
@@ -182,6 +189,7 @@ def _run_inline(text: str, call: Call, reading: Reading, arguments: Sequence[str
 def _follow_script(
     name: str, arguments: Sequence[str], call: Call, reading: Reading, *, is_script: bool = False
 ) -> list[Invocation]:
+    """Read the script file that a call starts, and return its launches."""
     is_script = is_script or name.endswith(".sh")
     if (not is_script and name != call.words[0]) or name.startswith(("/usr/bin/", "/bin/")):
         return []
@@ -199,14 +207,14 @@ def _follow_script(
 
 
 def _find_copy(name: str, reading: Reading) -> str | None:
-    """A unit or an image names a script by where it is installed, and its source is often beside the file."""
+    """Return the path of a script's source beside the launch file, which names it by where it is installed."""
     parts = Path(name).parts[1:]
     places = (str(reading.home.joinpath(*parts[-count:])) for count in (2, 1) if len(parts) >= count)
     return next(filter(os.path.isfile, places), None)
 
 
 def _read_quoted_command(call: Call, reading: Reading) -> list[Invocation]:
-    """Their command is one word for a shell, or else the words at their end."""
+    """Return the launches of tmux, ssh, su and the like, whose command is one quoted word or their last words."""
     scripts = [word for word in call.words[1:] if " " in word.strip()]
     if "send-keys" in call.words or "send" in call.words:  # earlier keys went to the same shell
         reading.typed += [word for word in call.words[1:] if word in scripts or "=" in word]
@@ -218,7 +226,7 @@ def _read_quoted_command(call: Call, reading: Reading) -> list[Invocation]:
 
 
 def _read_cluster_launcher(call: Call, reading: Reading) -> list[Invocation]:
-    """eugr's launch-cluster.sh, which runs the words after `exec` in its container on each Spark."""
+    """Return the launches of eugr's launch-cluster.sh, which runs the words after `exec` on each Spark."""
     cut = call.words.index("exec") if "exec" in call.words else len(call.words)
     pairs = list(zip(call.words[:cut], call.words[1:cut], strict=False))
     env = dict(value.partition("=")[::2] for option, value in pairs if option in ("-e", "--env"))

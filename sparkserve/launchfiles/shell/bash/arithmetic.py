@@ -36,7 +36,7 @@ _ASSIGNMENTS = ("=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=
 
 
 def calculate(text: str, shell: Shell) -> int | None:
-    """None where a value is not known, or bash would fail."""
+    """Evaluate an arithmetic expression. Return None where a value is not known, or bash would fail."""
     try:
         return _Expression(text, shell, 0).read_all()
     except (ValueError, ZeroDivisionError):
@@ -59,6 +59,7 @@ class _Expression:
         return value
 
     def _take(self, *signs: str) -> str | None:
+        """Consume and return the next token if it is one of `signs`."""
         return self.waiting.pop() if self.waiting and self.waiting[-1] in signs else None
 
     def _read_assignment(self) -> int:
@@ -104,6 +105,7 @@ class _Expression:
         return value
 
     def _descend(self, read: Callable[..., int], *arguments: int, skip: bool = False) -> int:
+        """Call `read` one level deeper. With `skip`, what it parses has no effect."""
         was_skipped, self.is_skipped = self.is_skipped, self.is_skipped or skip
         self.depth += 1
         require_shallow(self.depth)

@@ -14,6 +14,7 @@ _ITEM = re.compile(r"\[([^\]]*)\]=(.*)", re.DOTALL)
 
 
 def assign_word(match: re.Match[str], shell: Shell) -> None:
+    """Carry out one NAME=value word, as ASSIGNMENT matched it."""
     name, index, appends, typed = match.groups()
     if typed.startswith("(") and typed.endswith(")"):
         _assign_array(name, typed[1:-1], bool(appends), shell)
@@ -30,6 +31,7 @@ def assign_word(match: re.Match[str], shell: Shell) -> None:
 
 
 def declare_variables(command: str, typed: Sequence[str], shell: Shell) -> None:
+    """Carry out `export`, `local`, `readonly`, `declare` or `typeset`."""
     options = "".join(word[1:] for word in typed if word.startswith("-"))
     is_local = bool(shell.calls) and command not in ("export", "readonly") and "g" not in options
     if "f" in options or "p" in options:  # these name functions, or only print

@@ -23,6 +23,7 @@ Branch = Callable[[Shell], object]
 
 
 def run_list(statement: Statement, shell: Shell) -> None:
+    """Run a chain of commands joined by `&&` and `||`."""
     steps = []
     while statement.kind == "list":  # a long chain nests to the left
         statement, sign, *rest = statement.children
@@ -85,7 +86,7 @@ def run_case(statement: Statement, shell: Shell) -> None:
 
 
 def take_branch(shell: Shell, branches: Sequence[Branch], likely: int, remarks: Remarks) -> int:
-    """Runs the likely one, unless it only gives up. Returns the number of the one that was taken."""
+    """Run the `likely` branch, unless it exits with no launch, and return the index of the branch taken."""
     if not remarks:
         branches[likely](shell)
         return likely
@@ -109,13 +110,14 @@ def take_branch(shell: Shell, branches: Sequence[Branch], likely: int, remarks: 
 
 
 def _gives_up(outcome: Shell, before: Shell, is_guess: bool) -> bool:
-    """As a guard does, such as one that prints the usage, or finds the server running."""
+    """Return True if a branch leaves with no launch, as one does that prints the usage or finds the server up."""
     is_leaving = outcome.jump == "exit" or (outcome.jump == "return" and is_guess and before.reading.is_eager)
     has_failed = not before.launches or not outcome.status.succeeded
     return is_leaving and has_failed and len(outcome.launches) == len(before.launches)
 
 
 def _mark_differences(chosen: Shell, others: list[Shell], earlier: int, remarks: Remarks) -> None:
+    """Attach the condition's assumptions to whatever in `chosen` would differ in another branch."""
     for other in others:
         for name in chosen.variables.keys() | other.variables.keys():
             mine, theirs = chosen.find_variable(name), other.find_variable(name)

@@ -109,7 +109,10 @@ def _unset(arguments: list[str], shell: Shell) -> bool:
 
 
 def _read(arguments: list[str], shell: Shell) -> bool | None:
-    """From a here-document or a here-string. What a person would type counts as nothing, so that defaults hold."""
+    """Carry out `read` from a here-document or a here-string.
+
+    What a person would type counts as nothing, so that defaults hold.
+    """
     names, options = [], {}
     while arguments:
         word = arguments.pop(0)
@@ -135,6 +138,8 @@ def _read(arguments: list[str], shell: Shell) -> bool | None:
 
 
 def _make_jump(jump: Jump) -> Builtin:
+    """Return the builtin for `exit`, `return`, `break` or `continue`."""
+
     def leave(arguments: list[str], shell: Shell) -> bool:
         if jump == "exit" and shell.reading.is_eager and not shell.launches:
             shell.note("guess", "ends the script before any launch, and was passed over")
@@ -162,7 +167,7 @@ def _print_real_path(arguments: list[str], shell: Shell) -> bool | None:
 
 
 def _copy_input(arguments: list[str], shell: Shell) -> bool | None:
-    """A file is never read, since it may hold a key."""
+    """Carry out `cat` on standard input. A file is never read, since it may hold a key."""
     if arguments or shell.stdin is None:
         return None
     shell.print(shell.stdin)

@@ -21,11 +21,12 @@ _FILE_TESTS |= dict.fromkeys(("-e", "-r", "-w", "-x", "-s"), os.path.exists)
 
 
 def evaluate_test(parts: Sequence[str], shell: Shell, *, is_double: bool) -> bool:
-    """The words of `[[ ]]` come as they were typed, and those of `[ ]` expanded."""
+    """Return the result of a test. The words of `[[ ]]` come as they were typed, and those of `[ ]` expanded."""
     return _Test(parts, shell, is_double).read_any(0)
 
 
 def guess_result(shell: Shell, subject: str, result: bool) -> bool:
+    """Note that a test could not be decided, and return the `result` that is assumed."""
     text = f"tests {subject}, which is not known without running it; the test was taken as {str(result).lower()}"
     shell.note("guess", text, "If that is wrong, write the value out.")
     return result
@@ -36,12 +37,14 @@ class _Test:
         self.waiting, self.shell, self.is_double = list(reversed(parts)), shell, is_double
 
     def read_any(self, depth: int) -> bool:
+        """Evaluate tests joined by "or"."""
         results = [self._read_all(depth)]
         while self._take("||" if self.is_double else "-o"):
             results.append(self._read_all(depth))
         return any(results)
 
     def _read_all(self, depth: int) -> bool:
+        """Evaluate tests joined by "and"."""
         results = [self._read_one(depth)]
         while self._take("&&" if self.is_double else "-a"):
             results.append(self._read_one(depth))
@@ -68,6 +71,7 @@ class _Test:
         return unknowns.drop_unset(words.expand_text(word, self.shell) if self.is_double else word)
 
     def _examine(self, sign: str, value: str) -> bool:
+        """Evaluate a unary test, such as -n or -f."""
         if sign in ("-n", "-z"):
             if unknowns.is_stand_in(value):
                 return guess_result(self.shell, value, sign == "-n")
@@ -115,7 +119,10 @@ class _Test:
 
 
 def _may_take_long(pattern: str, text: str) -> bool:
-    """Backtracking grows with the longest run of letters that the pattern's parts can match."""
+    """Return True if matching the pattern could backtrack for too long.
+
+    Backtracking grows with the longest run of letters that the pattern's parts can match.
+    """
     if len(pattern) + len(text) > 2000:
         return True
     letter = re.compile("|".join(_ATOM.findall(pattern)))

@@ -1,4 +1,4 @@
-"""Walks a script's statements, and hands each program that it would start to the reading."""
+"""Walks a script's statements, and looks for a launch in each program that the script would start."""
 
 import functools
 import os
@@ -27,7 +27,10 @@ _SET_UP = re.compile(r"activate$|\b(conda|mamba|micromamba|pyenv)\b|/\.?(bashrc|
 def run_script(
     text: str, call: Call, reading: Reading, script: str, arguments: Sequence[str] | None, *, is_pasted: bool = False
 ) -> list[Invocation]:
-    """The launches of a new shell. `call` gives its variables and folder, and the place of the first line."""
+    """Interpret a script in a new shell, and return its launches.
+
+    `call` gives its variables and folder, and the place of the first line.
+    """
     variables = {name: ShellVariable({"0": value}, is_exported=True) for name, value in call.env.items()}
     shell = Shell(reading, call, _run, _capture_output, script, script, arguments, variables, place=call.place)
     _run_text(text, call.place, shell, is_pasted)
@@ -39,7 +42,7 @@ def run_script(
 
 
 def _try_functions(shell: Shell) -> None:
-    """A file that is meant to be sourced only defines its launch. Its functions are called until one launches."""
+    """Call the script's functions until one launches, since a file meant to be sourced only defines its launch."""
     for name, function in shell.functions.items():
         if shell.launches:
             return
@@ -57,6 +60,7 @@ def _run_text(text: str, place: Place, shell: Shell, is_pasted: bool = False) ->
 
 
 def _note_fault(place: Place, shell: Shell) -> None:
+    """Note a syntax error at `place`."""
     text = "is not valid bash, so the script may have been misread"
     remark = Remark(place, "guess", text, "Find the fault with bash -n.")
     shell.lasting |= {remark}
@@ -79,7 +83,7 @@ def _run_children(statement: Statement, shell: Shell) -> None:
 
 
 def _run_apart(shell: Shell, work: Branch) -> Shell:
-    """In a subshell, which changes no variable."""
+    """Do `work` in a subshell, which changes no variable, and return that subshell."""
     inner = shell.copy()
     inner.output = ""
     work(inner)
@@ -202,6 +206,7 @@ def _run_redirected(argv: list[str], redirects: list[Token], shell: Shell) -> No
 
 
 def _write_file(name: str, text: str, appends: bool, shell: Shell) -> None:
+    """Record the text that the script would write to a file. Nothing is written to disk."""
     path, written = os.path.normpath(Path(shell.call.folder, shell.call.on_host(name))), shell.reading.written
     if path in written or not appends:
         written[path] = written[path] + text if appends else text
@@ -225,6 +230,7 @@ def _run_program(argv: list[str], shell: Shell) -> None:
 
 
 def _start_program(argv: list[str], shell: Shell) -> None:
+    """Look for launches in an external command, which is taken to succeed."""
     shell.reading.spend(8 + (len(shell.variables) + len(shell.used)) // 20)
     launches = shell.reading.start(shell.build_call(argv), shell.reading)
     shell.launches += tuple(launches)

@@ -39,7 +39,7 @@ def run_for(statement: Statement, shell: Shell) -> None:
 
 
 def run_while(statement: Statement, shell: Shell) -> None:
-    """A loop that starts the server again whenever it ends is gone through once."""
+    """Run a `while` or `until` loop. One that starts the server again whenever it ends runs once."""
     condition = statement.list_field("condition")
     for _round in _count_rounds(statement, shell):
         before, launches = (dict(shell.variables), shell.arguments), len(shell.launches)
@@ -58,7 +58,10 @@ def run_while(statement: Statement, shell: Shell) -> None:
 
 
 def _count_rounds(loop: Statement, shell: Shell) -> Iterator[int]:
-    """A loop that only runs other programs is waiting for something, and a few rounds of it say all."""
+    """Yield the numbers of a loop's rounds, up to a limit.
+
+    A loop that only runs other programs is waiting for something, so it gets only a few.
+    """
     tries = 0
     for number in range(_MOST_ROUNDS):
         launches, others = len(shell.launches), len(shell.others)
@@ -71,7 +74,7 @@ def _count_rounds(loop: Statement, shell: Shell) -> Iterator[int]:
 
 
 def _run_round(loop: Statement, shell: Shell) -> bool:
-    """Whether the loop goes on."""
+    """Run a loop's body once, and return True if the loop goes on."""
     run_all(loop.list_field("body"), shell)
     jump = shell.jump
     shell.jump = None if jump in ("break", "continue") else jump

@@ -1,4 +1,4 @@
-"""Mends what copying and editing do to a command, so that it reads as its author meant. Each mending is a remark."""
+"""Mends what copying and editing do to a command, so that it reads as its author meant. Each mending is noted."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -57,7 +57,10 @@ _BREAKS = {
 
 
 def mend(tokens: Iterable[Token]) -> list[Token]:
-    """Only words, redirects, operators and the newlines that end a command are left."""
+    """Return the tokens with broken lines joined and damaged words mended.
+
+    Only words, redirects, operators and the newlines that end a command are left.
+    """
     lines: list[list[Token]] = []
     skipped: list[Token] = []  # the comments and newlines since the last word
     for line in _split_lines(tokens):
@@ -79,6 +82,7 @@ def mend(tokens: Iterable[Token]) -> list[Token]:
 
 
 def mend_dashes(word: str, place: Place) -> tuple[str, list[Remark]]:
+    """Return a flag with its typographic dashes made plain, and a note if it had any."""
     if not (match := _DASHED_FLAG.match(word)):
         return word, []
     flag = ("-" if len(match[1]) == 1 and len(match[2]) <= 2 else "--") + re.sub(f"[{_DASH}]", "-", match[2])
@@ -97,7 +101,10 @@ def _split_lines(tokens: Iterable[Token]) -> Iterator[list[Token]]:
 
 
 def _continues(command: list[Token], skipped: list[Token], line: list[Token]) -> bool:
-    """A line that starts with a flag is no command of its own. Nor is one that is indented under a list of flags."""
+    """Return True if `line` was meant to continue `command`.
+
+    A line that starts with a flag is no command of its own. Nor is one that is indented under a list of flags.
+    """
     first = next(token for token in command if token.kind in _CONTENT)
     if command[-1].kind != "word" or first.text in _OPENERS or command[-1].text in _OPENERS or line[0].kind != "word":
         return False
@@ -115,6 +122,7 @@ def _continues(command: list[Token], skipped: list[Token], line: list[Token]) ->
 
 
 def _mark_break(command: list[Token], skipped: list[Token]) -> Token:
+    """Return the command's last token, with a note of what broke the command after it."""
     last = command[-1]
     if skipped[0].kind == "comment" and skipped[0].text.endswith("\\"):
         return _add_remark(last, last.place, "damage", *_BREAKS["hidden"])
@@ -126,7 +134,7 @@ def _mark_break(command: list[Token], skipped: list[Token]) -> Token:
 
 
 def _mend_line(line: list[Token]) -> Iterator[Token]:
-    """Damage between words is noted on the word that follows."""
+    """Yield a line's tokens with its words mended. Damage between words is noted on the word that follows."""
     waiting: list[Remark] = []
     for token in line:
         if token.kind in _GAPS and token is not line[-1]:

@@ -61,6 +61,7 @@ class Shell:
         return replace(self, variables=dict(self.variables), used=set())
 
     def note(self, kind: Kind, text: str, fix: str = "") -> None:
+        """Note an assumption or a guess that the current command rests on."""
         self.used.add(Remark(self.place, kind, text, fix))
 
     def print(self, text: str) -> None:
@@ -74,7 +75,7 @@ class Shell:
         return ShellVariable() if inherited is None else ShellVariable({"0": inherited}, is_exported=True)
 
     def look_up(self, name: str) -> Mapping[str, str]:
-        """A parameter's items. That it was taken as unset, or what else it rests on, is noted."""
+        """Return a parameter's items, and note what its value rests on, such as being taken as unset."""
         if name in ("@", "*", "#") or (name.isdecimal() and name != "0"):
             return self._look_up_arguments(name)
         if name == "?":
@@ -100,6 +101,7 @@ class Shell:
             self.reading.secrets |= secrets.collect_secrets((), {name: items.get("0", "")})
 
     def build_call(self, words: Sequence[str]) -> Call:
+        """Return the call that this shell would make for `words`, with its exported variables."""
         exported = {name: each for name, each in self.variables.items() if each.is_exported and "0" in each.items}
         inherited = {name: value for name, value in self.call.inherited.items() if name not in self.variables}
         passed_on = (each.remarks for each in exported.values())

@@ -49,12 +49,12 @@ class Statement:
         return [Statement(child, self.tokens, self.offsets) for child in self.node.children_by_field_name(name)]
 
     def list_tokens(self) -> list[Token]:
-        """The words and redirects of a simple command."""
+        """List the words and redirects of a simple command."""
         following = (self.tokens[index] for index in range(self._index, len(self.tokens)))
         return list(itertools.takewhile(lambda token: token.kind in ("word", "redirect"), following))
 
     def find_fault(self) -> Place | None:
-        """Where the grammar first fails."""
+        """Return the place of the first syntax error, or None if there is none."""
         found = self
         while faulty := next((child for child in found.children if child.node.has_error), None):
             found = faulty
@@ -77,7 +77,10 @@ def parse(text: str, place: Place, is_pasted: bool = False) -> Statement:
 
 
 def _outline_tokens(found: Sequence[Token]) -> Iterator[str]:
-    """A keyword counts only where a command may start, so the `done` of `echo done` is a word."""
+    """Yield each token as the grammar is to see it.
+
+    A keyword counts only where a command may start, so the `done` of `echo done` is a word.
+    """
     before = ["\n", "\n"]  # the last two shapes
     for token in found:
         may_start = before[1] not in ("x", "for", "select", "case", "function", "in")

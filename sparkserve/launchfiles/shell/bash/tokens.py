@@ -75,7 +75,10 @@ class Unclosed(InputError):
 
 
 def scan(text: str, place: Place, noise: re.Pattern[str] | None = None) -> Iterator[Token]:
-    """`noise` matches what to pass over at the start of a command's line, such as a prompt."""
+    """Yield the tokens of a script.
+
+    `noise` matches what to pass over at the start of a command's line, such as a prompt.
+    """
     position, line_start, sentences, is_fresh = 0, 0, 0, True
     line: list[Token] = []
     while position < len(text):
@@ -107,7 +110,7 @@ def scan(text: str, place: Place, noise: re.Pattern[str] | None = None) -> Itera
 
 
 def skip_group(text: str, start: int, depth: int = 0) -> int:
-    """The end of the quotes, substitution or brackets that open at `start`."""
+    """Return the position after the quotes, substitution or brackets that open at `start`."""
     require_shallow(depth)
     opening = match[0] if (match := _OPENING.match(text, start)) else "("
     if opening in _FLAT_GROUPS:
@@ -128,6 +131,7 @@ def skip_group(text: str, start: int, depth: int = 0) -> int:
 
 
 def _read_token(text: str, start: int) -> tuple[str, int, tuple[str, ...]]:
+    """Return the kind, the end and the parts of the token at `start`."""
     if start == len(text):
         return "space", start, ()
     if match := _BETWEEN_WORDS.match(text, start):
@@ -154,6 +158,7 @@ def _skip_word(text: str, position: int, pieces: re.Pattern[str] = _PIECE) -> in
 
 
 def _read_test(text: str, position: int) -> tuple[int, tuple[str, ...]]:
+    """Return the end of a [[ ]] test, and the words inside it."""
     words: list[str] = []
     while gap := _IN_TEST.match(text, position):
         is_regex = words[-1:] == ["=~"]
@@ -172,7 +177,7 @@ def _read_test(text: str, position: int) -> tuple[int, tuple[str, ...]]:
 
 
 def _attach_documents(line: list[Token], text: str, position: int) -> int:
-    """Gives each << of a line the text below it, and returns where the script goes on."""
+    """Attach to each << of a line its here-document, and return the position where the script goes on."""
     for number, token in enumerate(line):
         if token.kind == "redirect" and token.text.lstrip("0123456789") in ("<<", "<<-"):
             end, after = _find_document_end(text, position, re.sub(r"""['"\\]""", "", token.parts[0]))

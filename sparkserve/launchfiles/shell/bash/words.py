@@ -37,7 +37,10 @@ class Piece(NamedTuple):
 
 
 def expand_words(words: Iterable[str], shell: Shell, *, keep_unset: bool = True) -> list[str]:
-    """An unset variable leaves no word, except after a flag or `serve`, where it would be missed."""
+    """Expand and split a command's words.
+
+    An unset variable leaves no word, except after a flag or `serve`, where it would be missed.
+    """
     found: list[str] = []
     length = 0
     for word in itertools.chain.from_iterable(_expand_braces(word, shell) for word in words):
@@ -51,13 +54,13 @@ def expand_words(words: Iterable[str], shell: Shell, *, keep_unset: bool = True)
 
 
 def expand_text(word: str, shell: Shell, mode: Mode = "bare") -> str:
-    """With no splitting, as in an assignment."""
+    """Expand a word without splitting it, as in an assignment."""
     pieces = _expand_tilde(word, shell) if mode == "bare" else _expand(word, shell, mode)
     return "".join(" " if piece.kind == "break" else piece.text for piece in pieces)
 
 
 def expand_pattern(word: str, shell: Shell, *, is_regex: bool = False) -> str:
-    """For fnmatch or re. Its quoted parts match only themselves."""
+    """Expand a word into a pattern for fnmatch or re, in which its quoted parts match only themselves."""
     escape = re.escape if is_regex else glob.escape
     text = "".join(escape(text) if kind == "quoted" else text for text, kind in _expand(word, shell, "bare"))
     for name, letters in {"digit": "0-9", "alpha": "A-Za-z", "alnum": "A-Za-z0-9", "space": " \t\n"}.items():
@@ -93,7 +96,7 @@ def _expand_braces(word: str, shell: Shell, depth: int = 0) -> Iterator[str]:
 
 
 def _hide_quoted(word: str) -> str:
-    """The word with `x` for each letter that is quoted or in a substitution."""
+    """Return the word with `x` for each letter that is quoted or in a substitution."""
     parts, position = [], 0
     while match := _UNQUOTED.search(word, position):
         end = tokens.skip_group(word, match.start()) if match["group"] else match.end()
@@ -152,7 +155,10 @@ def _expand_group(group: str, shell: Shell, is_quoted: bool) -> list[Piece]:
 
 
 def _has_new_unknown(output: str, shell: Shell) -> bool:
-    """One that was only passed through, as by `printf %q "$PORT"`, is still that variable's value."""
+    """Return True if a substitution's output has an unknown value that no variable holds.
+
+    One that was only passed through, as by `printf %q "$PORT"`, is still that variable's value.
+    """
     if not (found := unknowns.list_stand_ins(unknowns.drop_unset(output))):
         return False
     held = " ".join(value for variable in shell.variables.values() for value in variable.items.values())
@@ -211,6 +217,7 @@ def _select_values(match: re.Match[str], shell: Shell, is_spread: bool) -> list[
 
 
 def find_key(name: str, index: str, shell: Shell) -> str:
+    """Return the key of the item that `name[index]` refers to."""
     text, variable = expand_text(index, shell), shell.find_variable(name)
     if variable.is_map:
         return text
@@ -221,6 +228,7 @@ def find_key(name: str, index: str, shell: Shell) -> str:
 
 
 def _edit_value(value: str, sign: str, operand: str, source: str, shell: Shell) -> str:
+    """Apply an operator of ${name...} to a value: a substring, a change of case, a replacement or a removal."""
     if unknowns.is_unset(value):
         return value
     value = unknowns.drop_unset(value)
@@ -257,7 +265,7 @@ def _replace_matches(value: str, sign: str, pattern: str, new: str) -> str:
 
 
 def _slice_items(items: list[str], operand: str, shell: Shell) -> list[str]:
-    """For ${name:offset:length}."""
+    """Return the items that ${name:offset:length} selects."""
     numbers = [arithmetic.calculate(part, shell) for part in expand_text(operand, shell).split(":")[:2]]
     if numbers[0] is None or numbers[-1] is None:
         return [unknowns.mark_unknown(operand)]
@@ -285,7 +293,7 @@ def _split_fields(pieces: list[Piece], shell: Shell) -> Iterator[list[Piece]]:
 
 
 def _match_files(text: str, pieces: list[Piece], shell: Shell) -> list[str]:
-    """Only a * in the last part of a path, as in snapshots/*. Where nothing matches, bash leaves the word."""
+    """Expand a * in the last part of a path, as in snapshots/*. Where nothing matches, the word stays."""
     folder, _, pattern = text.rstrip("/").rpartition("/")
     if not folder or "*" not in pattern or not any("*" in piece.text and piece.kind != "quoted" for piece in pieces):
         return [text]
