@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 
 class BudgetSpent(BaseException):
-    """Like Ctrl-C, it passes every handler of errors, and whatever was started is stopped on its way."""
+    """Raised when a search's time is up.
+
+    Like Ctrl-C, it passes every handler of errors, and whatever was started is stopped on its way.
+    """
 
 
 class Budget:
@@ -20,7 +23,7 @@ class Budget:
 
     @contextlib.contextmanager
     def enforce(self) -> Iterator[None]:
-        """Raises BudgetSpent in the block when the time is up. It takes a signal to break into a start or a request."""
+        """Raise BudgetSpent in the block when the time is up. It takes a signal to break into a start or a request."""
 
         def interrupt(*_: object) -> None:
             raise BudgetSpent

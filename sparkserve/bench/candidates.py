@@ -24,7 +24,7 @@ class Aim:
 
 
 def list_offers(plan: Plan, aim: Aim, workload: Workload | None) -> list[tuple[str, Any]]:
-    """The large levers first, and the rest in the order of the rules."""
+    """List the settings and values to try on a plan: those that gain most first, the rest in the rules' order."""
 
     def rank(offer: tuple[str, Any]) -> int:
         if offer[0] not in DRAFT_SETTINGS:
@@ -43,7 +43,10 @@ def list_offers(plan: Plan, aim: Aim, workload: Workload | None) -> list[tuple[s
 def list_next_steps(
     baseline: PlannedModel, leader: Changes, aim: Aim, kernels: Mapping[str, str]
 ) -> Iterator[tuple[tuple[str, Any], Changes]]:
-    """Each valid step from the leader, with all the changes that it amounts to. `kernels` are those that it ran on."""
+    """Yield each valid change to the best settings so far, `leader`, with all the changes that it amounts to.
+
+    `kernels` are those that the leader ran on.
+    """
     plan = _plan_changes(baseline, leader)
     for setting, value in list_offers(plan, aim, baseline.options.workload):
         if not _is_worth_trying(plan, setting, value, kernels):
@@ -66,7 +69,10 @@ def _list_hazards(plan: Plan) -> set[str]:
 
 
 def _plan_changes(baseline: PlannedModel, changes: Changes) -> Plan:
-    """With the memory that the baseline saw, since the last trial's engine may not have given it back yet."""
+    """Return the baseline's plan with these changes.
+
+    It uses the memory that the baseline saw, since the last trial's engine may not have given it back yet.
+    """
     facts, inputs = baseline.plan.facts, replace(baseline.inputs, tuning=changes)
     return plans.plan_checkpoint(facts.checkpoint, baseline.options, inputs, facts.machine, facts.rulebook)
 

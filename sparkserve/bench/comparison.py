@@ -1,4 +1,4 @@
-"""Measured subjects as the fields of one result, each held against the first."""
+"""Compares each measured model with the first, and builds the fields of the result."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -33,7 +33,7 @@ def compare_subjects(measured: Measurements) -> dict[str, Any]:
 
 
 def _compare_fidelity(measured: Measurements) -> Iterator[dict[str, Any]]:
-    """The figures are null for a model with another tokenizer."""
+    """Yield a row of fidelity for each model against the baseline. The figures are null for another tokenizer."""
     readings = {subject.name: subject.readings for subject in measured.subjects if subject.readings}
     if not (baseline := readings.pop(measured.baseline or "", None)):
         return

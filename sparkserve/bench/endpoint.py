@@ -34,7 +34,7 @@ class Refused(SparkserveError):
 
 @dataclass(frozen=True)
 class Timing:
-    """Moments on one clock, and the server's own counts of tokens."""
+    """The times of one request, on one clock, and the server's own counts of its tokens."""
 
     sent: float
     first: float
@@ -57,7 +57,7 @@ class Endpoint:
     extended: bool = True  # it takes the request fields that vLLM and SGLang add to OpenAI's
 
     def complete(self, said: Sequence[str], tokens: int, temperature: float = 0) -> Timing:
-        """`said` is what the user and the model said in turn."""
+        """Stream one completion and return its timing. `said` is what the user and the model said in turn."""
         messages = [{"role": "assistant" if turn % 2 else "user", "content": text} for turn, text in enumerate(said)]
         body: dict[str, Any] = {"messages": messages} if self.route == routes.CHAT else {"prompt": "\n\n".join(said)}
         usage = {"include_usage": True} | ({"continuous_usage_stats": True} if self.extended else {})
@@ -74,12 +74,12 @@ class Endpoint:
             return json.load(self._send(connection, routes.COMPLETIONS, body | {"echo": True, "logprobs": 2}))
 
     def find_other_task(self) -> Task | None:
-        """What a server that writes no text does instead."""
+        """Return the task, such as embed, of a server that writes no text."""
         others = (examples.build_usual_example(task, self.model) for task in ("embed", "classify", "rerank"))
         return next((each.task for each in others if self._ask_aside(each.route, each.body)), None)
 
     def count_tokens(self, text: str) -> int | None:
-        """Tokens in a text, if the server will say."""
+        """Return the number of tokens in a text, or None if the server will not say."""
         with contextlib.suppress(*_FAULTS):
             body = {"model": self.model, "prompt": text, "add_special_tokens": False}
             return len(json.loads(self._ask_aside(routes.TOKENIZE, body))["tokens"]) or None
@@ -95,7 +95,7 @@ class Endpoint:
         return Metrics(self._ask_aside(routes.METRICS))
 
     def _ask_aside(self, route: str, body: dict[str, Any] | None = None) -> str:
-        """Empty from a server that lacks the route."""
+        """Return the reply to an untimed request, or "" if it fails, as when the server lacks the route."""
         with contextlib.suppress(Refused, *_FAULTS), contextlib.closing(self._connect(_ASIDE_SECONDS)) as connection:
             return self._send(connection, route, body).read().decode()
         return ""
@@ -133,7 +133,7 @@ class Endpoint:
 
 
 def _read_lines(reply: http.client.HTTPResponse) -> Iterator[bytes]:
-    """The reply's own iterator is slow on a chunked body, which is what engines send."""
+    """Yield the lines of a reply. Its own iterator is slow on a chunked body, which is what engines send."""
     rest = b""
     while data := reply.read1():
         *lines, rest = (rest + data).split(b"\n")
@@ -142,7 +142,10 @@ def _read_lines(reply: http.client.HTTPResponse) -> Iterator[bytes]:
 
 
 def _time_stream(lines: Iterable[bytes], sent: float) -> Timing:
-    """A chunk may hold several tokens or no text, so chunks give only the moments."""
+    """Read a streamed answer and return its timing.
+
+    A chunk may hold several tokens or no text, so chunks give only the times, and the usage gives the counts.
+    """
     first = last = 0.0
     first_tokens, usage, pieces = 1, None, []
     for line in lines:

@@ -36,7 +36,10 @@ class Harness:
     arguments: tuple[str, ...] = ()
 
     def run(self, endpoint: Endpoint, tokenizer: Path | None) -> list[Score]:
-        """With no tokenizer, only the tasks that generate text can run."""
+        """Run the harness against a server, and return its scores.
+
+        With no tokenizer, only the tasks that generate text can run.
+        """
         model: dict[str, Any] = {"model": endpoint.model, "base_url": endpoint.url + COMPLETIONS}
         model |= {"num_concurrent": _CONCURRENT, "timeout": 3600, "verify_certificate": not endpoint.ours}
         model |= {
@@ -69,7 +72,7 @@ def find_harness(tasks: Sequence[str], arguments: Sequence[str]) -> Harness:
 
 
 def read_scores(report: dict[str, Any]) -> Iterator[Score]:
-    """A group that has a score of its own stands for its members."""
+    """Yield the scores in the harness's report. A group that has a score of its own stands for its members."""
     results, groups = report["results"], report.get("group_subtasks", {})
     scored = {task for task, figures in results.items() if any("," in name for name in figures)}
     for task in sorted(scored - {member for group in scored for member in groups.get(group, ())}):

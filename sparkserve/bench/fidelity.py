@@ -20,7 +20,7 @@ _LOSSY_SETTINGS = ("quantize", "quantization", "quantization_options", "kv_cache
 
 
 def list_lossy(changes: Mapping[str, Any]) -> list[str]:
-    """Those of a trial's changes that round the model's numbers differently on purpose."""
+    """List the changed settings that round the model's numbers differently on purpose."""
     return [name for name, value in changes.items() if name in _LOSSY_SETTINGS and value != "auto"]
 
 
@@ -29,7 +29,10 @@ def list_passages() -> list[str]:
 
 
 def read_passages(endpoint: Endpoint) -> tuple[PassageScores, ...]:
-    """One at a time, since the rounding in a batch depends on what else is in it."""
+    """Return the server's log-probabilities for each fixed passage.
+
+    They are sent one at a time, since the rounding in a batch depends on what else is in it.
+    """
     try:
         return tuple(parse_reading(endpoint.echo(passage, _WRITTEN_TOKENS)) for passage in list_passages())
     except Refused as error:
@@ -50,7 +53,7 @@ def parse_reading(answer: Any) -> PassageScores:
 
 
 def compare_readings(variant: Sequence[PassageScores], baseline: Sequence[PassageScores]) -> Fidelity | None:
-    """None if they part the text into other tokens."""
+    """Return how far a variant's predictions lie from the baseline's, or None if they tokenize differently."""
     read: list[float] = []
     written: list[float] = []
     agreed = 0

@@ -30,6 +30,7 @@ class CellResult:
     copied_share: float | None = None  # of the answers, from their prompts
 
     def values(self, figure: str) -> list[float]:
+        """Return a figure's value in each round that has one."""
         found = (_compute_figures(timings, self.cell)[figure] for timings in self.rounds)
         return [value for value in found if value is not None]
 
@@ -38,7 +39,7 @@ class CellResult:
 
     @property
     def is_unsteady(self) -> bool:
-        """One round was much slower than another, and not because a draft guessed its text less well."""
+        """Return True if one round was much slower than another, and no draft can explain it."""
         rates = self.values("output_tok_s")
         if not rates or self.draft_acceptance:
             return False
@@ -47,6 +48,7 @@ class CellResult:
         return lost > _UNSTEADY_SHARE and lost * seconds > _UNSTEADY_SECONDS
 
     def row(self, ceiling: float | None) -> dict[str, Any]:
+        """Return the cell's row of the results: its sizes, and each figure's mean and spread."""
         row = self.cell.sizes
         for figure in FIGURES:
             values = self.values(figure)
@@ -64,9 +66,10 @@ class CellResult:
 def sweep_cells(
     endpoint: Endpoint, sweep: Sweep, on_step: Callable[[str], None], pool: int | None = None, seed: int = 0
 ) -> Iterator[CellResult | Finding]:
-    """Each result as it comes, so that a failure loses none before it. `pool` is the KV pool in tokens, if known.
+    """Measure each cell of a sweep, and yield results and findings as they come, so a failure loses none.
 
-    The `seed` decides a workload's texts, so a server must not be measured twice with the same.
+    `pool` is the KV pool in tokens, if known. The `seed` decides a workload's texts, so a server must not be measured
+    twice with the same.
     """
     writer = prompts.calibrate_writer(endpoint, sweep.corpus)
     context, pool = endpoint.fetch_context(), pool or endpoint.fetch_metrics().pool_tokens
@@ -111,7 +114,7 @@ def measure_rounds(endpoint: Endpoint, cell: Cell, rounds: Sequence[Sequence[Ses
 
 
 def send_at_once(endpoint: Endpoint, sessions: Sequence[Session]) -> tuple[Timing, ...]:
-    """The timings are in the order of the sessions and their turns."""
+    """Send all the sessions at once, and return their timings in the order of the sessions and their turns."""
     timings: list[list[Timing]] = [[] for _ in sessions]
     errors: list[SparkserveError] = []
     gate = threading.Barrier(len(sessions))
@@ -139,7 +142,7 @@ def _compute_figures(timings: Sequence[Timing], cell: Cell) -> dict[str, float |
         return tokens / seconds if tokens > 0 and seconds > 0 else None
 
     def count_cached(timing: Timing) -> int:
-        """As the server says, or else all that it has seen before."""
+        """Return a request's cached tokens as the server says, or else all that it has seen before."""
         return (timing.history_tokens or cell.depth) if timing.cached_tokens is None else timing.cached_tokens
 
     later = [each.first - each.sent for each in timings if each.history_tokens]
@@ -160,6 +163,7 @@ def _compute_figures(timings: Sequence[Timing], cell: Cell) -> dict[str, float |
 
 
 def find_doubts(result: CellResult) -> Iterator[Finding]:
+    """Yield a warning for each reason to distrust a result."""
     cell, written = result.cell, result.average_tokens("output_tokens")
     if written < (0.5 if cell.workload == "batch" else 0.9) * cell.output_tokens:
         message = f"With {cell}, the answers ended after {written:.0f} tokens: the server does not honour ignore_eos."

@@ -25,7 +25,7 @@ _SHRINKING = ("quantization", "quantization_options", "kv_cache_dtype")
 
 @dataclass
 class Measurements:
-    """A failure or an interruption loses nothing that was measured before it."""
+    """All that a run has measured. A failure or an interruption loses nothing that was measured before it."""
 
     sweep: Sweep
     subjects: list[Subject] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Bench:
         return self._measure_each({subject.name: subject}, result)
 
     def measure_models(self, names: Sequence[str], values: Mapping[str, Any]) -> Measurements:
-        """A model that is up is measured as it runs. Any other is started, measured and stopped."""
+        """Measure each named model. One that is up is measured as it runs; any other is started, then stopped."""
         result = Measurements(self.sweep)
         # All are planned first, so that a slip in the last name does not wait for the first model.
         found: dict[str, Subject | PlannedModel] = {}
@@ -87,7 +87,10 @@ class Bench:
         return result
 
     def _measure_noise(self, name: str, baseline: Subject | PlannedModel, result: Measurements) -> None:
-        """Two like starts differ too, and a variant's change means something only beside theirs."""
+        """Read the fixed text on the baseline a second time, to show the noise.
+
+        Two like starts differ too, and a variant's change means something only beside theirs.
+        """
         read = [subject.name for subject in result.subjects if subject.readings]
         if name in read and len(read) > 1:
             with _keep_error(name, result), self._reach_subject(name, baseline, []) as again:
@@ -125,14 +128,14 @@ class Bench:
 
 
 def find_workload(names: Sequence[str], values: Mapping[str, Any]) -> Workload | None:
-    """All get the same traffic: that of --workload, or else of the first entry that has one."""
+    """Return the workload whose traffic every model gets: --workload, or else the first entry's that has one."""
     known = entries.list_names()
     of_entries = (entries.resolve_model(name, {})[1].workload for name in names if name in known)
     return Options.parse({"workload": values.get("workload")}).workload or next(filter(None, of_entries), None)
 
 
 def _plan_without_loss(variant: Subject | PlannedModel) -> PlannedModel:
-    """The same model, without the options and flags that shrink its weights or its KV cache."""
+    """Plan the same model without the options and flags that shrink its weights or its KV cache."""
     if isinstance(variant, Subject):
         raise _explain_missing_baseline()
     plan, facts = variant.plan, variant.plan.facts
@@ -151,6 +154,7 @@ def _explain_missing_baseline() -> InputError:
 
 @contextlib.contextmanager
 def _keep_error(name: str, result: Measurements) -> Iterator[None]:
+    """Record an error that the block raises as a finding, and go on."""
     try:
         yield
     except SparkserveError as error:

@@ -13,7 +13,10 @@ def measure_spread(values: Sequence[float]) -> float | None:
 
 
 def measure_gain(new: Sequence[float], old: Sequence[float]) -> tuple[float, float]:
-    """How much higher `new` is, and the noise, as fractions. Repeats pair up, since they had the same prompts."""
+    """Return how much higher `new` is than `old`, and the noise, as fractions.
+
+    Repeats pair up, since they had the same prompts.
+    """
     ratios = [math.log(ours / theirs) for ours, theirs in zip(new, old, strict=True)]
     deviation, count = measure_spread(ratios), len(ratios)
     margin = math.inf if deviation is None else _STUDENT[min(count - 1, len(_STUDENT)) - 1] * deviation / count**0.5
@@ -21,6 +24,7 @@ def measure_gain(new: Sequence[float], old: Sequence[float]) -> tuple[float, flo
 
 
 def beats(new: Sequence[float], old: Sequence[float]) -> bool:
+    """Return True if `new` is higher than `old` by more than the noise."""
     difference, noise = measure_gain(new, old)
     return difference > noise
 

@@ -28,7 +28,7 @@ class Plot:
     bars: tuple[Bar, ...]
 
     def percent(self, value: float) -> str:
-        """Of the width, on a scale that starts at zero."""
+        """Return a value as a percentage of the plot's width, on a scale that starts at zero."""
         return f"{max(value, 0) / (max(bar.value + bar.spread for bar in self.bars) or 1):.2%}"
 
     @property

@@ -23,20 +23,25 @@ _CUTS = 4
 
 @dataclass(frozen=True)
 class Writer:
+    """Writes prompts of a wanted length in one server's tokens."""
+
     endpoint: Endpoint  # as it proved to accept requests
     corpus: str
     overhead: int  # tokens of the chat template and the request
     density: float  # tokens a character
 
     def write_passage(self, tokens: int, seed: object) -> str:
-        """The same for the same seed, but for a random opening that keeps it out of the prefix cache."""
+        """Return a passage of about `tokens` tokens from the corpus.
+
+        It is the same for the same seed, but for a random opening that keeps it out of the prefix cache.
+        """
         text = load_corpus(self.corpus)
         start = text.find("\n", random.Random(str(seed)).randrange(len(text))) + 1
         opening = f"{int.from_bytes(os.urandom(8)) % 10**8:08}\n"
         return self.cut(opening + text[start:] + text * (2 * round(tokens / self.density) // len(text) + 1), tokens)
 
     def cut(self, text: str, tokens: int) -> str:
-        """The text's first tokens, and always its opening line."""
+        """Return the text cut to about `tokens` tokens. Its opening line always stays."""
         characters, least = round(tokens / self.density), text.find("\n") + 2
         for _ in range(_CUTS):
             counted = self.endpoint.count_tokens(text[: max(characters, least)])
@@ -50,7 +55,7 @@ class Writer:
 
 
 def calibrate_writer(endpoint: Endpoint, corpus: str) -> Writer:
-    """Learns from a few short requests what the server accepts, and how it counts."""
+    """Return a Writer for a server, learning from a few short requests what it accepts and how it counts."""
     refusals = []
     for route, extended in ((CHAT, True), (CHAT, False), (COMPLETIONS, True), (COMPLETIONS, False)):
         trying = replace(endpoint, route=route, extended=extended)
@@ -78,7 +83,7 @@ def _choose_request(endpoint: Endpoint, corpus: str) -> str:
 
 @functools.cache
 def load_corpus(corpus: str) -> str:
-    """Python's own manual and library are on every machine, so nothing is downloaded."""
+    """Return Python's own manual as prose, or its library as code, so that nothing is downloaded."""
     if corpus == "code":
         return "\n".join(inspect.getsource(import_module(name)) for name in _MODULES)
     paragraphs = (each for topic in import_module("pydoc_data.topics").topics.values() for each in topic.split("\n\n"))

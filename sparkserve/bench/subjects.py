@@ -50,6 +50,7 @@ class Subject:
 
 
 def reach_url(url: str, name: str | None) -> Subject:
+    """Return the subject for a server at any URL."""
     base, key = url_check.parse_base_url(url), api_key.read_from_environment()
     if "@" in base.split("/")[2]:
         raise InputError("--url holds a user or a password.", f"Put the key in {api_key.KEY_VARIABLE} instead.")
@@ -59,7 +60,7 @@ def reach_url(url: str, name: str | None) -> Subject:
 
 
 def find_only_server() -> str:
-    """The name of the one model that is up."""
+    """Return the name of the one model that is up. Raise if there are none or several."""
     names = [server.name for server in servers.list_running() if not server.is_gateway]
     if len(names) > 1:
         raise InputError("Several servers are running.", f"Name one or more: {', '.join(names)}.")
@@ -69,6 +70,7 @@ def find_only_server() -> str:
 
 
 def reach_running(name: str, server: ServerRecord) -> Subject:
+    """Return the subject for one of our servers that is already up."""
     if server.state != "ready":
         fix = f"Measure it through its gateway: bench --url {server.gateway} --name {shlex.quote(server.name)}"
         message = f"{server.name} is {server.state}, not ready."
@@ -84,13 +86,14 @@ def reach_running(name: str, server: ServerRecord) -> Subject:
 
 
 def reach_started(name: str, ready: ReadyServer) -> Subject:
+    """Return the subject for a server that was started to be measured."""
     server, launch = ready.process.server, ready.process.launch
     endpoint = Endpoint(server.url, server.served_name, launch.key)
     return Subject(name, endpoint, launch.plan, server, _read_pool(ready.process.log))
 
 
 def require_measurable(model: PlannedModel, reporter: Reporter, *, force: bool = False) -> None:
-    """What `bench` and `tune` need of a plan before they start it."""
+    """Raise unless `bench` and `tune` can start this model: it writes text, fits one machine and has an engine."""
     facts = model.plan.facts
     if facts.checkpoint.task != "generate":
         raise prompts.explain_other_task(facts.checkpoint.name, facts.checkpoint.task)
@@ -105,7 +108,7 @@ def require_measurable(model: PlannedModel, reporter: Reporter, *, force: bool =
 
 
 def record_rate(plan: Plan, results: Sequence[CellResult]) -> None:
-    """Keeps one stream's decode rate for `plan` to show. Only for a plan that is known to be what really ran."""
+    """Store one stream's decode rate for `plan` to show. Call it only with the plan that really ran."""
     alone = [each for each in results if each.cell.streams == 1 and each.values("decode_tok_s")]
     if shortest := min(alone, key=lambda each: each.cell.length, default=None):
         values = shortest.values("decode_tok_s")
@@ -114,7 +117,10 @@ def record_rate(plan: Plan, results: Sequence[CellResult]) -> None:
 
 
 def _replan_server(server: ServerRecord) -> Plan | None:
-    """Made again for an idle machine, for the size and the ceiling. A server can be measured without them."""
+    """Plan a running server again for an idle machine, to get its size and decode ceiling.
+
+    Return None if that fails, since a server can be measured without them.
+    """
     model = f"{server.model}@{server.commit}" if server.commit else server.model
     with contextlib.suppress(SparkserveError):
         _, options = entries.resolve_model(server.name if server.name in entries.list_names() else model, {})

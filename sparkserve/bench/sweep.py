@@ -21,6 +21,8 @@ _USUAL_TURNS = 3
 
 @dataclass(frozen=True)
 class Cell:
+    """One point of a sweep: the sizes of the requests, and how many streams send them."""
+
     prompt_tokens: int
     output_tokens: int
     depth: int  # tokens before the prompt, which the server has already seen
@@ -30,23 +32,23 @@ class Cell:
 
     @property
     def is_conversation(self) -> bool:
-        """Each turn repeats all that was said before it."""
+        """Return True if each turn repeats all that was said before it."""
         return self.workload in ("chat", "code") and self.turns > 1
 
     @property
     def length(self) -> int:
-        """Of the longest request, with its answer."""
+        """Return the tokens of the longest request, with its answer."""
         times = max(BATCH_SCALES) if self.workload == "batch" else self.turns
         return self.depth + round(times * (self.prompt_tokens + self.output_tokens))
 
     @property
     def pool_tokens(self) -> int:
-        """What all its streams hold at once. Those of a workload share their prefix."""
+        """Return the KV tokens that all the streams hold at once. Those of a workload share their prefix."""
         return self.length * self.streams - (self.depth * (self.streams - 1) if self.workload else 0)
 
     @property
     def sizes(self) -> dict[str, Any]:
-        """As JSON has them."""
+        """Return the cell's fields as the JSON output has them."""
         return {
             name: value for name, value in asdict(self).items() if self.workload or name not in ("workload", "turns")
         }
@@ -77,7 +79,10 @@ class Sweep:
 
 
 def choose_sweep(workload: Workload | None, given: Mapping[str, Any]) -> Sweep:
-    """The fields that the user gave, over the workload's own. A corpus asks for plain passages whatever the work."""
+    """Return the workload's sweep, overridden by the fields that the user gave.
+
+    A corpus asks for plain passages whatever the workload.
+    """
     if workload and "corpus" not in given:
         return Sweep(**{"workload": workload, "turns": _USUAL_TURNS, **_USUAL_SIZES[workload], **given})
     if "turns" in given:

@@ -76,7 +76,7 @@ class Session:
 
 
 def write_rounds(writer: prompts.Writer, cell: Cell, first: int, deck: "Deck") -> Iterator[list[Session]]:
-    """A session for each stream, round after round. Rounds of warming up have numbers below zero."""
+    """Yield a session for each stream, round after round. Warm-up rounds have numbers below zero."""
     return _write_work(writer, cell, cell.workload, deck) if cell.workload else _write_passages(writer, cell, first)
 
 
@@ -118,6 +118,7 @@ class Deck:
         self._left: list[str] = []
 
     def deal(self, characters: int) -> str:
+        """Return a numbered text of at least this many characters, from unused pieces."""
         # The number keeps a piece that comes round again out of the prefix cache.
         text = f"# {self._random.randrange(10**8):08}"
         while len(text) < characters:
@@ -125,6 +126,7 @@ class Deck:
         return text
 
     def draw(self) -> str:
+        """Return the next piece, and shuffle again when all are used."""
         if not self._left:
             pieces = list_functions() if self._corpus == "code" else prompts.load_corpus("prose").split("\n\n")
             self._left = self._random.sample(pieces, len(pieces))
@@ -136,14 +138,14 @@ class Deck:
 
 @functools.cache
 def list_functions() -> list[str]:
-    """Some thousands, from Python's own library."""
+    """List the source of some thousands of functions from Python's own library."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     found = (each[0] for file in files for each in _FUNCTION.finditer(file.read_text("utf-8", "replace")))
     return list(dict.fromkeys(textwrap.dedent(each).rstrip() for each in found if 120 < len(each) < 1200))
 
 
 def measure_copied_share(pairs: Iterable[tuple[str, str]]) -> float | None:
-    """Of prompts and their answers: the share of the answers' words and signs in runs that the prompt has too."""
+    """Return the share of the answers' words and signs that lie in runs which their prompts have too."""
     copied = total = 0
     for prompt, answer in pairs:
         known, words = set(list_runs(split_words(prompt))), split_words(answer)
@@ -158,4 +160,5 @@ def split_words(text: str) -> list[str]:
 
 
 def list_runs(words: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """Yield each run of COPIED_RUN words in a row."""
     return zip(*(words[start:] for start in range(COPIED_RUN)), strict=False)

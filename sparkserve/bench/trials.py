@@ -31,7 +31,7 @@ class TrialEnded(Event):
 
 @dataclass(frozen=True)
 class _StepsOnly(Reporter):
-    """A candidate's plan and warnings are nearly the baseline's, and would bury the results."""
+    """A reporter that drops a candidate's plan and warnings, which are nearly the baseline's and bury the results."""
 
     reporter: Reporter
 
@@ -50,7 +50,10 @@ class TrialRunner:
     reporter: Reporter
 
     def measure(self, trial: Trial) -> Trial:
-        """A candidate's failure is its result. The baseline's is an error, since nothing can be held against it."""
+        """Run a trial and return it with its outcome.
+
+        A candidate's failure is its outcome. The baseline's is raised, since nothing could be compared with it.
+        """
         self.reporter.report(TrialBegan(trial))
         try:
             done = self._start_and_load(trial)

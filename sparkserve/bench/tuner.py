@@ -47,6 +47,7 @@ class Tuner:
     _has_measured: bool = False
 
     def run(self) -> SearchOutcome:
+        """Try the candidates, confirm the best, and store the winner."""
         explored, settled, winner = False, False, None
         with contextlib.suppress(BudgetSpent):
             explored = self._explore()
@@ -58,7 +59,7 @@ class Tuner:
         return SearchOutcome(tuple(self._used), self._read().winner, explored and settled, unconfirmed)
 
     def _explore(self) -> bool:
-        """Whether every candidate was tried."""
+        """Try the candidates one change at a time, and return True if the budget allowed all of them."""
         leader, tried = self._run_trial({}), list[tuple[str, Any]]()
         steps = candidates.list_next_steps(self.baseline, {}, self.aim, leader.kernels)
         while step := next(steps, None):
@@ -78,7 +79,10 @@ class Tuner:
         return True
 
     def _confirm(self, changes: Changes) -> tuple[bool, Winner | None]:
-        """The best of many is often just the luckiest, so it and the baseline start afresh, and only that counts."""
+        """Start the leader and the baseline afresh, and return whether that finished, and the winner if any.
+
+        The best of many is often just the luckiest, so only this second start counts.
+        """
         pair: list[Trial] = []
         for each in ({}, changes):
             if self._count_missing((each, 2)) and not self._may_start():
@@ -133,7 +137,10 @@ class Tuner:
         return sum(not self._find_stored(*each) for each in wanted)
 
     def _may_start(self) -> bool:
-        """A run always tries one trial, since the last ones may have been slow only because they compiled."""
+        """Return True if there is time for another trial, or this run has measured none.
+
+        The stored trials may have been slow only because they compiled.
+        """
         return not self._has_measured or self._fits_budget(1)
 
     def _fits_budget(self, trials: int) -> bool:
@@ -142,7 +149,10 @@ class Tuner:
 
     @property
     def _setup(self) -> str:
-        """Trials can be compared only where all of this is the same. Renaming a field here orphans stored ones."""
+        """Return a digest of all that must be equal for trials to be compared.
+
+        Renaming a field here orphans stored trials.
+        """
         chosen = self.baseline.plan.settings.chosen()
         settings = {name: value for name, value in chosen.items() if name not in _DRIFTING}
         options, sweep = self.baseline.options, self.sweep

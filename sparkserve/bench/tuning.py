@@ -67,12 +67,16 @@ class SearchBroke(Event):
 
 
 def list_offers(name: str, values: Mapping[str, Any], how: TuneOptions) -> Offers:
+    """Return the settings that `tune` would try first, without starting anything."""
     baseline = _plan_baseline(name, values, any_machine=True)
     return _find_offers(baseline, _choose_aim(baseline, how))
 
 
 def forget_tuning(name: str, values: Mapping[str, Any]) -> str:
-    """Returns what was forgotten, in words. Only a --workload that was typed narrows it."""
+    """Delete a model's stored tuning, and return what was deleted, in words.
+
+    Only a --workload that was typed narrows it.
+    """
     baseline = _plan_baseline(name, values)
     facts, workload = baseline.plan.facts, baseline.options.workload if values.get("workload") else None
     tunings.forget(facts, workload)
@@ -80,7 +84,7 @@ def forget_tuning(name: str, values: Mapping[str, Any]) -> str:
 
 
 def tune_model(name: str, values: Mapping[str, Any], how: TuneOptions, reporter: Reporter) -> Tuned | Offers:
-    """With nothing to try, it starts nothing and returns the empty offers."""
+    """Search for faster settings for a model. With nothing to try, start nothing and return the empty offers."""
     baseline = free_memory.replan_if_memory_freed(_plan_baseline(name, values), reporter)
     subjects.require_measurable(baseline, reporter)
     aim = _choose_aim(baseline, how)

@@ -63,7 +63,7 @@ def list_names() -> list[str]:
 
 
 def find_client(name: str) -> Agent:
-    """Only its own file is read, so that a fault in another's does not matter."""
+    """Return the client called `name`. Only its own file is read, so that a fault in another's does not matter."""
     if name not in (known := {path.stem: path for path in profiles.list_paths("clients")}):
         own = folders.locate_users("profiles") / "clients"
         fix = f"{suggest(name, known)} To add one, describe it in {own}."
@@ -93,6 +93,7 @@ def require_direct_route(client: Agent, url: str) -> None:
 
 
 def check_model(client: Agent, connection: Connection) -> Iterator[Finding]:
+    """Warn if the model lacks the tool parser or the context that the client needs."""
     name, context = connection.name, connection.context
     if client.calls_tools and connection.parses_tools is False:
         message = f"{name} has no tool parser, so {client.title} will be refused or unable to read and edit files."
@@ -105,7 +106,7 @@ def check_model(client: Agent, connection: Connection) -> Iterator[Finding]:
 
 
 def build_setup(client: Agent, connection: Connection, words: Sequence[str]) -> Setup:
-    """`words` are the user's own for the client."""
+    """Return a client's command, variables and files for one model. `words` are the user's own arguments."""
     context = connection.context or _ASSUMED_CONTEXT
     # A client reserves its longest answer in every request, so that must leave most of the context.
     output = min(context // 4, _LONGEST_ANSWER)
@@ -146,7 +147,10 @@ def exec_client(setup: Setup, key: str | None) -> NoReturn:
 
 
 def _fill(template: Any, values: Mapping[str, object], client: Agent) -> Any:
-    """Text that is one placeholder and nothing else takes its type, so that a number stays one in JSON."""
+    """Fill the placeholders in a client's nested settings.
+
+    Text that is one placeholder and nothing else takes its type, so that a number stays one in JSON.
+    """
 
     def look_up(match: re.Match[str]) -> object:
         if match[1] not in values:

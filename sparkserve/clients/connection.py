@@ -1,4 +1,4 @@
-"""From a model's name to an address that answers: a running server's, the gateway's, or that of a new server."""
+"""Finds the address of a named model: a running server's, the gateway's, or that of a new server."""
 
 import contextlib
 import shlex
@@ -46,7 +46,10 @@ class Connection:
 def find_connection(
     name: str | None, values: Mapping[str, Any], reporter: Reporter, workload: Workload | None = None
 ) -> Connection:
-    """It starts nothing. `values`, and `workload` if the entry has none, shape the plan of a model that is not up."""
+    """Return the connection to a model, without starting anything.
+
+    `values`, and `workload` if the entry has none, shape the plan of a model that is not up.
+    """
     name = name or _choose_model(values, workload)
     if not (found := _find_served(name, reporter)):
         is_unset = not entries.resolve_model(name, values)[1].workload
@@ -61,7 +64,7 @@ def find_connection(
 
 
 def open_connection(found: Connection, how: StartOptions, reporter: Reporter) -> Connection:
-    """Returns once the model answers. A server that this starts is left running."""
+    """Start or load the model if need be, and return once it answers. A server that this starts is left running."""
     if found.unstarted:
         process = restart.start_detached(*found.unstarted, how, reporter).process
         server, name = process.server, shlex.quote(found.name)
@@ -74,7 +77,7 @@ def open_connection(found: Connection, how: StartOptions, reporter: Reporter) ->
 
 
 def advise_change(connection: Connection, options: str) -> str:
-    """How to give the model these options, however it is served."""
+    """Return advice on how to give the model these options, however it is served."""
     if connection.unstarted:
         return f"Add {options}."
     command = "add" if connection.gateway else "restart"
@@ -82,7 +85,7 @@ def advise_change(connection: Connection, options: str) -> str:
 
 
 def _choose_model(values: Mapping[str, Any], workload: Workload | None) -> str:
-    """Of the models that write text: the one that is meant for the work, else the one that is up, else the only one."""
+    """Choose a model that writes text: the one meant for the workload, else the one that is up, else the only one."""
     meant, loaded, known = set(), set(), set()
     for server in servers.list_running():
         if server.is_gateway:
@@ -105,7 +108,7 @@ def _choose_model(values: Mapping[str, Any], workload: Workload | None) -> str:
 
 
 def _find_same_model(model: PlannedModel, reporter: Reporter) -> Connection | None:
-    """For a model that was named by its folder or its repo, and is served under another name."""
+    """Return the connection to a model that was named by its folder or repo, and is served under another name."""
     snapshot = model.plan.facts.checkpoint.snapshot
     server, gateway = servers.find_running(model.name), servers.find_gateway()
     names = [server.name] if server and str(snapshot.folder) in server.paths else []
@@ -143,7 +146,10 @@ def _wait_until_ready(server: ServerRecord, reporter: Reporter) -> ServerRecord:
 
 
 def _reach_server(server: ServerRecord, reporter: Reporter) -> Connection:
-    """The server is asked, which tries the key and finds the context that a record of an earlier release lacks."""
+    """Return the connection to a running server, with the key that it accepts.
+
+    Asking it also finds the context, which a record of an earlier release lacks.
+    """
     _require_writer(server.name, server.task)
     for key in _list_keys(server):
         with contextlib.closing(Client(server.url, key)) as client:
@@ -176,6 +182,7 @@ def _describe_server(server: ServerRecord, key: str | None) -> Connection:
 
 
 def _forecast_connection(model: PlannedModel, origin: Origin) -> Connection:
+    """Return the connection that a model will have once it is started."""
     plan = model.plan
     _require_writer(model.name, plan.facts.checkpoint.task)
     site, key = launch.choose_site(model), api_key.find_own_key(plan) or api_key.read_from_environment()
@@ -185,6 +192,7 @@ def _forecast_connection(model: PlannedModel, origin: Origin) -> Connection:
 
 
 def _require_writer(name: str, task: str | None) -> None:
+    """Raise InputError if the model does not write text."""
     if task not in ("generate", None):
         message = f"{name} writes no text: its task is {task}."
         raise InputError(message, "Name a chat or coding model. See: sparkserve list", code="wrong-task")

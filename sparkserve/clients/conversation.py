@@ -33,7 +33,7 @@ class Answer:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """From the first token on, so that reading the prompt does not count."""
+        """Return the rate from the first token on, so that reading the prompt does not count."""
         span = self.seconds - (self.first_token_seconds or 0)
         return (self.tokens - 1) / span if self.tokens > 1 and span > 0 else None
 
@@ -46,7 +46,10 @@ class Conversation:
         self._max_tokens = max_tokens
 
     def ask(self, question: str, on_piece: Callable[[Part, str], None]) -> Answer:
-        """Ctrl-C ends the answer, and what came of it is kept. A question that fails leaves the history as it was."""
+        """Ask a question, pass each piece of the answer to `on_piece`, and return the answer.
+
+        Ctrl-C ends the answer, and what came of it is kept. A question that fails leaves the history as it was.
+        """
         answer = Answer()
         while True:
             try:
@@ -70,7 +73,10 @@ class Conversation:
         return request | ({"max_tokens": self._max_tokens} if self._max_tokens else {})
 
     def _stream(self, request: dict[str, Any], answer: Answer, on_piece: Callable[[Part, str], None]) -> None:
-        """Closing the connection is what makes the server stop writing."""
+        """Stream a request's reply into `answer`.
+
+        The connection is closed after it, which makes the server stop writing.
+        """
         began = time.monotonic()
         with contextlib.closing(Client(self.connection.url, self.connection.key)) as client:
             try:
@@ -96,6 +102,7 @@ class Conversation:
 def _take_event(
     event: Mapping[str, Any], answer: Answer, seconds: float, on_piece: Callable[[Part, str], None]
 ) -> None:
+    """Add one streamed event to the answer."""
     for choice in event.get("choices") or ():
         thinking, text, _ = split_choice(choice)
         answer.finish_reason = choice.get("finish_reason") or answer.finish_reason

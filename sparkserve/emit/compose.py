@@ -1,4 +1,4 @@
-"""A Compose file."""
+"""Emits a Compose file."""
 
 import re
 
@@ -29,11 +29,14 @@ def emit(job: Job) -> dict[str, str]:
 
 
 def _build_health_check(server: Server) -> list[str]:
-    """It runs inside the container, so it asks loopback whatever the published address is."""
+    """Return the health check's command.
+
+    It runs inside the container, so it asks loopback whatever the published address is.
+    """
     url = re.sub(r"//.*:(\d+)$", rf"//127.0.0.1:\1{routes.HEALTH}", server.url)
     return ["CMD", "python3", "-c", _HEALTH, url]
 
 
 def _quote_value(text: str) -> str:
-    """Compose expands variables in every value."""
+    """Quote a value for YAML and escape its $, since Compose expands variables in every value."""
     return quoting.quote_for_yaml(text.replace("}", ":?}") if isinstance(text, Variable) else text.replace("$", "$$"))

@@ -1,4 +1,4 @@
-"""A `docker run` line, as a script."""
+"""Emits a `docker run` line, as a script."""
 
 from sparkserve.emit.shell import emit
 

@@ -52,6 +52,7 @@ class Emission:
 
 
 def emit_models(name: str, model_names: Sequence[str], values: Mapping[str, Any], how: EmitOptions) -> Emission:
+    """Plan the models, emit them for the target called `name`, and write the files where they were asked for."""
     target = targets.find_target(name)
     _check_options(name, how)
     prepare = _prepare_gateway if how.serve or how.sleep else _prepare_servers
@@ -110,7 +111,10 @@ def _check_options(name: str, how: EmitOptions) -> None:
 
 
 def _require_no_entry_lost(planned: lineup.Lineup, texts: Mapping[str, str], job: Job, how: EmitOptions) -> None:
-    """A model's own file may be replaced, and so may its part of a merged config. A file for all of them may not."""
+    """Raise if a file for all the models would be overwritten without one that could not be planned.
+
+    A model's own file may be replaced, and so may its part of a merged config.
+    """
     if not planned.faults or not how.place or how.place == "-":
         return
     place, own = Path(os.path.expanduser(how.place)), {server.slug for server in job.servers}

@@ -22,7 +22,7 @@ from sparkserve.sharing import memory_shares
 
 @dataclass(frozen=True)
 class Unit:
-    """What a unit's text says of its place on the machine."""
+    """A unit's port, memory, GPUs and ordering, as read from its text."""
 
     name: str
     port: int | None
@@ -45,7 +45,10 @@ def list_installed(*, system: bool) -> dict[str, Unit]:
 
 
 def settle_ports(models: Sequence[PlannedModel], installed: Mapping[str, Unit]) -> list[PlannedModel]:
-    """A model with no port of its own keeps its unit's, so that its clients still find it, or gets an unused one."""
+    """Return the models, each with a port.
+
+    A model with none of its own keeps its unit's, so that its clients still find it, or gets an unused one.
+    """
     wanted = [sites.find_wanted_port(model) for model in models]
     taken = {*wanted, *(unit.port for unit in installed.values())}
     unused = (port for port in itertools.count(DEFAULT_PORT) if port not in taken)
@@ -58,7 +61,7 @@ def settle_ports(models: Sequence[PlannedModel], installed: Mapping[str, Unit]) 
 
 
 def emit_among(job: Job, installed: Mapping[str, Unit], machine: Machine) -> tuple[dict[str, str], list[Finding]]:
-    """The units of `job`, each in conflict with the installed ones that it cannot run beside."""
+    """Return the job's units, each with Conflicts= for the installed ones that it cannot run beside, and findings."""
     new = [_read_unit(name, text) for name, text in systemd.emit(job).items()]
     others = [unit for unit in installed.values() if unit.name not in {each.name for each in new}]
     later = _list_later({unit.name for unit in new}, others)
@@ -73,7 +76,10 @@ def emit_among(job: Job, installed: Mapping[str, Unit], machine: Machine) -> tup
 
 
 def _find_rivals(ours: Sequence[Unit], others: Sequence[Unit], machine: Machine) -> Iterator[Unit]:
-    """Those on the same port, and those for which there is no room. The smallest are let in first."""
+    """Yield the other units that cannot run beside ours: on the same port, or with no room left.
+
+    The smallest are let in first.
+    """
     running = list(ours)
     for other in sorted(others, key=lambda unit: unit.used_bytes):
         sizes = [each.used_bytes for each in (*running, other) if each.shares_gpu(other)]
@@ -86,7 +92,10 @@ def _find_rivals(ours: Sequence[Unit], others: Sequence[Unit], machine: Machine)
 
 
 def _list_later(names: set[str], others: Sequence[Unit]) -> set[str]:
-    """The units that start after these, however indirectly. To wait for one of them would close a circle."""
+    """Return these units and all that start after them, however indirectly.
+
+    To wait for one of them would close a circle.
+    """
     found = names | {unit.name for unit in others if unit.after & names}
     return found if found == names else _list_later(found, others)
 

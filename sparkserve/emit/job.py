@@ -1,4 +1,4 @@
-"""What an emitter receives. Plug-ins rely on these names, so fields are only ever added."""
+"""The types that an emitter receives. Plug-ins rely on these names, so fields are only ever added."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""How output gets its API key: from a variable that it names, and without which it refuses to start."""
+"""Gives emitted output its API key through a variable, without which the output refuses to start."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""A llama-swap config. llama-swap runs no shell, but splits `cmd` as one would, after expanding its own macros."""
+"""Emits a llama-swap config. llama-swap runs no shell, but splits `cmd` as one would, after expanding its macros."""
 
 import re
 import shlex
@@ -51,6 +51,8 @@ def _build_entry(server: Server) -> dict[str, object]:
 
 
 def _require_expressible(server: Server, env: Mapping[str, str], settings: Sequence[str]) -> None:
+    """Raise InputError if the server has a name or value that llama-swap's config cannot carry."""
+
     def refuse(texts: Sequence[str], pattern: re.Pattern[str], why: str, fix: str) -> None:
         quoting.refuse_matches(texts, pattern, server, f"llama-swap {why}", fix)
 

@@ -18,6 +18,7 @@ _FIX = "Nothing was changed. Write a file of its own with -o, and give llama-swa
 
 
 def merge_config(theirs: str, ours: str, path: Path) -> str:
+    """Return the text of the user's config, `theirs`, with our entries merged in."""
     try:
         document = Document(theirs, "it")
         return document.apply(_list_changes(document, Document(ours, "the output")))
@@ -66,7 +67,10 @@ def _find_block(document: Document, name: str, key: str) -> str | None:
 
 
 def _keep_variables(theirs: Document, old: dict[str, Any], new: dict[str, Any]) -> str:
-    """The user's items of `env`. One that an earlier plan set has its reason among the comments in `cmd`."""
+    """Return the lines of an entry's `env` that the user added.
+
+    A variable that an earlier plan set has its reason among the comments in `cmd`.
+    """
     reasons = re.findall(r"(?m)^ *# ([\w, ]+):", format_value(old.get("cmd")))
     planned = {name for names in reasons for name in names.split(", ")}
     replaced = {setting.partition("=")[0] for setting in list_values(new.get("env"))}
@@ -79,7 +83,7 @@ def _keep_variables(theirs: Document, old: dict[str, Any], new: dict[str, Any]) 
 
 
 def _find_item_lines(document: Document, item: str) -> list[str]:
-    """An item of a list as it was typed, with the comments above it and beside it, if it has a line to itself."""
+    """Return a list item's lines as typed, with the comments above and beside it, if it has a line to itself."""
     if not isinstance(item, Text) or item.line != item.last_line:
         return []
     if document.lines[item.line][: item.column].strip() != "-":
@@ -95,7 +99,10 @@ def _is_ours(group: str) -> bool:
 
 
 def _merge_groups(theirs: dict[str, Any], ours: Document) -> Changes:
-    """An entry is sized for the groups that it is in now, so it leaves our others."""
+    """Return the changes that put our entries in their groups and update the preload list.
+
+    An entry is removed from our other groups, since it is sized only for its current ones.
+    """
     router, names = get_mapping(theirs, "routing", "router"), get_mapping(ours.root, "models")
     place = ("routing", "router", "settings", "groups") if router else ("groups",)
     old = {group: list_values(get_mapping(each).get("members")) for group, each in get_mapping(theirs, *place).items()}
@@ -116,7 +123,10 @@ def _merge_groups(theirs: dict[str, Any], ours: Document) -> Changes:
 
 
 def _merge_preload(theirs: dict[str, Any], ours: Document, stale: set[str]) -> Changes:
-    """`stale` are the entries that were in a group of ours, which decided whether they were preloaded."""
+    """Return the changes to the preload list.
+
+    `stale` are the entries that were in a group of ours, which decided whether they were preloaded.
+    """
     before = list_values(get_mapping(theirs, *_STARTUP).get("preload"))
     wanted = list_values(get_mapping(ours.root, *_STARTUP).get("preload"))
     kept = [name for name in before if name not in stale and name not in wanted]

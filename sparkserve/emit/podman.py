@@ -1,4 +1,4 @@
-"""A `podman run` line, as a script."""
+"""Emits a `podman run` line, as a script."""
 
 from sparkserve.emit.shell import emit
 

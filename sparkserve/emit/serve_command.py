@@ -22,7 +22,10 @@ _STOP_SECONDS = containers.STOP_SECONDS + 30
 
 
 def build_gateway_job(names: Sequence[str], values: Mapping[str, Any], *, system: bool) -> Job:
-    """The gateway reads sparkserve.toml itself, so the unit need not change with it."""
+    """Return the job for one unit that runs the gateway.
+
+    The gateway reads sparkserve.toml itself, so the unit need not change with it.
+    """
     notes = (
         f"Every model of {config.locate_file()} on one address." if not names else "Several models on one address.",
     )
@@ -33,7 +36,10 @@ def build_gateway_job(names: Sequence[str], values: Mapping[str, Any], *, system
 
 
 def build_holding_job(seating: Division, names: Sequence[str], values: Mapping[str, Any]) -> Job:
-    """Each entry's command wakes its model in a shared gateway, and puts it to sleep when llama-swap stops it."""
+    """Return the job for llama-swap entries that swap by sleep.
+
+    Each entry's command wakes its model in a shared gateway, and puts it to sleep when llama-swap stops it.
+    """
     gateway = _describe_gateway(names, values, _BEHIND_LLAMA_SWAP_PORT)
     return Job(tuple(_describe_holder(gateway, seat) for seat in seating.allotments.values()))
 
@@ -78,6 +84,7 @@ def _describe_gateway(names: Sequence[str], values: Mapping[str, Any], port: int
 
 
 def _describe_holder(gateway: Server, seat: Allotment) -> Server:
+    """Return the llama-swap entry that keeps one of the gateway's models awake while it runs."""
     plan = seat.model.plan
     way = f"It sleeps at level {seat.level}." if seat.level else "It does not sleep."
     return replace(

@@ -1,4 +1,4 @@
-"""From a plan to the Server that an emitter receives."""
+"""Turns a plan into the Server that an emitter receives."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,10 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool, exported: str | None) -> Server:
-    """`exported` names the variable from which the server is to take a key, unless its plan has one."""
+    """Return the Server for one model on one node.
+
+    `exported` names the variable from which the server is to take a key, unless its plan has one.
+    """
     plan, options, slug = planned.plan, planned.options, sites.make_slug(planned.name)
     if not _HOST.fullmatch(site.host):
         raise InputError(f"{site.host!r} is not an address.", "Give --host one such as 127.0.0.1.")
@@ -91,7 +94,7 @@ def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool, e
 def find_remaining_steps(
     planned: PlannedModel, made: Sequence[Server], host: str, *, guard: bool, exported: str | None
 ) -> Iterator[Finding]:
-    """What must still be done before the output will run. `made` has a server for each node."""
+    """Yield what must still be done before the output will run. `made` has a server for each node."""
     plan, facts = planned.plan, planned.plan.facts
     for snapshot in plan.snapshots:
         if not guard and files.list_missing(snapshot):
@@ -119,7 +122,7 @@ def find_remaining_steps(
 
 
 def _name_secrets(plan: Plan) -> _Secrets:
-    """A variable for each secret that the engine takes only as an argument."""
+    """Return a variable's name for each secret that the engine takes only as an argument."""
     names: _Secrets = {}
     for argument in plan.given.arguments:
         if argument.words and plan.facts.engine.conceal([], [argument], {}).secret_words:
@@ -131,6 +134,7 @@ def _name_secrets(plan: Plan) -> _Secrets:
 
 
 def _insert_variables(argv: Sequence[str], secrets: _Secrets) -> tuple[str, ...]:
+    """Return the words with each secret, the port and the first node's address replaced by a variable."""
     found: list[str] = []
     flag = ""
     for word in argv:
@@ -149,6 +153,7 @@ def _insert_variables(argv: Sequence[str], secrets: _Secrets) -> tuple[str, ...]
 
 
 def _explain_plan(plan: Plan, image: str | None) -> Iterator[str]:
+    """Yield the comment lines that explain a plan: the model, the verdict and the reason for each choice."""
     facts, memory, snapshot = plan.facts, plan.memory, plan.facts.checkpoint.snapshot
     model = snapshot.exact_name if snapshot.repo else snapshot.name
     release = images.read_tagged_version(image or "") or facts.release.version
@@ -163,7 +168,10 @@ def _explain_plan(plan: Plan, image: str | None) -> Iterator[str]:
 
 
 def _name_decision(decision: Decision) -> str:
-    """With its value, unless that is a path, a table or a long text, which the command itself shows better."""
+    """Return a decision's setting and value.
+
+    A path, a table or a long text is left out, since the command itself shows it better.
+    """
     value = decision.value
     if value is None or isinstance(value, bool):
         value = "on" if value else "off"

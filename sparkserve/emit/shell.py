@@ -1,4 +1,4 @@
-"""A POSIX shell script. With several models, its argument says which to start."""
+"""Emits a POSIX shell script. With several models, its argument says which to start."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""systemd services, for one user or for the system."""
+"""Emits systemd services, for one user or for the system."""
 
 import contextlib
 import getpass
@@ -54,7 +54,10 @@ def locate_unit_folder(*, system: bool) -> Path:
 
 
 def list_next_steps(job: Job, changed: Sequence[str]) -> list[str]:
-    """Models that are each sized to run alone cannot all be enabled, so a changed unit is restarted only if it runs."""
+    """List the commands that enable and start the installed units.
+
+    Models that are each sized to run alone cannot all be enabled, so a changed unit is restarted only if it runs.
+    """
     control = "sudo systemctl" if job.system else "systemctl --user"
     units = [name_unit(server.slug) for server in (job.servers if job.together else job.servers[:1])]
     linger = [] if job.system else [f"loginctl enable-linger {shlex.quote(_find_user())}"]
@@ -92,11 +95,12 @@ def _find_user() -> str:
 
 
 def _make_startable(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the command behind /bin/sh if systemd would refuse its program's path."""
     return ("/bin/sh", "-c", 'exec "$0" "$@"', *argv) if _BAD_PROGRAM.search(argv[0]) else argv
 
 
 def _quote_word(text: str) -> str:
-    """Of a command line, where systemd also expands variables."""
+    """Quote a word of a command line, where systemd also expands variables."""
     return text if isinstance(text, Variable) else _quote_value(text.replace("$", "$$"))
 
 

@@ -79,7 +79,7 @@ class Target:
         return Job(tuple(made), at_once and len(made) > 1, system), findings
 
     def emit(self, job: Job) -> dict[str, str]:
-        """The nodes of a cluster each get files of their own."""
+        """Return the job's texts by file name. The nodes of a cluster each get files of their own."""
         is_cluster = not all(server.url for server in job.servers)
         jobs = [replace(job, servers=(server,)) for server in job.servers] if is_cluster else [job]
         return {name: text for each in jobs for name, text in self._emit_files(each).items()}
@@ -98,7 +98,7 @@ class Target:
         return files
 
     def _adapt_site(self, plan: Plan, site: Site) -> Site:
-        """A target that picks the ports gets its way, unless the engine's own flags say otherwise."""
+        """Return the site on loopback and the target's port, if the target picks ports and no engine flag sets them."""
         if not self._on_demand:
             return site
         port = site.port if plan.given.value(plan.flags.port) else servers.PORT

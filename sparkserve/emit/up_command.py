@@ -1,4 +1,4 @@
-"""The `sparkserve up` command that serves a planned model, for output that keeps the memory guard."""
+"""Builds the `sparkserve up` command that serves a planned model, for output that keeps the memory guard."""
 
 import sys
 from pathlib import Path
@@ -13,7 +13,7 @@ from sparkserve.placement import sites
 
 
 def build_up_command(model: PlannedModel, site: Site, tool: str) -> Command:
-    """It spells every option out, since it may run where sparkserve.toml is not."""
+    """Return the `up` command with every option spelled out, since it may run where sparkserve.toml is not."""
     options, plan, facts = model.options, model.plan, model.plan.facts
     argv = [*locate_program(), "up", _name_snapshot(facts.checkpoint.snapshot)]
     values = {name: value for name, value in _list_values(model, site).items() if value}
@@ -32,7 +32,7 @@ def build_up_command(model: PlannedModel, site: Site, tool: str) -> Command:
 
 
 def _list_values(model: PlannedModel, site: Site) -> dict[str, object]:
-    """The user's options, with what planning settled in place of those that would depend on the shell or folder."""
+    """Return the user's options, with the planned value for each that would depend on the shell or folder."""
     options, plan = model.options, model.plan
     install, hardware = None if options.image else plan.facts.release.install, options.hardware
     draft = _name_snapshot(plan.draft.snapshot) if plan.draft and not plan.given.settings.draft_model else None
@@ -52,12 +52,14 @@ def _list_values(model: PlannedModel, site: Site) -> dict[str, object]:
 
 
 def locate_program() -> list[str]:
+    """Return the command that runs this installation of sparkserve."""
     script = Path(sys.executable).with_name("sparkserve")
     # -P keeps a folder called sparkserve in the working folder from being imported.
     return [str(script)] if script.exists() else [sys.executable, "-P", "-m", "sparkserve"]
 
 
 def spell_option(name: str, value: object) -> list[str]:
+    """Return the command-line words for an option and its value."""
     flag = spell_flag(name)
     if value is True:
         return [flag]

@@ -21,7 +21,10 @@ class Written:
 
 
 def write_files(files: Mapping[str, str], place: str) -> list[Written]:
-    """`place` is a folder if it exists as one, ends in a slash, or must hold several files."""
+    """Write the files to `place`, with a backup of each that changes.
+
+    `place` is a folder if it exists as one, ends in a slash, or must hold several files.
+    """
     path = _locate_place(place)
     if len(files) == 1 and not path.is_dir() and not place.endswith("/"):
         return [_replace_file(path, text, text.encode()) for text in files.values()]
@@ -31,6 +34,7 @@ def write_files(files: Mapping[str, str], place: str) -> list[Written]:
 
 
 def merge_file(ours: str, place: str) -> Written:
+    """Merge our llama-swap config into the user's file at `place`, with a backup if it changes."""
     from sparkserve.emit.llama_swap_merge import merge_config
 
     path = _locate_place(place)
@@ -77,7 +81,7 @@ def _replace_file(path: Path, text: str, data: bytes, before: bytes = b"") -> Wr
 
 
 def _back_up_file(path: Path, data: bytes, mode: int) -> Path:
-    """To NAME.bak, NAME.bak.1 and so on. One that already has these bytes will do."""
+    """Save `data` as NAME.bak, NAME.bak.1 and so on, and return the path. A backup with these bytes is reused."""
     suffixes = (f".bak.{number}" if number else ".bak" for number in itertools.count())
     names = (path.with_name(path.name + suffix) for suffix in suffixes)
     backup = next(name for name in names if not name.exists() or (name.is_file() and name.read_bytes() == data))

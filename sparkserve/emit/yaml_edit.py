@@ -29,7 +29,7 @@ class Document:
         self.root = Map() if root is None else root
 
     def extract_block(self, *path: str) -> str:
-        """The lines of a key and its value, without their indent."""
+        """Return the lines of a key and its value, without their indent."""
         parent = yaml_text.get_mapping(self.root, *path[:-1])
         if not isinstance(parent, Map) or parent.is_flow or path[-1] not in parent.own_keys:
             raise NotEditable(f"{'.'.join(path)} is not written with one key to a line")
@@ -37,6 +37,7 @@ class Document:
         return re.sub(rf"(?m)^ {{{key.column}}}", "", "".join(self.lines[key.line : self._find_end(key)]))
 
     def apply(self, changes: Changes) -> str:
+        """Return the text with the changes made. Raise NotEditable if they would change anything else."""
         lines = list(self.lines)
         # From the end, so that line numbers hold. Of two at one place, the deeper comes first in the file.
         splices = sorted(self._list_splices(self.root, None, changes), key=lambda splice: splice[0])
@@ -76,7 +77,7 @@ class Document:
         return key.line, end, textwrap.indent(block, " " * key.column)
 
     def _find_end(self, key: Text) -> int:
-        """The line after a key's value. A comment that is not indented belongs to what follows."""
+        """Return the line after a key's value. A comment that is not indented belongs to what follows."""
         end = key.line + 1
         for number in range(end, len(self.lines)):
             line = self.lines[number]
@@ -93,7 +94,7 @@ def format_list(key: str, values: Sequence[str]) -> str:
 
 
 def _lay_out_keys(changes: Changes) -> str:
-    """The lines of keys that are new."""
+    """Return the lines of keys that are new."""
     blocks = []
     for name, change in changes.items():
         if isinstance(change, str):
@@ -104,7 +105,7 @@ def _lay_out_keys(changes: Changes) -> str:
 
 
 def _predict_result(value: object, changes: Changes) -> dict[str, Any]:
-    """What the document should hold afterwards. Mappings that anchors share stay as they are."""
+    """Return what the document should hold afterwards. Mappings that anchors share stay as they are."""
     result = dict(yaml_text.get_mapping(value))
     for name, change in changes.items():
         if isinstance(change, str):

@@ -24,14 +24,14 @@ def read_from_environment() -> str | None:
 
 
 def find_own_key(plan: Plan) -> str | None:
-    """A key that the engine is given in its own terms: by its flag, or by its variable."""
+    """Return the key that the engine gets through its own flag or variable, if any."""
     known = {**os.environ, **plan.env}
     found = [plan.given.value(plan.flags.api_key), *map(known.get, list_key_variables(plan.facts.engine))]
     return next(filter(None, found), None)
 
 
 def name_variable(key: str | None) -> str:
-    """What stands for a key in a command that is shown."""
+    """Return the name of the variable that stands for a key in a command that is shown."""
     return KEY_VARIABLE if key == read_from_environment() else "API_KEY"
 
 
@@ -85,7 +85,7 @@ def _can_hide(plan: Plan, flag: str) -> bool:
 
 
 def check_exposure(plan: Plan, host: str, key: str | None) -> list[Finding]:
-    """Say who can use a server without its key, and refuse one that the key would not protect."""
+    """Return findings on who can use a server without its key. Raise if the key would not protect it."""
     if key or (read_from_environment() and not keys.takes_key(plan)):
         return list(keys.check_routes(plan, host))
     return keys.check_address("The server", host, f"Set {KEY_VARIABLE}, or leave out --host and use ssh -L.")

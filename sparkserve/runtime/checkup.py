@@ -1,4 +1,4 @@
-"""How the servers are: one that hangs, and one that has died, each with its cause."""
+"""Checks the health of servers, for `ps` and `diagnose`: finds those that hang or have died, and why."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ class CheckedServer:
 
 
 def check_servers() -> tuple[list[CheckedServer], list[Finding]]:
-    """Each running server with its state, and what is amiss with them or with those that ended."""
+    """Return each running server with its state, and findings for those that hang, are damaged or have died."""
     from concurrent.futures import ThreadPoolExecutor
 
     running = servers.list_running()
@@ -42,7 +42,7 @@ def check_servers() -> tuple[list[CheckedServer], list[Finding]]:
 
 
 def diagnose_named(name: str | None) -> list[Cause]:
-    """Of a file or a server. With no name, of the latest server."""
+    """Return the causes of failure for a log file or a server. With no name, take the latest server."""
     is_file = name is not None and os.path.exists(name)
     try:
         path = Path(name) if name and is_file else servers.find_log(name)
@@ -69,7 +69,10 @@ def _check_server(server: ServerRecord) -> CheckedServer:
 
 
 def _find_hang(server: ServerRecord) -> Cause | None:
-    """It asks for no token, so it costs a busy server nothing."""
+    """Return a cause if the server is paused or answers no request.
+
+    No token is asked for, so a busy server pays nothing.
+    """
     if not _is_ours_to_probe(server):
         return None
     if paused := _find_paused(server):
@@ -82,7 +85,10 @@ def _find_hang(server: ServerRecord) -> Cause | None:
 
 
 def _find_stall(server: ServerRecord) -> Cause | None:
-    """The process that answers can outlive the one that computes. A long queue is no stall: its figures move."""
+    """Return a cause if the server takes requests but makes no token.
+
+    The process that answers can outlive the one that computes. A long queue is no stall: its metrics move.
+    """
     if not _is_ours_to_probe(server):
         return None
 
@@ -97,11 +103,12 @@ def _find_stall(server: ServerRecord) -> Cause | None:
 
 
 def _is_ours_to_probe(server: ServerRecord) -> bool:
-    """A gateway watches its own engines, and they may be asleep."""
+    """Return True for a ready server outside the gateway, which watches its own engines and may put them to sleep."""
     return server.state == "ready" and not (server.gateway or server.is_gateway)
 
 
 def _find_paused(server: ServerRecord) -> int | None:
+    """Return the pid of a process of the server that a signal or a debugger has stopped."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
@@ -113,7 +120,7 @@ def _find_paused(server: ServerRecord) -> int | None:
 
 
 def _ask(server: ServerRecord, route: str, body: dict[str, object] | None, seconds: float) -> str | None:
-    """Whatever it answers: a refusal shows life too. None if it is silent."""
+    """Return the text of the server's reply, or None if it times out. A refusal shows life too."""
     import httpx
 
     headers = api_key.build_headers(api_key.read_from_environment())

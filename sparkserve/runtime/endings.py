@@ -1,4 +1,4 @@
-"""The file beside each log that says how its server ended. Nobody is there to be told when a detached one dies."""
+"""Records how each server ended, in a file beside its log, and reports deaths that nobody was there to see."""
 
 import contextlib
 import shlex
@@ -28,12 +28,15 @@ _KEEPER_LOST = Cause(
 
 
 def presume_lost(log: Path) -> None:
-    """A keeper that is killed can write nothing, so this stands until it writes the real ending."""
+    """Record the ending as "lost" until the keeper writes the real one, since a killed keeper writes nothing."""
     disk.write(servers.locate_ending(log), msgspec.json.encode({"version": ENDING_VERSION, "ended": "lost"}), 0o600)
 
 
 def list_unannounced(running: Sequence[ServerRecord]) -> Iterator[Finding]:
-    """The deaths of the last day. The time of a lost keeper's is not known, so that is said until it is dismissed."""
+    """Yield a finding for each server that died in the last day.
+
+    When a lost keeper died is not known, so that is reported until it is dismissed.
+    """
     for log, ending in _list_deaths(running):
         with contextlib.suppress(OSError):
             if ending["ended"] == "lost" or time.time() - servers.locate_ending(log).stat().st_mtime < _DAY_SECONDS:
@@ -41,7 +44,7 @@ def list_unannounced(running: Sequence[ServerRecord]) -> Iterator[Finding]:
 
 
 def dismiss_deaths(names: Sequence[str] | None) -> list[str]:
-    """Of those names, or of all. Returns the names that had died."""
+    """Stop reporting the deaths of the named servers, or of all. Return the names of those that had died."""
     dead = {log for log, _ in _list_deaths(servers.list_running())}
     found = {log.stem: log for log in dead}
     if names is not None:
@@ -54,6 +57,7 @@ def dismiss_deaths(names: Sequence[str] | None) -> list[str]:
 
 
 def diagnose_ended(log: Path) -> list[Cause]:
+    """Return the causes of failure of a server that has ended, from its log and its recorded ending."""
     ending = _read_ending(log) or Ending(ended="stopped")
     causes = diagnose_file(log, died=ending["ended"] == "exited" and not ending.get("node"))
     return [_KEEPER_LOST, *causes] if ending["ended"] == "lost" else causes

@@ -1,4 +1,4 @@
-"""Words how an engine ended, from its keeper's report and the logs of its nodes."""
+"""Builds the error for an engine that ended, from its keeper's report and the logs of its nodes."""
 
 from pathlib import Path
 
@@ -39,7 +39,7 @@ def explain_ending(server: ServerRecord, engine: Engine, ending: Ending, phase: 
 
 
 def add_logged_cause(error: SparkserveError, server: ServerRecord, engine: Engine) -> SparkserveError:
-    """For an engine that is alive but of no use: the same error, with its cause if the log holds a known one."""
+    """Return the error of a live but unusable engine with its cause added, if the log holds a known one."""
     causes = diagnose_file(server.log, engine)
     known = [cause for cause in causes if cause.level == "error" and cause.kind not in (UNKNOWN, "guess")]
     error = Failure(error.message, known, server.log, code=error.code) if known else error
@@ -47,7 +47,7 @@ def add_logged_cause(error: SparkserveError, server: ServerRecord, engine: Engin
 
 
 def _add_other_logs(error: SparkserveError, server: ServerRecord, engine: Engine, read: Path) -> SparkserveError:
-    """The rank that fails first is not always the one at fault."""
+    """Add the other nodes' logged errors to an error, since the first rank to fail is not always at fault."""
     for rank, host in enumerate(server.hosts):
         log = servers.locate_node_log(server.log, host) if rank else server.log
         causes = diagnose_file(log, engine) if log != read and log.exists() else []

@@ -40,7 +40,7 @@ class Launch:
 
     @property
     def secrets(self) -> list[str]:
-        """What must not reach the log."""
+        """List the values that must not reach the log."""
         # A short value in the shell, such as SORT_KEY=name, is no secret, and masking it would garble the log.
         inherited = [value for name, value in os.environ.items() if is_secret_variable(name) and len(value) >= 12]
         return [
@@ -53,11 +53,12 @@ class Launch:
 
     @property
     def patience(self) -> float:
+        """Return the seconds that the start may take."""
         return environment.allow_start_seconds(self.plan)
 
     @property
     def install(self) -> Install | None:
-        """An engine in an image is not installed here."""
+        """Return the engine's install on this machine, or None if it runs in an image."""
         return None if self.image else self.plan.facts.release.install
 
     @property
@@ -83,7 +84,10 @@ def locate_triton_cache(env: Mapping[str, str]) -> Path:
 
 
 def choose_site(model: PlannedModel) -> Site:
-    """Fails if the name or the port is taken. They stay free only while `servers.hold_lock` is held."""
+    """Return the model's site with a free port, or raise if its name or port is taken.
+
+    They stay free only while `servers.hold_lock` is held.
+    """
     if twin := next((server for server in servers.list_running() if server.name == model.name), None):
         fix = f"Stop it with: sparkserve down {twin.name}. To run a second, give it another --name."
         raise SparkserveError(f"{twin.name} is already {twin.state} at {twin.url}.", fix, code="already-running")
@@ -124,5 +128,6 @@ def wrap_in_container(prepared: Launch, image: str) -> Launch:
 
 
 def choose_floor(plan: Plan, options: Options) -> int | None:
+    """Return the available memory at which the guard stops the engine, or None if the guard is off."""
     machine = plan.facts.machine
     return options.min_free or (machine.host_floor_bytes if machine.unified else None)

@@ -28,6 +28,7 @@ class LogReader:
         self._unfinished = ""
 
     def catch_up(self) -> None:
+        """Read what has been added to the log, and update the phase, the figures and the kernels."""
         try:
             with self.path.open("rb") as file:
                 is_replaced = file.seek(0, os.SEEK_END) < self._position  # as happens to a log that is full
@@ -47,6 +48,7 @@ class LogReader:
         self._note_phase(self._unfinished)  # a progress bar ends its line only when it is done
 
     def number(self, name: str) -> float | None:
+        """Return the latest logged value of a figure, or None if there is none."""
         try:
             return float(self.figures[name].replace(",", ""))
         except (KeyError, ValueError):

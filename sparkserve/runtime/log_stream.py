@@ -1,4 +1,4 @@
-"""A server's log as it stands, and as it grows."""
+"""Streams a server's log, for `logs`."""
 
 import os
 import time
@@ -14,9 +14,10 @@ _POLL_SECONDS = 0.2
 
 
 def stream_log(path: Path, follow: Path | None = None, tail: int | None = None) -> Iterator[bytes]:
-    """With `follow`, which is the log of a server's first node, it goes on until that server ends.
+    """Yield a log's bytes.
 
-    With `tail`, it begins that many lines from the end.
+    With `follow`, which is the log of a server's first node, it goes on until that server ends. With `tail`, it begins
+    that many lines from the end.
     """
     while True:
         with path.open("rb") as log:

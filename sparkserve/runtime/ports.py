@@ -13,7 +13,10 @@ _PRIVATE_PORTS = range(20000, 29000)  # below those that the kernel hands to out
 
 
 def choose_port(host: str, wanted: int | None) -> int:
-    """The port that was asked for, or else the first free one. A server that is loading does not listen yet."""
+    """Return the port that was asked for, or else the first free one.
+
+    Raise if it is busy. The port of a server that is loading counts as busy, though it does not listen yet.
+    """
     claimed = {server.port: server.name for server in servers.list_running()}
     for port in [wanted] if wanted else range(DEFAULT_PORT, DEFAULT_PORT + 200):
         if port not in claimed and _is_free(host, port):
@@ -25,7 +28,10 @@ def choose_port(host: str, wanted: int | None) -> int:
 
 
 def choose_private_port(host: str) -> int:
-    """For an engine that only the gateway talks to. Another program could take a usual port while the engine loads."""
+    """Return a random free port for an engine that only the gateway talks to.
+
+    Another program could take a usual port while the engine loads.
+    """
     claimed = {server.port for server in servers.list_running()}
     offered = random.sample(_PRIVATE_PORTS, 200)
     return next((port for port in offered if port not in claimed and _is_free(host, port)), offered[0])

@@ -28,7 +28,7 @@ class StartClock:
         return self.limit + spared - (time.monotonic() - self._began)
 
     def describe_phase(self, phase: str | None = None) -> str:
-        """Looks at the engine, and says what it is doing. Without a phase, the log gives it."""
+        """Return what the engine is doing, and count any time spent compiling. Without a phase, the log gives it."""
         self._log.catch_up()
         is_logged = self._log.is_compiling and not phase
         phase = phase or self._log.phase
@@ -42,13 +42,16 @@ class StartClock:
         return f"compiling kernels, while {phase}" if is_compiling and "compiling" not in phase else phase
 
     def _has_compiled_more(self) -> bool:
-        """A busy engine is no sign, since one that waits for a lost rank spins too."""
+        """Return True if a compiler has worked, or the log has told of one, since the last look.
+
+        A busy engine is no sign, since one that waits for a lost rank spins too.
+        """
         work, lines = self._work, self._compile_lines
         self._work, self._compile_lines = self._measure_compilers(), self._log.compile_lines
         return self._compile_lines > lines or any(seconds != work.get(pid) for pid, seconds in self._work.items())
 
     def _measure_compilers(self) -> dict[int, float]:
-        """By pid, the processor time that each has used."""
+        """Return the processor time that each running compiler has used, by pid."""
         import psutil
 
         processes, found = [], {}
@@ -62,6 +65,6 @@ class StartClock:
 
 
 def _is_in_container(pid: int) -> bool:
-    """A container's processes are the daemon's children, not the keeper's."""
+    """Return True if a process is in a container, where it is the daemon's child and not the keeper's."""
     groups = Path(f"/proc/{pid}/cgroup").read_text()
     return "docker" in groups or "libpod" in groups

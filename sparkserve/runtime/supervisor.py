@@ -53,7 +53,7 @@ class EngineProcess:
         self._detached = False
 
     def wait_until_answering(self, on_phase: Callable[[str], None], timeout: float | None = None) -> None:
-        """Until it is healthy, and has answered one real request."""
+        """Wait until the engine is healthy and has answered one real request."""
         self._clock.limit = timeout or self._clock.limit
         while not self.client.is_healthy(min(self._check_time(on_phase), _HEALTH_SECONDS)):
             self.require_alive(after_seconds=_POLL_SECONDS)
@@ -77,6 +77,7 @@ class EngineProcess:
         return outcome.result()
 
     def require_alive(self, after_seconds: float = 0) -> None:
+        """Raise an error with the cause if the engine has ended, or ends within `after_seconds`."""
         if ending := self._wait_for_ending(after_seconds):
             raise self._explain_ending(ending)
         self.log.catch_up()
@@ -89,23 +90,27 @@ class EngineProcess:
         servers.update(self.server)
 
     def fileno(self) -> int:
-        """Readable when the keeper has news."""
+        """Return a descriptor that is readable when the keeper has a report."""
         assert self._keeper.stdout
         return self._keeper.stdout.fileno()
 
     def is_over(self) -> bool:
-        """Being stopped is no failure; any other end raises one."""
+        """Return True if the engine was stopped and False if it still runs. Raise if it ended in any other way."""
         ending = self._wait_for_ending(0)
         if ending and ending["ended"] != "stopped":
             raise self._explain_ending(ending)
         return ending is not None
 
     def detach(self) -> None:
+        """Tell the keeper to keep the engine running after this process exits."""
         self.tell(b"detach\n")
         self._detached = True
 
     def close(self) -> None:
-        """Stop it, unless it was detached, and wait until all its processes are gone. It may be called again."""
+        """Stop the engine, unless it was detached, and wait until all its processes are gone.
+
+        It may be called again.
+        """
         assert self._keeper.stdin
         assert self._keeper.stdout
         if self._keeper.stdout.closed:
@@ -124,13 +129,14 @@ class EngineProcess:
             self._keeper.stdout.close()
 
     def tell(self, message: bytes) -> None:
+        """Send a message to the keeper."""
         assert self._keeper.stdin
         with contextlib.suppress(BrokenPipeError):
             while message:
                 message = message[self._keeper.stdin.write(message) :]
 
     def _check_time(self, on_phase: Callable[[str], None], phase: str | None = None) -> float:
-        """Reports the phase, and returns the seconds that are left."""
+        """Report the phase and return the seconds left for the start. Raise if there are none."""
         on_phase(doing := self._clock.describe_phase(phase))
         if (left := self._clock.seconds_left) > 0:
             return left
@@ -156,6 +162,7 @@ class EngineProcess:
 
 @contextlib.contextmanager
 def run_engine(model: PlannedModel) -> Iterator[EngineProcess]:
+    """Start a model's engine under a keeper, and stop it when the block ends unless it was detached."""
     nodes.require_placed(model)
     cluster = model.inputs.cluster
     with servers.hold_lock():
@@ -172,7 +179,7 @@ def run_engine(model: PlannedModel) -> Iterator[EngineProcess]:
 
 
 def wait_for_engines(engines: Sequence[EngineProcess]) -> None:
-    """Until all have been stopped, or one fails."""
+    """Wait until all the engines have been stopped. Raise if one fails."""
     while engines := [each for each in engines if not each.is_over()]:
         select.select(engines, [], [])
 
@@ -203,9 +210,9 @@ def stop_servers(targets: list[ServerRecord]) -> None:
 
 
 def stop_named(names: Sequence[str], *, everything: bool) -> tuple[list[ServerRecord], list[str]]:
-    """With no names, the only server that is running; with `everything`, all. One that died is only dismissed.
+    """Stop the named servers, and return them with the names of those that had already died.
 
-    Returns those that were stopped, and the names of those that had died.
+    With no names, stop the only server that is running; with `everything`, all. One that died is only dismissed.
     """
     with contextlib.suppress(OSError), servers.hold_lock():  # a read-only folder must not keep a server running
         servers.sweep()

@@ -24,7 +24,10 @@ class Interface:
 
 
 def choose_fastest_link(nodes: Mapping[str, Sequence[Interface]], wanted: str = "") -> list[Interface]:
-    """Each node's end of the fastest subnet that all are on. `wanted` is the user's own NCCL_SOCKET_IFNAME."""
+    """Return each node's interface on the fastest subnet that all are on.
+
+    `wanted` is the user's own NCCL_SOCKET_IFNAME.
+    """
     # NVIDIA's guide takes a Spark's enp1s0f0np0 before its twin, enP2p1s0f0np0.
     usable = [
         sorted((each for each in interfaces if _matches(each.name, wanted)), key=lambda each: each.name.swapcase())
@@ -51,7 +54,10 @@ def _rank_link(link: list[Interface]) -> tuple[bool, int]:
 
 
 def _matches(name: str, wanted: str) -> bool:
-    """As NCCL reads it: prefixes, or whole names after =, to use, or after ^ to avoid."""
+    """Return True if a value of NCCL_SOCKET_IFNAME selects this interface.
+
+    It lists prefixes, or whole names after =, to use; or after ^, to avoid.
+    """
     words = tuple(wanted.lstrip("^=").split(","))
     is_listed = name in words if "=" in wanted else name.startswith(words)
     return not is_listed if wanted.startswith("^") else is_listed

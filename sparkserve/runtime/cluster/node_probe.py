@@ -28,7 +28,7 @@ def describe_machine() -> dict[str, Any]:
 
 
 def describe_holdings(asking: list[str], paths: list[str]) -> dict[str, Any]:
-    """What a command says of the engine, and a fingerprint of each file that exists."""
+    """Return the output of the engine's version command, `asking`, and a fingerprint of each path that exists."""
     return {
         "engine": capture_output(asking),
         "files": {path: _fingerprint_file(Path(path)) for path in filter(os.path.exists, paths)},
@@ -36,7 +36,7 @@ def describe_holdings(asking: list[str], paths: list[str]) -> dict[str, Any]:
 
 
 def capture_output(argv: list[str]) -> str:
-    """Empty if it fails."""
+    """Run a command and return its output, or "" if it fails."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=True, cwd="/")
         return done.stdout.decode(errors="replace").strip()
@@ -44,7 +44,7 @@ def capture_output(argv: list[str]) -> str:
 
 
 def _describe_interface(name: str) -> dict[str, Any] | None:
-    """One that has a link and an IPv4 address."""
+    """Return an interface's address, speed and RDMA devices, or None if it has no link or no IPv4 address."""
     folder, speed = Path("/sys/class/net", name), 0
     with contextlib.suppress(OSError, ValueError):  # Wi-Fi has none
         speed = max(int((folder / "speed").read_text()), 0)
@@ -58,7 +58,10 @@ def _describe_interface(name: str) -> dict[str, Any] | None:
 
 
 def _fingerprint_file(path: Path) -> str:
-    """From samples, since reading all the weights takes minutes. Two fine-tunes have the same sizes."""
+    """Return a file's size and a hash of samples of it.
+
+    Reading all the weights takes minutes, and the size alone is the same for two fine-tunes.
+    """
     try:
         size, digest = path.stat().st_size, hashlib.sha256()
         with path.open("rb") as file:

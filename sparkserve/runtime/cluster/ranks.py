@@ -1,4 +1,4 @@
-"""What the leader is told about the other ranks."""
+"""Builds the jobs of a cluster's other ranks, for the leader to start."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ FOLLOWER = (  # with all that it imports, each after its own imports
 
 
 def list_peers(first: Launch, job: KeeperJob, cluster: Sequence[Node]) -> Iterator[Peer]:
-    """`job` is the first rank's."""
+    """Yield the ssh command and the job for each node after the first. `job` is the first rank's."""
     for rank, node in enumerate(cluster[1:], 1):
         yield Peer(
             host=node.host,

@@ -34,7 +34,7 @@ if answer is not None:
 
 
 def order_hosts(text: str) -> list[str]:
-    """The hosts of a list such as `a,b`, with the one that is this machine first."""
+    """Parse a list of hosts such as `a,b`, and return them with this machine first."""
     hosts = [host.strip() for host in text.split(",")]
     if (odd := next((host for host in hosts if not _HOST.fullmatch(host)), None)) is not None:
         fix = "Give names or IPv4 addresses, such as spark1,me@spark2. Ports and keys go in ~/.ssh/config."
@@ -48,11 +48,12 @@ def order_hosts(text: str) -> list[str]:
 
 
 def build_argv(host: str) -> list[str]:
+    """Return the ssh command that runs, on `host`, the Python that is sent as its first line of input."""
     return [*PROGRAM, host, shlex.join(["python3", "-I", "-S", "-c", _BOOT])]
 
 
 def pack_program(modules: tuple[str, ...], function: str, *arguments: Any) -> str:
-    """The first line of input for `argv`. It loads the modules in order, and calls a function of the last."""
+    """Return the first line of input for `build_argv`, which loads the modules and calls a function of the last."""
     package = Path(__file__).parents[2]
     sources = [("sparkserve", ""), ("sparkserve.runtime", ""), ("sparkserve.runtime.keeper", "")]
     sources += [(f"sparkserve.{name}", (package / f"{name.replace('.', '/')}.py").read_text()) for name in modules]
@@ -60,7 +61,7 @@ def pack_program(modules: tuple[str, ...], function: str, *arguments: Any) -> st
 
 
 def ask_node(host: str, function: str, *arguments: Any) -> Any:
-    """What a function of the probe returns on that host."""
+    """Call a function of node_probe.py on a host, and return its result."""
     text = pack_program(("runtime.cluster.node_probe",), function, *arguments)
     try:
         done = run(build_argv(host), text, _ANSWER_SECONDS)
@@ -93,7 +94,10 @@ def _explain_unreachable(host: str, why: str) -> SparkserveError:
 
 
 def _is_here(host: str) -> bool:
-    """Only a machine's own addresses can be bound. ssh says what its alias stands for."""
+    """Return True if the host, or what its ssh alias stands for, is this machine.
+
+    Only a machine's own addresses can be bound.
+    """
     named = re.search(r"(?m)^hostname (.+)$", run(["ssh", "-G", host]).stdout)
     with contextlib.suppress(OSError, UnicodeError), socket.socket() as trial:
         trial.bind((named[1] if named else host, 0))

@@ -22,7 +22,10 @@ print(next(found).stem.partition("-")[2], *commits[:1])
 
 
 def survey_cluster(plan: Plan, hosts: Sequence[str], env: Mapping[str, str]) -> tuple[Node, ...]:
-    """The first host is this machine. `env` has the user's own variables, which hold on every node."""
+    """Return each host as a Node, with its address on the fastest link and its free memory.
+
+    The first host is this machine. `env` has the user's own variables, which hold on every node.
+    """
     seen = {hosts[0]: node_probe.describe_machine()} | {
         host: ssh.ask_node(host, "describe_machine") for host in hosts[1:]
     }
@@ -37,7 +40,7 @@ def survey_cluster(plan: Plan, hosts: Sequence[str], env: Mapping[str, str]) -> 
 
 
 def measure_free_bytes(plan: Plan, host: str, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> int:
-    """Per GPU. Every node uses the GPUs with the same numbers, which must be of one kind."""
+    """Return the free bytes per GPU on a node. Raise if its GPUs differ from those with the same numbers here."""
     machine = plan.facts.machine
     used = [str(gpu.index) for gpu in machine.gpus] if machine.detected else []
     here, there = ([gpu for gpu in facts["gpus"] if gpu[0] in used] for facts in (ours, theirs))
@@ -51,7 +54,10 @@ def measure_free_bytes(plan: Plan, host: str, theirs: Mapping[str, Any], ours: M
 
 
 def list_missing_files(plan: Plan, image: str | None, host: str) -> list[str]:
-    """Fails if the node has another engine, or other files under the model's names: those are never overwritten."""
+    """List the model's files that a node lacks.
+
+    Raise if it has another engine, or other files under the model's names: those are never overwritten.
+    """
     snapshots = plan.snapshots
     paths = [str(snapshot.folder / name) for snapshot in snapshots for name in snapshot.files]
     asking = _build_version_command(plan, image)
@@ -65,7 +71,7 @@ def list_missing_files(plan: Plan, image: str | None, host: str) -> list[str]:
 
 
 def copy_files(paths: Sequence[str], host: str) -> None:
-    """To the same paths there. A file appears only when it is whole, and a copy that was cut resumes."""
+    """Copy files to the same paths on a host. A file appears only when whole, and a cut copy resumes."""
     words = ["rsync", "--copy-links", "--no-implied-dirs", "--partial-dir=.partial", "--from0", "--files-from=-"]
     done = ssh.run([*words, "--rsh", shlex.join(ssh.PROGRAM), "/", f"{host}:/"], "\0".join(paths))
     if done.returncode:
@@ -75,7 +81,7 @@ def copy_files(paths: Sequence[str], host: str) -> None:
 
 
 def _build_version_command(plan: Plan, image: str | None) -> list[str]:
-    """A command that prints the same on two nodes only if they have the same engine."""
+    """Return a command that prints the same on two nodes only if they have the same engine."""
     if image:
         return [images.choose_tool(), "image", "inspect", "--format", "{{.Id}}", image]
     install = plan.facts.release.install

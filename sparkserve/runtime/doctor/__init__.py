@@ -27,7 +27,10 @@ class HostCheck:
 def examine_machine(
     engine: str | None, engine_path: Path | None, entries: Sequence[Options] = (), pinned: Sequence[Install] = ()
 ) -> list[HostCheck]:
-    """The engines and images that `entries` name count too, unless one path is asked for."""
+    """Run every check of `doctor`.
+
+    The engines and images that `entries` name count too, unless one path is asked for.
+    """
     try:
         machine, broken = detect.detect_machine(), []
     except SparkserveError as error:
@@ -60,7 +63,10 @@ def _find_installs(name: str | None, path: Path | None, pinned: Sequence[Install
 
 
 def _check_machine(machine: Machine, installs: list[Install], faults: list[Finding]) -> list[HostCheck]:
-    """The checks that apply to this machine. They are generators, so each runs only when its thread reads it."""
+    """Run the checks that apply to this machine, in parallel.
+
+    They are generators, so each runs only when its thread reads it.
+    """
     checks: dict[str, Iterable[Finding]] = {
         "GPU": gpu.check_presence(machine),
         "engines": faults,
@@ -88,7 +94,7 @@ def _check_machine(machine: Machine, installs: list[Install], faults: list[Findi
 
 
 def check_launch(launch: Launch, detached: bool) -> list[Finding]:
-    """Only what bears on this launch."""
+    """Run only the checks that bear on this launch, and return their findings."""
     plan, env = launch.plan, launch.environment
     machine, install = plan.facts.machine, launch.install
     if not machine.detected:

@@ -16,6 +16,7 @@ _CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 
 
 def check_presence(machine: Machine, root: Path = Path("/")) -> Iterator[Finding]:
+    """Yield a note if no NVIDIA GPU is visible."""
     if machine.gpus:
         return
     if (root / ".dockerenv").exists() or (root / "run/.containerenv").exists():
@@ -26,7 +27,10 @@ def check_presence(machine: Machine, root: Path = Path("/")) -> Iterator[Finding
 
 
 def check_clock(machine: Machine) -> Iterator[Finding]:
-    """A GB10 can stick near 800 MHz and give no throttle reason. Only a busy one shows it."""
+    """Warn if the GPU's clock is stuck low.
+
+    A GB10 can stick near 800 MHz and give no throttle reason. Only a busy one shows it.
+    """
     try:
         pynvml.nvmlInit()
         try:
@@ -51,6 +55,7 @@ def check_clock(machine: Machine) -> Iterator[Finding]:
 
 
 def check_containers() -> Iterator[Finding]:
+    """Yield a finding if Docker is missing, cannot be used, or cannot give a container the GPU."""
     if not (docker := shutil.which("docker")):
         yield Finding("note", "no-docker", "Docker is not installed.", "Install it only if you want to run images.")
         return

@@ -25,6 +25,7 @@ _LOGIND = ("usr/lib/systemd", "run/systemd", "etc/systemd")
 
 
 def check_folders(env: Mapping[str, str], engines: Iterable[str], has_gpu: bool) -> Iterator[Finding]:
+    """Yield a finding for each cache folder that cannot be written."""
     home = Path(env.get("HOME") or Path.home())
     caches = Path(env.get("XDG_CACHE_HOME") or home / ".cache")
     own = (each for name in engines for each in registry.find_engine(name).traits.variables.cache_folders.items())
@@ -62,7 +63,7 @@ def check_shared_memory(gpus: int, folder: Path = Path("/dev/shm")) -> Iterator[
 
 
 def check_leftovers(machine: Machine) -> Iterator[Finding]:
-    """Workers whose server has gone, so that init or another reaper has adopted them."""
+    """Warn of each engine worker whose server has gone, so that init or another reaper has adopted it."""
     held = {process.pid: process.used_bytes for gpu in machine.gpus for process in gpu.processes}
     workers = tuple(filter(None, (traits.worker_prefix for traits in registry.list_traits())))
     parents = re.compile("|".join(["python", "ray", "pt_main", *map(re.escape, registry.load_engines())]), re.I)
@@ -79,6 +80,7 @@ def check_leftovers(machine: Machine) -> Iterator[Finding]:
 
 
 def check_floor(memory: Memory, floor_bytes: int) -> Iterator[Finding]:
+    """Warn if the plan leaves the host less memory than the guard's floor."""
     if (left := memory.free_bytes - memory.used_bytes) < floor_bytes:
         message = f"The plan leaves the host {size(left)}, and the guard will kill the engine at {size(floor_bytes)}."
         yield Finding("warning", "below-floor", message, "Ask for less with --memory, or give a lower --min-free.")
@@ -101,7 +103,10 @@ def check_page_cache(needed: int | None = None) -> Iterator[Finding]:
 
 
 def check_logout(root: Path = Path("/"), uid: int | None = None) -> Iterator[Finding]:
-    """logind spares system users, and those who linger."""
+    """Yield a finding if a logout would stop servers or delete their shared memory.
+
+    Systemd's logind spares system users, and those who linger.
+    """
     if (os.getuid() if uid is None else uid) < 1000 or not (root / "run/systemd/system").is_dir():
         return
     user = getpass.getuser()

@@ -19,11 +19,13 @@ _HEADERS = "import sys, sysconfig; print(sysconfig.get_path('include')); print('
 
 
 def check_presence(installs: list[Install]) -> Iterator[Finding]:
+    """Warn if no engine is installed."""
     if not installs:
         yield Finding("warning", "no-engine", "No engine is installed.", "Run: sparkserve up MODEL --yes")
 
 
 def check_kernels(machine: Machine, install: Install) -> Iterator[Finding]:
+    """Yield an error if the driver cannot run the engine's compiled kernels."""
     engine = registry.find_engine(install.engine)
     yield from releases.check_driver(engine, releases.describe_build(engine, install), machine, "error")
 
@@ -83,6 +85,7 @@ def check_c_compiler(install: Install, env: Mapping[str, str]) -> Iterator[Findi
 
 
 def check_flashinfer(install: Install, env: Mapping[str, str]) -> Iterator[Finding]:
+    """Yield a finding for each FlashInfer kernel package whose version differs from flashinfer-python's."""
     wanted = install.packages["flashinfer-python"].partition("+")[0]
     for name in flashinfer.list_kernel_packages(install):
         if (version := install.packages[name]).partition("+")[0] != wanted:
@@ -93,7 +96,7 @@ def check_flashinfer(install: Install, env: Mapping[str, str]) -> Iterator[Findi
 
 
 def capture_output(argv: Sequence[str | os.PathLike[str]]) -> str:
-    """Nothing, from a program that is missing or slow."""
+    """Run a command and return its output, or "" if the program is missing or slow."""
     try:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=1.2, cwd="/")
     except (OSError, subprocess.TimeoutExpired):

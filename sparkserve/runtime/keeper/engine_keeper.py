@@ -63,6 +63,7 @@ class Keeper:
         self.copier.start()
 
     def run(self) -> None:
+        """Start the engine, and watch it, the inputs and the host's memory until it has to end."""
         try:
             engine = subprocess.Popen(
                 self.job["argv"],
@@ -91,11 +92,11 @@ class Keeper:
                 self._reap(engine.pid)
 
     def conclude(self, ending: Ending) -> None:
-        """The first cause is the one that is reported."""
+        """Record how the engine ended, unless an earlier cause is recorded."""
         self.ending = self.ending or ending
 
     def stop(self, grace: float, ending: Ending) -> None:
-        """Ask everything to end."""
+        """Send SIGTERM to the engine's process group, and set the deadline for SIGKILL."""
         if self.deadline is None:
             self.conclude(ending)
             with contextlib.suppress(ProcessLookupError):
@@ -103,7 +104,10 @@ class Keeper:
         self.deadline = min(self.deadline or float("inf"), time.monotonic() + grace)
 
     def kill(self) -> None:
-        """Orphans become our children, even those that left the group, so none can be missed."""
+        """Kill every descendant, and run the job's stop command.
+
+        Orphans become our children, even those that left the group, so none can be missed.
+        """
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.sentinel.pid, signal.SIGKILL)
         assert self.cleaner.stdin
@@ -114,6 +118,7 @@ class Keeper:
         self._kill_all_but()
 
     def sign_off(self) -> None:
+        """Write how the engine ended to the log and the ending file, and report it."""
         os.close(self.output)
         self.copier.join(5)
         ending = self.ending or Ending(ended="lost")
@@ -142,6 +147,7 @@ class Keeper:
                 os.waitpid(pid, 0)
 
     def _hear(self, source: int, message: bytes) -> None:
+        """Act on a signal or a message: stop, detach, or the end of the input."""
         self.detached |= b"detach" in message
         if source == self.signals:
             if set(message) - {signal.SIGCHLD}:
@@ -165,7 +171,7 @@ class Keeper:
 
 
 def _map_children() -> dict[int, list[int]]:
-    """Each process's children."""
+    """Return the pids of each process's children, by its pid."""
     found: dict[int, list[int]] = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
@@ -175,13 +181,14 @@ def _map_children() -> dict[int, list[int]]:
 
 
 def _brace_for_shortage(engine: int) -> None:
-    """Where the system allows: the guard is not paged out, and the kernel's own killer picks the engine first."""
+    """Lock the guard in memory, and make the OOM killer pick the engine first, where the system allows."""
     ctypes.CDLL(None).mlockall(_MCL_CURRENT_ON_FAULT)
     with contextlib.suppress(OSError):
         Path(f"/proc/{engine}/oom_score_adj").write_text("1000")
 
 
 def _pipe_signals() -> int:
+    """Return a descriptor from which the signals that arrive can be read."""
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

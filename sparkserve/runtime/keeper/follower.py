@@ -30,7 +30,10 @@ class Follower(engine_keeper.Keeper):
         threading.Thread(target=self._beat, args=(writer,), daemon=True).start()
 
     def conclude(self, ending: Ending) -> None:
-        """Tell the leader at once. Otherwise its own rank fails first, for lack of this one, and is blamed."""
+        """Record the ending and tell the leader at once.
+
+        Otherwise the leader's own rank fails first, for lack of this one, and is blamed.
+        """
         super().conclude(ending)
         engine_keeper.send_report(self.ending or ending)
 
@@ -46,6 +49,7 @@ class Follower(engine_keeper.Keeper):
         super()._hear(source, message)
 
     def _beat(self, alarm: int) -> None:
+        """Send heartbeats until the leader falls silent, and then stop the engine."""
         while time.monotonic() - self.heard < self.job["silence"]:
             engine_keeper.send_report(Heartbeat())
             time.sleep(BEAT_SECONDS)

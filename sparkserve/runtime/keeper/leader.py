@@ -27,7 +27,7 @@ _LAG_SECONDS = 4  # a follower gets the same grace, and then needs time to clear
 
 
 class Link:
-    """Writes to `bell` once it knows how its follower ended."""
+    """The ssh connection to one follower. It writes to `bell` once it knows how the follower ended."""
 
     def __init__(self, peer: Peer, bell: int) -> None:
         self.host: str = peer["host"]
@@ -46,6 +46,7 @@ class Link:
         threading.Thread(target=self._talk, args=(peer["input"].encode(), peer["silence"]), daemon=True).start()
 
     def _talk(self, unsent: bytes, silence: float) -> None:
+        """Send the job and then heartbeats, and read the follower's reports until the link closes or falls silent."""
         assert self.ssh.stdin
         assert self.ssh.stdout
         os.set_blocking(self.ssh.stdin.fileno(), False)
@@ -99,7 +100,10 @@ class Leader(engine_keeper.Keeper):
         return f"lost the node {node}: {own.get(ending['ended']) or super().describe_ending(ending)}"
 
     def _find_first_failure(self, ending: Ending) -> Ending:
-        """The rank that exits first may only have lost its peer. The one at fault is the one that logs no such loss."""
+        """Return the ending of the rank at fault: the only one whose log shows no lost peer.
+
+        The rank that exits first may only have lost its peer.
+        """
         logs = {None: self.job["log"]} | {peer["host"]: peer["log"] for peer in self.job["peers"]}
         tails = {node: log_writer.read_tail(Path(log), _TAIL_BYTES) for node, log in logs.items()}
         quiet = [node for node, tail in tails.items() if not re.search(self.job["peer_lost"].encode(), tail)]

@@ -21,7 +21,7 @@ def begin_log(path: Path) -> int:
 
 
 def read_tail(path: Path, count: int) -> bytes:
-    """Empty where there is no log."""
+    """Return the last `count` bytes of a log, or none if it cannot be read."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - count, 0))
         return file.read()
@@ -41,7 +41,10 @@ class Mask:
         self._held = b""
 
     def feed(self, piece: bytes) -> bytes:
-        """What can be written so far. An empty piece ends the stream."""
+        """Take a piece of the stream, and return the masked bytes that are safe to write.
+
+        An empty piece ends the stream.
+        """
         text = self._pattern.sub(HIDDEN.encode(), self._held + piece) if self._secrets else piece
         starts = (n for secret in self._secrets for n in range(1, len(secret)) if text.endswith(secret[:n]))
         cut = len(text) - (max(starts, default=0) if piece else 0)
@@ -61,6 +64,7 @@ class LogWriter:
         self._write(mask.feed(b""))
 
     def say(self, line: str) -> None:
+        """Write a line of the keeper's own to the log."""
         start = "\n" if self._in_line else ""
         self._write(f"{start}sparkserve: {line}\n".encode(errors="replace"))
 

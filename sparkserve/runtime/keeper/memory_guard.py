@@ -1,4 +1,4 @@
-"""The memory guard's judgement. The keeper runs it, so it uses the standard library alone.
+"""Decides when the host is too short of memory. The keeper runs it, so it uses the standard library alone.
 
 Cgroup limits do not count CUDA memory where memory is unified, so the host's own figures are all there is to go by.
 """
@@ -18,7 +18,7 @@ _SWAP_WINDOW_SECONDS = 10
 
 
 def measure_memory() -> tuple[int, int]:
-    """The bytes that are available, and the bytes of swap in use."""
+    """Return the bytes that are available, and the bytes of swap in use."""
     descriptor = os.open("/proc/meminfo", os.O_RDONLY)
     try:
         available, swap, swap_free = map(int, _FIGURES.findall(os.read(descriptor, 1024)))
@@ -28,7 +28,10 @@ def measure_memory() -> tuple[int, int]:
 
 
 class Guard:
-    """Only the level stops an engine. A fast fall just shortens the pause, since a healthy KV allocation is one too."""
+    """Watches available memory against a floor.
+
+    Only the level stops an engine. A fast fall just shortens the pause, since a healthy KV allocation is one too.
+    """
 
     def __init__(self, floor: int) -> None:
         self.floor = floor
@@ -37,7 +40,7 @@ class Guard:
         self._last = (0.0, 0)
 
     def look(self, now: float, available: int, swapped: int) -> str | None:
-        """What is wrong, if the floor has been reached."""
+        """Take a reading of memory, and return the reason to stop the engine if the floor has been reached."""
         if not self._swap or now - self._swap[-1][0] >= 1:
             self._swap.append((now, swapped))
         # Swapping holds the available figure up while the host grinds to a halt, so it counts as memory gone.

@@ -32,7 +32,10 @@ class KeeperJob(TypedDict):
 
 
 class Ending(TypedDict):
-    """`lost` is for a keeper that died without a report, `unlinked` for a node that can no longer be reached."""
+    """How an engine ended.
+
+    `lost` is for a keeper that died without a report, `unlinked` for a node that can no longer be reached.
+    """
 
     ended: Literal["stopped", "exited", "guard", "failed", "unlinked", "lost"]
     code: NotRequired[int]  # the engine's exit code; below zero for a signal

@@ -29,7 +29,10 @@ class Client:
             return False
 
     def ask(self, route: str, body: dict[str, Any], timeout: float, audio: bytes | None = None) -> Any:
-        """With `audio`, a WAV file, the request is a form."""
+        """Post a request and return its JSON answer, or raise if it has no result.
+
+        With `audio`, a WAV file, the request is a form.
+        """
         fix = "See the log with: sparkserve logs"
         try:
             if audio:
@@ -53,7 +56,7 @@ class Client:
     def stream(
         self, route: str, body: dict[str, Any], timeout: float, *, in_pieces: bool = True
     ) -> Iterator[dict[str, Any]]:
-        """The pieces of a completion; one piece from a server that does not stream. Raises httpx's errors."""
+        """Yield the pieces of a completion, or one piece if the server does not stream. Raises httpx's errors."""
         with self._http.stream("POST", route, json=body | {"stream": in_pieces}, timeout=timeout) as reply:
             if not reply.is_success or "event-stream" not in reply.headers.get("content-type", ""):
                 reply.read()
@@ -68,14 +71,14 @@ class Client:
 
 
 def split_choice(choice: dict[str, Any]) -> Said:
-    """Of a chat or a plain completion, streamed or not."""
+    """Return the thinking, text and tool calls of a choice: chat or plain completion, streamed or not."""
     said = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
     thinking = said.get("reasoning") or said.get("reasoning_content")
     return Said(thinking or "", said.get("content") or "", said.get("tool_calls") or [])
 
 
 def pick_result(answer: object) -> object:
-    """What the model gave, under whichever key its task uses. A transcript may be empty."""
+    """Return the model's output from an answer, under whichever key its task uses. A transcript may be empty."""
     if not isinstance(answer, dict):
         return answer if isinstance(answer, list) and answer else None  # SGLang reranks with a bare list
     return answer.get("choices") or answer.get("data") or answer.get("results") or answer.get("text")

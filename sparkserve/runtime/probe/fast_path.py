@@ -61,7 +61,10 @@ class Lookup:
 
 
 def check_prefix_cache(client: Client, model: str, plan: Plan, log: LogReader) -> PrefixHit | None:
-    """Sends a prompt twice. None where no hit is to be expected, or where the engine would not tell of one."""
+    """Send a prompt twice, and return how much of it hit the prefix cache.
+
+    Return None where no hit is to be expected, or where the engine would not tell of one.
+    """
     # Each data-parallel rank has a cache of its own, and the second request may go to another.
     if not plan.effective.prefix_caching or (plan.settings.data_parallel or 1) > 1:
         return None
@@ -86,7 +89,10 @@ def check_prefix_cache(client: Client, model: str, plan: Plan, log: LogReader) -
 
 
 def check_lookup(client: Client, model: str) -> Lookup | None:
-    """Has the model go on with a page that it has seen three times. None if it does not, or no draft is counted."""
+    """Measure the look-up draft's acceptance while the model copies a page that it has seen three times.
+
+    Return None if the model does not copy it, or no draft is counted.
+    """
     before = _fetch_metrics(client)
     if not before.counts_drafts:
         return None
@@ -107,7 +113,10 @@ def check_lookup(client: Client, model: str) -> Lookup | None:
 
 
 def _estimate_block(plan: Plan, metrics: Metrics) -> int:
-    """In tokens. A hybrid's blocks grow until one is as large as a recurrent state, which may take thousands."""
+    """Estimate the tokens in a KV block.
+
+    A hybrid's blocks grow until one is as large as a recurrent state, which may take thousands.
+    """
     settings, shape = plan.effective, plan.facts.checkpoint.shape
     block = max(settings.block_size or 0, metrics.block_tokens or 0, _LEAST_BLOCK)
     if not shape.state:
@@ -118,7 +127,7 @@ def _estimate_block(plan: Plan, metrics: Metrics) -> int:
 
 
 def _make_prompt(plan: Plan, length: int) -> list[int]:
-    """Token ids, so that the length is exact. They avoid both ends of the vocabulary, where the special ones are."""
+    """Return exactly `length` random token ids. They avoid both ends of the vocabulary, where the special ones are."""
     vocabulary = min(plan.facts.checkpoint.shape.vocabulary, 32000)
     return random.choices(range(vocabulary // 8, vocabulary // 2 + 1), k=length)
 
@@ -130,12 +139,13 @@ def _fetch_metrics(client: Client) -> Metrics:
 
 
 def _read_logged_hit(log: LogReader) -> float | None:
-    """SGLang has no metrics unless asked, but logs the hit of each prompt."""
+    """Return the last prompt's cached tokens from the log, since SGLang has no metrics unless asked."""
     log.catch_up()
     return log.number("cached_tokens")
 
 
 def _wait_for_count(read: Callable[[], float | None]) -> float | None:
+    """Poll `read` until it gives a count above zero or the time is up, and return its last value."""
     deadline = time.monotonic() + _SETTLING_SECONDS
     while not (count := read()) and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -10,7 +10,7 @@ Quality = Literal["apt", "fluent", "unclear", "loop", "gibberish"]
 
 @dataclass(frozen=True)
 class Probe:
-    """Something that the smallest model knows, and whose answer takes several tokens."""
+    """A question that the smallest model can answer, in several tokens."""
 
     question: str
     opening: str  # for a base model to go on with
@@ -59,7 +59,10 @@ _LONG_ENOUGH = 16  # characters, to call anything gibberish
 
 
 def judge_text(text: str, probe: Probe, *, ran_out: bool) -> Quality:
-    """`ran_out` says that the model used every token that it was allowed."""
+    """Return the quality of an answer to a probe.
+
+    `ran_out` says that the model used every token that it was allowed.
+    """
     text = _MARKUP.sub(" ", text[:2000]).strip()
     words, topic = _WORD.findall(text.lower()), set(probe.topic.split())
     if ran_out and len(words) <= 1:  # NaN logits choose token 0, which is often one that prints nothing
@@ -82,6 +85,7 @@ def judge_text(text: str, probe: Probe, *, ran_out: bool) -> Quality:
 
 
 def begins_well(text: str, probe: Probe) -> bool:
+    """Return True if the answer's first word is a common one or on the probe's topic."""
     return _measure_known_share(_WORD.findall(text[:12].lower())[:1], set(probe.topic.split())) > 0
 
 
@@ -90,7 +94,10 @@ def _measure_known_share(words: list[str], topic: set[str]) -> float:
 
 
 def _find_repetition(text: str) -> tuple[str, str]:
-    """What comes before a piece that repeats to the end, three times or more and over half the text; and that piece."""
+    """Return the text before a repeating piece, and that piece, which is "" if there is none.
+
+    It must repeat to the end, three times or more and over half the text.
+    """
     for length in range(1, len(text) // 3 + 1):
         start = len(text) - length
         while start and text[start - 1] == text[start - 1 + length]:
@@ -101,6 +108,6 @@ def _find_repetition(text: str) -> tuple[str, str]:
 
 
 def _is_soup(text: str) -> bool:
-    """Tokens drawn at random mix writing systems, and split characters."""
+    """Return True if the text mixes writing systems or has split characters, as random tokens do."""
     names = (unicodedata.name(letter, "?").partition(" ")[0] for letter in text if letter.isalpha())
     return len({_ONE_SCRIPT.get(name, name) for name in names}) >= 3 or text.count("\ufffd") >= 3

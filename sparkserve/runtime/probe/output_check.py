@@ -56,9 +56,10 @@ class OutputCheck:
 def check_output(
     client: Client, model: str, chat: bool | None, seconds: float = SECONDS, eager: str = ""
 ) -> OutputCheck:
-    """With `chat` unknown, a server that refuses a chat is asked for a plain completion.
+    """Ask the probes, one alone and then the rest together, and judge the answers.
 
-    `eager` has the flags that turn CUDA graphs off, where the release is known.
+    With `chat` unknown, a server that refuses a chat is asked for a plain completion. `eager` has the flags that turn
+    CUDA graphs off, where the release is known.
     """
     started = time.monotonic()
     first, *rest = gibberish.PROBES
@@ -102,7 +103,7 @@ def judge_samples(samples: list[Sample], eager: str = "") -> OutputCheck:
 
 
 def _suggest_fix(samples: list[Sample], eager: str) -> str:
-    """The likely cause, by where the answers go wrong."""
+    """Return the likely cause of gibberish and its fix, by where the answers go wrong."""
     graphs = f"Turn off any draft, and CUDA graphs with {eager or registry.name_flag('eager')}"
     if samples[0].quality in ("apt", "fluent"):
         return f"One request alone is answered well, so a batched kernel or a CUDA graph is at fault. {graphs}."
@@ -115,7 +116,10 @@ def _suggest_fix(samples: list[Sample], eager: str) -> str:
 
 
 def _ask_round(client: Client, model: str, chat: bool, probes: list[Probe], deadline: float) -> list[Sample]:
-    """Answers are streamed, so that what a slow server has said by the deadline can still be judged."""
+    """Ask the probes at once, and return a sample for each.
+
+    Answers are streamed, so that what a slow server has said by the deadline can still be judged.
+    """
     samples = [Sample(probe, batched=len(probes) > 1, is_chat=chat) for probe in probes]
     calls = [start_call(_ask_probe, client, model, sample, deadline) for sample in samples]
     futures.wait(calls, max(deadline - time.monotonic(), 0))

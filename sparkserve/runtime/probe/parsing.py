@@ -49,7 +49,7 @@ class Reply:
 
     @property
     def raw_call(self) -> str:
-        """The text that holds a call which was not parsed. A reasoning parser may have swallowed all of it."""
+        """Return the text that holds an unparsed tool call. A reasoning parser may have swallowed all of it."""
         text = self.content if self.content.strip() or not self.is_whole else self.reasoning
         answer = _THINKING.split(text)[-1]  # thoughts that leak may well plan the call
         return answer.strip() if not self.calls and _RAW_CALL.search(answer) else ""
@@ -67,7 +67,10 @@ class Parsing:
 
 
 def check_parsing(client: Client, model: str, *, tools: bool, rate: float) -> Parsing:
-    """Asks streamed and not, since each parser has separate code for the two. `rate` is the server's, in tok/s."""
+    """Ask the server a question, and judge whether it parses tool calls and thinking.
+
+    It is asked streamed and not, since each parser has separate code for the two. `rate` is the server's, in tok/s.
+    """
     body = {"model": model, "max_tokens": _TOKENS, "temperature": 0}
     deadline = time.monotonic() + allow_seconds(rate)
     replies = _ask_both_ways(client, body | (_TOOL_REQUEST if tools else _PLAIN_REQUEST), deadline)
@@ -87,6 +90,7 @@ def allow_seconds(rate: float) -> float:
 
 
 def may_think(template: str) -> bool:
+    """Return True if a chat template has markup for thinking."""
     return bool(_THINKING.search(template))
 
 

@@ -22,7 +22,10 @@ _LONGEST_FOR_SILENCE = 100  # characters; Whisper hears a word or two in it
 
 
 def ask_first(client: Client, plan: Plan, model: str, timeout: float) -> object:
-    """One short request of the plan's task. The result has no ids or times, so two can be compared."""
+    """Send one short request of the plan's task, and return its result.
+
+    The result has no ids or times, so two can be compared.
+    """
     example = examples.build_example(plan.facts, model)
     if example.task == "generate":
         example = replace(example, body=example.body | {"max_tokens": _FIRST_TOKENS, "temperature": 0})
@@ -30,7 +33,7 @@ def ask_first(client: Client, plan: Plan, model: str, timeout: float) -> object:
 
 
 def check_task(client: Client, example: Example, timeout: float) -> OutputCheck:
-    """The output check of a model that does not write text. Raises if the server gives no answer of that kind."""
+    """Check the output of a model that does not write text. Raise if the server gives no answer of that kind."""
     if example.task == "embed":
         texts = [examples.QUESTION, examples.APT_TEXT, examples.STRAY_TEXT]
         example = replace(example, body=example.body | {"input": texts})
@@ -48,7 +51,7 @@ def check_task(client: Client, example: Example, timeout: float) -> OutputCheck:
 
 
 def record_silence() -> bytes:
-    """Half a second, as a WAV file."""
+    """Return half a second of silence as a WAV file."""
     file = io.BytesIO()
     with wave.open(file, "wb") as sound:
         sound.setnchannels(1)
@@ -104,7 +107,7 @@ _JUDGES: dict[Task, Callable[[Any], Finding | None]] = {
 
 
 def _are_finite(values: object) -> bool:
-    """JSON has no NaN, so servers write null for it."""
+    """Return True if every nested value is a finite number. JSON has no NaN, so servers write null for it."""
     return all(isinstance(number, int | float) and math.isfinite(number) for number in _flatten(values))
 
 

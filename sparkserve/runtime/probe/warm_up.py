@@ -17,7 +17,10 @@ _TOKENS = 8  # enough for requests that are sent together to share a batch
 
 
 def warm_up(client: Client, example: Example, timeout: float) -> None:
-    """A mixed batch, and then plain sampling, which in a batch would take the others' kernel. Raises as `ask` does."""
+    """Send a batch of mixed samplings, and then one plain request, to compile their kernels.
+
+    In the batch, plain sampling would take the others' kernel. Raises as `ask` does.
+    """
 
     def ask(sampling: dict[str, Any], tokens: int = _TOKENS) -> None:
         client.ask(example.route, example.body | sampling | {"max_tokens": tokens}, timeout)
