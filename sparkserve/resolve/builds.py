@@ -1,10 +1,12 @@
 """Ranks a model's quantized builds for this machine, from their configs and tensor headers."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from sparkserve.catalog import profiles
 from sparkserve.checkpoint import builds, reference
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.errors import InputError
@@ -33,23 +35,51 @@ def rank_builds(name: str, values: Mapping[str, Any]) -> Ranking:
     """An entry's options, such as its context, apply to every build."""
     model, options = entries.resolve_model(name, values)
     named = _require_searchable(model, options)
-    original = builds.find_original(named)
+    original = _find_original(named, options)
     found = builds.list_builds(original)
     usable = [each for each in found if not builds.is_for_other_runtime(each)]
     read = {each.id: each for each in usable[:_MOST_BUILDS]}
     shared = {key: getattr(options, key) for key in DECLARATIONS if key not in _NOT_PASSED_ON}
     rows = survey.survey_models([original.id, named.id, *read], shared)
     rows = [replace(row, downloads=read[row.name].downloads) if row.name in read else row for row in rows]
+    absent = [row.name for row in rows if _is_absent(row) and row.name != named.id]
+    rows = [row for row in rows if row.name not in absent]
     unlike = _list_unlike(rows)
     left_out = {
         "made for other programs, such as llama.cpp": len(found) - len(usable),
         "less often downloaded than these": len(usable) - len(read),
-        f"of another shape than {original.id} ({', '.join(unlike)})": len(unlike),
+        f"that the Hub names but does not show you ({', '.join(absent)})": len(absent),
+        f"of another shape than {rows[0].name} ({', '.join(unlike)})": len(unlike),
     }
-    by_name = [each.id for each in read.values() if not builds.is_declared(each, original) and each.id not in unlike]
+    by_name = [
+        each.id
+        for each in read.values()
+        if not builds.is_declared(each, original) and each.id not in (*unlike, *absent)
+    ]
     kept = sorted((row for row in rows if row.name not in unlike), key=_rank_row)
-    findings = _advise_on_builds(rows[0], len(kept) - 1), *_explain_search(left_out, by_name)
+    findings = _advise_on_builds(rows[0], len(kept) - (original.id not in absent)), *_explain_search(left_out, by_name)
+    if original != named:
+        message = f"{named.id} is itself a build of {original.id}, so the builds of that model are ranked."
+        findings = Finding("note", "builds-of-original", message), *findings
     return Ranking(original.id, kept, findings)
+
+
+def _find_original(named: Repo, options: Options) -> Repo:
+    """Return the model that `named` is a quantized build of, or else `named`.
+
+    The Hub also tags a fine-tune as quantized if it has ONNX or GGUF files beside its 16-bit weights.
+    """
+    parent = builds.find_original(named)
+    if parent == named:
+        return named
+    with contextlib.suppress(InputError):  # such as a GGUF build, which cannot be read
+        if not unpinned.load_checkpoint(named.id, options, profiles.load_rulebook()).quantization.method:
+            return named
+    return parent
+
+
+def _is_absent(row: SurveyRow) -> bool:
+    return isinstance(row.outcome, InputError) and row.outcome.code == "no-such-model"
 
 
 def _require_searchable(model: str, options: Options) -> Repo:

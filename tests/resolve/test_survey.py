@@ -86,6 +86,20 @@ def test_builds_are_ranked_from_their_headers(cli, family, asked):
     assert not repos.weight_bytes(family)
 
 
+def test_a_fine_tune_that_is_tagged_as_quantized_has_its_own_builds_ranked(cli, family):
+    repos.publish(family, "org/Model-Instruct")
+    family.cards["org/Model-Instruct"] = {"tags": [MADE_FROM], "downloads": 1}
+    assert cli("plan", "org/Model-Instruct", "--builds", *H100, "--json").json["original"] == "org/Model-Instruct"
+
+
+def test_an_original_that_is_gone_is_not_taken_for_a_typo(cli, family):
+    family.cards["a/Model-NVFP4"]["tags"] = ["base_model:quantized:gone/Model"]
+    advice = cli("plan", "a/Model-NVFP4", "--builds", *H100, "--json").advice
+    assert "spelling" not in advice
+    assert "a/Model-NVFP4 is itself a build of gone/Model" in advice
+    assert "does not show you (gone/Model)" in advice
+
+
 def test_an_entry_lends_its_options_to_the_builds(cli, family):
     Path("sparkserve.toml").write_text('[models.chat]\nmodel = "org/Model"\ncontext = 256\naliases = ["c"]\n')
     rows = cli("plan", "chat", "--builds", *H100, "--json").json["models"]
