@@ -1,6 +1,7 @@
 """What `add` makes of sparkserve.toml: a new entry, a copy of one, or changes to an entry or to the defaults."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from sparkserve.checkpoint import files, reference
 from sparkserve.core.errors import InputError, suggest
 from sparkserve.core.options import DECLARATIONS, DRAFT_METHODS, Options, list_options, spell_flag
 from sparkserve.engines import registry
+from sparkserve.library import replacements
 from sparkserve.resolve import entries
 from sparkserve.store import config
 from sparkserve.store.config import ConfigFile
@@ -28,6 +30,12 @@ class Addition:
     @property
     def old_table(self) -> Mapping[str, Any]:
         return self.before.defaults if self.name is None else self.before.models.get(self.name, {})
+
+    @property
+    def replaced_model(self) -> str | None:
+        """Return the model that the entry served until now, if it is to serve another."""
+        old: str | None = self.old_table.get("model")
+        return None if old == self.table.get("model") else old
 
     @property
     def changes(self) -> dict[str, tuple[Any, Any]]:
@@ -52,7 +60,10 @@ def prepare_addition(
     given = _make_portable(config.convert_values({**values, "lora": options.lora}), found.path.parent)
     addition = _prepare_defaults(found, given) if model is None else _prepare_entry(found, model, options.name)
     given.pop("name", None)
-    table = _merge_tables(addition.old_table, addition.table, found)
+    kept = addition.old_table
+    if addition.replaced_model:
+        kept = replacements.keep_general_options(kept, addition.table["model"], _find_engine(dict(kept), found))
+    table = _merge_tables(kept, addition.table, found)
     for word in unset:
         table = _unset_option(table, word, found)
     return replace(addition, table=_merge_tables(table, given, found))
@@ -78,6 +89,7 @@ def _prepare_defaults(found: ConfigFile, given: Table) -> Addition:
 
 def _prepare_entry(found: ConfigFile, model: str, name: str | None) -> Addition:
     """The table has only what MODEL itself brings."""
+    is_named = name is not None
     if source := entries.find_entry(model, found):
         name = name or source
         table = {key: v for key, v in found.models[source].items() if name == source or key not in _OWN_NAMES}
@@ -87,10 +99,13 @@ def _prepare_entry(found: ConfigFile, model: str, name: str | None) -> Addition:
         name = name or own.rpartition("/")[2]
         table = _make_portable({"model": model if isinstance(named, Path) else str(named)}, found.path.parent)
     held = found.models.get(name, table)["model"]
-    if entries.anchor_path(held, found.path.parent) != entries.anchor_path(table["model"], found.path.parent):
+    if entries.anchor_path(held, found.path.parent) == entries.anchor_path(table["model"], found.path.parent):
+        table["model"] = held
+    elif not is_named:
         message = f"{found.path} already has a model called {name}, which is {held}."
-        raise InputError(message, "Give this one another --name, or edit that entry.", code="name-taken")
-    return Addition(name, found, table | {"model": held}, None if source == name else source)
+        fix = f"Give this one another --name. To replace that model, add: --name {shlex.quote(name)}"
+        raise InputError(message, fix, code="name-taken")
+    return Addition(name, found, table, None if source == name else source)
 
 
 def _merge_tables(old: Mapping[str, Any], new: Table, found: ConfigFile) -> Table:

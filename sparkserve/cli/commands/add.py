@@ -5,7 +5,7 @@ import click
 from sparkserve.cli import completion, output, parameters
 from sparkserve.cli.views.additions import format_changes, show_addition
 from sparkserve.core.errors import InputError, SparkserveError
-from sparkserve.library import additions
+from sparkserve.library import additions, replacements
 from sparkserve.library.addition_checks import check_addition
 from sparkserve.resolve import origins
 from sparkserve.store import config
@@ -33,6 +33,9 @@ def command(
     """Write MODEL and these options to sparkserve.toml, under --name or the model's own name.
 
     An entry that is there keeps its other options, flags and aliases. With another --name, it is copied.
+
+    If --name is an entry of another model, MODEL replaces that model after a yes. The entry loses the options that
+    describe the old model, such as its draft and parsers, and keeps the rest.
     """
     words = [*models, *values["args"]]  # flags may follow MODEL in either place
     model, values["args"] = (None, words) if defaults else (next(iter(words), None), words[1:])
@@ -40,17 +43,25 @@ def command(
         raise click.UsageError("Give either a MODEL or --defaults.")
 
     def prepare(found: config.ConfigFile) -> additions.Addition:
-        return additions.prepare_addition(found, model, values, unset)
+        addition = additions.prepare_addition(found, model, values, unset)
+        if addition.replaced_model and addition.replaced_model != agreed:
+            message = f"{addition.name} is {addition.replaced_model} now, and was left as it is."
+            raise InputError(message, "To replace its model, add --yes. Or give another --name.", code="name-taken")
+        return addition
 
-    proposed = prepare(config.load(config.locate_file()))
+    proposed = additions.prepare_addition(config.load(config.locate_file()), model, values, unset)
+    agreed = proposed.replaced_model if yes or output.can_ask() else None
     findings = check_addition(proposed)
     if findings and findings[0].level == "error" and not force:
         raise InputError(findings[0].message, findings[0].fix, code=findings[0].code)
-    if findings and not (force or yes) and output.can_ask():
+    if not yes and output.can_ask() and (proposed.replaced_model or (findings and not force)):
+        question = f"Replace the model of {proposed.name}?" if proposed.replaced_model else "Write it all the same?"
         output.print_progress(*output.format_findings(findings), *format_changes(proposed))
-        if not output.confirm("Write it all the same?"):
+        if not output.confirm(question):
             raise SparkserveError(f"{proposed.before.path} was left as it is.", "", code="declined")
         findings = ()
+    old_repos = replacements.list_repos(str(proposed.name)) if agreed else []
     # Prepared again under the lock, since another command may have changed the file meanwhile.
     added = prepare(config.edit_file(lambda found: prepare(found).after))
-    show_addition(added, [*findings, *origins.list_outdated()])
+    next_steps = replacements.release_pins(str(added.name), old_repos) if old_repos else ()
+    show_addition(added, [*findings, *next_steps, *origins.list_outdated()])

@@ -15,6 +15,8 @@ def show_addition(added: Addition, findings: Sequence[Finding]) -> None:
     name, path = added.name or "[defaults]", added.before.path
     if not added.changes:
         title = f"{name} in {path} is like that already."
+    elif added.replaced_model:
+        title = f"Replaced the model of {name} in {path}. See its plan with: {shlex.join(['sparkserve', 'plan', name])}"
     elif added.old_table or not added.name:
         title = f"Changed {name} in {path}:"
     else:

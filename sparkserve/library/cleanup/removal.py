@@ -130,6 +130,11 @@ def delete_items(removal: Removal) -> Removal:
     return replace(removal, deletions=deletions, kept=[*removal.kept, *late], engine_pins=unpinned)
 
 
+def remove_unused_pins(repos: Collection[Repo]) -> None:
+    """Remove the pins of these repos, except those that an entry or another pin relies on."""
+    _remove_entries(Removal(pins=_choose_pins(repos, (), _list_holders())))
+
+
 def _remove_entries(removal: Removal) -> None:
     for key in removal.entries:
         config.remove_entry(key)
