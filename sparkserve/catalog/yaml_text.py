@@ -44,36 +44,38 @@ def load_all(text: str, name: object) -> list[Any]:
 
 
 def copy_place(part: str, whole: object) -> Text:
-    """A part of a scalar, which still knows its line."""
+    """Return a part of a scalar as a Text that has the whole one's line and column."""
     text = Text(part)
     vars(text).update(vars(whole) if isinstance(whole, Text) else {})
     return text
 
 
 def read_switch(value: object) -> bool | None:
-    """As the YAML 1.1 of Python's tools reads a plain true, yes or on."""
+    """Return the boolean that YAML 1.1 reads in a plain scalar such as true, yes or off, or else None."""
     if not isinstance(value, Text) or value.style:
         return None
     return {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}.get(value.lower())
 
 
 def format_value(value: object) -> str:
-    """As a command line would have it: a scalar as typed, and anything else as JSON."""
+    """Format a value as a command line would have it: a scalar as typed, and anything else as JSON."""
     return str(value) if isinstance(value, str) else "" if value is None else _format_json(value)
 
 
 def get_mapping(document: object, *path: str) -> dict[str, Any]:
+    """Return the mapping at a path of keys, or {} if there is none."""
     for key in path:
         document = document.get(key) if isinstance(document, dict) else None
     return document if isinstance(document, dict) else {}
 
 
 def list_items(value: object) -> list[Any]:
-    """A single value counts as a list of one."""
+    """List the items of a value, without nulls. A single value counts as a list of one."""
     return [each for each in (value if isinstance(value, list) else [value]) if each is not None]
 
 
 def list_values(value: object) -> list[str]:
+    """List the items of a value, each formatted for a command line."""
     return [format_value(each) for each in list_items(value)]
 
 
@@ -88,7 +90,7 @@ def _format_json(value: object) -> str:
 
 
 class _Builder:
-    """It works from the parser's events, so that it can stop at a limit before the cost is paid."""
+    """Builds values from the parser's events, so that it can stop at a limit before the cost is paid."""
 
     def __init__(self, events: Iterator[Any], name: object) -> None:
         self.events, self.name = events, name
@@ -134,6 +136,7 @@ class _Builder:
         return mapping
 
     def _count(self, size: int, depth: int) -> None:
+        """Add to the running size and depth, and raise InputError past a limit."""
         self.size, self.reach = self.size + size, max(self.reach, depth)
         if self.size > _MOST_VALUES:
             raise self._refuse(f"has anchors that expand without end, or to more than {_MOST_VALUES:,} values")

@@ -19,7 +19,7 @@ _REPLICATED = re.compile(r"\.(gate|router(\.proj)?|shared_expert_gate|q_a_proj|k
 
 
 def classify_tensor(name: str, layers: int) -> str:
-    """The field of Weights that a tensor counts towards."""
+    """Return the field of Weights that a tensor counts towards."""
     if _MEDIA.search(name):
         return "vision"
     layer = LAYER.search(name)
@@ -52,6 +52,7 @@ def name_packed_experts(tensors: Sequence[Tensors]) -> tuple[Tensors, ...]:
 
 
 def tally_weights(tensors: Iterable[Tensors], layers: int, tied: bool) -> Weights:
+    """Add up the bytes that each part of the model takes once it is loaded."""
     parts: Counter[str] = Counter()
     for group in tensors:
         # On a GPU the engines load 32-bit weights as 16-bit ones; scales stay as they are.

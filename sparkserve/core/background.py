@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 
 def start_call(work: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Start a call in a daemon thread, and return the Future of its result."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()  # so that nobody can cancel it under the thread
 

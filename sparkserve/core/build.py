@@ -18,11 +18,12 @@ class Kernel:
 
     @property
     def cuda(self) -> tuple[int, int]:
-        """The first CUDA whose driver compiles this PTX: 9.2 came with 13.2. CUDA 12.6 brought no new one."""
+        """Return the first CUDA whose driver compiles this PTX: 9.2 came with 13.2. CUDA 12.6 brought no new one."""
         major, minor = map(int, self.ptx_version.split("."))
         return major + 4, minor + (major == 8 and minor > 5)
 
     def needs_ptx(self, sm: int) -> bool:
+        """Return True if the driver must compile this kernel's PTX for a GPU, for want of native code."""
         has_ptx = _covers(self.ptx_target, sm) or (self.ptx_target.isdigit() and int(self.ptx_target) <= sm)
         return has_ptx and not any(_covers(target, sm) for target in self.native)
 
@@ -36,6 +37,7 @@ class Shortfall:
 
     @property
     def is_total(self) -> bool:
+        """Return True if even the basic kernels cannot run, so that no model does."""
         return EVERY_KERNEL in self.kernels
 
     def explain(self, label: str, machine: Machine) -> str:
@@ -55,12 +57,14 @@ class Shortfall:
 
 @dataclass(frozen=True)
 class Build:
+    """The CUDA that an engine's libraries link, and the kernels in them that come with PTX."""
+
     cuda_major: int = 0  # of the runtime that it links; 0 where that is not known
     kernels: tuple[Kernel, ...] = ()
 
     @property
     def cuda(self) -> tuple[int, int]:
-        """The CUDA that it was built with, as far as that shows."""
+        """Return the CUDA version that the engine was built with, as far as its libraries show it."""
         return max([(self.cuda_major, 0), *(kernel.cuda for kernel in self.kernels)])
 
     def find_shortfall(self, machine: Machine) -> Shortfall | None:

@@ -29,7 +29,9 @@ class Command:
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
     secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    secret_words: frozenset[str] = field(default=frozenset(), repr=False)  # in argv, for want of another way
+    secret_words: frozenset[str] = field(
+        default=frozenset(), repr=False
+    )  # in argv, where the engine reads no variable for them
 
     @property
     def shown_argv(self) -> list[str]:
@@ -40,7 +42,7 @@ class Command:
         return {**self.env, **dict.fromkeys(self.secret_env, HIDDEN)}
 
     def line(self) -> str:
-        """For a POSIX shell, without the secrets."""
+        """Return the command as a line for a POSIX shell, with its secrets hidden."""
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.shown_env.items()]
         return " ".join([*settings, shlex.join(self.shown_argv)])
 
@@ -59,7 +61,7 @@ def is_loopback(host: str) -> bool:
 
 
 def format_url(host: str, port: int | str) -> str:
-    """Where a client on the same machine reaches a server that listens on `host`."""
+    """Return the URL at which a client on the same machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": LOOPBACK, "": LOOPBACK, "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 

@@ -33,6 +33,7 @@ class WideModule(Struct, frozen=True):
 
 
 def convert_weights(checkpoint: Checkpoint, settings: Settings) -> Weights:
+    """Return the sizes of a checkpoint's parts once the engine has quantized or widened them while loading."""
     weights = checkpoint.weights
     if settings.dtype == "float32" and not checkpoint.quantization.schemes and not settings.quantization:
         parts = ("dense", "experts", "embedding", "head", "vision")
@@ -49,6 +50,7 @@ def convert_weights(checkpoint: Checkpoint, settings: Settings) -> Weights:
 
 
 def list_wide_modules(checkpoint: Checkpoint) -> tuple[WideModule, ...]:
+    """List the language model's linear layers, experts and head that are not quantized."""
     return _find_wide_modules(checkpoint.tensors, checkpoint.shape.layers)
 
 
@@ -69,13 +71,17 @@ def _find_wide_modules(tensors: tuple[Tensors, ...], layers: int) -> tuple[WideM
 
 
 def _count_saving(wide_bytes: int, part: str, method: str) -> int:
+    """Return the bytes that a quantization method saves on 16-bit weights."""
     if method in (_NOT_EXPERTS if part == "experts" else _ONLY_EXPERTS):
         return 0
     return int(wide_bytes * (1 - next((bits for word, bits in _BITS.items() if word in method), 16) / 16))
 
 
 def _find_method(module: WideModule, method: str, options: Mapping[str, Any]) -> str:
-    """`options` may give a method by the name of a layer or by its kind, and may list layers to leave alone."""
+    """Return the quantization method for one module, or an empty text if it is left alone.
+
+    `options` may give a method by the name of a layer or by its kind, and may list layers to leave alone.
+    """
     targets, ignored = options.get("targets"), options.get("ignore")
     if isinstance(ignored, list) and any(_matches(module.name, str(pattern)) for pattern in ignored):
         return ""

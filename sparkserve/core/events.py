@@ -23,11 +23,15 @@ class Planned(Event):
 
 @dataclass(frozen=True)
 class Noticed(Event):
+    """Findings that came up during the work."""
+
     findings: tuple[Finding, ...]
 
 
 @dataclass(frozen=True)
 class Waiting(Event):
+    """The work is waiting for another start, for memory to come back, or for a tuning run."""
+
     on: Literal["start", "memory", "tune"]
 
 
@@ -73,7 +77,7 @@ class TransferBegan(Event):
 
 @dataclass(frozen=True)
 class Transferred(Event):
-    """It may come from any thread."""
+    """More bytes of the current transfer are done. It may come from any thread."""
 
     bytes: int
 
@@ -84,7 +88,7 @@ class Finished(Event):
 
 
 class Reporter:
-    """This one is silent, and declines whatever it is asked. A subclass shows or keeps what it wants."""
+    """Receives the events and questions of long work. This base ignores events and answers no; subclass it."""
 
     def report(self, event: Event) -> None:
         pass
@@ -94,7 +98,7 @@ class Reporter:
 
 
 def report_findings(reporter: Reporter, findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Returns them, for a caller that keeps them too."""
+    """Report the findings, if there are any, and return them for a caller that keeps them too."""
     if found := tuple(findings):
         reporter.report(Noticed(found))
     return found
@@ -102,7 +106,7 @@ def report_findings(reporter: Reporter, findings: Iterable[Finding]) -> tuple[Fi
 
 @contextlib.contextmanager
 def report_steps(reporter: Reporter) -> Iterator[Callable[[str], None]]:
-    """Yields a function to call with the current step, as often as one likes. Only a change is reported."""
+    """Yield a function to call with the current step, as often as one likes. Only a change is reported."""
     current = ""
 
     def report_step(name: str) -> None:
@@ -119,7 +123,7 @@ def report_steps(reporter: Reporter) -> Iterator[Callable[[str], None]]:
 
 @contextlib.contextmanager
 def report_transfer(reporter: Reporter, title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each count of bytes done."""
+    """Report a transfer's start and end, and yield a function to call with each count of bytes done."""
     try:
         reporter.report(TransferBegan(title, total_bytes))
         yield lambda count: reporter.report(Transferred(count))

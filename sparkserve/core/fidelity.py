@@ -1,4 +1,4 @@
-"""What a server made of fixed text, and how far that lies from what another made of it."""
+"""A server's log-probabilities on fixed text, and how far they lie from another server's."""
 
 from msgspec import Struct
 
@@ -13,6 +13,8 @@ class PassageScores(Struct, frozen=True):
 
 
 class Fidelity(Struct, frozen=True):
+    """How closely two servers agree on the same text."""
+
     tokens: int  # of fixed text
     top_agreement: float  # the share of places where both find the same token likeliest
     logprob_change: float  # the mean of the absolute changes, in nats

@@ -25,6 +25,6 @@ class Finding:
 
 
 def sort_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """The gravest first, each message once."""
+    """Sort findings with the gravest first, and drop repeats of a message."""
     unique = {finding.message: finding for finding in findings}
     return tuple(sorted(unique.values(), key=lambda f: (("error", "warning", "note").index(f.level), not f.tight)))

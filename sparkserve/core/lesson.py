@@ -11,6 +11,8 @@ VERSION = 1  # of the stored form
 
 
 class Change(Struct, frozen=True):
+    """A setting or variable that a start on this machine showed to need another value, and why."""
+
     setting: str  # or a variable
     value: Any
     why: str

@@ -41,12 +41,12 @@ class Machine:
 
     @property
     def driver_assumed(self) -> bool:
-        """True for a profile, which names only the branch of the driver that its machine ships with."""
+        """Return True if the driver is a profile's, which names only the branch that its machine ships with."""
         return not self.detected and (self.driver or "").isdigit()
 
     @property
     def cuda_version(self) -> tuple[int, ...]:
-        """The major and minor number of `cuda`; empty where there is no GPU, or its driver is not known."""
+        """Return the major and minor number of `cuda`, or () if there is no GPU or its driver is not known."""
         return tuple(map(int, re.findall(r"\d{1,9}", f"{self.cuda}.0")[:2])) if self.gpus and self.cuda else ()
 
     @property
@@ -67,28 +67,28 @@ class Machine:
 
     @property
     def cuda_context_bytes(self) -> int:
-        """What CUDA takes of a discrete GPU before anything is loaded. It is less on the smaller chips."""
+        """Return what CUDA takes of a discrete GPU before anything is loaded. It is less on the smaller chips."""
         return 0 if self.shares_host_memory else min(int(0.55 * GIB), self.total_bytes // 58)
 
     @property
     def host_reserve_bytes(self) -> int:
-        """What a plan leaves to the operating system."""
+        """Return the memory that a plan leaves to the operating system."""
         return 8 * GIB if self.unified else min(2 * GIB, self.host_total_bytes // 10)
 
     @property
     def host_floor_bytes(self) -> int:
-        """With less than this available, the host is about to freeze."""
+        """Return the available memory below which the host is about to freeze."""
         return self.host_reserve_bytes * 3 // 8
 
     def using(self, count: int) -> Self:
-        """This machine with only its `count` freest GPUs."""
+        """Return this machine with only its `count` freest GPUs."""
         if not self.detected:
             return replace(self, gpus=tuple(replace(gpu, index=n) for gpu in self.gpus[:1] for n in range(count)))
         freest = sorted(self.gpus, key=lambda gpu: -round(gpu.free_bytes / GIB))[:count]
         return replace(self, gpus=tuple(gpu for gpu in self.gpus if gpu in freest))
 
     def with_memory(self, total: int | None = None, free: int | None = None) -> Self:
-        """This machine with other figures per GPU. A new total keeps the amount that is in use."""
+        """Return this machine with other total or free bytes per GPU. A new total keeps the amount that is in use."""
         total, in_use = total or self.total_bytes, self.total_bytes - self.free_bytes
         free = max(total - in_use if free is None else free, 0)
         machine = replace(self, gpus=tuple(replace(gpu, total_bytes=total, free_bytes=free) for gpu in self.gpus))

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class Format(Struct, frozen=True):
+    """A format that an engine can quantize to while loading, and the GPUs and layers that it suits."""
+
     name: str  # as --quantize takes it
     method: str  # as the engine does
     lowest_sm: int
@@ -20,7 +22,7 @@ class Format(Struct, frozen=True):
 
 
 class Offer(Struct, frozen=True):
-    """The settings that do what was asked, or else why nothing does."""
+    """The settings that quantize as the user asked, or else why the engine cannot."""
 
     settings: Mapping[str, Any] = {}
     obstacle: str = ""  # a clause

@@ -14,7 +14,7 @@ Version = tuple[int, ...]
 
 
 def parse_version(text: str) -> Version:
-    """The release that a build belongs to: 0.20.2rc1.dev53 counts as 0.20.2."""
+    """Parse a version into the numbers of its release: 0.20.2rc1.dev53 counts as 0.20.2."""
     match = re.match(r"v?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?", text.strip())
     if not match:
         raise InputError(f"{text!r} is not a version.", "Give one such as 0.25.1.")
@@ -22,11 +22,12 @@ def parse_version(text: str) -> Version:
 
 
 def is_source_build(text: str) -> bool:
-    """Builds from a checkout without tags call themselves 0.1.dev or 0.0.0, whatever they hold."""
+    """Return True for 0.1.dev or 0.0.0, which a build from a checkout without tags calls itself whatever it holds."""
     return parse_version(text) == (0, 0, 0) or bool(re.match(r"0\.1\.dev", text))
 
 
 def label_build(version: str, *, cpu: bool) -> str:
+    """Return a version with +cpu added if the build is for the CPU."""
     return f"{version}+cpu" if cpu else version
 
 
@@ -59,9 +60,10 @@ class Release:
 
     @property
     def refusal_level(self) -> Level:
-        """Only a release's own table is sure enough to refuse a plan."""
+        """Return the level for something that the table lacks: an error only if the table is this release's own."""
         return "error" if self.exact else "warning"
 
     @property
     def guessed(self) -> bool:
+        """Return True if the release is a guess, since a source build's version says nothing."""
         return is_source_build(self.version)

@@ -33,12 +33,12 @@ def is_secret_variable(name: str) -> bool:
 
 
 def is_secret_flag(argument: Argument) -> bool:
-    """By its look, so that a misspelt flag and another engine's count too."""
+    """Return True if a flag's name looks like a secret's, so that a misspelt flag and another engine's count too."""
     return bool(_FLAG.search(argument.key or argument.flag))
 
 
 def find_embedded(text: str) -> Iterator[str]:
-    """Such as the password in a URL, a bearer header, or a key in JSON."""
+    """Yield the secrets inside a text, such as the password in a URL, a bearer header, or a key in JSON."""
     found = (match[match.lastindex or 0] for match in _EMBEDDED.finditer(text))
     return (value for value in found if value.lower() not in _SWITCH_VALUES and not value.startswith("$"))
 
@@ -51,7 +51,7 @@ def collect_secrets(arguments: Sequence[Argument], env: Mapping[str, str]) -> se
 
 
 def _is_setting(value: str) -> bool:
-    """As in USE_AUTH=yes, MAX_PASS=200 or SSH_KEY=/a/path."""
+    """Return True if a value is plainly no secret, as in USE_AUTH=yes, MAX_PASS=200 or SSH_KEY=/a/path."""
     return value.lower() in _SWITCH_VALUES or value.startswith(("/", "./")) or (value.isdecimal() and len(value) < 6)
 
 
@@ -70,7 +70,7 @@ def redact(text: str, secrets: Collection[str]) -> str:
 
 
 def redact_document(text: str) -> str:
-    """For a whole config, where a secret may follow a flag or a variable's name, or stand in a list of keys."""
+    """Return a whole config file with its secrets hidden: after a flag or a variable's name, or in a list of keys."""
     found = {match[2] for match in _ASSIGNED.finditer(text) if is_secret_variable(match[1].replace("-", "_"))}
     found.update(key for keys in _KEY_LIST.findall(text) for key in re.findall(r"""[^\s"'\[\],]{2,}""", keys))
     return redact(text, {each for each in found if not each.startswith("$")})
@@ -79,7 +79,10 @@ def redact_document(text: str) -> str:
 def conceal(
     start: Sequence[str], arguments: Sequence[Argument], env: Mapping[str, str], flags: Mapping[str, str | None]
 ) -> Command:
-    """`flags` are the engine's own secret ones, each with the variable that does the same, if there is one."""
+    """Build a Command with its secrets marked, and moved from flags to variables where the engine reads any.
+
+    `flags` are the engine's own secret ones, each with the variable that does the same, if there is one.
+    """
     known = collect_secrets(arguments, env) | {value for a in arguments if a.flag in flags for value in a.values}
     hidden = {name: value for name, value in env.items() if is_secret_variable(name) or holds_secret(value, known)}
     argv, words = list(start), set[str]()

@@ -63,10 +63,11 @@ class Settings:
     adapters: Mapping[str, str] | None = None  # the folder or repo of each, by name
 
     def chosen(self) -> dict[str, Any]:
+        """Return the settings that are set, by name."""
         return {name: value for name in SETTING_NAMES if (value := getattr(self, name)) is not None}
 
     def over(self, **defaults: Any) -> Self:
-        """These settings, with the open ones filled in."""
+        """Return these settings, with each unset one filled in from `defaults`."""
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
     @property
@@ -98,6 +99,7 @@ class Argument:
 
     @classmethod
     def of(cls, flag: str, *values: str) -> Self:
+        """Return the Argument for a flag and its values, with the words that spell it."""
         # A value that starts with a dash would be taken for a flag.
         joined = len(values) == 1 and values[0].startswith("-")
         return cls(flag, values, (f"{flag}={values[0]}",) if joined else (flag, *values))
@@ -126,4 +128,5 @@ class Given:
     misspelt: tuple[Misspelt, ...] = ()
 
     def value(self, flag: str) -> str | None:
+        """Return the value that the user last gave a flag, or None if they did not give it."""
         return next((argument.value for argument in reversed(self.arguments) if argument.flag == flag), None)

@@ -17,6 +17,8 @@ class SleepCall(Struct, frozen=True):
 
 
 class SleepMethod(Struct, frozen=True):
+    """The flags and calls that put an engine to sleep and wake it, and how long each takes."""
+
     flags: tuple[str, ...]  # that the engine must be started with
     sleep: tuple[SleepCall, ...]
     wake: tuple[SleepCall, ...]

@@ -43,7 +43,7 @@ class Table:
     loose_suffix: str = ""  # from the engine's traits
 
     def matches(self, word: str) -> list[str]:
-        """The flags that a word may stand for. Both engines accept an unambiguous prefix."""
+        """List the flags that a word may stand for. Both engines accept an unambiguous prefix."""
         if word in self.flags:
             return [word]
         spellings = [(spelling, name) for name, flag in self.flags.items() for spelling in (name, *flag.aliases)]
@@ -51,11 +51,12 @@ class Table:
         return exact or sorted({name for spelling, name in spellings if word[:2] == "--" and spelling.startswith(word)})
 
     def accepts(self, name: str, value: str) -> bool:
+        """Return True if the release has this flag, and the flag takes this value."""
         flag = self.flags.get(name)
         spell = plain if self.loose_suffix and name.endswith(self.loose_suffix) else str
         return flag is not None and (not flag.choices or spell(value) in map(spell, flag.choices))
 
 
 def plain(value: str) -> str:
-    """One spelling for a name that may be typed in any case, and with either kind of dash."""
+    """Return a name in lower case with underscores, since it may be typed in any case and with either dash."""
     return value.lower().replace("-", "_")

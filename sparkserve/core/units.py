@@ -17,7 +17,7 @@ _BYTES = {
 
 
 def parse_size(text: str | int) -> int:
-    """Bytes from `60GiB`, `60G` or `64.4GB`. A small bare number is refused: it is too likely to mean GiB."""
+    """Parse `60GiB`, `60G` or `64.4GB` into bytes. A small bare number is refused: it is too likely to mean GiB."""
     match = _AMOUNT.fullmatch(str(text).lower())
     count = int(float(match[1]) * _BYTES.get(match[2] or "b", 0)) if match else 0
     if count >= MIB:
@@ -26,7 +26,7 @@ def parse_size(text: str | int) -> int:
 
 
 def parse_tokens(text: str | int) -> int:
-    """A count from `32768`, `32,768` or `32K`, where K and M are powers of two in either case."""
+    """Parse a count of tokens such as `32768`, `32,768` or `32K`. K and M are powers of two, in either case."""
     match = _AMOUNT.fullmatch(re.sub(r"[,_](?=\d{3}(?!\d))", "", str(text).lower()))
     scale = match and {"": 1, "k": 1024, "m": MIB}.get(match[2])
     if match and scale and (scale > 1 or match[1].isdigit()) and (count := int(float(match[1]) * scale)) > 0:
@@ -35,6 +35,7 @@ def parse_tokens(text: str | int) -> int:
 
 
 def size(count: float) -> str:
+    """Format a count of bytes for people, such as `1.5 GiB`."""
     for unit, scale, least in (("GiB", GIB, GIB / 2), ("MiB", MIB, MIB), ("KiB", 1024, 1024)):
         if abs(count) >= least:
             return f"{count / scale:,.1f} {unit}"
@@ -42,6 +43,7 @@ def size(count: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """Format a count with its noun, such as `1 file` or `2 files`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -54,10 +56,11 @@ def round_up(value: int, step: int) -> int:
 
 
 def join_first(names: Sequence[str], most: int = 3) -> str:
+    """Join the first few names with commas, and end in `...` if there are more."""
     return ", ".join([*names[:most], "..."] if len(names) > most else names)
 
 
 def duration(seconds: float) -> str:
-    """In the largest unit that it fills."""
+    """Format seconds in the largest unit that they fill, such as `3 min`."""
     unit, length = next((pair for pair in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= pair[1]), ("s", 1))
     return f"{max(seconds, 0) // length:.0f} {unit}"

@@ -8,7 +8,10 @@ _DEFAULT_RANK = 16
 
 
 def estimate_slots(facts: Facts, settings: Settings) -> int:
-    """Per GPU. Each slot has two 16-bit matrices of the largest rank for every linear layer."""
+    """Return the bytes that LoRA slots take on one GPU.
+
+    Each slot has two 16-bit matrices of the largest rank for every linear layer.
+    """
     if not (settings.lora or settings.adapters):
         return 0
     shape = facts.checkpoint.shape

@@ -14,6 +14,8 @@ from sparkserve.core.release import Release, parse_version
 
 
 class Behaviour(Struct, frozen=True):
+    """One change in what an engine does, known by its first release and by a pattern in its source."""
+
     name: str
     since: str  # the first release that has it
     files: tuple[str, ...]  # patterns, inside the package
@@ -21,12 +23,13 @@ class Behaviour(Struct, frozen=True):
     lacks: str = ""  # one that they no longer hold
 
     def holds(self, release: Release) -> bool:
+        """Return True if a release has this behaviour: by its source if that was read, or else by its number."""
         shown = release.table.behaviours
         return release.base >= parse_version(self.since) if shown is None else self.name in shown
 
 
 def read_behaviours(package: Path, known: Iterable[Behaviour]) -> tuple[str, ...] | None:
-    """The names of those that the source shows, or None if it is laid out in a way that we do not know."""
+    """Return the names of the behaviours that an engine's source shows, or None if we do not know its layout."""
     texts = {behaviour: _read_files(package, behaviour.files) for behaviour in known}
     shown = (
         behaviour.name
@@ -37,7 +40,7 @@ def read_behaviours(package: Path, known: Iterable[Behaviour]) -> tuple[str, ...
 
 
 def read_defaults(package: Path, files: Iterable[str], patterns: Mapping[str, str]) -> dict[str, float]:
-    """By setting, the number that its pattern captures."""
+    """Return the defaults in an engine's source: for each setting, the number that its pattern captures."""
     text = _read_files(package, files)
     return {setting: float(match[1]) for setting, pattern in patterns.items() if (match := re.search(pattern, text))}
 

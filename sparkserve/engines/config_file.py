@@ -10,10 +10,12 @@ from sparkserve.core.errors import InputError
 
 
 def read_words(path: Path) -> list[str]:
+    """Return the command-line words that an engine's YAML config file stands for."""
     return parse_words(disk.read_text(path), path)
 
 
 def parse_words(text: str, name: object) -> list[str]:
+    """Return the command-line words that the text of an engine's YAML config stands for."""
     document = next(iter(yaml_text.load_all(text, name)), None) or {}
     if not isinstance(document, dict):
         raise InputError(f"{name} is not a YAML mapping of flags to values.", "Correct the file.")
@@ -21,7 +23,10 @@ def parse_words(text: str, name: object) -> list[str]:
 
 
 def list_words(document: Mapping[str, Any]) -> list[str]:
-    """The model comes first. The engines leave out a key that is false."""
+    """Turn a mapping of flags to values into command-line words, the model first.
+
+    A key that is false is left out, as the engines do.
+    """
     words = []
     for key, value in sorted(document.items(), key=lambda item: item[0] != "model"):
         switch = yaml_text.read_switch(value)

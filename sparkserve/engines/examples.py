@@ -20,7 +20,7 @@ class Example:
 
     @property
     def uploads_audio(self) -> bool:
-        """It is then a form, with `body` for its fields."""
+        """Return True if the request is a form that uploads audio, with `body` for its other fields."""
         return self.task == "transcribe"
 
 
@@ -34,12 +34,13 @@ _BY_TASK: dict[Task, tuple[str, dict[str, Any]]] = {
 
 
 def build_usual_example(task: Task, model: str) -> Example:
-    """For a server of which nothing else is known."""
+    """Return the sample request for a task, for a server of which nothing else is known."""
     route, body = _BY_TASK[task]
     return Example(task, route, {"model": model, **body})
 
 
 def build_example(facts: Facts, model: str) -> Example:
+    """Return the sample request that suits a checkpoint and its engine."""
     checkpoint, names = facts.checkpoint, facts.engine.traits.tasks
     usual = build_usual_example(checkpoint.task, model)
     if checkpoint.task == "generate" and not checkpoint.chat_template:
@@ -51,6 +52,6 @@ def build_example(facts: Facts, model: str) -> Example:
 
 
 def name_adapters(facts: Facts, model: str) -> list[str]:
-    """What a request gives as its model to be answered by each adapter."""
+    """Return, for each adapter, the model name that a request gives to be answered by it."""
     pattern = facts.engine.traits.adapters.request_name
     return [pattern.format(model=model, adapter=adapter.name) for adapter in facts.adapters]

@@ -17,16 +17,18 @@ _KV_ELEMENT_BYTES = {"float32": 4, "fp8_ds_mla": 656 / 576, "fp8": 1, "int8": 1,
 
 
 def measure_kv_element(settings: Settings) -> float:
+    """Return the bytes of one element of the KV cache."""
     dtype = settings.kv_cache_dtype or settings.dtype or ""
     return next((count for name, count in _KV_ELEMENT_BYTES.items() if name in dtype), 2)
 
 
 def sees_media(facts: Facts, settings: Settings) -> bool:
+    """Return True if the engine loads the model's vision or audio tower."""
     return bool(facts.checkpoint.weights.vision) and not settings.text_only
 
 
 def estimate_weights(facts: Facts, settings: Settings) -> int:
-    """What one GPU loads: without the parts that are skipped, with the draft and the kernels' padding."""
+    """Return the bytes of weights that one GPU loads: less the skipped parts, plus the draft and kernels' padding."""
     checkpoint = facts.checkpoint
     parts, shape = conversion.convert_weights(checkpoint, settings), checkpoint.shape
     experts = parts.experts / (settings.data_parallel or 1)  # data-parallel ranks share the experts out
@@ -47,7 +49,10 @@ def estimate_weights(facts: Facts, settings: Settings) -> int:
 
 
 def _keeps_tables_off_gpu(facts: Facts, settings: Settings) -> bool:
-    """A release that can put n-gram tables in the host's memory does so unasked. On shared memory only a file helps."""
+    """Return True if the model's n-gram tables take none of the GPU's memory.
+
+    A release that can put them in the host's memory does so unasked. On shared memory only a file helps.
+    """
     if not facts.checkpoint.weights.tables:
         return False
     options = {key: str(value).lower() == "true" for key, value in (settings.table_options or {}).items()}
@@ -62,7 +67,7 @@ def _keeps_tables_off_gpu(facts: Facts, settings: Settings) -> bool:
 
 
 def list_cached_layers(facts: Facts, settings: Settings, *, draft_windows: bool = False) -> list[Attention]:
-    """The attention layers of one pipeline stage, and the draft's, which mostly get a cache of full length."""
+    """List the attention layers of one pipeline stage, and the draft's, which mostly get a cache of full length."""
     shape = facts.checkpoint.shape
     kinds = [replace(kind, layers=ceil_div(kind.layers, settings.pp)) for kind in shape.attention]
     if settings.draft_model and facts.draft:
@@ -75,6 +80,6 @@ def list_cached_layers(facts: Facts, settings: Settings, *, draft_windows: bool 
 
 
 def estimate_activations(facts: Facts, settings: Settings) -> int:
-    """The peak of one batch: 16-bit values in the MLP and the residual stream."""
+    """Return the peak bytes of one batch's activations: 16-bit values in the MLP and the residual stream."""
     shape = facts.checkpoint.shape
     return (settings.batched_tokens or 0) * 2 * 3 * (shape.mlp_width // settings.tp + shape.hidden)

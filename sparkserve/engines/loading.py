@@ -13,7 +13,10 @@ _SOURCE = "https://github.com/vcruz305/vllm-exl3/pull/28"
 
 
 def choose_eager_loading(facts: Facts, settings: Settings) -> list[Decision]:
-    """On unified memory a copy from a mapped file takes its page faults inside the driver, which is very slow."""
+    """Decide to read weight files whole, not mapped, on unified memory if the buffers fit.
+
+    There a copy from a mapped file takes its page faults inside the driver, which is very slow.
+    """
     checkpoint, machine = facts.checkpoint, facts.machine
     if not machine.unified or settings.load_format or settings.load_strategy or settings.load_options:
         return []
@@ -29,7 +32,11 @@ def choose_eager_loading(facts: Facts, settings: Settings) -> list[Decision]:
 
 
 def estimate_peak(facts: Facts, settings: Settings, weights_bytes: int) -> int:
-    """A layer is quantized once all of it is there, and the next may be half read by then."""
+    """Return the peak bytes while the weights load.
+
+    When they are quantized on the way, a layer is converted once all of it is there, and the next may be half read by
+    then.
+    """
     machine, checkpoint = facts.machine, facts.checkpoint
     converts = settings.quantization_options or (settings.quantization and not checkpoint.quantization.schemes)
     layer = (checkpoint.weights.dense + checkpoint.weights.experts) // checkpoint.shape.layers // settings.tp
@@ -38,7 +45,10 @@ def estimate_peak(facts: Facts, settings: Settings, weights_bytes: int) -> int:
 
 
 def estimate_buffers(facts: Facts, settings: Settings, *, threaded: bool) -> int:
-    """A file is held twice while it is parsed, and each thread holds another. `threaded` is the engine's default."""
+    """Return the bytes of the loader's file buffers, which count only on unified memory.
+
+    A file is held twice while it is parsed, and each thread holds another. `threaded` is the engine's default.
+    """
     is_buffered = settings.load_strategy == "eager" or (settings.load_format or "").startswith(_BUFFERING_FORMATS)
     if not is_buffered or not facts.machine.unified:
         return 0
@@ -50,6 +60,6 @@ def estimate_buffers(facts: Facts, settings: Settings, *, threaded: bool) -> int
 
 
 def _measure_shards(facts: Facts, count: int) -> int:
-    """The most that this many files take at once."""
+    """Return the most bytes that this many shards take in memory at once."""
     sizes = [file.size for name, file in facts.checkpoint.snapshot.files.items() if name.endswith(".safetensors")]
     return min(count * max(sizes, default=0), 2 * sum(sizes))

@@ -1,4 +1,4 @@
-"""What a server's page of metrics says, whichever engine wrote it."""
+"""Reads a server's Prometheus metrics, whichever engine wrote them."""
 
 import math
 import re
@@ -13,7 +13,7 @@ class Metrics:
     text: str = ""  # in Prometheus's format
 
     def measure_acceptance(self, before: "Metrics", fewest_drafts: int = 1) -> float | None:
-        """The mean tokens a step since `before`, if there were enough drafts to tell."""
+        """Return the mean tokens that a speculative step yielded since `before`, or None with too few drafts."""
         for names in _list_metric_names():
             drafts, accepted = (
                 sum(self._read_values(name)) - sum(before._read_values(name))
@@ -36,7 +36,7 @@ class Metrics:
 
     @property
     def prefix_hits(self) -> float | None:
-        """The tokens found in the prefix cache so far, if they are counted."""
+        """Return the tokens found in the prefix cache so far, or None if they are not counted."""
         found = [value for names in _list_metric_names() for value in self._read_values(names.prefix_hits)]
         return sum(found) if found else None
 
@@ -60,5 +60,5 @@ class Metrics:
 
 
 def _list_metric_names() -> list[MetricNames]:
-    """Each set once, though an engine from a plug-in may share another's."""
+    """List each engine's metric names, without repeats: an engine from a plug-in may share another's."""
     return list(dict.fromkeys(traits.metrics for traits in registry.list_traits()))

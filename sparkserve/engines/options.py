@@ -14,6 +14,8 @@ _SCALES = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**
 
 @dataclass(frozen=True)
 class Option:
+    """One engine flag, the setting that it holds, and how to read its value."""
+
     setting: str
     flag: str
     read: Callable[[str], Any] = str
@@ -21,13 +23,14 @@ class Option:
 
 
 def count(text: str) -> int:
+    """Parse a whole number above zero."""
     if not re.fullmatch(r"\d{1,15}", text, re.ASCII) or not int(text):
         raise ValueError("a whole number above zero")
     return int(text)
 
 
 def amount(text: str) -> int:
-    """With the engines' suffixes: 32k is 32,000 and 32K is 32,768."""
+    """Parse a whole number with the engines' suffixes: 32k is 32,000 and 32K is 32,768."""
     if match := re.fullmatch(r"(\d{1,15})([KMGT])i?|(\d{1,15}(?:\.\d+)?)([kmgt])", text, re.ASCII):
         text = str(int(float(match[1] or match[3]) * _SCALES[match[2] or match[4]]))
     try:
@@ -37,6 +40,7 @@ def amount(text: str) -> int:
 
 
 def number(text: str) -> float:
+    """Parse a number that is not negative."""
     try:
         if math.isfinite(value := float(text)) and 0 <= value < 2**31:
             return value
@@ -46,11 +50,12 @@ def number(text: str) -> float:
 
 
 def name(text: str) -> str | None:
-    """Of a backend or dtype, where `auto` leaves the choice open."""
+    """Parse the name of a backend or dtype. `auto` leaves the choice open, and gives None."""
     return None if plain(text) == "auto" else plain(text)
 
 
 def mapping(text: str) -> dict[str, Any]:
+    """Parse a JSON object."""
     try:
         if isinstance(value := json.loads(text), dict):
             return value
@@ -60,7 +65,7 @@ def mapping(text: str) -> dict[str, Any]:
 
 
 def named_path(text: str) -> dict[str, str]:
-    """One adapter: NAME=PATH, a JSON object with either engine's keys, or a path that is its own name."""
+    """Parse one adapter: NAME=PATH, a JSON object with either engine's keys, or a path that is its own name."""
     if not text.startswith("{"):
         label, equals, path = text.partition("=")
         return {label: path if equals else label}
@@ -71,4 +76,5 @@ def named_path(text: str) -> dict[str, str]:
 
 
 def spelled(value: object) -> str:
+    """Format a value for a command line, a mapping as compact JSON."""
     return json.dumps(value, separators=(",", ":")) if isinstance(value, dict) else str(value)

@@ -40,22 +40,22 @@ _LOAD_METRICS = [
 
 
 def read_output_tokens(tail: bytes) -> int | None:
-    """From the usage figures at the end of an answer, in OpenAI's format or Anthropic's."""
+    """Return the count of output tokens in the usage at the end of an answer, OpenAI's or Anthropic's."""
     found = _OUTPUT_TOKENS.findall(tail)
     return int(found[-1]) if found else None
 
 
 def is_too_long(refusal: str) -> bool:
-    """Whether an engine's error says that a request does not fit the context."""
+    """Return True if an engine's error says that a request does not fit the context."""
     return bool(_TOO_LONG.search(refusal))
 
 
 def read_load(page: str) -> tuple[int, int] | None:
-    """From a page of metrics: the requests that are being answered, and those that wait."""
+    """Return the counts of running and of queued requests on a page of metrics, or None if it has none."""
     active, queued = (pattern.findall(page) for pattern in _LOAD_METRICS)
     return (sum(map(int, active)), sum(map(int, queued))) if active else None
 
 
 def list_work_metrics(page: str) -> list[str]:
-    """The lines of a page of metrics that change while the engine gets work done."""
+    """List the lines of a page of metrics that change while the engine gets work done."""
     return _WORK_METRICS.findall(page)

@@ -16,6 +16,7 @@ _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_
 
 
 def detect_host() -> Machine:
+    """Return this machine's host memory as a Machine with no GPUs."""
     memory = psutil.virtual_memory()
     return Machine("CPU", (), memory.total, memory.available, profile="cpu", detected=True)
 
@@ -38,7 +39,7 @@ def detect_machine() -> Machine:
 
 
 def select_visible(uuids: list[str], setting: str | None) -> list[int]:
-    """The indices that CUDA_VISIBLE_DEVICES selects. Like CUDA, this stops at the first bad entry."""
+    """Return the indices that CUDA_VISIBLE_DEVICES selects. Like CUDA, this stops at the first bad entry."""
     if setting is None:
         return list(range(len(uuids)))
     chosen: list[int] = []
@@ -74,7 +75,7 @@ def _add_gpus(host: Machine) -> Machine:
 
 
 def _describe_gpu(handle: Any, index: int, host: Machine) -> tuple[Gpu, bool]:
-    """The GPU, and whether it draws on the host's memory."""
+    """Return a GPU as NVML reports it, and whether it draws on the host's memory."""
     name = pynvml.nvmlDeviceGetName(handle)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     sm = 10 * major + minor
@@ -87,6 +88,7 @@ def _describe_gpu(handle: Any, index: int, host: Machine) -> tuple[Gpu, bool]:
 
 
 def _read_own_memory(handle: Any) -> tuple[int, int] | None:
+    """Return a GPU's total and free bytes, or None if it has no memory of its own."""
     # CUDA's total leaves out what the driver reserves, which only the newer call reports.
     with contextlib.suppress(pynvml.NVMLError):
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)

@@ -46,7 +46,7 @@ class Chip(Struct, frozen=True):
 
 
 def find_chip(sm: int | None) -> Chip | None:
-    """None for a GPU that neither profiles/chips nor a hardware profile describes."""
+    """Return what is known of a compute capability, or None if neither profiles/chips nor a hardware profile has it."""
     documents = profiles.load_by_name("chips").values()
     chips = {int(key): chip for document in documents for key, chip in document["sm"].items()}
     if sm in chips:
@@ -59,7 +59,7 @@ def find_profile(machine: Machine) -> Profile | None:
 
 
 def list_images(machine: Machine) -> Mapping[str, str]:
-    """The default image of each engine."""
+    """Return the default container image of each engine on a machine."""
     if (own := find_profile(machine)) and own.images:
         return own.images
     lenders = (each for each in reversed(load_profiles().values()) if each.lends_images)
@@ -77,6 +77,7 @@ def match_profile(gpu_name: str, sm: int) -> Profile | None:
 
 
 def load_machine(name: str) -> Machine:
+    """Return the machine that a profile's name, or the path of a saved description, stands for."""
     known = load_profiles()
     if name.lower() in known:
         return known[name.lower()].build_machine()
@@ -94,7 +95,7 @@ def load_machine(name: str) -> Machine:
 
 
 def make_idle(machine: Machine) -> Machine:
-    """The machine with nothing running on it: its total, less the allowance of its profile."""
+    """Return the machine with nothing running on it: free is its total, less the allowance of its profile."""
     profile = find_profile(machine)
     allowance = int(profile.allowance_gib * GIB) if profile else 0
     return machine.with_memory(free=machine.total_bytes - min(allowance, machine.total_bytes // 8))

@@ -28,7 +28,7 @@ _INNER_PORT = 8000
 
 
 def build_engine_command(plan: Plan, site: Site) -> Command:
-    """The engine's own command. `site` is where it is reached from outside."""
+    """Return the engine's command as it runs inside a container. `site` is where it is reached from outside."""
     inner = site if site.head else replace(site, host="0.0.0.0", port=_choose_inner_port(site))
     return plan.facts.engine.command(sites.drop_host_and_port(plan), inner)
 
@@ -84,7 +84,10 @@ def build_run_argv(container: Container, tool: str) -> tuple[str, ...]:
 
 
 def build_removal_argv(container: Container, tool: str) -> tuple[str, ...]:
-    """It kills at once, as the memory guard needs. Podman would otherwise ask first, and wait."""
+    """Return the command that kills and removes a container at once, as the memory guard needs.
+
+    Podman would otherwise ask it to stop first, and wait.
+    """
     return tool, "rm", "--force", *(["--time", "0"] if tool == "podman" else []), container.name
 
 
@@ -93,7 +96,7 @@ def _choose_inner_port(site: Site) -> int:
 
 
 def _quote_csv_field(text: str) -> str:
-    """--mount takes a line of CSV."""
+    """Quote a field for --mount, which takes a line of CSV."""
     return '"{}"'.format(text.replace('"', '""')) if re.search(r'[,"]|\s$', text) else text
 
 
@@ -119,7 +122,7 @@ def _list_mounts(plan: Plan, command: Command) -> tuple[str, ...]:
 
 
 def _list_snapshot_paths(snapshot: Snapshot) -> Iterator[Path]:
-    """The folder, and whatever its links lead to. A snapshot's files are links into its repo's blobs."""
+    """Yield a snapshot's folder, and whatever its links lead to. Its files are links into its repo's blobs."""
     yield (top := snapshot.repo_folder or snapshot.folder)
     for path in (snapshot.folder / name for name in snapshot.files):
         while path.is_relative_to(top) and path.is_symlink() and path.exists():

@@ -15,7 +15,7 @@ _NAMES_A_FILE = re.compile(r"^TIKTOKEN_ENCODINGS_BASE$|_CONFIG_(FOLDER|PATH|DIR)
 
 
 def list_shell_variables(plan: Plan) -> dict[str, str]:
-    """Those of this shell that the plan rests on."""
+    """Return the variables that carry this shell's choice of GPUs and Hub cache, where the plan rests on them."""
     machine, found = plan.facts.machine, dict[str, str]()
     if machine.detected and machine.gpus and VISIBLE in os.environ and VISIBLE not in plan.env:
         found |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", VISIBLE: ",".join(str(gpu.index) for gpu in machine.gpus)}
@@ -25,7 +25,7 @@ def list_shell_variables(plan: Plan) -> dict[str, str]:
 
 
 def list_named_files(plan: Plan) -> Iterator[tuple[str, Path]]:
-    """The files and folders that the user's flags and variables name, each with what names it."""
+    """Yield the files and folders that the user's flags and variables name, each with what names it."""
     draft, flags = plan.given.settings.draft_model, plan.flags
     with_files = (a for a in plan.given.arguments if re.search(flags.takes_file, a.flag))
     named = [(argument.flag, value) for argument in with_files for value in argument.values]
@@ -38,7 +38,7 @@ def list_named_files(plan: Plan) -> Iterator[tuple[str, Path]]:
 
 
 def list_path_folders(plan: Plan) -> tuple[str, ...]:
-    """Run-time compiles look for ninja beside the engine, and for nvcc."""
+    """List the folders to put on the engine's PATH. Run-time compiles look for ninja beside it, and for nvcc."""
     facts, install = plan.facts, plan.facts.release.install
     would_be = find.locate_own_folder() / f"{facts.engine.name}-{facts.release.version}" / "bin"
     cuda = [Path(plan.env.get("CUDA_HOME", "/usr/local/cuda"), "bin")] if facts.machine.gpus else []
@@ -47,5 +47,5 @@ def list_path_folders(plan: Plan) -> tuple[str, ...]:
 
 
 def allow_start_seconds(plan: Plan) -> int:
-    """A Spark takes about 9 s per GiB of weights, and compiling adds minutes."""
+    """Return the timeout for a plan's start. A Spark takes about 9 s per GiB of weights; compiling adds minutes."""
     return round_up(900 + 20 * plan.memory.weights_bytes // GIB, 60)

@@ -14,12 +14,15 @@ RDMA_VARIABLE = "NCCL_IB_HCA"
 
 
 def count_nodes(plan: Plan) -> int:
-    """A user who gives a rank after `--` is placing the nodes, and this is just one of them."""
+    """Return how many nodes sparkserve places for a plan.
+
+    A user who gives a rank after `--` is placing the nodes, and this is just one of them.
+    """
     return 1 if plan.given.value(plan.flags.rank) is not None else plan.settings.nodes or 1
 
 
 def is_spread(models: Sequence[PlannedModel], together: bool) -> bool:
-    """Whether a command's plans are for several machines, which only a lone model may be."""
+    """Return True if a plan spans several machines. Raise InputError if it is not alone, or its engine cannot."""
     spread = next((model.plan for model in models if count_nodes(model.plan) > 1), None)
     if spread and (together or len(models) > 1):
         message = f"{spread.facts.checkpoint.name} spans several machines, so it is planned alone."
@@ -30,7 +33,10 @@ def is_spread(models: Sequence[PlannedModel], together: bool) -> bool:
 
 
 def require_placed(model: PlannedModel) -> None:
-    """A first node that started alone would wait for the others until its time ran out."""
+    """Raise InputError if a plan needs more machines than were named.
+
+    A first node that started alone would wait for the others until its time ran out.
+    """
     plan = model.plan
     if count_nodes(plan) > max(len(model.inputs.cluster), 1):
         message = f"{plan.facts.checkpoint.name} is planned for {count_nodes(plan)} machines, and none is named."
@@ -38,12 +44,15 @@ def require_placed(model: PlannedModel) -> None:
 
 
 def place_rank(first: Site, rank: int) -> Site:
-    """Only the first node serves the API. SGLang's others listen too, but only for health checks."""
+    """Return the site of one rank, given the first node's.
+
+    Only the first node serves the API. SGLang's others listen too, but only for health checks.
+    """
     return replace(first, rank=rank, host=LOOPBACK) if rank else first
 
 
 def list_link_variables(plan: Plan, interface: str = "", address: str = "", rdma: str = "") -> dict[str, str]:
-    """What tells an engine which link to use."""
+    """Return the variables that tell an engine which network link joins the nodes."""
     found = dict.fromkeys(INTERFACE_VARIABLES, interface) | ({RDMA_VARIABLE: rdma} if rdma else {})
     if name := plan.facts.engine.traits.variables.node_address:
         found[name] = address
@@ -51,6 +60,6 @@ def list_link_variables(plan: Plan, interface: str = "", address: str = "", rdma
 
 
 def move_command(command: Command, first: Node, other: Node) -> Command:
-    """With the other node's variables in place of the first's."""
+    """Return the first node's command with another node's link variables in place of its own."""
     shared = {name: value for name, value in command.env.items() if name not in first.variables}
     return replace(command, env={**shared, **other.variables})

@@ -14,7 +14,10 @@ from sparkserve.placement import nodes
 
 
 def place_locally(model: PlannedModel) -> Site:
-    """Flags after `--` outrank the options, so that sparkserve looks for the server where it really is."""
+    """Return a model's site on this machine: its folder, served name, address and port.
+
+    Flags after `--` outrank the options, so that sparkserve looks for the server where it really is.
+    """
     plan, options, cluster = model.plan, model.options, model.inputs.cluster
     folder = str(plan.facts.checkpoint.snapshot.folder)
     served = plan.given.value(plan.flags.served_name) or options.name or plan.facts.checkpoint.name
@@ -30,13 +33,13 @@ def place_locally(model: PlannedModel) -> Site:
 
 
 def place_side_by_side(models: Sequence[PlannedModel]) -> list[Site]:
-    """Each on a port of its own."""
+    """Return a local site for each model, each on a port of its own."""
     ports = assign_ports([find_wanted_port(model) for model in models])
     return [replace(place_locally(model), port=port) for model, port in zip(models, ports, strict=True)]
 
 
 def build_commands(models: Sequence[PlannedModel]) -> list[Command]:
-    """Of several machines, the first one's."""
+    """Return each model's engine command. For a model that spans machines, it is the first node's."""
     is_placed_by_us = len(models) > 1 or nodes.count_nodes(models[0].plan) > 1
     plans = [drop_host_and_port(model.plan) if is_placed_by_us else model.plan for model in models]
     return [plan.facts.engine.command(plan, site) for plan, site in zip(plans, place_side_by_side(models), strict=True)]
@@ -60,13 +63,13 @@ def find_wanted_port(model: PlannedModel) -> int | None:
 
 
 def make_slug(name: str) -> str:
-    """A name that files, units and containers all accept, and that no other name shares."""
+    """Return a form of a name that files, units and containers all accept, and that no other name shares."""
     safe = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("-._")[:80]
     return safe if safe == name else f"{safe or 'model'}-{disk.digest_key(name)[:6]}"
 
 
 def assign_ports(wanted: Sequence[int | None]) -> list[int]:
-    """One for each of several servers: the port that it wants, or else the next that no other wants."""
+    """Return a port for each of several servers: the one that it wants, or else the next that no other wants."""
     given: list[int] = []
     for port in wanted:
         if port is None or port in given:
@@ -77,7 +80,7 @@ def assign_ports(wanted: Sequence[int | None]) -> list[int]:
 
 
 def drop_host_and_port(plan: Plan) -> Plan:
-    """Without the user's own --host and --port, so that a site may put others in their place."""
+    """Return the plan without the user's own --host and --port, so that a site may put others in their place."""
     dropped = plan.flags.host, plan.flags.port
     arguments = tuple(argument for argument in plan.given.arguments if argument.flag not in dropped)
     return replace(plan, given=replace(plan.given, arguments=arguments))

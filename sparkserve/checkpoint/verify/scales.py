@@ -31,6 +31,7 @@ def count_bytes(checkpoint: Checkpoint) -> int:
 
 
 def find_faults(snapshot: Snapshot, advance: download.Advance) -> Iterator[Finding]:
+    """Read every scale tensor, and yield errors for those that hold a NaN or an infinity, or only zeros."""
     faulty = defaultdict(list)
     for shard in (name for name in headers.list_shards(snapshot) if name.endswith(".safetensors")):
         header = headers.read(snapshot, shard)
@@ -64,7 +65,10 @@ def _find_fault(file: BinaryIO, length: int, dtype: str) -> str | None:
 
 
 def _has_nan(data: bytes, width: int, top_bits: int, next_bits: int) -> bool:
-    """It works on whole byte strings, with a 1 for each value that has the bits, since a loop is far too slow."""
+    """Return True if the raw floats hold a NaN or an infinity.
+
+    It works on whole byte strings, with a 1 for each value that has the bits, since a loop is far too slow.
+    """
     top = data[width - 1 :: width].translate(_HAS_BITS[top_bits])
     if not next_bits or 1 not in top:
         return 1 in top

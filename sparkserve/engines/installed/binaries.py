@@ -54,6 +54,7 @@ def scan_libraries(paths: Iterable[Path]) -> Build:
 
 
 def _list_kernels(library: str, data: mmap.mmap) -> Iterator[Kernel]:
+    """Yield the known kernels that a library ships as PTX, each with its native targets."""
     possible = [(name, symbol) for name, pattern, symbol in _KERNELS if re.search(pattern, library)]
     for entries in _list_fatbins(data) if possible else ():
         if portable := [entry for entry in entries if entry.kind == _PTX]:
@@ -66,6 +67,7 @@ def _list_kernels(library: str, data: mmap.mmap) -> Iterator[Kernel]:
 
 
 def _list_fatbins(data: mmap.mmap) -> Iterator[list[_Entry]]:
+    """Yield the entries of each CUDA fat binary in a library."""
     end = 0
     while (start := data.find(_FATBIN, end)) >= 0:
         position, size = start + 16, int.from_bytes(data[start + 8 : start + 16], "little")

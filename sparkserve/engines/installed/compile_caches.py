@@ -13,12 +13,12 @@ _PLACES = ("torch_compile_cache", "torch_compile_cache/torch_aot_compile")  # co
 
 
 def list_folders(env: Mapping[str, str]) -> set[Path]:
-    """Those that an engine with these variables has now."""
+    """List the compile-cache folders that exist now for an engine with these variables."""
     default = Path(env.get("XDG_CACHE_HOME") or Path(env.get("HOME") or "~", ".cache"), "vllm")
     root = Path(os.path.expanduser(env.get("VLLM_CACHE_ROOT") or default)).absolute()
     return {path for place in _PLACES for path in root.glob(f"{place}/*") if _NAME.fullmatch(path.name)}
 
 
 def find_named(log: str) -> set[str]:
-    """The names of those that a log says were written or read."""
+    """Return the names of the compile-cache folders that a log says were written or read."""
     return set(re.findall(rf"/(?:{'|'.join(_PLACES)})/({_NAME.pattern})/", log))

@@ -26,11 +26,12 @@ print(json.dumps([spec and spec.origin, sys.path]))
 
 
 def locate_own_folder() -> Path:
+    """Return the folder in which sparkserve installs engines."""
     return disk.locate_data_folder() / "engines"
 
 
 def list_installs(engine: Engine) -> Iterator[Install]:
-    """In the order in which they are preferred."""
+    """Yield each install of an engine on this machine, the preferred one first."""
     seen = set()
     for place, found_by in _list_places(engine):
         if (install := find_at(engine, place, found_by)) and install.package not in seen:
@@ -39,9 +40,10 @@ def list_installs(engine: Engine) -> Iterator[Install]:
 
 
 def find_at(engine: Engine, place: Path, found_by: str | None = None) -> Install | None:
-    """The engine in an environment, given its folder, its bin folder, its Python or the engine's executable.
+    """Return the engine's install at a path, or None.
 
-    With no `found_by`, the user named the place, so even a wrapper script is asked for its version.
+    The path may be an environment's folder, its bin folder, its Python or the engine's executable. With no `found_by`,
+    the user named it, so even a wrapper script is asked for its version.
     """
     place = Path(os.path.expanduser(place)).absolute()
     folder = next((path for path in (place / "bin", place) if path.is_dir()), place.parent)
@@ -63,6 +65,7 @@ def find_at(engine: Engine, place: Path, found_by: str | None = None) -> Install
 
 
 def _list_places(engine: Engine) -> Iterator[tuple[Path, str]]:
+    """Yield each path where the engine may be installed, with how it was found, in order of preference."""
     for prefix in filter(None, (os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX"), sys.prefix)):
         yield Path(prefix), "the active environment"
     for folder in filter(None, os.get_exec_path()):
@@ -74,7 +77,7 @@ def _list_places(engine: Engine) -> Iterator[tuple[Path, str]]:
 
 
 def _find_interpreter(executable: Path) -> Path | None:
-    """The Python that a console script runs under."""
+    """Return the Python that a console script runs under."""
     try:
         with executable.open("rb") as file:
             first = os.fsdecode(file.readline(1024))
@@ -89,6 +92,7 @@ def _find_interpreter(executable: Path) -> Path | None:
 
 
 def _probe_python(python: Path, package: str) -> tuple[str | None, list[str]]:
+    """Ask a Python where a package is, and for its sys.path, without importing the package."""
     try:
         done = subprocess.run([python, "-c", _PROBE, package], capture_output=True, text=True, timeout=30, cwd="/")
         origin, search_path = json.loads(done.stdout.splitlines()[-1])
@@ -98,7 +102,10 @@ def _probe_python(python: Path, package: str) -> tuple[str | None, list[str]]:
 
 
 def _ask_version(executable: Path) -> str | None:
-    """For a wrapper script, whose environment we cannot see. It takes seconds, so the answer is kept."""
+    """Return the version that `--version` prints, for a wrapper script whose environment we cannot see.
+
+    It takes seconds, so the answer is cached.
+    """
 
     def ask() -> str:
         command = [str(executable), "--version"]

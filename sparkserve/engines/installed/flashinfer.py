@@ -16,18 +16,19 @@ _PROVIDER = re.compile(rf"{CACHE}-sm(\d+)([af]?)")
 
 
 def has_kernels(install: Install, sm: int) -> bool:
+    """Return True if an install has FlashInfer's prebuilt kernels for this GPU."""
     if not (version := install.packages.get(CACHE)):
         return False
     return parse_version(version) < (0, 7) or choose_provider(install.packages, sm) is not None
 
 
 def list_kernel_packages(install: Install) -> list[str]:
-    """Those that are installed. FlashInfer needs each at its own version."""
+    """List FlashInfer's kernel packages in an install. FlashInfer needs each to be at its own version."""
     return [name for name in install.packages if name in (CUBINS, CACHE) or _PROVIDER.fullmatch(name)]
 
 
 def list_offered_providers(install: Install) -> list[str]:
-    """The providers that the installed cache package names."""
+    """List the per-GPU kernel packages that the installed cache package depends on."""
     from importlib import metadata
 
     found = metadata.distributions(name=CACHE, path=[str(install.package.parent)])
@@ -35,7 +36,10 @@ def list_offered_providers(install: Install) -> list[str]:
 
 
 def choose_provider(names: Iterable[str], sm: int) -> str | None:
-    """The newest that runs on a GPU. Code with the suffix `a` runs on one chip, and other code on later minors too."""
+    """Return the newest of these kernel packages that runs on a GPU, or None.
+
+    Code with the suffix `a` runs on one chip, and other code on later minors too.
+    """
     fitting = [
         (int(match[1]), match[2] == "a", name)
         for name in names

@@ -55,20 +55,20 @@ def check_name(image: str) -> str:
 
 
 def read_tagged_version(image: str) -> str | None:
-    """The engines' own images are tagged with their release; NVIDIA's are tagged with a month."""
+    """Return the engine release in the tag of an engine's official image, or None. NVIDIA's tags are months."""
     match = re.search(r":v(\d+\.\d+\.\d+)", image) if find_maker(image) else None
     return match[1] if match else None
 
 
 def find_maker(image: str) -> Engine | None:
-    """The engine whose own image this is, or a mirror of it in another registry."""
+    """Return the engine whose official image this is, or a mirror of it in another registry."""
     name = _strip_tag(image).rpartition("/")[2]
     makers = (engine for engine in registry.load_engines().values() if name in _list_own_names(engine))
     return next(makers, None)
 
 
 def find_entrypoint(image: str) -> tuple[str, ...] | None:
-    """The words that an image puts before its arguments, for the families whose entrypoint we know."""
+    """Return the words that an image puts before its arguments, or None if we do not know its family."""
     if official := _find_on_docker_hub(image):
         return official.entrypoint
     # NVIDIA's prepare CUDA, and then run the arguments as a command.
@@ -76,18 +76,18 @@ def find_entrypoint(image: str) -> tuple[str, ...] | None:
 
 
 def guess_entrypoint(image: str) -> tuple[str, ...]:
-    """An image that is named after an engine's own was most likely built on it."""
+    """Guess an image's entrypoint: one that is named after an official image was most likely built on it."""
     engines = (each for each in registry.load_engines().values() if any(n in image for n in _list_own_names(each)))
     return next((engine.traits.images.entrypoint for engine in engines), ())
 
 
 def qualify_name(image: str) -> str:
-    """Podman does not assume Docker Hub."""
+    """Put docker.io/ before the name of an engine's official image, since Podman does not assume Docker Hub."""
     return _DOCKER_HUB + image.removeprefix(_DOCKER_HUB) if _find_on_docker_hub(image) else image
 
 
 def choose_tool() -> str:
-    """The one that the user named, or else the first on PATH."""
+    """Return `docker` or `podman`: the one that the user named, or else the first on PATH."""
     if named := os.environ.get(TOOL_VARIABLE):
         if named not in TOOLS:
             raise InputError(f"{TOOL_VARIABLE} is {named!r}.", "Set it to docker or podman.")
@@ -97,7 +97,7 @@ def choose_tool() -> str:
 
 
 def find_digest(image: str) -> str | None:
-    """The digest of an image that is on this machine."""
+    """Return the digest of an image, or None if it is not on this machine."""
     try:
         return _run_tool("image", "inspect", "--format", "{{.Id}}", image, seconds=30).decode().strip() or None
     except SparkserveError:
@@ -127,28 +127,34 @@ def name_default(image: str, version: str | None, machine: Machine) -> str:
 
 
 def find_release(engine: Engine, image: str, version: str | None, machine: Machine) -> Release | None:
-    """Going by the tag, else by the image's contents, else by `version`. None if the engine is not in it."""
+    """Return the engine release in an image, or None if the engine is not in it.
+
+    It goes by the tag, else by the image's contents, else by `version`.
+    """
     packages: dict[str, str] = {}
     if tagged := read_tagged_version(image):
         is_for_cpu = _strip_tag(image).rpartition("/")[2] == engine.traits.images.cpu.rpartition("/")[2]
         found = releases.describe_version(engine, label_build(tagged, cpu=is_for_cpu))
-        how = f"the tag of {image}"
+        found_by = f"the tag of {image}"
     elif digest := find_digest(image):
         key = (digest, engine.name, version, releases.list_versions(engine))
         contents = disk.cache_result("images", key, _Contents, lambda: _probe_image(engine, digest, version))
         if not contents.release:
             return None
         # Only its source was read, and its kernels need not be the wheel's.
-        found, packages, how = replace(contents.release, build_known=False), contents.packages, f"a look inside {image}"
+        found, packages = replace(contents.release, build_known=False), contents.packages
+        found_by = f"a look inside {image}"
     elif version:
         found = replace(releases.describe_version(engine, version), build_known=False)
-        how = f"--engine-version, for {image}"
+        found_by = f"--engine-version, for {image}"
     else:
         found = releases.describe_version(engine, releases.choose_default(engine, machine))
         found = replace(found, exact=False, assumed=True, build_known=False)
-        how = "a guess, since the image is not here"
+        found_by = "a guess, since the image is not here"
     # The paths are the container's, where the engine is on PATH.
-    install = Install(engine.name, found.version, Path(engine.name), Path("python3"), Path(os.devnull), packages, how)
+    install = Install(
+        engine.name, found.version, Path(engine.name), Path("python3"), Path(os.devnull), packages, found_by
+    )
     return replace(found, install=install, packages=releases.list_libraries(packages) or engine.usual_packages)
 
 
@@ -161,12 +167,13 @@ def _list_own_names(engine: Engine) -> list[str]:
 
 
 def _find_on_docker_hub(image: str) -> ImageNames | None:
+    """Return the engine's image names if this is one of its official images on Docker Hub."""
     name = _strip_tag(image).removeprefix(_DOCKER_HUB)
     return next((each.images for each in registry.list_traits() if name in (each.images.gpu, each.images.cpu)), None)
 
 
 def _is_podman(program: Path) -> bool:
-    """The package podman-docker installs a script called docker."""
+    """Return True if a program is really Podman. The package podman-docker installs a script called docker."""
     with contextlib.suppress(OSError), program.open("rb") as file:
         start = file.read(1024)
         return program.resolve().name == "podman" or (start.startswith(b"#!") and b"/podman " in start)
@@ -174,6 +181,7 @@ def _is_podman(program: Path) -> bool:
 
 
 def _probe_image(engine: Engine, digest: str, version: str | None) -> _Contents:
+    """Run a script in an image, with no network, to read its packages and the engine's source."""
     import zipfile
 
     words = ("run", "--rm", "--network", "none", "--entrypoint", "python3", digest, "-c", _PROBE, engine.name)
@@ -194,6 +202,7 @@ def _probe_image(engine: Engine, digest: str, version: str | None) -> _Contents:
 
 
 def _run_tool(*words: str, seconds: int | None) -> bytes:
+    """Run docker or podman, and return its output. Raise SparkserveError if it fails."""
     program = choose_tool()
     try:
         done = subprocess.run([program, *words], stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)

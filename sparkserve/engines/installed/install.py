@@ -35,7 +35,7 @@ class _CannotRun(Exception):
 
 
 def choose_torch_build(machine: Machine) -> str | None:
-    """The newest CUDA build that the driver runs. None where PyPI's own, for CUDA 13, will do."""
+    """Return the newest build of torch that the driver runs, or None if PyPI's own, for CUDA 13, will do."""
     if not machine.gpus:
         return "cpu"
     driver = parse_version(machine.cuda or "13.0")
@@ -58,24 +58,28 @@ def check_version(engine: Engine, version: str) -> str:
 def install_engine(engine: Engine, version: str | None, machine: Machine, say: Say) -> Install:
     """Install a release. A named one may have kernels that the driver cannot run; the default one may not."""
     versions = [check_version(engine, version)] if version else list_default_versions(engine, machine)
-    return _install_first(engine, versions, machine, say, whole=not version)
+    return _install_first(engine, versions, machine, say, all_kernels=not version)
 
 
-def _install_first(engine: Engine, versions: list[str], machine: Machine, say: Say, *, whole: bool) -> Install:
+def _install_first(engine: Engine, versions: list[str], machine: Machine, say: Say, *, all_kernels: bool) -> Install:
+    """Install the first of these versions that can be had and that the driver runs.
+
+    With `all_kernels` the driver must run every kernel, and otherwise only the basic ones.
+    """
     version, *fallbacks = versions
     try:
-        return _install_release(engine, version, machine, say, whole=whole)
+        return _install_release(engine, version, machine, say, all_kernels=all_kernels)
     except _CannotRun as error:
         message = error.shortfall.explain(f"{engine.title} {version}", machine)
         if fallbacks:
             say(f"{message} So taking {fallbacks[0]}")
-            return _install_first(engine, fallbacks, machine, say, whole=whole)
+            return _install_first(engine, fallbacks, machine, say, all_kernels=all_kernels)
         runnable = next((each for each in releases.list_runnable(engine, machine) if each != version), None)
         raise SparkserveError(message, error.shortfall.advise(engine.name, runnable), code="driver-too-old") from None
     except (_UvFailed, OSError) as error:
         if fallbacks and "No solution found" in str(error):
             say(f"the index lacks what {engine.title} {version} needs, so taking {fallbacks[0]}")
-            return _install_first(engine, fallbacks, machine, say, whole=whole)
+            return _install_first(engine, fallbacks, machine, say, all_kernels=all_kernels)
         older = [each for each in releases.list_versions(engine) if parse_version(each) < parse_version(version)]
         other = f", or take an older release: sparkserve engine install {engine.name}=={older[-1]}" if older else "."
         message = f"Could not install {engine.title} {version}; nothing of it was kept.\n{error}"
@@ -91,27 +95,27 @@ def add_packages(install: Install, names: Sequence[str]) -> None:
 
 
 def is_own(folder: Path) -> bool:
-    """Whether a folder among sparkserve's engines was built by `install_engine`, and not put there by the user."""
+    """Return True if a folder among sparkserve's engines was built by `install_engine`, not put there by the user."""
     with contextlib.suppress(OSError):
         return not folder.is_symlink() and b"relocatable = true" in (folder / "pyvenv.cfg").read_bytes()
     return False
 
 
 def locate_staging(target: Path) -> Path:
-    """Where an environment lies while it is being built or deleted."""
+    """Return the hidden folder in which an environment lies while it is being built or deleted."""
     return target.with_name(f".{target.name}")
 
 
 def build_uv_environment() -> dict[str, str]:
-    """As pip does, uv is to trust the system's certificates and follow pip's index setting."""
+    """Return the variables that make uv trust the system's certificates and follow pip's index setting."""
     env = {"UV_SYSTEM_CERTS": "1", "UV_HTTP_TIMEOUT": "180"}
     env |= {"UV_DEFAULT_INDEX": os.environ["PIP_INDEX_URL"]} if "PIP_INDEX_URL" in os.environ else {}
     return env | dict(os.environ)
 
 
-def _install_release(engine: Engine, version: str, machine: Machine, say: Say, *, whole: bool) -> Install:
+def _install_release(engine: Engine, version: str, machine: Machine, say: Say, *, all_kernels: bool) -> Install:
     def require_driver(shortfall: Shortfall | None) -> None:
-        if shortfall and (whole or shortfall.is_total):
+        if shortfall and (all_kernels or shortfall.is_total):
             raise _CannotRun(shortfall)
 
     target = find.locate_own_folder() / f"{engine.name}-{version}"
@@ -121,7 +125,7 @@ def _install_release(engine: Engine, version: str, machine: Machine, say: Say, *
         require_driver(releases.describe_version(engine, version).build.find_shortfall(machine))
         with _stage_folder(target) as folder:
             # The index may serve another build than the one in our table, or a release that has none.
-            fresh = _Build(engine, machine, folder, say).run(version)
+            fresh = _EnvironmentBuilder(engine, machine, folder, say).run(version)
             require_driver(releases.find_shortfall(engine, fresh, machine))
     built = find.find_at(engine, target, find.OWN)
     assert built
@@ -130,6 +134,7 @@ def _install_release(engine: Engine, version: str, machine: Machine, say: Say, *
 
 @contextlib.contextmanager
 def _stage_folder(target: Path) -> Iterator[Path]:
+    """Yield a staging folder, which becomes `target` if the block succeeds and is deleted otherwise."""
     folder = locate_staging(target)
     shutil.rmtree(folder, ignore_errors=True)  # of an install that was killed
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -142,7 +147,9 @@ def _stage_folder(target: Path) -> Iterator[Path]:
 
 
 @dataclass(frozen=True)
-class _Build:
+class _EnvironmentBuilder:
+    """Builds one engine's environment in a folder."""
+
     engine: Engine
     machine: Machine
     folder: Path
@@ -169,6 +176,7 @@ class _Build:
         return built
 
     def _add_engine(self, requirement: str, torch: str | None, *more: str) -> None:
+        """Install the engine's package, and retry with pre-releases or with PyPI's torch where that can help."""
         try:
             self._install(requirement, "--compile-bytecode", *more, *(["--torch-backend", torch] if torch else []))
         except _UvFailed as error:
@@ -180,7 +188,7 @@ class _Build:
                 raise
 
     def _add_kernels(self, version: str, index: str) -> None:
-        """Prebuilt kernels spare the first start its compilers. Without them FlashInfer still works."""
+        """Install FlashInfer's prebuilt kernels, which spare the first start its compilers. It works without them."""
         self._add_if_found(flashinfer.CUBINS, version, flashinfer.INDEX)
         self._add_if_found(flashinfer.CACHE, version, index)
         built = self._describe()

@@ -21,7 +21,7 @@ _FEWEST_FLAGS = 0.5  # of the nearest table's; fewer means that the source has a
 
 
 def list_versions(engine: Engine) -> list[str]:
-    """The releases that have a table, the oldest first."""
+    """List the engine's releases that have a table, the oldest first."""
     return sorted(profiles.list_table_paths(engine.name), key=parse_version)
 
 
@@ -75,7 +75,7 @@ def load_table(engine: Engine, version: str) -> Table:
 
 
 def describe_version(engine: Engine, version: str) -> Release:
-    """A release that need not be installed."""
+    """Return the Release for a version that need not be installed, with the nearest shipped table."""
     base, versions = parse_version(version), list_versions(engine)
     if not versions:
         return Release(version, base, Table(engine.name, version), exact=False, packages=engine.usual_packages)
@@ -90,7 +90,7 @@ def describe_version(engine: Engine, version: str) -> Release:
 
 
 def load_newest_table(engine: Engine) -> Table:
-    """For reading flags before a release has been chosen. It is empty for an engine that has no table."""
+    """Return the engine's newest table, for reading flags before a release is chosen. With none, an empty one."""
     return describe_version(engine, (list_versions(engine) or ["0"])[-1]).table
 
 
@@ -102,19 +102,19 @@ def describe_install(engine: Engine, install: Install) -> Release:
 
 
 def list_libraries(distributions: Collection[str]) -> frozenset[str]:
-    """Rules ask for a library, whichever of its distributions is there."""
+    """Return the distributions' names, plus the library behind each NAME-python, which is what rules ask for."""
     return frozenset({*distributions, *(name.partition("-")[0] for name in distributions if name.endswith("-python"))})
 
 
 def describe_source(engine: Engine, version: str, package: Path) -> Release:
-    """Judge a build by what it really accepts, falling back on the shipped tables."""
+    """Return a Release with the table read from its own source, or with a shipped one if that cannot be read."""
     release = describe_version(engine, version)
     table = _extract_table(engine, package, version)
     if table is None or len(table.flags) < _FEWEST_FLAGS * len(release.table.flags):
         return release
     if is_source_build(version) and (tables := [load_table(engine, each) for each in list_versions(engine)]):
-        likest = min(tables, key=lambda candidate: len(candidate.flags.keys() ^ table.flags.keys()))
-        return replace(release, base=parse_version(likest.release), table=table, exact=False)
+        closest = min(tables, key=lambda candidate: len(candidate.flags.keys() ^ table.flags.keys()))
+        return replace(release, base=parse_version(closest.release), table=table, exact=False)
     if release.base > parse_version((list_versions(engine) or ["0"])[-1]):
         # A release that is newer than any we have read may have moved the code that shows a behaviour.
         return replace(release, table=replace(table, behaviours=None), exact=True)
@@ -122,7 +122,7 @@ def describe_source(engine: Engine, version: str, package: Path) -> Release:
 
 
 def list_library_model_types(release: Release) -> tuple[str, ...]:
-    """The model types of the transformers library that a release runs with, or else of the newest that we know."""
+    """List the model types of the transformers library that a release runs with, or else of the newest we know."""
     library = registry.find_engine("transformers")
     if (install := release.install) and (version := install.packages.get("transformers")):
         table = _extract_table(library, install.package.with_name("transformers"), version)

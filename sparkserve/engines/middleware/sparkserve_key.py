@@ -16,7 +16,7 @@ _REFUSAL = b'{"error":"Unauthorized"}'
 
 
 class RequireKey:
-    """Passes on the requests that hold a key, as a bearer token or in x-api-key. With no key set, none does."""
+    """Passes on the requests that hold a key, as a bearer token or in x-api-key. With no key set, it refuses all."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self.app = app

@@ -53,7 +53,10 @@ def extract(package: Path, release: str) -> Table:
 
 
 def _list_declarations(source: Package) -> Iterator[tuple[list[str], Keywords, Flag]]:
-    """Early releases call argparse for every flag. Later ones annotate a field for most."""
+    """Yield each flag's spellings, its argparse options, and what its type implies.
+
+    Early releases call argparse for every flag. Later ones annotate a field for most.
+    """
     server = source.module("srt/server_args.py")
     modules = (server, *source.search("class ", "srt/arg_groups/fields/*.py"))
     statements = (module.at(node) for module in modules for node in list_statements(module.node))
@@ -68,7 +71,7 @@ def _list_declarations(source: Package) -> Iterator[tuple[list[str], Keywords, F
 
 
 def _read_field_options(hint: Term) -> Keywords | None:
-    """A field is a flag if its annotation carries an `Arg(...)` or a help text."""
+    """Return a field's argparse options, or None if it is no flag. A flag has an `Arg(...)` or a help text."""
     for note in list_parameters(hint)[1:] if get_type_name(hint) == "Annotated" else ():
         if note.name == "Arg":
             options = read_keywords(note)

@@ -39,7 +39,7 @@ def _read_chunk_size(text: str) -> int:
 
 
 def _find_vllm_spelling(argument: Argument, table: Table) -> Misspelt | None:
-    """Spellings that vLLM takes and SGLang does not."""
+    """Return the correction for an argument that is spelled as vLLM takes it and SGLang does not, or None."""
     sized = argument.flag in ("--context-length", "--max-total-tokens", "--chunked-prefill-size")
     suffix = "K" if parse_version(table.release) > (0, 5, 9) else "KkM"
     if sized and re.fullmatch(rf"[1-9]\d{{0,8}}[{suffix}]", argument.value):

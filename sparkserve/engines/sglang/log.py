@@ -17,7 +17,7 @@ PHASES = (
 
 
 def _match_setting(name: str) -> str:
-    """Its settings are printed as `name='x'` in older releases, and as a dict in newer ones."""
+    """Return a pattern that captures a setting's value in the log: `name='x'` in older releases, a dict in newer."""
     return rf"\b{name}(?:=|': )'(?!auto')(\w+)'"
 
 

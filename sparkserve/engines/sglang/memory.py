@@ -71,10 +71,12 @@ def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memor
 
 
 def derive_settings(facts: Facts, settings: Settings) -> list[Decision]:
+    """Decide the settings that follow from the chosen ones: the pools' sizes and the loader."""
     return [*pools.decide_pools(facts, settings, complete_settings(facts, settings)), *_choose_loader(facts, settings)]
 
 
 def find_objections(facts: Facts, settings: Settings, memory: Memory) -> list[Finding]:
+    """Return findings if the state pool is too small for the requests."""
     if memory.sequence_limit == 0 and memory.kv_bytes > 0:
         message = (
             f"The state pool gets {size(memory.state_bytes)}, too little for one request, "
@@ -89,7 +91,7 @@ def find_objections(facts: Facts, settings: Settings, memory: Memory) -> list[Fi
 
 
 def _choose_batches(facts: Facts, settings: Settings) -> tuple[int, int]:
-    """The default prefill chunk, and the largest batch that gets a graph."""
+    """Return SGLang's default prefill chunk, and the largest batch that gets a CUDA graph."""
     limit, chunk, graph, wide_graph = next(tier for tier in _TIERS if facts.machine.total_bytes < tier[0] * GIB)
     if limit == 35 and behaviours.LONGER_SMALL_CHUNKS.holds(facts.release):
         chunk, graph, wide_graph = 4096, 48, 160
@@ -99,7 +101,7 @@ def _choose_batches(facts: Facts, settings: Settings) -> tuple[int, int]:
 
 
 def _compute_default_fraction(facts: Facts, settings: Settings) -> float:
-    """What SGLang picks when it is given none. Amounts are in MiB, as in its source."""
+    """Return the memory fraction that SGLang picks when given none. Amounts are in MiB, as in its source."""
     total, prefill_graphs = facts.machine.total_bytes / MIB, behaviours.PREFILL_GRAPHS.holds(facts.release)
     chunk = max(settings.batched_tokens or 0, 2048)
     reserve = 512 + 1.5 * chunk + 2 * (settings.graph_batch or 0) + 128 * settings.gpus
@@ -116,7 +118,7 @@ def _compute_default_fraction(facts: Facts, settings: Settings) -> float:
 
 
 def _choose_loader(facts: Facts, settings: Settings) -> list[Decision]:
-    """With its usual eight threads, the loader would hold ten whole files."""
+    """Decide on eager loading, with one thread, where it helps. The usual eight would hold ten whole files."""
     eager = [] if _converts_after_loading(facts, settings) else loading.choose_eager_loading(facts, settings)
     return eager + [replace(each, setting="load_options", value={"enable_multithread_load": False}) for each in eager]
 
@@ -132,7 +134,10 @@ def _estimate_loading(facts: Facts, settings: Settings, weights: int) -> int:
 
 
 def _estimate_expert_growth(facts: Facts, settings: Settings) -> int:
-    """What MXFP4 experts take beyond Marlin's padding, which is already counted (srt/layers/quantization/mxfp4.py)."""
+    """Return the bytes that MXFP4 experts take beyond Marlin's padding, which is already counted.
+
+    It follows srt/layers/quantization/mxfp4.py.
+    """
     if "mxfp4" not in facts.checkpoint.quantization.experts:
         return 0
     swizzles = facts.machine.sm == 90 and not behaviours.MARLIN_FOR_MXFP4.holds(facts.release)
@@ -141,7 +146,7 @@ def _estimate_expert_growth(facts: Facts, settings: Settings) -> int:
 
 
 def _estimate_overhead(facts: Facts, settings: Settings) -> int:
-    """All that lives outside the fraction. It errs on the high side."""
+    """Return the bytes that SGLang takes outside its memory fraction. It errs on the high side."""
     graph_batch = 0 if settings.eager else min(settings.graph_batch or 0, settings.sequences or 2**31)
     activations = footprint.estimate_activations(facts, replace(settings, tensor_parallel=1))
     total = _BUFFERS + 2 * activations + 2 * MIB * graph_batch

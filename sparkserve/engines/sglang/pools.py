@@ -24,7 +24,7 @@ _SHORT_REQUEST = 8192
 
 
 def splits_windows(facts: Facts, settings: Settings) -> bool:
-    """Whether sliding layers get a pool of their own by default."""
+    """Return True if sliding-window layers get a pool of their own by default."""
     architecture = facts.checkpoint.architecture
     if architecture.startswith(_SPLIT_POOLS):
         return True
@@ -40,20 +40,20 @@ def get_default_window_ratio(facts: Facts) -> float:
 
 
 def count_token_bytes(facts: Facts, settings: Settings) -> int:
-    """For a token of the full pool, with the share of the window pool that goes with it."""
+    """Return the bytes of one token of the full pool, with the share of the window pool that goes with it."""
     full, sliding = _count_layer_bytes(facts, settings)
     return full if _has_fixed_windows(facts, settings) else full + int(sliding * (settings.window_ratio or 0))
 
 
 def size_fixed_windows(facts: Facts, settings: Settings) -> int:
-    """The window pool's bytes, where it does not grow with the full pool."""
+    """Return the window pool's bytes if its size is fixed, or 0 if it grows with the full pool."""
     if not _has_fixed_windows(facts, settings):
         return 0
     return _count_window_tokens(facts, settings, settings.sequences or 1) * _count_layer_bytes(facts, settings)[1]
 
 
 def size_state_pool(facts: Facts, settings: Settings, room: int) -> tuple[int | None, int]:
-    """The requests that it has slots for, and its bytes with the buffer for checking drafted tokens."""
+    """Return how many requests the state pool has slots for, and its bytes with the buffer for drafted tokens."""
     state = facts.checkpoint.shape.state
     if not state:
         return None, 0
@@ -88,7 +88,7 @@ def decide_pools(facts: Facts, chosen: Settings, full: Settings) -> Iterator[Dec
 
 
 def _count_layer_bytes(facts: Facts, settings: Settings) -> tuple[int, int]:
-    """A token's bytes in the full pool and in the window pool."""
+    """Return a token's bytes in the full pool and in the window pool."""
     element, full, sliding = footprint.measure_kv_element(settings), 0, 0
     for kind in footprint.list_cached_layers(facts, settings):
         if kind.window and settings.window_cache:
@@ -99,13 +99,14 @@ def _count_layer_bytes(facts: Facts, settings: Settings) -> tuple[int, int]:
 
 
 def _count_window_tokens(facts: Facts, settings: Settings, requests: int) -> int:
-    """The most that the scheduler holds at once: each request's window, and two chunks in flight."""
+    """Return the most tokens that the window pool holds at once: each request's window, and two chunks in flight."""
     window = max(kind.window or 0 for kind in facts.checkpoint.shape.attention)
     kept = window + _EVICTION_TOKENS * (1 + (settings.draft_tokens or 0))
     return requests * kept + 2 * (settings.batched_tokens or 0)
 
 
 def _has_fixed_windows(facts: Facts, settings: Settings) -> bool:
+    """Return True if the window pool is sized by the number of requests, not as a share of the full pool."""
     is_bounded = settings.sequences and not settings.prefix_caching and all(_count_layer_bytes(facts, settings))
     return bool(is_bounded) and behaviours.WINDOW_POOL_BY_REQUESTS.holds(facts.release)
 

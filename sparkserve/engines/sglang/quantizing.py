@@ -16,6 +16,7 @@ def list_formats(facts: Facts) -> list[Format]:
 
 
 def offer_settings(facts: Facts, layers: Format | None, head: bool) -> Offer:
+    """Return the settings that quantize the layers as they load, or why SGLang cannot."""
     if head or not layers:
         return Offer(obstacle="SGLang does not quantize the output head")
     if facts.checkpoint.quantization.method:

@@ -14,6 +14,7 @@ _BARE_ACTIONS = {"append_const", "count", "help", "store_const", "store_false", 
 
 
 def list_spellings(terms: Iterable[Term]) -> list[str]:
+    """List the string constants that some expressions hold, in order, such as the names of a flag."""
     nodes = (item.node for term in terms for item in list_items(term))
     return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
@@ -23,7 +24,7 @@ def spell_field(field: str) -> str:
 
 
 def read_keywords(term: Term) -> dict[str, Term]:
-    """The named arguments of a call, or the entries of a dict."""
+    """Return the named arguments of a call, or the entries of a dict."""
     match term.node:
         case ast.Call(keywords=named):
             return {keyword.arg: term.at(keyword.value) for keyword in named if keyword.arg}
@@ -34,13 +35,14 @@ def read_keywords(term: Term) -> dict[str, Term]:
 
 
 def is_set(options: Keywords, name: str, value: bool) -> bool:
+    """Return True if a keyword argument is given as exactly this boolean."""
     return name in options and list_strings([options[name]]) == (str(value),)
 
 
 def declare_flags(
     names: list[str], options: Keywords, implied: Flag | None = None, *, prefer: Collection[str] = ()
 ) -> dict[str, Flag]:
-    """The flags that one declaration makes. `implied` is what holds where the options say nothing."""
+    """Return the flags that one `add_argument` call makes. `implied` holds where its options say nothing."""
     long = [name for name in names if name.startswith("--")]
     if not long:
         return {}
@@ -60,6 +62,7 @@ def declare_flags(
 
 
 def add_negation(flags: Mapping[str, Flag]) -> dict[str, Flag]:
+    """Return the flags, each with its --no- form."""
     both: dict[str, Flag] = {}
     for key, flag in flags.items():
         first, *others = ("--no-" + name[2:] for name in (key, *flag.aliases) if name.startswith("--"))
@@ -68,7 +71,7 @@ def add_negation(flags: Mapping[str, Flag]) -> dict[str, Flag]:
 
 
 def _find_own_nargs(action: Term) -> Term | None:
-    """A custom action may settle nargs itself, as its constructor's default or in the call to its base."""
+    """Return the nargs that a custom action sets itself, as its constructor's default or in the call to its base."""
     for constructor in action.member("__init__"):
         if isinstance(constructor.node, ast.FunctionDef):
             signature = constructor.node.args

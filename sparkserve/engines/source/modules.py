@@ -21,7 +21,7 @@ def read(path: Path) -> str:
 
 
 def parse(text: str) -> ast.Module:
-    """Source that this Python cannot parse counts as empty, like a missing file."""
+    """Parse Python source. What this Python cannot parse counts as empty, like a missing file."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(text)
@@ -30,7 +30,7 @@ def parse(text: str) -> ast.Module:
 
 
 def get_name(node: ast.AST | None) -> str:
-    """The last identifier of `a.b`, `a.b(...)` or `a.b[...]`, or the name of a definition."""
+    """Return the last identifier of `a.b`, `a.b(...)` or `a.b[...]`, or the name of a definition."""
     match node:
         case ast.Name(id=name) | ast.Attribute(attr=name) | ast.ClassDef(name=name) | ast.FunctionDef(name=name):
             return name
@@ -40,7 +40,7 @@ def get_name(node: ast.AST | None) -> str:
 
 
 def list_statements(node: ast.AST) -> Iterator[ast.AST]:
-    """The statements that may run in a scope: those in its branches and loops, but not in the scopes inside it."""
+    """Yield the statements that may run in a scope: in its branches and loops, but not in the scopes inside it."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.If) and get_name(child.test) == "TYPE_CHECKING":
             yield from list_statements(ast.Module(child.orelse, []))
@@ -57,7 +57,7 @@ class Package:
         self._modules: dict[Path, Term] = {}
 
     def module(self, path: str | Path) -> Term:
-        """The module at a path inside the package, empty if there is none."""
+        """Return the module at a path inside the package, or an empty one if there is none."""
         path = self.root / path
         if path not in self._modules:
             tree = parse(read(path))
@@ -65,7 +65,7 @@ class Package:
         return self._modules[path]
 
     def search(self, text: str, *patterns: str) -> list[Term]:
-        """The modules that contain some text, for things that move between releases."""
+        """Return the modules that contain some text, to find code that moves between releases."""
         paths = sorted({path for pattern in patterns for path in self.root.glob(pattern)})
         return [self.module(path) for path in paths if text in read(path)]
 
@@ -79,7 +79,7 @@ class Scope:
 
     @cached_property
     def bindings(self) -> dict[str, list[ast.AST]]:
-        """For each name, in order, whatever is assigned to it, added to it or looped over by it."""
+        """Return, for each name here, whatever is assigned to it, added to it or looped over by it, in order."""
         bindings = defaultdict(list)
         for statement in (*list_statements(self.node), *getattr(self.node, "generators", ())):
             for name, value in _list_bindings(statement):
@@ -100,16 +100,17 @@ class Term:
         return get_name(self.node)
 
     def at(self, node: ast.AST) -> Term:
+        """Return a Term for another node in the same scope."""
         return replace(self, node=node)
 
     def inside(self) -> Term:
-        """This class, function or comprehension, with its own names in view."""
+        """Return this class, function or comprehension with its own names in scope."""
         if self.scope.node is self.node:
             return self
         return replace(self, scope=Scope(self.scope.package, self.scope.path, self.node, self.scope))
 
     def calls(self, name: str) -> Iterator[tuple[ast.Call, Term]]:
-        """Every call to a function or method of this name, with the innermost function or class around it."""
+        """Yield every call to a function or method of this name, with the innermost function or class around it."""
         inside = self.inside()
         for statement in list_statements(self.node):
             if isinstance(statement, _DEFINITIONS):
@@ -118,7 +119,7 @@ class Term:
                 yield call, inside
 
     def lookup(self, name: str) -> list[Term]:
-        """What a name stands for here. Empty for builtins and for other packages' names."""
+        """Return what a name is bound to here or in an outer scope; nothing for builtins and other packages' names."""
         scope: Scope | None = self.scope
         while scope:
             if found := self._bound(scope, name):
@@ -127,12 +128,12 @@ class Term:
         return []
 
     def member(self, name: str) -> list[Term]:
-        """What this module or class, or else one of its bases, binds to a name."""
+        """Return what this module or class, or else one of its bases, binds to a name."""
         own = self._bound(self.inside().scope, name)
         return own or next(filter(None, (base.member(name) for base in self._bases())), [])
 
     def fields(self) -> dict[str, Term]:
-        """The annotations of this class and its bases."""
+        """Return the annotations of this class and its bases, by field."""
         fields = {name: hint for base in self._bases() for name, hint in base.fields().items()}
         for statement in list_statements(self.node):
             match statement:
@@ -146,6 +147,7 @@ class Term:
         return [term for term in found if isinstance(term.node, ast.ClassDef)]
 
     def _bound(self, scope: Scope, name: str) -> list[Term]:
+        """Return what one scope binds to a name, following imports within the package."""
         found = []
         for node in scope.bindings.get(name) or scope.bindings.get("*", []):
             if node not in self.trail:
@@ -154,6 +156,7 @@ class Term:
         return found
 
     def _imported(self, node: ast.ImportFrom, wanted: str) -> list[Term]:
+        """Return what a `from ... import` brings in, if it comes from this package."""
         package, name = self.scope.package, node.names[0].name
         parts = node.module.split(".") if node.module else []
         if node.level:

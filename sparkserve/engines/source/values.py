@@ -9,7 +9,7 @@ _SAME_ITEMS = {"frozenset", "get_args", "list", "set", "sorted", "tuple"}
 
 
 def follow_name(term: Term) -> list[Term]:
-    """What a name or dotted name is bound to. Anything else, and a name that leads nowhere, stands for itself."""
+    """Return what a name or dotted name is bound to. Anything else, or a name that leads nowhere, comes as it is."""
     match term.node:
         case ast.Name(id=name):
             found = term.lookup(name)
@@ -21,7 +21,7 @@ def follow_name(term: Term) -> list[Term]:
 
 
 def list_items(term: Term) -> Iterator[Term]:
-    """All that a collection may hold, flattened; of a mapping, the keys. A part that cannot be read comes as it is."""
+    """Yield all that a collection may hold, flattened; of a mapping, the keys. An unreadable part comes as it is."""
     for each in follow_name(term):
         parts = _list_parts(each)
         if parts is None:
@@ -31,7 +31,7 @@ def list_items(term: Term) -> Iterator[Term]:
 
 
 def list_strings(terms: Iterable[Term]) -> tuple[str, ...]:
-    """The constants in some collections, sorted; or none if any is unreadable, as a partial list would mislead."""
+    """Return the constants in some collections, sorted; or none if any is unreadable, as a partial list misleads."""
     nodes = [item.node for term in terms for item in list_items(term)]
     constants = [node.value for node in nodes if isinstance(node, ast.Constant)]
     if len(constants) < len(nodes):
@@ -40,13 +40,13 @@ def list_strings(terms: Iterable[Term]) -> tuple[str, ...]:
 
 
 def list_members(classes: Iterable[Term]) -> tuple[str, ...]:
-    """The names that enums, or classes used like them, assign."""
+    """Return the names that enums, or classes used like them, assign."""
     assignments = (node for term in classes for node in list_statements(term.node) if isinstance(node, ast.Assign))
     return tuple(sorted({name for node in assignments if (name := get_name(node.targets[0]))[:1].isupper()}))
 
 
 def list_alternatives(hint: Term) -> list[Term]:
-    """The types that an annotation allows, without its unions, aliases and wrappers."""
+    """List the types that an annotation allows, without its unions, aliases and wrappers."""
     found = []
     for each in follow_name(hint):
         match each.node, get_type_name(each):
@@ -66,7 +66,7 @@ def list_alternatives(hint: Term) -> list[Term]:
 
 
 def get_type_name(hint: Term) -> str:
-    """A type's name without its parameters: `list` for `list[int]`, and `Annotated` under any alias."""
+    """Return a type's name without its parameters: `list` for `list[int]`, and `Annotated` under any alias."""
     match hint.node:
         case ast.Constant(value=None):
             return "None"
@@ -76,6 +76,7 @@ def get_type_name(hint: Term) -> str:
 
 
 def list_parameters(hint: Term) -> list[Term]:
+    """List the parameters of a generic type: `int` for `list[int]`."""
     match hint.node:
         case ast.Subscript(slice=ast.Tuple(elts=nodes)):
             return [hint.at(node) for node in nodes]
@@ -85,7 +86,7 @@ def list_parameters(hint: Term) -> list[Term]:
 
 
 def _list_parts(term: Term) -> list[Term] | None:
-    """One level of a collection, or None if this is not one."""
+    """List the direct parts of a collection, or return None if the expression is not one."""
     match term.node:
         case ast.List(elts=nodes) | ast.Tuple(elts=nodes) | ast.Set(elts=nodes):
             return [term.at(node) for node in nodes]
@@ -109,7 +110,7 @@ def _list_parts(term: Term) -> list[Term] | None:
 
 
 def _list_keys(call: ast.Call) -> Iterator[ast.expr]:
-    """The keys given to `dict` or a class like it."""
+    """Yield the keys given to `dict` or a class like it."""
     for argument in call.args:
         for entry in argument.elts if isinstance(argument, ast.List) else [argument]:
             yield entry.elts[0] if isinstance(entry, ast.Tuple) and entry.elts else entry
@@ -118,7 +119,10 @@ def _list_keys(call: ast.Call) -> Iterator[ast.expr]:
 
 
 def _find_returned(function: Term) -> list[Term] | None:
-    """What a function returns in its last line. Earlier returns are special cases, such as a loaded plugin."""
+    """Return the expression that a function's last line returns.
+
+    Earlier returns are special cases, such as a loaded plugin.
+    """
     match function.node:
         case ast.FunctionDef(body=[*_, ast.Return(value=ast.expr() as value)]):
             return [function.inside().at(value)]

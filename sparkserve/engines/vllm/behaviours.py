@@ -119,7 +119,7 @@ DEFAULTS = {
 
 
 def keeps_draft_windows(facts: Facts, settings: Settings) -> bool:
-    """Whether the draft's sliding layers keep only their window. Laguna's draft turns that off."""
+    """Return True if the draft's sliding layers keep only their window. Laguna's draft turns that off."""
     draft = facts.draft
     if not (draft and settings.draft_model and settings.speculation == "dflash"):
         return False
@@ -127,7 +127,7 @@ def keeps_draft_windows(facts: Facts, settings: Settings) -> bool:
 
 
 def keeps_checkpoint(facts: Facts, settings: Settings) -> bool:
-    """Whether each request holds one more state, taken in mid-prefill for the prefix cache."""
+    """Return True if each request holds one more recurrent state, taken in mid-prefill for the prefix cache."""
     state, release = facts.checkpoint.shape.state, facts.release
     if not state or not settings.prefix_caching:
         return False

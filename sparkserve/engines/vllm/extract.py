@@ -74,7 +74,7 @@ def _list_flags(source: Package) -> dict[str, Flag]:
 
 
 def _add_opposite(name: str, flag: Flag) -> Flag:
-    """Later parsers also take `--disable-x` for `--no-enable-x`, and `--enable-x` for `--no-disable-x`."""
+    """Add the aliases that later parsers take: `--disable-x` for `--no-enable-x`, and the reverse."""
     opposites = [
         plain + each.removeprefix(negated)
         for each in (name, *flag.aliases)
@@ -85,7 +85,7 @@ def _add_opposite(name: str, flag: Flag) -> Flag:
 
 
 def _find_origin(options: Term) -> tuple[str, Term] | None:
-    """The config field and its annotation, behind `**get_kwargs(SomeConfig)["field"]` however it is spelled."""
+    """Return the config field and its annotation behind `**get_kwargs(SomeConfig)["field"]`, however spelled."""
     match options.node:
         case ast.Dict(keys=[None, *_], values=[spread, *_]):
             return _find_origin(follow_name(options.at(spread))[0])
@@ -100,7 +100,7 @@ def _find_origin(options: Term) -> tuple[str, Term] | None:
 def _declare_field(
     names: list[str], options: Keywords, field: str, hint: Term, edits: dict[tuple[str, str], Term]
 ) -> dict[str, Flag]:
-    """vLLM derives most flags from a field's type, then corrects a few of them in place."""
+    """Return the flags that vLLM derives from a config field's type, with the corrections that it then makes."""
     types = {get_type_name(option): option for option in list_alternatives(hint)}
     if types.keys() == {"bool", "str", "None"}:
         return declare_flags(names, options, Flag("optional"))
@@ -132,7 +132,7 @@ def _describe_json(hint: Term, parser_edit: Term | None) -> JsonValue | None:
 
 
 def _find_edits(module: Term) -> dict[tuple[str, str], Term]:
-    """The statements that change `kwargs["field"]["option"]`, by field and option."""
+    """Return the statements that change `kwargs["field"]["option"]`, by field and option."""
     edits = {}
     for statement in _walk_statements(module):
         match statement.node:
@@ -164,7 +164,7 @@ def _edit_choices(choices: tuple[str, ...], edit: Term) -> tuple[str, ...]:
 
 
 def _list_late_choices(source: Package) -> dict[str, tuple[str, ...]]:
-    """Flags that the parser takes as free text, but whose values the engine looks up as it starts."""
+    """Return the choices of the flags that the parser takes as free text, and the engine checks as it starts."""
     kernel = list_fields(source.module("config/kernel.py").member("KernelConfig"))
     cache = list_fields(source.module("config/cache.py").member("CacheConfig"))
     attention = list_members(source.module("v1/attention/backends/registry.py").member("AttentionBackendEnum"))

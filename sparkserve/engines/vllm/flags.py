@@ -119,6 +119,6 @@ class VllmDialect(Dialect):
 
 
 def _guess_method(model: str) -> str:
-    """With no method given, vLLM goes by the draft's name."""
+    """Guess the speculative method from the draft's name, as vLLM does when none is given."""
     signs = {"dflash": "dflash", "eagle3": "eagle3", "eagle-": "eagle", "ngram": "ngram"}
     return next((method for sign, method in signs.items() if sign in model.lower()), "draft_model")

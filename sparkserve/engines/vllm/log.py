@@ -20,7 +20,10 @@ PHASES = (
 
 
 def _match_row(kind: str) -> str:
-    """A row of the table of backends, from 0.35 on. Rows of media encoders and plain matrices are left out."""
+    """Return a pattern that captures the backend in a row of the log's table of backends, from 0.35 on.
+
+    Rows of media encoders and plain matrices are left out.
+    """
     return rf" {kind} +\| +\d+ \| (?!unquantized)(\w+)[^|]*\| (?!\S*(?:visual|vision|audio))"
 
 

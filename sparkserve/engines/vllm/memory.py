@@ -67,11 +67,13 @@ def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memor
 
 
 def derive_settings(facts: Facts, settings: Settings) -> list[Decision]:
+    """Decide the settings that follow from the chosen ones: the batch size and the loader."""
     loader = [] if behaviours.TOUCHES_PAGES.holds(facts.release) else loading.choose_eager_loading(facts, settings)
     return [*_choose_batch(facts, settings), *loader]
 
 
 def find_objections(facts: Facts, settings: Settings, memory: Memory) -> list[Finding]:
+    """Return a finding for each of vLLM's start-up checks that these settings would fail."""
     found = []
     sequences, batch = settings.sequences or 0, settings.batched_tokens or 0
     asked = math.ceil((settings.memory_fraction or 0) * memory.total_bytes)
@@ -99,6 +101,7 @@ def find_objections(facts: Facts, settings: Settings, memory: Memory) -> list[Fi
 
 
 def _choose_batch(facts: Facts, settings: Settings) -> list[Decision]:
+    """Decide on a larger batch if the default cannot hold the sequences, the draft's slots or a cache block."""
     full = complete_settings(facts, settings)
     least = max(_count_drafting_slots(facts, full) + 1024, full.sequences or 0, _measure_aligned_block(facts, full))
     if least <= (full.batched_tokens or 0):
@@ -108,7 +111,7 @@ def _choose_batch(facts: Facts, settings: Settings) -> list[Decision]:
 
 
 def _choose_block_size(facts: Facts, settings: Settings) -> int:
-    """For a hybrid model, blocks are a multiple of this."""
+    """Return vLLM's default block size in tokens. A hybrid model's blocks are a multiple of it."""
     shape, is_long = facts.checkpoint.shape, behaviours.LONG_BLOCKS.holds(facts.release)
     if not facts.machine.gpus or (is_long and shape.state and any(kind.latent for kind in shape.attention)):
         return 128
@@ -118,12 +121,13 @@ def _choose_block_size(facts: Facts, settings: Settings) -> int:
 
 
 def _is_extensible(facts: Facts, settings: Settings) -> bool:
-    """Such a cache is sized after warm-up from what is really free, with no start-up check."""
+    """Return True if the KV cache is sized after warm-up from what is really free, with no start-up check."""
     is_open = bool(facts.machine.gpus) and settings.kv_cache_bytes is None
     return is_open and behaviours.EXTENSIBLE_CACHE.holds(facts.release)
 
 
 def _count_drafting_slots(facts: Facts, settings: Settings) -> int:
+    """Return the tokens of each batch that the draft reserves."""
     if behaviours.DRAFT_SHARES_BATCH.holds(facts.release):
         return 0
     masked = (settings.draft_tokens or 1) - 1
@@ -132,7 +136,10 @@ def _count_drafting_slots(facts: Facts, settings: Settings) -> int:
 
 
 def _measure_aligned_block(facts: Facts, settings: Settings) -> int:
-    """In older releases, a prefix cache that keeps only the last state asserts that a block fits in a batch."""
+    """Return the tokens of the cache block that must fit in a batch, or 0 if none must.
+
+    Older releases assert that it does when the prefix cache keeps only the last state.
+    """
     state = facts.checkpoint.shape.state
     asserts = not behaviours.BLOCK_MAY_EXCEED_BATCH.holds(facts.release)
     keeps_last = state and (state.kind == "linear-attention" or settings.state_strategy == "align")
@@ -141,7 +148,7 @@ def _measure_aligned_block(facts: Facts, settings: Settings) -> int:
 
 
 def _estimate_overhead(facts: Facts, settings: Settings) -> tuple[int, int]:
-    """What vLLM takes out of its budget, and what it takes on top."""
+    """Return the overhead in bytes that vLLM takes out of its budget, and that which it takes on top."""
     shape, machine, sequences = facts.checkpoint.shape, facts.machine, settings.sequences or 1
     if not machine.gpus:
         return _CPU_PROCESSES + footprint.estimate_activations(facts, settings), 0
@@ -167,6 +174,7 @@ def _estimate_overhead(facts: Facts, settings: Settings) -> tuple[int, int]:
 
 
 def _runs_on_v2(facts: Facts, settings: Settings) -> bool:
+    """Return True if vLLM runs the model on its V2 model runner."""
     if settings.speculation in LOOKUP_METHODS and not behaviours.V2_LOOKS_UP.holds(facts.release):
         return False
     shape = facts.checkpoint.shape
@@ -175,18 +183,25 @@ def _runs_on_v2(facts: Facts, settings: Settings) -> bool:
 
 
 def _estimate_compiling(facts: Facts, settings: Settings) -> int:
-    """On one GPU, a start that compiles peaks at about the size of the embedding table, and one that finds the
-    compiled model in its cache does not. We cannot tell which it will be, so this is the middle."""
+    """Return the peak bytes of compiling the model.
+
+    On one GPU, a start that compiles peaks at about the size of the embedding table, and one that finds the compiled
+    model in its cache does not. We cannot tell which it will be, so this is the middle.
+    """
     shape = facts.checkpoint.shape
     return 0 if settings.eager or settings.tp > 1 else shape.vocabulary * shape.hidden
 
 
 def _estimate_latent_workspace(facts: Facts, settings: Settings) -> int:
-    """MLA expands earlier context to whole heads, 64K tokens at a time; 256 elements a head is usual."""
+    """Return the bytes of MLA's prefill workspace, or 0 for other attention.
+
+    MLA expands earlier context to whole heads, 64K tokens at a time; 256 elements a head is usual.
+    """
     shape = facts.checkpoint.shape
     tokens = min(8 * (settings.context or 0), 2**16) if shape.attention[0].latent else 0
     return tokens * shape.heads // settings.tp * 256 * 2
 
 
 def _estimate_error(facts: Facts, weights: int) -> int:
+    """Return the margin of error of the memory estimate, in bytes."""
     return int(3.5 * GIB) if facts.machine.unified else GIB + int(0.015 * weights)

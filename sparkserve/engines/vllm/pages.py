@@ -19,6 +19,7 @@ class Pages(Struct, frozen=True):
 
 
 def lay_out_pages(facts: Facts, settings: Settings) -> Pages:
+    """Return the size of a block of the KV pool, and how many blocks a request takes."""
     context, block = settings.context or 1, settings.block_size or 1
     element = footprint.measure_kv_element(settings)
     kinds: Counter[tuple[int, int | None]] = Counter()  # layers, by bytes per token and window
@@ -55,7 +56,7 @@ def lay_out_pages(facts: Facts, settings: Settings) -> Pages:
 
 
 def _pack_pages(facts: Facts, settings: Settings, kinds: Counter[tuple[int, int | None]]) -> Pages:
-    """Compressed caches are of many sizes, which vLLM packs together where it would pad others to the widest."""
+    """Lay out compressed caches, whose many sizes vLLM packs together where it would pad others to the widest."""
     context, block = settings.context or 1, settings.block_size or 1
     page = block * max(size for size, _ in kinds)
     needed = sum(

@@ -36,6 +36,7 @@ def list_formats(facts: Facts) -> list[Format]:
 
 
 def offer_settings(facts: Facts, layers: Format | None, head: bool) -> Offer:
+    """Return the settings that quantize the layers, the output head or both as they load, or why vLLM cannot."""
     is_quantized = bool(facts.checkpoint.quantization.method)
     if layers and not head and not is_quantized:
         # Releases from before the longer name run the same kernels under this one, and it is the one we measured.
@@ -56,6 +57,7 @@ def offer_settings(facts: Facts, layers: Format | None, head: bool) -> Offer:
 
 
 def _find_head_obstacle(facts: Facts) -> str:
+    """Return why the output head cannot be quantized, or an empty text if it can."""
     checkpoint = facts.checkpoint
     if not behaviours.QUANTIZES_HEAD.holds(facts.release):
         return f"quantizing the output head takes vLLM {behaviours.QUANTIZES_HEAD.since}"
@@ -70,7 +72,10 @@ def _find_head_obstacle(facts: Facts) -> str:
 
 
 def _list_patterns(facts: Facts, layers: Format) -> list[str]:
-    """They must name no quantized layer, which vLLM would convert a second time, and no layer twice."""
+    """List vLLM's target patterns for the 16-bit layers to quantize.
+
+    They must name no quantized layer, which vLLM would convert a second time, and no layer twice.
+    """
     checkpoint = facts.checkpoint
     skipped = _FUSED_WITH_GATE if checkpoint.architecture.startswith(_GATED) else ()
     numbers: defaultdict[str, set[int]] = defaultdict(set)
@@ -87,6 +92,7 @@ def _list_patterns(facts: Facts, layers: Format) -> list[str]:
 
 
 def _list_quantized_leaves(facts: Facts) -> set[str]:
+    """Return the last part of the name, such as `q_proj`, of each module that is quantized already."""
     names = (group.name for group in facts.checkpoint.tensors if group.dtype not in conversion.WIDE_DTYPES)
     return {"experts" if ".experts." in name else name.rpartition(".")[0].rpartition(".")[2] for name in names}
 
