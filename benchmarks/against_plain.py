@@ -32,7 +32,7 @@ import against_plain_table as table
 import against_plain_work as work
 from against_plain_servers import Server, Side, drop_from_page_cache, stop_servers
 
-from sparkserve.bench.budget import Budget, BudgetSpent
+from sparkserve.bench.trials import Budget, BudgetSpent
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.units import GIB
 

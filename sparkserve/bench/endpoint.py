@@ -20,7 +20,7 @@ from sparkserve.engines.metrics import Metrics
 from sparkserve.runtime.api_key import KEY_VARIABLE, build_headers
 
 _SILENCE_SECONDS = 1800  # a long prompt may wait behind many others
-_ASIDE_SECONDS = 30
+_UNTIMED_SECONDS = 30
 _FAULTS = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError)
 _FIXES = {
     **dict.fromkeys((401, 403), f"Put its API key in {KEY_VARIABLE}."),
@@ -68,7 +68,7 @@ class Endpoint:
             return _time_stream(_read_lines(self._send(connection, self.route, body)), sent)
 
     def echo(self, text: str, tokens: int) -> Any:
-        """The text and a greedy continuation, with the log-probability of each token and of the likeliest two."""
+        """Return the text, continued greedily, with the log-probability of each token and of the likeliest two."""
         body = {"model": self.model, "prompt": text, "max_tokens": tokens, "temperature": 0}
         with self._connect_for_answer() as connection:
             return json.load(self._send(connection, routes.COMPLETIONS, body | {"echo": True, "logprobs": 2}))
@@ -76,27 +76,27 @@ class Endpoint:
     def find_other_task(self) -> Task | None:
         """Return the task, such as embed, of a server that writes no text."""
         others = (examples.build_usual_example(task, self.model) for task in ("embed", "classify", "rerank"))
-        return next((each.task for each in others if self._ask_aside(each.route, each.body)), None)
+        return next((each.task for each in others if self._ask_untimed(each.route, each.body)), None)
 
     def count_tokens(self, text: str) -> int | None:
         """Return the number of tokens in a text, or None if the server will not say."""
         with contextlib.suppress(*_FAULTS):
             body = {"model": self.model, "prompt": text, "add_special_tokens": False}
-            return len(json.loads(self._ask_aside(routes.TOKENIZE, body))["tokens"]) or None
+            return len(json.loads(self._ask_untimed(routes.TOKENIZE, body))["tokens"]) or None
         return None
 
     def fetch_context(self) -> int | None:
         with contextlib.suppress(*_FAULTS):
-            cards = json.loads(self._ask_aside(routes.MODELS))["data"]
+            cards = json.loads(self._ask_untimed(routes.MODELS))["data"]
             return next((int(card["max_model_len"]) for card in cards if card["id"] == self.model), None)
         return None
 
     def fetch_metrics(self) -> Metrics:
-        return Metrics(self._ask_aside(routes.METRICS))
+        return Metrics(self._ask_untimed(routes.METRICS))
 
-    def _ask_aside(self, route: str, body: dict[str, Any] | None = None) -> str:
+    def _ask_untimed(self, route: str, body: dict[str, Any] | None = None) -> str:
         """Return the reply to an untimed request, or "" if it fails, as when the server lacks the route."""
-        with contextlib.suppress(Refused, *_FAULTS), contextlib.closing(self._connect(_ASIDE_SECONDS)) as connection:
+        with contextlib.suppress(Refused, *_FAULTS), contextlib.closing(self._connect(_UNTIMED_SECONDS)) as connection:
             return self._send(connection, route, body).read().decode()
         return ""
 

@@ -1,10 +1,12 @@
-"""One trial: start a plan, check its answers, and measure it."""
+"""Runs one trial within the search's time budget: starts a plan, checks its answers, and measures it."""
 
 import contextlib
+import signal
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from sparkserve.bench import fidelity, load, subjects
-from sparkserve.bench.budget import Budget
 from sparkserve.bench.sweep import Sweep
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Event, Expected, Noticed, Planned, Reporter, report_steps
@@ -17,6 +19,39 @@ from sparkserve.startup.start import ReadyServer, StartOptions, start
 from sparkserve.store.tunings import Trial
 
 _ITS_OWN_FAULT = ("timeout", "no-answer", "no-usage", "no-logprobs")  # unlike a busy port, say
+
+
+class BudgetSpent(BaseException):
+    """Raised when a search's time is up.
+
+    Like Ctrl-C, it passes every handler of errors, and whatever was started is stopped on its way.
+    """
+
+
+class Budget:
+    def __init__(self, seconds: float) -> None:
+        self._end = time.monotonic() + seconds
+
+    @property
+    def seconds_left(self) -> float:
+        return self._end - time.monotonic()
+
+    @contextlib.contextmanager
+    def enforce(self) -> Iterator[None]:
+        """Raise BudgetSpent in the block when the time is up. It takes a signal to break into a start or a request."""
+
+        def interrupt(*_: object) -> None:
+            raise BudgetSpent
+
+        if (left := self.seconds_left) <= 0:
+            raise BudgetSpent
+        before = signal.signal(signal.SIGALRM, interrupt)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, left)
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, before)
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from typing import Any
 
 from sparkserve import disk
 from sparkserve.bench import candidates, fidelity, noise
-from sparkserve.bench.budget import Budget, BudgetSpent
 from sparkserve.bench.candidates import Aim, Changes
 from sparkserve.bench.sweep import Sweep
+from sparkserve.bench.trials import Budget, BudgetSpent
 from sparkserve.core.planned import PlannedModel
 from sparkserve.resolve import past_tunings
 from sparkserve.store import tunings

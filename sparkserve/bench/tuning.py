@@ -6,10 +6,9 @@ from typing import Any
 
 from sparkserve import disk
 from sparkserve.bench import candidates, fidelity, subjects
-from sparkserve.bench.budget import Budget
 from sparkserve.bench.candidates import Aim
 from sparkserve.bench.sweep import MOST_STREAMS, Cell, Sweep, choose_sweep
-from sparkserve.bench.trials import TrialRunner
+from sparkserve.bench.trials import Budget, TrialRunner
 from sparkserve.bench.tuner import SearchOutcome, Tuner
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Event, Reporter, Waiting

@@ -128,7 +128,7 @@ def _find_served(name: str, reporter: Reporter) -> Connection | None:
     if not gateway or not word:
         return None
     model, key = listed[word], api_key.read_from_environment()
-    _require_writer(word, model.get("task"))
+    _require_text_model(word, model.get("task"))
     context, is_loaded = model["max_model_len"], model["state"] == "ready"
     return Connection(model["root"], gateway.url, word, context, model.get("parses_tools"), key, gateway, is_loaded)
 
@@ -150,7 +150,7 @@ def _reach_server(server: ServerRecord, reporter: Reporter) -> Connection:
 
     Asking it also finds the context, which a record of an earlier release lacks.
     """
-    _require_writer(server.name, server.task)
+    _require_text_model(server.name, server.task)
     for key in _list_keys(server):
         with contextlib.closing(Client(server.url, key)) as client:
             try:
@@ -184,14 +184,14 @@ def _describe_server(server: ServerRecord, key: str | None) -> Connection:
 def _forecast_connection(model: PlannedModel, origin: Origin) -> Connection:
     """Return the connection that a model will have once it is started."""
     plan = model.plan
-    _require_writer(model.name, plan.facts.checkpoint.task)
+    _require_text_model(model.name, plan.facts.checkpoint.task)
     site, key = launch.choose_site(model), api_key.find_own_key(plan) or api_key.read_from_environment()
     url, settings = sites.build_url(plan, site), plan.effective
     forecast = Connection(model.name, url, site.served_name, settings.context, bool(settings.tool_parser), key)
     return replace(forecast, is_loaded=False, unstarted=(model, origin))
 
 
-def _require_writer(name: str, task: str | None) -> None:
+def _require_text_model(name: str, task: str | None) -> None:
     """Raise InputError if the model does not write text."""
     if task not in ("generate", None):
         message = f"{name} writes no text: its task is {task}."

@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from sparkserve.bench.budget import Budget
 from sparkserve.bench.candidates import Aim
 from sparkserve.bench.sweep import Sweep
+from sparkserve.bench.trials import Budget
 from sparkserve.bench.tuner import Tuner
 from sparkserve.core.lesson import Change
 from sparkserve.core.options import Options

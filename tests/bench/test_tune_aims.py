@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from sparkserve.bench.budget import Budget
 from sparkserve.bench.candidates import Aim
 from sparkserve.bench.sweep import choose_sweep
+from sparkserve.bench.trials import Budget
 from sparkserve.bench.tuner import Tuner
 from sparkserve.core.options import Options
 from sparkserve.resolve import plans
