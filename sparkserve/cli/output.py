@@ -100,7 +100,7 @@ def _list_fields(record: Any) -> dict[str, Any]:
         record = record.as_json()
     if not isinstance(record, Struct):
         return record if isinstance(record, dict) else asdict(record)
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in structs.asdict(record).items():
         if value is not UNSET:
             fields |= _list_fields(value) if name in getattr(record, "embeds", ()) else {name: value}

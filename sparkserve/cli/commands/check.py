@@ -3,8 +3,8 @@ from typing import Any
 import click
 
 from sparkserve.cli import parameters
-from sparkserve.cli.views.check import show_check
-from sparkserve.cli.views.plan import EXIT_CODES
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.check import describe_check
 from sparkserve.core.options import Options
 from sparkserve.launchfiles import checks
 
@@ -14,13 +14,11 @@ from sparkserve.launchfiles import checks
 @click.option("--name", metavar="NAME", help="Of several servers in FILE, the one to judge. By default, each.")
 @parameters.where
 @parameters.as_json
-def command(words: tuple[str, ...], **values: Any) -> int:
+def command(words: tuple[str, ...], **values: Any) -> Result[object]:
     """Judge an engine's command as typed, and print it corrected.
 
     COMMAND is a vllm serve, sglang serve, python -m or docker run line, with any leading VAR=x words. FILE is a
     script, pasted text, a Compose file, a systemd unit, a Kubernetes manifest, an engine's YAML config, a llama-swap
     config or a recipe. Nothing is run.
     """
-    servers = checks.check_servers(words, Options.parse(values))
-    show_check(servers)
-    return EXIT_CODES[checks.choose_worst(servers).typed.verdict]
+    return describe_check(checks.check_servers(words, Options.parse(values)))

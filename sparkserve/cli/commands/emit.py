@@ -3,7 +3,8 @@ from typing import Any
 import click
 
 from sparkserve.cli import completion, parameters
-from sparkserve.cli.views.emit import show_emission
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.emit import describe_emission
 from sparkserve.cli.views.lineup import show_refusal
 from sparkserve.emit.emission import EmitOptions, emit_models
 
@@ -38,7 +39,7 @@ def command(
     together: bool,
     force: bool,
     **values: Any,
-) -> int:
+) -> Result[object]:
     """Write the config that serves each MODEL, by default all of sparkserve.toml, on an idle machine.
 
     TARGET is shell, llama-swap, systemd, docker, podman, compose, or a plug-in's.
@@ -46,5 +47,4 @@ def command(
     how = EmitOptions(place, merge, install, system, guard, together, force, serve, sleep)
     with show_refusal(listed=True):
         made = emit_models(target, models, values, how)
-    show_emission(made)
-    return made.exit_code
+    return describe_emission(made)

@@ -3,10 +3,9 @@ from typing import Any
 import click
 
 from sparkserve.cli import parameters
-from sparkserve.cli.views.lineup import show_lineup
-from sparkserve.cli.views.plan import EXIT_CODES
-from sparkserve.core.errors import InputError, SparkserveError
-from sparkserve.resolve import lineup
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.lineup import describe_lineup
+from sparkserve.core.errors import InputError
 from sparkserve.sharing.together import plan_lineup
 
 
@@ -19,7 +18,7 @@ from sparkserve.sharing.together import plan_lineup
 @parameters.planning
 @parameters.variables
 @parameters.as_json
-def command(models: tuple[str, ...], together: bool, serve: bool, builds: bool, **values: Any) -> int:
+def command(models: tuple[str, ...], together: bool, serve: bool, builds: bool, **values: Any) -> Result[object]:
     """Show how MODEL would be served, and why. No weights are downloaded.
 
     MODEL is a name in sparkserve.toml, a folder or org/name[@revision]. Flags after -- go to the engine and count
@@ -30,34 +29,27 @@ def command(models: tuple[str, ...], together: bool, serve: bool, builds: bool, 
     if builds:
         return _rank_builds(models, values)
     if serve:
-        from sparkserve.cli.views.seating import show_seating
+        from sparkserve.cli.views.division import describe_division
         from sparkserve.sharing import swapping
 
-        return EXIT_CODES[show_seating(swapping.preview_division(models, values))]
+        return describe_division(swapping.preview_division(models, values))
     if not together and len(models) != 1:
         return _compare_models(models, values)
-    planned = plan_lineup(models, values, at_once=together)
-    show_lineup(planned.models, listed=together, left_out=planned.findings)
-    return planned.exit_code or EXIT_CODES[lineup.judge_lineup(planned.models)]
+    return describe_lineup(plan_lineup(models, values, at_once=together), listed=together)
 
 
-def _compare_models(models: tuple[str, ...], values: dict[str, Any]) -> int:
-    from sparkserve.cli.views.survey import show_survey
+def _compare_models(models: tuple[str, ...], values: dict[str, Any]) -> Result[object]:
+    from sparkserve.cli.views.survey import describe_survey
     from sparkserve.resolve import survey
 
-    rows = survey.survey_models(models, values)
-    show_survey(rows)
-    faults = [row.outcome.exit_code for row in rows if isinstance(row.outcome, SparkserveError)]
-    return max(faults, default=EXIT_CODES[survey.judge_rows(rows)])
+    return describe_survey(survey.survey_models(models, values))
 
 
-def _rank_builds(models: tuple[str, ...], values: dict[str, Any]) -> int:
-    from sparkserve.cli.views.survey import show_survey
+def _rank_builds(models: tuple[str, ...], values: dict[str, Any]) -> Result[object]:
+    from sparkserve.cli.views.survey import describe_builds
     from sparkserve.resolve import builds
 
     if len(models) != 1:
         raise InputError("--builds takes one MODEL.", "Such as: sparkserve plan Qwen/Qwen3-8B --builds", code="usage")
     ranking = builds.rank_builds(models[0], values)
-    best = ranking.rows[0].verdict
-    show_survey(ranking.rows, ranking.findings, original=ranking.original, verdict=best)
-    return EXIT_CODES[best]
+    return describe_builds(ranking.rows, ranking.original, ranking.findings)

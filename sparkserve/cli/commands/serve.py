@@ -4,7 +4,7 @@ import click
 
 from sparkserve.cli import output, parameters, start_parameters
 from sparkserve.cli.terminal import TerminalReporter
-from sparkserve.cli.views.seating import show_gateway
+from sparkserve.cli.views.division import describe_gateway
 
 
 @click.command("serve", cls=parameters.WithModels)
@@ -46,7 +46,7 @@ def command(
         detaching.hold_model(hold, lambda: Gateway(models, values, options, TerminalReporter()))
         return
     gateway = Gateway(models, values, options, TerminalReporter())
-    show_gateway(gateway.record, gateway.seating, gateway.findings, detached=detach)
+    output.render(describe_gateway(gateway.record, gateway.seating, gateway.findings, detached=detach))
     if detach:
         detaching.run_detached(gateway)
     else:

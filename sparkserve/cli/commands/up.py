@@ -6,7 +6,7 @@ import click
 from sparkserve.cli import output, parameters, start_parameters
 from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.lineup import show_refusal
-from sparkserve.cli.views.ready import show_ready
+from sparkserve.cli.views.ready import describe_ready
 from sparkserve.core.errors import InputError
 from sparkserve.core.events import report_findings
 from sparkserve.core.planned import PlannedModel
@@ -67,7 +67,7 @@ def command(
         # Once the servers are ready, Ctrl-C is the ordinary way to stop them.
         starting = restart.start_from_origin(planned.models, origin, how, reporter, port)
         with starting as ready, contextlib.suppress(KeyboardInterrupt):
-            show_ready(ready, listed=together, detached=detach, left_out=planned.findings)
+            output.render(describe_ready(ready, listed=together, detached=detach, left_out=planned.findings))
             if detach:
                 for each in ready:
                     each.process.detach()

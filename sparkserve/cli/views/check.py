@@ -3,26 +3,39 @@
 from collections.abc import Iterator, Sequence
 
 import click
+from msgspec import Struct
 
 from sparkserve.cli import output
-from sparkserve.cli.views.plan import format_command, summarize_plan
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.plan import EXIT_CODES, format_command, summarize_plan
 from sparkserve.launchfiles import checks
 from sparkserve.launchfiles.checks import Checked
+from sparkserve.resolve.reports import CheckReport
 
 
-def show_check(servers: Sequence[Checked]) -> None:
-    """Of several servers, the top of the JSON is about the worst."""
-    fields = checks.report_check(checks.choose_worst(servers)).as_json()
+class _Server(Struct):
+    name: str
+    report: CheckReport
+    embeds = ("report",)
+
+
+class FileReport(Struct):
+    worst: CheckReport
+    servers: list[_Server]
+    embeds = ("worst",)
+
+
+def describe_check(servers: Sequence[Checked]) -> Result[CheckReport | FileReport]:
+    worst = checks.report_check(checks.choose_worst(servers))
     if len(servers) == 1:
-        output.print_result(fields, _format_check(servers[0]))
-        return
-    each = [{"name": server.name, **checks.report_check(server).as_json()} for server in servers]
+        return Result(worst, _format_check(servers[0]), exit_code=EXIT_CODES[worst.verdict])
+    report = FileReport(worst, [_Server(server.name, checks.report_check(server)) for server in servers])
     lines = [
         line
         for server in servers
         for line in ("", click.style(output.sanitize(server.name), bold=True), *_format_check(server))
     ]
-    output.print_result(fields | {"servers": each}, lines[1:])
+    return Result(report, lines[1:], exit_code=EXIT_CODES[worst.verdict])
 
 
 def _format_check(checked: Checked) -> Iterator[str]:

@@ -1,26 +1,45 @@
 """Shows what `emit` made, or where it put it."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-import click
+from msgspec import Struct
 
 from sparkserve.cli import output
-from sparkserve.cli.views.lineup import encode_lineup
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.lineup import NamedPlan, fold_draft_notes, name_plans
+from sparkserve.core.finding import Finding
+from sparkserve.core.plan import Verdict
 from sparkserve.emit import writing
 from sparkserve.emit.emission import Emission
+from sparkserve.resolve.lineup import judge_lineup
 
 
-def show_emission(made: Emission) -> None:
-    if output.wants_json():
-        output.print_result(_encode_emission(made), [], made.findings)
-        return
-    output.print_progress(*output.format_findings(made.findings))
-    if made.written:
-        output.print_result({}, map(output.sanitize, _format_written(made)))
-    else:
-        click.echo("\n".join(made.texts.values()).encode(), nl=False)  # as bytes, whatever the locale
+class _File(Struct):
+    name: str
+    text: str
+    path: Path | None = None
+    backup: Path | None = None
+
+
+class EmitReport(Struct):
+    verdict: Verdict
+    models: list[NamedPlan]
+    findings: Sequence[Finding]
+    target: str
+    files: list[_File]
+    next: Sequence[str]
+
+
+def describe_emission(made: Emission) -> Result[EmitReport]:
+    files = [
+        _report_file(name, made.texts[name], each) for name, each in itertools.zip_longest(made.texts, made.written)
+    ]
+    verdict = judge_lineup(made.models)
+    report = EmitReport(verdict, name_plans(made.models), made.findings, made.target, files, made.next_steps)
+    text = map(output.sanitize, _format_written(made)) if made.written else "\n".join(made.texts.values()).encode()
+    return Result(report, text, exit_code=made.exit_code, aside=fold_draft_notes(made.findings, made.models))
 
 
 def _format_written(made: Emission) -> Iterator[str]:
@@ -30,17 +49,7 @@ def _format_written(made: Emission) -> Iterator[str]:
         yield from ["Now run:", *(f"  {step}" for step in made.next_steps)]
 
 
-def _encode_emission(made: Emission) -> dict[str, Any]:
-    pairs = itertools.zip_longest(made.texts, made.written)
-    files = [_encode_file(name, made.texts[name], written) for name, written in pairs]
-    own = {"target": made.target, "files": files, "next": made.next_steps, "findings": []}
-    return encode_lineup(made.models, listed=True) | own
-
-
-def _encode_file(name: str, text: str, written: writing.Written | None) -> dict[str, str | None]:
-    return {
-        "name": name,
-        "text": written.text if written else text,
-        "path": str(written.path.absolute()) if written else None,
-        "backup": str(written.backup.absolute()) if written and written.backup else None,
-    }
+def _report_file(name: str, text: str, written: writing.Written | None) -> _File:
+    if not written:
+        return _File(name, text)
+    return _File(name, written.text, written.path.absolute(), written.backup and written.backup.absolute())

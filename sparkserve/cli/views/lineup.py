@@ -2,56 +2,85 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import click
+from msgspec import Struct
 
 from sparkserve.cli import output
-from sparkserve.cli.views.plan import format_command, format_decisions, format_verdict, summarize_plan
-from sparkserve.cli.views.plan_row import PLAN_COLUMNS, format_plan_cells
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.plan import (
+    EXIT_CODES,
+    PLAN_COLUMNS,
+    format_command,
+    format_decisions,
+    format_plan_cells,
+    format_verdict,
+    summarize_plan,
+)
 from sparkserve.core.finding import Finding
-from sparkserve.core.plan import Plan
+from sparkserve.core.plan import Plan, Verdict
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import size
 from sparkserve.placement import nodes, sites
 from sparkserve.planning import fit
+from sparkserve.planning.draft_choice import LEFT_OUT
 from sparkserve.resolve import reports
-from sparkserve.resolve.lineup import DoesNotFit, gather_findings, judge_lineup
+from sparkserve.resolve.lineup import DoesNotFit, Lineup, gather_findings, judge_lineup
 
 
-def show_lineup(models: Sequence[PlannedModel], *, listed: bool, left_out: Sequence[Finding] = ()) -> None:
+class NamedPlan(Struct):
+    name: str
+    report: reports.PlanReport
+    embeds = ("report",)
+
+
+class LineupReport(Struct):
+    verdict: Verdict  # the worst
+    models: list[NamedPlan]
+    findings: Sequence[Finding]
+
+
+def describe_lineup(lineup: Lineup, *, listed: bool) -> Result[LineupReport | reports.PlanReport]:
+    """Return the result of `plan`. With `listed`, the JSON has a list of models even for one."""
+    models = lineup.models
+    exit_code = lineup.exit_code or EXIT_CODES[judge_lineup(models)]
     if nodes.count_nodes(models[0].plan) > 1:
-        output.print_result(reports.report_model(models[0]).as_json(), _format_cluster(models[0]), left_out)
-    else:
-        output.print_result(encode_lineup(models, listed=listed), _format_lineup(models), left_out)
+        return Result(reports.report_model(models[0]), _format_cluster(models[0]), lineup.findings, exit_code)
+    return Result(_report_lineup(models, listed), _format_lineup(models), lineup.findings, exit_code)
 
 
 @contextlib.contextmanager
 def show_refusal(*, listed: bool) -> Iterator[None]:
-    """A verdict of no in this block is shown with its plans, and ends the command."""
+    """End the command if the block raises DoesNotFit, and show the plans that were refused."""
     try:
         yield
     except DoesNotFit as refusal:
         output.print_progress(*_format_lineup(refusal.models), "To try all the same, add --force.")
         if output.wants_json():
-            output.print_result(encode_lineup(refusal.models, listed=listed), [])
+            output.render(Result(_report_lineup(refusal.models, listed)))
         raise click.exceptions.Exit(refusal.exit_code) from None
 
 
-def encode_lineup(models: Sequence[PlannedModel], *, listed: bool) -> dict[str, Any]:
-    """Each model's own report, under the worst verdict and all the findings; or, unlisted, just the one's."""
-    encoded = [report.as_json() for report in reports.report_models(models)]
-    if not listed:
-        return encoded[0]
-    return {
-        "verdict": judge_lineup(models),
-        "models": [{"name": model.name} | fields for model, fields in zip(models, encoded, strict=True)],
-        "findings": [finding.as_json() for finding in gather_findings(models)],
-    }
+def name_plans(models: Sequence[PlannedModel]) -> list[NamedPlan]:
+    return [NamedPlan(model.name, report) for model, report in zip(models, reports.report_models(models), strict=True)]
+
+
+def fold_draft_notes(findings: Sequence[Finding], models: Sequence[PlannedModel]) -> Sequence[Finding]:
+    """Replace several models' notes on drafts that were left out with one note, for the text. The JSON has them all."""
+    names = [model.name for model in models if any(each.code == LEFT_OUT for each in model.plan.findings)]
+    if len(names) < 2 or sum(each.code == LEFT_OUT for each in findings) < 2:
+        return findings
+    message, fix = f"Trained drafts are left out for {', '.join(names)}.", "To see why, run: sparkserve plan MODEL"
+    return [*(each for each in findings if each.code != LEFT_OUT), Finding("note", LEFT_OUT, message, fix)]
+
+
+def _report_lineup(models: Sequence[PlannedModel], listed: bool) -> LineupReport | reports.PlanReport:
+    plans = name_plans(models)
+    return LineupReport(judge_lineup(models), plans, gather_findings(models)) if listed else plans[0].report
 
 
 def _format_lineup(models: Sequence[PlannedModel]) -> Iterator[str]:
-    findings = gather_findings(models)
+    findings = fold_draft_notes(gather_findings(models), models)
     if any(finding.code == fit.NOT_TOGETHER for finding in findings):  # the shares would only mislead
         yield _format_headline(models)
     else:
@@ -80,7 +109,7 @@ def _summarize_lineup(models: Sequence[PlannedModel]) -> Iterator[str]:
 
 
 def _sum_memory(models: Sequence[PlannedModel]) -> Iterator[str]:
-    """A line for each GPU. The first model on one was planned with all of its free memory."""
+    """Yield the memory that the models take of each GPU. The first on a GPU was planned with all that is free."""
     plans_by_gpu: dict[int, list[Plan]] = {}
     for plan in (model.plan for model in models):
         for index in [gpu.index for gpu in plan.facts.machine.gpus] or [0]:

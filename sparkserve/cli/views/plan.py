@@ -1,4 +1,4 @@
-"""Shows a Plan on one screen."""
+"""Shows a Plan on one screen, or as one row of a table."""
 
 import shlex
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from sparkserve.core.units import size
 from sparkserve.resolve import speeds
 
 EXIT_CODES = {"fits": 0, "tight": 0, "no": 3}
+PLAN_COLUMNS = ("SIZE", "FORMAT", "CONTEXT", "USERS", "TOK/S")
 _VERDICT_COLOURS = {"fits": "green", "tight": "yellow", "no": "red"}
 _LONGEST_VALUE = 28
 _ORDER = ("engine", "task", *SETTING_NAMES)
@@ -24,12 +25,12 @@ def summarize_plan(plan: Plan) -> Iterator[str]:
     machine = f"{gpus} x {facts.machine.name}" if gpus > 1 else facts.machine.name
     yield f"{verdict}: {output.sanitize(facts.checkpoint.snapshot.label)} on {machine} with {facts.engine_label}"
     yield from _draw_memory_bar(plan)
-    held = f"{memory.max_concurrency:.1f} requests of {plan.effective.context:,} tokens fit"
+    capacity = f"{memory.max_concurrency:.1f} requests of {plan.effective.context:,} tokens fit"
     if not memory.request_bytes and memory.kv_bytes >= 0:
-        held = f"An encoder needs no KV cache; a request may have {plan.effective.context:,} tokens"
-    yield f"  {held}."
-    if pace := _describe_speed(plan):
-        yield from output.hang_text("  ", pace)
+        capacity = f"An encoder needs no KV cache; a request may have {plan.effective.context:,} tokens"
+    yield f"  {capacity}."
+    if speed := _describe_speed(plan):
+        yield from output.hang_text("  ", speed)
 
 
 def format_verdict(verdict: Verdict) -> str:
@@ -41,7 +42,7 @@ def format_rate(tok_s: float) -> str:
 
 
 def format_decisions(plan: Plan) -> Iterator[str]:
-    """The variables come last. A reason that several decisions share stands once."""
+    """Yield each decision with its reason, the variables last. A reason that neighbours share is given once."""
     ordered = sorted(plan.decisions, key=lambda decision: (*_ORDER, decision.setting).index(decision.setting))
     rows = [(decision.setting, _format_value(plan, decision), decision.why) for decision in ordered]
     left = max((len(setting) + len(value) for setting, value, _ in rows), default=0) + 3
@@ -51,7 +52,7 @@ def format_decisions(plan: Plan) -> Iterator[str]:
 
 
 def format_command(command: Command) -> Iterator[str]:
-    """Ready to paste: wrapped between flags, with continuations."""
+    """Yield the command's lines, ready to paste: wrapped between flags, with continuations."""
     pieces = [f"{name}={shlex.quote(value)}" for name, value in command.shown_env.items()]
     for position, word in enumerate(command.shown_argv):
         if position and not word.startswith("--"):
@@ -65,6 +66,28 @@ def format_command(command: Command) -> Iterator[str]:
             line = "   "
         line += f" {piece}"
     yield line
+
+
+def format_plan_cells(plan: Plan) -> list[str]:
+    """Return a plan as one row of a table, under PLAN_COLUMNS."""
+    checkpoint, gpus = plan.facts.checkpoint, plan.settings.gpus
+    weights = size(sum(file.size for file in checkpoint.snapshot.files.values()))
+    largest = max(checkpoint.tensors, key=lambda tensors: tensors.bytes, default=None)  # pickled weights list none
+    dtype = largest.dtype.lower() if largest else "-"
+    stored = plan.settings.quantization or "+".join(checkpoint.quantization.schemes[:2]) or dtype
+    known = [f"{weights} on {gpus} GPUs" if gpus > 1 else weights, stored]
+    if plan.verdict == "no":
+        return [*known, "-", "-", "-"]
+    users = min(plan.memory.max_concurrency, plan.effective.sequences or plan.memory.max_concurrency)
+    return [*known, f"{plan.effective.context or 0:,}", f"{round(users, 1):g}", _format_speed_cell(plan)]
+
+
+def _format_speed_cell(plan: Plan) -> str:
+    if not (speed := speeds.expect_speed(plan)):
+        return "-"
+    if speed.basis == "measured":
+        return f"{format_rate(speed.tok_s)}, measured"
+    return f"~{format_rate(speed.tok_s)}{' + draft' if plan.settings.speculation else ''}"
 
 
 def _describe_speed(plan: Plan) -> str:

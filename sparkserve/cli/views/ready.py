@@ -7,65 +7,92 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
+from msgspec import Struct
 
 from sparkserve import disk
 from sparkserve.catalog import templates
 from sparkserve.cli import output
+from sparkserve.cli.output import Result
 from sparkserve.core.finding import Finding, sort_findings
+from sparkserve.core.plan import Verdict
 from sparkserve.core.units import GIB, size
 from sparkserve.engines import examples
 from sparkserve.resolve import lineup, reports
 from sparkserve.runtime import api_key
 from sparkserve.runtime.probe import tasks
+from sparkserve.runtime.probe.output_check import OutputCheck
+from sparkserve.runtime.probe.parsing import Parsing
 from sparkserve.startup.start import ReadyServer
 from sparkserve.store.servers import ServerRecord
 
 
-def show_ready(
+class ServerReport(Struct):
+    record: ServerRecord
+    plan: reports.PlanReport
+    findings: Sequence[Finding]  # the plan's, and the start's
+    observed: dict[str, Any]
+    output_check: OutputCheck
+    parsing: Parsing
+    adapters: Sequence[str]
+    min_free_bytes: int | None
+    phases: Mapping[str, float]
+    embeds = ("record", "plan", "parsing")
+
+
+class TogetherReport(Struct):
+    verdict: Verdict
+    models: list[ServerReport]
+    findings: Sequence[Finding]
+
+
+class RestartReport(Struct):
+    servers: list[ServerReport | ServerRecord]
+    findings: Sequence[Finding]
+
+
+def describe_ready(
     servers: Sequence[ReadyServer], *, listed: bool, detached: bool, left_out: Sequence[Finding] = ()
-) -> None:
-    if listed and output.wants_json():
-        models = [each.model for each in servers]
-        fields = {"verdict": lineup.judge_lineup(models), "models": [_encode_server(each) for each in servers]}
-        findings = (finding for each in servers for finding in (*each.model.plan.findings, *each.findings))
-        output.print_result(fields, [], sort_findings([*left_out, *findings]))
-    else:
-        for each in servers:
-            output.print_result(_encode_server(each), _format_server(each, detached))
+) -> Result[ServerReport | TogetherReport]:
+    """Return the result of `up`. Its findings are only in the JSON, since the start has shown each as it came."""
+    reported = [*map(_report_server, servers)]
+    lines = (line for each in servers for line in _format_server(each, detached))
+    if not listed:
+        return Result(reported[0], lines)
+    findings = sort_findings([*left_out, *(finding for each in reported for finding in each.findings)])
+    return Result(TogetherReport(lineup.judge_lineup([each.model for each in servers]), reported, findings), lines)
 
 
-def show_restarted(servers: Sequence[ReadyServer | ServerRecord]) -> None:
-    """What a gateway starts, and the gateway itself, come as bare records."""
-    encoded, lines = [], [] if servers else ["No server is running."]
-    for each in servers:
-        if isinstance(each, ReadyServer):
-            encoded.append(_encode_server(each))
-            lines += _format_server(each, detached=True)
-        else:
-            encoded.append(each.as_json())
-            lines.append(output.sanitize(f"{each.name} is ready at {each.gateway or each.url}/v1."))
-    findings = [finding for each in encoded for finding in each.get("findings", ())]
-    output.print_result({"servers": encoded, "findings": findings}, lines)
+def describe_restarted(servers: Sequence[ReadyServer | ServerRecord]) -> Result[RestartReport]:
+    """Return the result of `restart`. A gateway and the models behind it come as bare records."""
+    reported = [_report_server(each) if isinstance(each, ReadyServer) else each for each in servers]
+    findings = [finding for each in reported if isinstance(each, ServerReport) for finding in each.findings]
+    lines = (line for each in servers for line in _format_restarted(each))
+    return Result(RestartReport(reported, findings), lines if servers else ["No server is running."])
 
 
-def _encode_server(ready: ReadyServer) -> dict[str, Any]:
-    launch = ready.process.launch
-    plan = reports.report_plan(launch.plan, launch.command).as_json()
-    return {
-        **ready.process.server.as_json(),
-        **plan,
-        "findings": [*plan["findings"], *(finding.as_json() for finding in ready.findings)],
-        "observed": _list_observed(ready),
-        "output_check": ready.readiness.output.as_json(),
-        **ready.readiness.parsed.as_json(),
-        "adapters": examples.name_adapters(launch.plan.facts, ready.process.server.served_name),
-        "min_free_bytes": launch.floor_bytes,
-        "phases": ready.phases,
-    }
+def _report_server(ready: ReadyServer) -> ServerReport:
+    launch, server = ready.process.launch, ready.process.server
+    return ServerReport(
+        server,
+        reports.report_plan(launch.plan, launch.command),
+        [*launch.plan.findings, *ready.findings],
+        _list_observed(ready),
+        ready.readiness.output,
+        ready.readiness.parsed,
+        examples.name_adapters(launch.plan.facts, server.served_name),
+        launch.floor_bytes,
+        ready.phases,
+    )
+
+
+def _format_restarted(server: ReadyServer | ServerRecord) -> list[str]:
+    if isinstance(server, ReadyServer):
+        return _format_server(server, detached=True)
+    return [output.sanitize(f"{server.name} is ready at {server.gateway or server.url}/v1.")]
 
 
 def _format_server(ready: ReadyServer, detached: bool) -> list[str]:
@@ -114,7 +141,7 @@ def _list_observed(ready: ReadyServer) -> dict[str, Any]:
 
 
 def _build_tunnel_command(url: str, port: int) -> str | None:
-    """In an ssh login, the command that brings the port to the user's own machine."""
+    """Return the command that forwards the port to the user's own machine, or None outside an ssh login."""
     connection = os.environ.get("SSH_CONNECTION", "").split()
     if len(connection) != 4:
         return None

@@ -1,0 +1,143 @@
+"""Shows a gateway's models: who fits beside whom, and what each swap costs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from msgspec import Struct
+
+from sparkserve.cli import output
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.lineup import fold_draft_notes
+from sparkserve.cli.views.plan import EXIT_CODES
+from sparkserve.core.finding import Finding, sort_findings
+from sparkserve.core.plan import Verdict, find_worst_verdict
+from sparkserve.core.units import size
+from sparkserve.engines import routes
+from sparkserve.resolve import reports
+from sparkserve.sharing.allotments import Allotment, Division
+from sparkserve.sharing.swap_costs import estimate_swaps
+from sparkserve.store.servers import ServerRecord
+
+
+class _Gpu(Struct):
+    index: int
+    room_bytes: int
+
+
+class _Model(Struct):
+    name: str
+    resident: bool
+    ttl: float | None
+    sleep_level: int
+    sleep_reason: str
+    awake_bytes: int
+    asleep_bytes: int
+    beside: Sequence[str]
+    swap_seconds: Mapping[str, float]
+    report: reports.PlanReport
+    embeds = ("report",)
+
+
+class DivisionReport(Struct):
+    verdict: Verdict
+    gpus: list[_Gpu]
+    models: list[_Model]
+    findings: Sequence[Finding]
+
+
+class GatewayReport(Struct):
+    url: str
+    port: int
+    log: str
+    division: DivisionReport
+    embeds = ("division",)
+
+
+def describe_division(division: Division) -> Result[DivisionReport]:
+    report = _report_division(division)
+    return Result(report, [*_format_division(division), *_format_findings(division)], (), EXIT_CODES[report.verdict])
+
+
+def describe_gateway(
+    record: ServerRecord, division: Division, findings: Sequence[Finding], *, detached: bool
+) -> Result[GatewayReport]:
+    lines = [
+        *_format_division(division),
+        "",
+        f"The API is at {record.url}/v1, and the status page at {record.url}/",
+        f"  curl {record.url}{routes.MODELS}",
+        "Stop it with: sparkserve down" if detached else "Ctrl-C stops it.",
+        *_format_findings(division, findings),
+    ]
+    return Result(GatewayReport(record.url, record.port, str(record.log), _report_division(division, findings)), lines)
+
+
+def _report_division(division: Division, first: Sequence[Finding] = ()) -> DivisionReport:
+    plans = {name: allotment.model.plan for name, allotment in division.allotments.items()}
+    own = [replace(each, message=f"{name}: {each.message}") for name, plan in plans.items() for each in plan.findings]
+    return DivisionReport(
+        "no" if division.faults else find_worst_verdict(plans.values()),
+        [_Gpu(index, room) for index, room in division.room.items()],
+        [_report_model(division, allotment) for allotment in division.allotments.values()],
+        [*first, *sort_findings([*_list_faults(division), *own])],
+    )
+
+
+def _report_model(division: Division, allotment: Allotment) -> _Model:
+    swaps, report = estimate_swaps(division, allotment), reports.report_model(allotment.model)
+    sleep = allotment.level, allotment.sleep_reason, allotment.awake_bytes, allotment.asleep_bytes
+    return _Model(allotment.name, allotment.resident, allotment.ttl, *sleep, swaps.beside, swaps.swap_seconds, report)
+
+
+def _list_faults(division: Division) -> list[Finding]:
+    return [error.finding(f"{name}: ") for name, error in division.faults.items()]
+
+
+def _format_findings(division: Division, first: Sequence[Finding] = ()) -> list[str]:
+    """Return the findings' lines. One that several models share is given once, with their names."""
+    models = [allotment.model for allotment in division.allotments.values()]
+    named = []
+    for finding in sort_findings(each for model in models for each in model.plan.findings):
+        names = [model.name for model in models if any(each.message == finding.message for each in model.plan.findings)]
+        named.append(replace(finding, message=f"{', '.join(names)}: {finding.message}"))
+    return output.format_findings([*first, *sort_findings([*_list_faults(division), *fold_draft_notes(named, models)])])
+
+
+def _format_division(division: Division) -> Iterator[str]:
+    if not division.allotments:
+        return
+    allotments = list(division.allotments.values())
+    machine = allotments[0].model.plan.facts.machine
+    yield from [f"{machine.name}: models may take {' and '.join(map(size, division.room.values()))}.", ""]
+    yield from output.format_table(
+        ("MODEL", "CONTEXT", "AWAKE", "ASLEEP", "GIVES WAY BY"), map(_format_row, allotments)
+    )
+    names_by_reason: dict[str, list[str]] = {}
+    swapped = [each for each in allotments if not each.resident]
+    for each in swapped:
+        names_by_reason.setdefault(each.sleep_reason, []).append(each.name)
+    for each in swapped:
+        own_reason = each.sleep_reason if names_by_reason[each.sleep_reason] == [each.name] else ""
+        text = "\n".join([*_describe_swaps(division, each), own_reason])
+        yield from ["", *output.hang_text(output.sanitize(f"{each.name}: "), text)]
+    for reason, names in names_by_reason.items():
+        if len(names) > 1:
+            yield from ["", *output.hang_text("", f"For each of {', '.join(names)}: {reason}")]
+
+
+def _format_row(allotment: Allotment) -> tuple[str, ...]:
+    way = (
+        "never: resident" if allotment.resident else f"sleep, level {allotment.level}" if allotment.level else "a stop"
+    )
+    context, asleep = (
+        f"{allotment.model.plan.effective.context or 0:,}",
+        size(allotment.asleep_bytes) if allotment.level else "-",
+    )
+    return allotment.name, context, size(allotment.awake_bytes), asleep, way
+
+
+def _describe_swaps(division: Division, allotment: Allotment) -> Iterator[str]:
+    swaps = estimate_swaps(division, allotment)
+    yield f"It fits beside {', '.join(swaps.beside) or 'no other model'}."
+    if costs := [f"{seconds:g} s from {name}" for name, seconds in swaps.swap_seconds.items()]:
+        yield f"A swap to it takes about {', '.join(costs)}."
