@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
+from sparkserve.core.version import __version__
+
 if TYPE_CHECKING:
     from sparkserve.api import Check, Plan, RunningServer, SparkserveError, check, plan, up
 
-__version__ = "0.4.0.dev0"
 __all__ = ["Check", "Plan", "RunningServer", "SparkserveError", "__version__", "check", "plan", "up"]
 
 

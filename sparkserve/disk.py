@@ -13,8 +13,8 @@ from typing import TypeVar
 import msgspec
 import platformdirs
 
-from sparkserve import __version__
 from sparkserve.core.errors import InputError, explain_unreadable
+from sparkserve.core.version import __version__
 
 T = TypeVar("T")
 _APP = "sparkserve"

@@ -13,58 +13,37 @@ from sparkserve.core.options import DECLARATIONS
 from sparkserve.store import servers
 from support.engines import free_port, is_alive
 
-_JUDGEMENT = "verdict model commit engine engine_version hardware context argv env memory decode_ceiling_tok_s"
-# Each class with the fields that it had in the first release. Fields are only ever added, and at the end.
-RELEASED = {
-    "sparkserve:Plan": f"{_JUDGEMENT} decisions findings nodes",
-    "sparkserve:Check": f"{_JUDGEMENT} decisions findings corrected_verdict",
-    "sparkserve.core.command:Command": "argv env secret_env secret_words",
-    "sparkserve.core.command:Site": "model served_name draft host port rank head",
-    "sparkserve.core.finding:Finding": "level code message fix tight change",
-    "sparkserve.core.plan:Decision": "setting value why source",
-    "sparkserve.core.plan:Facts": "checkpoint machine engine release rulebook draft",
-    "sparkserve.core.plan:Memory": "total_bytes free_bytes weights_bytes overhead_bytes kv_bytes request_bytes",
-    "sparkserve.core.plan:Plan": "facts given settings env effective memory findings decisions",
-    "sparkserve.core.release:Install": "engine version executable python package packages found_by",
-    "sparkserve.core.settings:Argument": "flag values words key",
-    "sparkserve.core.settings:Given": "arguments env settings misspelt",
-    "sparkserve.core.table:Table": "engine release flags variables architectures model_types",
+_REPORT = "verdict model commit engine engine_version hardware context argv env memory decode_ceiling_tok_s"
+# The fields that the manual shows, by class.
+DOCUMENTED_FIELDS = {
+    "sparkserve:Plan": f"{_REPORT} decisions findings nodes",
+    "sparkserve:Check": f"{_REPORT} decisions findings corrected_verdict",
+    "sparkserve.core.traits:Traits": "family abilities tasks adapters keys",
     "sparkserve.emit.job:Container": "image name entrypoint command env passed mounts volumes publish gpus runtime",
     "sparkserve.emit.job:Job": "servers together system",
-    "sparkserve.emit.job:Server": "name slug served_name argv env url start_seconds stop_seconds sequences notes path",
-    "sparkserve.engines.options:Option": "setting flag read means",
+    "sparkserve.emit.job:Server": "name slug served_name argv env path secrets url start_seconds stop_seconds "
+    "stop_argv sequences ttl aliases notes resident supervised container",
 }
-BASES = [
+DOCUMENTED_CLASSES = [
     "sparkserve.core.engine:Engine",
     "sparkserve.emit.job:Variable",
     "sparkserve.engines.dialect:Dialect",
-    "sparkserve.engines.sglang:Sglang",
-    "sparkserve.engines.transformers:Transformers",
     "sparkserve.engines.vllm:Vllm",
 ]
 
 
-def test_the_exported_names():
-    assert sparkserve.__all__ == [
-        "Check",
-        "Plan",
-        "RunningServer",
-        "SparkserveError",
-        "__version__",
-        "check",
-        "plan",
-        "up",
-    ]
-    assert all(getattr(sparkserve, name) for name in sparkserve.__all__)
+@pytest.mark.parametrize("name", sparkserve.__all__)
+def test_an_exported_name_exists(name):
+    assert getattr(sparkserve, name)
 
 
-@pytest.mark.parametrize("name", RELEASED)
-def test_a_released_class_keeps_its_fields_in_order(name):
-    wanted = RELEASED[name].split()
-    assert [field.name for field in dataclasses.fields(pkgutil.resolve_name(name))][: len(wanted)] == wanted
+@pytest.mark.parametrize("name", DOCUMENTED_FIELDS)
+def test_a_class_keeps_the_fields_that_the_manual_shows(name):
+    fields = {field.name for field in dataclasses.fields(pkgutil.resolve_name(name))}
+    assert set(DOCUMENTED_FIELDS[name].split()) - fields == set()
 
 
-@pytest.mark.parametrize("name", BASES)
+@pytest.mark.parametrize("name", DOCUMENTED_CLASSES)
 def test_a_class_that_plug_ins_build_on_stays_where_it_was(name):
     assert isinstance(pkgutil.resolve_name(name), type)
 

@@ -3,6 +3,7 @@
 import ast
 import re
 import tomllib
+from collections import defaultdict
 from pathlib import Path
 
 from sparkserve import cli
@@ -45,6 +46,15 @@ def test_only_an_engines_package_and_the_readers_of_launch_files_spell_its_words
         if words.search(text) or flags.intersection(re.findall(r"--[\w-]+", text))
     ]
     assert found == []
+
+
+def test_no_two_public_classes_share_a_name():
+    places = defaultdict(list)
+    for path in SOURCE.rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                places[node.name].append(str(path.relative_to(SOURCE)))
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 
 def test_the_keepers_contract_forbids_every_dependency():

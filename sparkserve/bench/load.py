@@ -57,9 +57,8 @@ class CellResult:
         row |= {"ceiling_share": alone / ceiling if alone and ceiling else None}
         row |= {"draft_acceptance": self.draft_acceptance}
         row |= {f"counted_{kind}": self.average_tokens(kind) for kind in ("prompt_tokens", "output_tokens")}
-        if self.cell.workload:
-            waits = self.values("later_ttft_s")
-            row |= {"later_ttft_s": statistics.fmean(waits) if waits else None, "copied_share": self.copied_share}
+        waits = self.values("later_ttft_s")
+        row |= {"later_ttft_s": statistics.fmean(waits) if waits else None, "copied_share": self.copied_share}
         return {name: round(value, 4) if isinstance(value, float) else value for name, value in row.items()}
 
 

@@ -48,10 +48,8 @@ class Cell:
 
     @property
     def sizes(self) -> dict[str, Any]:
-        """Return the cell's fields as the JSON output has them."""
-        return {
-            name: value for name, value in asdict(self).items() if self.workload or name not in ("workload", "turns")
-        }
+        """The cell's fields, as JSON and CSV have them."""
+        return asdict(self)
 
     def __str__(self) -> str:
         turns = f"{plural(self.turns, f'{self.workload} request')} of " if self.workload else ""

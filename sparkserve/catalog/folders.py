@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-import sparkserve
 from sparkserve import disk
 from sparkserve.catalog import plugins
 
 
 def locate_shipped(name: str) -> Path:
     """In a wheel the folder lies inside the package, and in a checkout beside it."""
-    package = Path(sparkserve.__file__).parent
+    package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
 
 

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import sparkserve
-
 
 class PluginWarning(UserWarning):
     pass
@@ -23,7 +21,7 @@ def _read_entry_points() -> dict[str, dict[str, str]]:
     files directly.
     """
     groups: dict[str, dict[str, str]] = {}
-    for folder in dict.fromkeys([*sys.path, str(Path(sparkserve.__file__).parent.parent)]):
+    for folder in dict.fromkeys([*sys.path, str(Path(__file__).parents[2])]):
         for file in sorted(Path(folder).glob("*-info/entry_points.txt")):
             group = ""
             for line in file.read_text(errors="replace").splitlines():

@@ -12,9 +12,9 @@ from typing import NoReturn
 
 import click
 
-from sparkserve import __version__
 from sparkserve.cli import output
 from sparkserve.core.errors import InputError, SparkserveError, explain_os_error
+from sparkserve.core.version import __version__
 
 _JOBS = {
     "Use a model": {

@@ -176,15 +176,15 @@ class Checkpoint:
     architecture: str
     model_type: str
     task: Task
-    is_encoder: bool = field(default=False, kw_only=True)  # it caches nothing
-    pooling: str | None = field(default=None, kw_only=True)  # how an embedder makes one vector: mean, cls, lasttoken
-    modules: tuple[str, ...] = field(default=(), kw_only=True)  # the classes in sentence-transformers' modules.json
     shape: Shape
     weights: Weights
     quantization: Quantization
     tensors: tuple[Tensors, ...] = field(repr=False)
     config: Mapping[str, object] = field(repr=False)
     chat_template: str | None = field(repr=False)  # None with no tokenizer to ask, empty for a base model
+    is_encoder: bool = False  # it caches nothing
+    pooling: str | None = None  # how an embedder makes one vector: mean, cls, lasttoken
+    modules: tuple[str, ...] = ()  # the classes in sentence-transformers' modules.json
     own_code: tuple[str, ...] = ()  # the Auto classes that it brings code for
     chat: ChatSamples = field(default_factory=ChatSamples, repr=False)
     text_type: str = ""  # the model_type of the language model inside a multimodal one

@@ -1,8 +1,10 @@
-"""What sparkserve needs of an engine. All but `extract` is pure."""
+"""The base class of engines. Every method but `extract` is pure."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from types import MappingProxyType
 
 from sparkserve.core.command import Command, Site
 from sparkserve.core.finding import Finding
@@ -14,65 +16,96 @@ from sparkserve.core.table import Table
 from sparkserve.core.traits import Traits
 
 
-class Engine(Protocol):
+class Engine(ABC):
+    """What sparkserve needs of an engine. A subclass gives `name` and `estimate`, and overrides the defaults that
+    do not hold for it. `engines.dialect.Dialect` supplies the other abstract members, which concern the command line.
+    """
+
     name: str  # also of its package and its executable
-    title: str
-    requirement: str  # what to install, without a version
-    companions: tuple[str, ...]  # distributions without which it cannot serve
-    usual_packages: frozenset[str]  # what a stock install brings, for a rule's `has`
-    needs_full_request: bool  # it refuses to start unless one full-length request fits
-    fraction_of: str  # what its memory fraction is a fraction of, in words
-    phases: tuple[tuple[str, str], ...]  # a pattern in the log, and the start-up phase that it begins
-    figures: Mapping[str, str]  # patterns that capture what the engine reports, by name
-    traits: Traits  # optional: the registry gives the usual ones to an engine that has none
+    companions: tuple[str, ...] = ()  # distributions without which it cannot serve
+    usual_packages: frozenset[str] = frozenset()  # what a stock install brings, for a rule's `has`
+    needs_full_request = False  # it refuses to start unless one full-length request fits
+    fraction_of = "total memory"  # what its memory fraction is a fraction of, in words
+    phases: tuple[tuple[str, str], ...] = ()  # a pattern in the log, and the start-up phase that it begins
+    figures: Mapping[str, str] = MappingProxyType({})  # patterns that capture what the engine reports, by name
+
+    @cached_property
+    def title(self) -> str:
+        """The engine's name in messages."""
+        return self.name
+
+    @cached_property
+    def requirement(self) -> str:
+        """The package to install, without a version."""
+        return self.name
 
     def extract(self, package: Path, release: str) -> Table:
-        """Read what the source in `package` accepts, without running it."""
-
-    def launcher(self, install: Install | None) -> tuple[str, ...]:
-        """The words that start the server."""
-
-    def recognise(self, words: Sequence[str]) -> int | None:
-        """How many of a command's first words start this engine, if they do."""
-
-    def read(self, words: Sequence[str], env: Mapping[str, str], table: Table, file: Sequence[str] = ()) -> Given:
-        """Understand the words after the launcher; `file` has those of its own config file."""
-
-    def flag_for(self, setting: str, table: Table) -> str | None:
-        """The flag that holds a setting in this release."""
-
-    def spell(self, settings: Settings, table: Table) -> list[Argument]:
-        """The flags for those settings that this release has flags for."""
-
-    def rewrite(self, given: Given, changes: Mapping[str, object], table: Table) -> list[Argument]:
-        """The given flags with some settings changed."""
-
-    def command(self, plan: Plan, site: Site) -> Command: ...
-
-    def conceal(self, start: Sequence[str], arguments: Sequence[Argument], env: Mapping[str, str]) -> Command:
-        """A command in which secrets are marked, and moved to variables where the engine reads any."""
+        """Read what the source in `package` accepts, without running it. With an empty table, any flag passes."""
+        return Table(self.name, release)
 
     def complete(self, facts: Facts, settings: Settings) -> Settings:
         """Fill in the engine's own defaults."""
+        return settings.over(context=facts.checkpoint.shape.context)
 
+    @abstractmethod
     def estimate(self, facts: Facts, settings: Settings, extra_bytes: int) -> Memory:
         """Do the engine's memory arithmetic on completed settings, with more overhead where rules add some."""
 
     def derive(self, facts: Facts, settings: Settings) -> list[Decision]:
-        """Settings of its own that follow from the chosen ones."""
+        """Return the engine's own settings that follow from the chosen ones."""
+        return []
 
     def fraction_base(self, machine: Machine) -> int:
-        """The bytes that its memory fraction is a fraction of."""
+        """Return the bytes that the engine's memory fraction is a fraction of."""
+        return machine.total_bytes
 
     def objections(self, facts: Facts, settings: Settings, memory: Memory) -> list[Finding]:
-        """The start-up checks of its own that completed settings would fail."""
+        """Return the engine's own start-up checks that completed settings would fail."""
+        return []
+
+    @property
+    @abstractmethod
+    def traits(self) -> Traits:
+        """The names of the engine's flags, variables and metrics, and its abilities."""
+
+    @abstractmethod
+    def launcher(self, install: Install | None) -> tuple[str, ...]:
+        """Return the words that start the server."""
+
+    @abstractmethod
+    def recognise(self, words: Sequence[str]) -> int | None:
+        """Count the first words of a command that start this engine. None if it starts something else."""
+
+    @abstractmethod
+    def read(self, words: Sequence[str], env: Mapping[str, str], table: Table, file: Sequence[str] = ()) -> Given:
+        """Parse the words after the launcher; `file` has those of the engine's own config file."""
+
+    @abstractmethod
+    def flag_for(self, setting: str, table: Table) -> str | None:
+        """Return the flag that holds a setting in this release."""
+
+    @abstractmethod
+    def spell(self, settings: Settings, table: Table) -> list[Argument]:
+        """Return the flags for those settings that this release has flags for."""
+
+    @abstractmethod
+    def rewrite(self, given: Given, changes: Mapping[str, object], table: Table) -> list[Argument]:
+        """Return the given flags with some settings changed."""
+
+    @abstractmethod
+    def command(self, plan: Plan, site: Site) -> Command:
+        """Build the command that runs a plan at a site."""
+
+    @abstractmethod
+    def conceal(self, start: Sequence[str], arguments: Sequence[Argument], env: Mapping[str, str]) -> Command:
+        """Build a command in which secrets are marked, and moved to variables where the engine reads any."""
 
 
 def list_names(engine: Engine) -> frozenset[str]:
-    """The names that rules may call an engine by. A fork answers to its family's too."""
+    """List the names that rules may call an engine by. A fork answers to its family's too."""
     return frozenset({engine.name, engine.traits.family or engine.name})
 
 
 def list_key_variables(engine: Engine) -> list[str]:
-    """The variables from which an engine takes its API key."""
+    """List the variables from which an engine takes its API key."""
     return list(engine.conceal((), [Argument.of(engine.traits.flags.api_key, "")], {}).secret_env)

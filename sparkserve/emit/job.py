@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from sparkserve.core.command import Container
 
-__all__ = ["Container", "Job", "Server", "Variable"]
-
 
 class Variable(str):
     """A word that the target must expand, such as `${SGLANG_API_KEY}`. Every other word is literal text."""

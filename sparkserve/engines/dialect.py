@@ -3,10 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 from sparkserve.core import secrets
 from sparkserve.core.command import Command, Site
+from sparkserve.core.engine import Engine
 from sparkserve.core.plan import Plan
 from sparkserve.core.release import Install
 from sparkserve.core.settings import DRAFT_SETTINGS, Argument, Given, Misspelt, Settings
@@ -29,25 +31,23 @@ USUAL_FLAGS = FlagNames(
     rank="--node-rank",
     takes_file=r"template$|tokenizer(-path)?$|config(-path)?$|ssl-|plugin$|media-path",
 )
-USUAL_TRAITS = Traits(USUAL_FLAGS, log=LogMarks(ready=("Application startup complete",)))
-DEMO_ABILITIES = Abilities(
+_DEMO_ABILITIES = Abilities(
     production=False, any_device=True, served_name=False, cluster=False, sized_pool=False, builds_kernels=False
 )
 
 
-class Dialect:
-    """A base for engines. A subclass lists its options and overrides the few things that it does its own way."""
+class Dialect(Engine):
+    """An engine that is started as `NAME serve MODEL --flag VALUE`. A subclass lists its options."""
 
-    name: str
-    traits = USUAL_TRAITS
+    demo = False  # it is a slow engine for trying things out; one that has its own `traits` says so there
     options: ClassVar[tuple[Option, ...]] = ()
     draft_flags: ClassVar[tuple[str, ...]] = ()  # read and written together
     secret_flags: ClassVar[Mapping[str, str | None]] = {}  # with the variable that does the same
 
-    @property
-    def demo(self) -> bool:
-        """For plug-ins that were written before there were abilities."""
-        return not self.traits.abilities.production
+    @cached_property
+    def traits(self) -> Traits:
+        abilities = _DEMO_ABILITIES if self.demo else Abilities()
+        return Traits(USUAL_FLAGS, abilities=abilities, log=LogMarks(ready=("Application startup complete",)))
 
     def launcher(self, install: Install | None) -> tuple[str, ...]:
         return str(install.executable) if install else self.name, "serve"

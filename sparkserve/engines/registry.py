@@ -1,6 +1,5 @@
 """The engines that sparkserve knows, built in or plugged in."""
 
-from dataclasses import replace
 from typing import Any
 
 from sparkserve.catalog import plugins
@@ -9,25 +8,12 @@ from sparkserve.core.errors import InputError, suggest
 from sparkserve.core.settings import SETTING_NAMES
 from sparkserve.core.table import Table
 from sparkserve.core.traits import Traits
-from sparkserve.engines.dialect import DEMO_ABILITIES, USUAL_TRAITS
 
 _PREFERRED = ("vllm", "sglang")
-_REQUIRED = (*(name for name in Engine.__annotations__ if name != "traits"), "command", "estimate")
-
-
-class _WithTraits:
-    """Adds traits to a plug-in's engine without changing it, since it may be frozen or use that name itself."""
-
-    def __init__(self, engine: object, traits: Traits) -> None:
-        self._engine = engine
-        self.traits = traits
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
 
 
 def load_engines() -> dict[str, Engine]:
-    """The preferred ones first."""
+    """Load every engine by its name, the preferred ones first."""
     names = sorted(plugins.list_names("engines"), key=lambda name: (*_PREFERRED, name).index(name))
     return {name: engine for name in names if (engine := plugins.load("engines", name, _instantiate_engine))}
 
@@ -44,12 +30,12 @@ def list_production_engines() -> list[Engine]:
 
 
 def list_traits() -> list[Traits]:
-    """For a log, a server or a process whose engine is not known."""
+    """List every engine's traits, for a log, a server or a process whose engine is not known."""
     return [engine.traits for engine in load_engines().values()]
 
 
 def name_flag(setting: str, engine: Engine | None = None) -> str:
-    """A setting's flag, for a message. With no engine given, each engine's where they differ."""
+    """Name a setting's flag, for a message. With no engine given, name each engine's where they differ."""
 
     def list_flags(engines: list[Engine]) -> list[tuple[str, str]]:
         flags = ((each.title, each.flag_for(setting, Table(each.name, ""))) for each in engines)
@@ -60,12 +46,9 @@ def name_flag(setting: str, engine: Engine | None = None) -> str:
     return first + "".join(f" ({title}: {flag})" for title, flag in rest if flag != first)
 
 
-def _instantiate_engine(engine_class: Any) -> Any:
-    engine = engine_class()
-    if lacking := [name for name in _REQUIRED if not hasattr(engine, name)]:
-        raise TypeError(f"it has no {lacking[0]}")
-    own = getattr(engine, "traits", None)
-    traits = own if isinstance(own, Traits) else USUAL_TRAITS
-    if getattr(engine, "demo", False) and traits.abilities.production:
-        traits = replace(traits, abilities=DEMO_ABILITIES)
-    return engine if traits is own else _WithTraits(engine, traits)
+def _instantiate_engine(engine_class: Any) -> Engine:
+    if not isinstance(engine := engine_class(), Engine):
+        raise TypeError("an engine must subclass sparkserve.engines.dialect.Dialect or sparkserve.core.engine.Engine")
+    if not hasattr(engine, "name"):
+        raise TypeError("it has no name")
+    return engine

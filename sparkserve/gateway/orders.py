@@ -1,5 +1,6 @@
 """Talks to a running gateway. It does not load the web server."""
 
+import contextlib
 from typing import Any
 
 import httpx
@@ -7,6 +8,7 @@ import httpx
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.engines import routes
 from sparkserve.runtime import api_key
+from sparkserve.runtime.probe.client import Client
 from sparkserve.store.servers import ServerRecord
 
 LOAD, UNLOAD, RESTART = "/load", "/unload", "/restart"
@@ -24,11 +26,10 @@ def list_models(gateway: ServerRecord) -> dict[str, dict[str, Any]]:
 
 
 def _ask(gateway: ServerRecord, route: str, body: dict[str, str] | None, seconds: float | None) -> Any:
-    fix, headers = "See: sparkserve logs gateway", api_key.build_headers(api_key.read_from_environment())
+    fix = "See: sparkserve logs gateway"
     try:
-        reply = httpx.request(
-            "POST" if body else "GET", gateway.url + route, json=body, headers=headers, timeout=seconds, trust_env=False
-        )
+        with contextlib.closing(Client(gateway.url, api_key.read_from_environment())) as client:
+            reply = client.send(route, body, seconds)
         answer = reply.json()
     except (httpx.HTTPError, ValueError) as error:
         raise SparkserveError(f"The gateway at {gateway.url} did not answer: {error!r}.", fix) from None

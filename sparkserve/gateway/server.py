@@ -13,12 +13,12 @@ from typing import Any
 import aiohttp
 import uvicorn
 
-from sparkserve import __version__
 from sparkserve.core.command import LOOPBACK, format_url
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
 from sparkserve.core.options import Options
 from sparkserve.core.planned import PlanInputs
+from sparkserve.core.version import __version__
 from sparkserve.gateway import roster
 from sparkserve.gateway.app import App
 from sparkserve.gateway.engine import run_in_thread

@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from sparkserve import __version__
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import SCHEMA
+from sparkserve.core.version import __version__
 from sparkserve.gateway.history import History
 from sparkserve.gateway.models import Model, State
 from sparkserve.gateway.roster import Roster

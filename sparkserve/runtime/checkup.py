@@ -123,11 +123,11 @@ def _ask(server: ServerRecord, route: str, body: dict[str, object] | None, secon
     """Return the text of the server's reply, or None if it times out. A refusal shows life too."""
     import httpx
 
-    headers = api_key.build_headers(api_key.read_from_environment())
-    # A proxy must not come between, and our own engine's certificate is for another name.
-    with httpx.Client(base_url=server.url, headers=headers, timeout=seconds, trust_env=False, verify=False) as http:
+    from sparkserve.runtime.probe.client import Client
+
+    with contextlib.closing(Client(server.url, api_key.read_from_environment())) as client:
         try:
-            return http.request("POST" if body else "GET", route, json=body).text
+            return client.send(route, body, seconds).text
         except httpx.TimeoutException:
             return None
         except httpx.HTTPError:  # as when it is being stopped

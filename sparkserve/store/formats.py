@@ -7,8 +7,9 @@ from typing import TypeVar
 
 import msgspec
 
-from sparkserve import __version__, disk
+from sparkserve import disk
 from sparkserve.core.errors import InputError
+from sparkserve.core.version import __version__
 
 T = TypeVar("T")
 

@@ -50,7 +50,6 @@ def locate_remembered() -> Path:
 
 
 def locate_remembered_engines() -> Path:
-    """Apart from the models, so that a release that reads only version 1 can still read those."""
     return disk.locate_state_folder() / "engines.toml"
 
 
@@ -165,9 +164,7 @@ def _render_lock(pins: dict[str, Pin], engines: dict[str, EnginePin]) -> str:
     def quoted(text: str) -> str:
         return tomlkit.string(text).as_string()
 
-    # It has the oldest version that can hold it, so that as many releases as possible can share it.
-    version = VERSION if engines else 1
-    lines = ["# Written by sparkserve. To move a pin, run: sparkserve pin --update", f"version = {version}"]
+    lines = ["# Written by sparkserve. To move a pin, run: sparkserve pin --update", f"version = {VERSION}"]
     for name, engine in sorted(engines.items()):
         keys = {key: value for key, value in msgspec.structs.asdict(engine).items() if value}
         lines += ["", tomlkit.dumps({"engines": {name: keys}}).rstrip()]

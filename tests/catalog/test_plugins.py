@@ -10,17 +10,16 @@ import pytest
 from support.commands import run
 
 PLUGIN = Path(__file__).parents[1] / "plugin"
-WITHOUT_TRAITS = """
-from sparkserve.engines.vllm import Vllm
+SMALLEST = """
+from sparkserve.core.plan import Memory
+from sparkserve.engines.dialect import Dialect
 
-class Acme:
-    name = requirement = title = "acme"
+class Acme(Dialect):
+    name = "acme"
     demo = {demo}
 
-    def __getattr__(self, name):
-        if name == "traits":
-            raise AttributeError(name)
-        return getattr(Vllm(), name)
+    def estimate(self, facts, settings, extra_bytes):
+        return Memory(facts.machine.total_bytes, facts.machine.free_bytes, 2**30, 2**30, 2**33, 2**20, 0)
 """
 
 
@@ -49,10 +48,27 @@ def test_a_subclass_of_vllm_keeps_its_rules(plugged, model):
 
 
 @pytest.mark.parametrize("demo", [False, True])
-def test_an_engine_of_the_first_release_needs_no_traits(plugged, model, demo):
-    (plugged / "engine.py").write_text(WITHOUT_TRAITS.format(demo=demo))
+def test_an_engine_needs_only_a_name_and_an_estimate(plugged, model, demo):
+    (plugged / "engine.py").write_text(SMALLEST.format(demo=demo))
     result = run("plan", model(), "--hardware", "h100", "--engine", "acme", "--engine-version", "1.0", "--json")
-    assert (result.code, result.json["argv"][:2]) == (0, ["vllm", "serve"])
+    assert result.code == 0
+    assert result.json["argv"][:2] == ["acme", "serve"]
+    assert (result.json["expected_speed"] is None) == demo
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("Acme(Dialect)", "Acme", "must subclass"),
+        ("def estimate", "def guess", "estimate"),
+        ("name =", "x =", "no name"),
+    ],
+)
+def test_an_engine_that_lacks_something_is_skipped_with_the_reason(plugged, model, old, new, reason):
+    (plugged / "engine.py").write_text(SMALLEST.format(demo=False).replace(old, new))
+    result = run("plan", model(), "--hardware", "h100", "--json")
+    assert result.code == 0
+    assert reason in result.advice
 
 
 def test_a_plug_in_that_cannot_be_imported_stops_nothing_else(plugged, model):

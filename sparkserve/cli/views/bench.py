@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparkserve import __version__, disk
+from sparkserve import disk
 from sparkserve.bench import comparison, plots
 from sparkserve.bench.measure import Measurements
 from sparkserve.catalog import templates
 from sparkserve.cli import output
 from sparkserve.core.finding import SCHEMA, Finding
 from sparkserve.core.units import plural, size
+from sparkserve.core.version import __version__
 
 FORMS = ("table", "csv", "markdown", "html")
 SUFFIXES = {".csv": "csv", ".md": "markdown", ".html": "html", ".json": "json"}
@@ -94,8 +95,8 @@ def _tabulate_speeds(about: Row, rows: Sequence[Row], repeats: int) -> _Table:
         "depth": [str(row["depth"]) for row in rows] if any(row["depth"] for row in rows) else [],
         "streams": [str(row["streams"]) for row in rows],
         **{title: [figure(row, name) for row in rows] for name, title in _COLUMNS.items()},
-        "later turns s": [format_number(wait) if (wait := row.get("later_ttft_s")) else "" for row in rows],
-        "copied": ["" if (share := row.get("copied_share")) is None else f"{share:.0%}" for row in rows],
+        "later turns s": [format_number(wait) if (wait := row["later_ttft_s"]) else "" for row in rows],
+        "copied": ["" if (share := row["copied_share"]) is None else f"{share:.0%}" for row in rows],
         "of ceiling": [f"{row['ceiling_share']:.0%}" if row["ceiling_share"] else "" for row in rows],
         "tokens a step": [f"{row['draft_acceptance']:.2f}" if row["draft_acceptance"] else "" for row in rows],
     }
@@ -103,7 +104,7 @@ def _tabulate_speeds(about: Row, rows: Sequence[Row], repeats: int) -> _Table:
     where = f" on {about['hardware']}" if about["hardware"] else ""
     where += f" with {about['engine']} {about['engine_version']}" if about["engine"] else ""
     deviation = f", ± the deviation of {repeats} repeats" if repeats > 1 else ""
-    work = f", {rows[0]['workload']} in {plural(rows[0]['turns'], 'turn')}" if "workload" in rows[0] else ""
+    work = f", {rows[0]['workload']} in {plural(rows[0]['turns'], 'turn')}" if rows[0]["workload"] else ""
     title = f"{about['model']}{where}{work}: tok/s{deviation}"
     return _Table(title, list(columns), list(zip(*columns.values(), strict=True)))
 

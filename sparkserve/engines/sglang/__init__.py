@@ -9,13 +9,10 @@ from sparkserve.engines.sglang.traits import TRAITS
 
 
 class Sglang(SglangDialect):
-    name = "sglang"
+    name = requirement = "sglang"
     title = "SGLang"
-    requirement = "sglang"
-    companions: tuple[str, ...] = ()
     usual_packages = frozenset({"flashinfer"})
     traits = TRAITS
-    needs_full_request = False
     fraction_of = "free memory"
     phases = log.PHASES
     figures = log.FIGURES

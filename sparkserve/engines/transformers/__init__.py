@@ -1,18 +1,14 @@
 """`transformers serve`: a small demo engine for machines with no NVIDIA GPU."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from sparkserve.core.command import Site
-from sparkserve.core.finding import Finding
-from sparkserve.core.machine import Machine
 from sparkserve.core.plan import Decision, Facts, Memory, Plan
 from sparkserve.core.settings import Argument, Settings
 from sparkserve.core.table import Table
 from sparkserve.core.units import GIB
 from sparkserve.engines import footprint
-from sparkserve.engines.dialect import DEMO_ABILITIES, USUAL_TRAITS, Dialect
+from sparkserve.engines.dialect import Dialect
 from sparkserve.engines.options import Option, count
 
 
@@ -21,12 +17,8 @@ class Transformers(Dialect):
     title = "transformers serve"
     requirement = "transformers[serving]"
     companions: tuple[str, ...] = ("torch", "accelerate", "fastapi", "uvicorn", "openai")
-    usual_packages: frozenset[str] = frozenset()
-    traits = replace(USUAL_TRAITS, family=name, abilities=DEMO_ABILITIES)
-    needs_full_request = False
-    fraction_of = "total memory"
+    demo = True
     phases: tuple[tuple[str, str], ...] = (("Loading weights", "loading weights"), ("Started server", "warming up"))
-    figures: Mapping[str, str] = {}
     options = (
         Option("context", "--max-model-len", count),
         Option("dtype", "--dtype"),
@@ -43,9 +35,6 @@ class Transformers(Dialect):
         place = [argument for argument in super().spell_place(plan, site) if argument.flag != unknown]
         return [*place, Argument.of("--device", "cuda" if plan.facts.machine.gpus else "cpu")]
 
-    def complete(self, facts: Facts, settings: Settings) -> Settings:
-        return settings.over(context=facts.checkpoint.shape.context)
-
     def estimate(self, facts: Facts, settings: Settings, extra_bytes: int) -> Memory:
         """It has no pool: a request's cache grows as it goes, so one full-length request is counted."""
         machine, weights = facts.machine, footprint.estimate_weights(facts, settings)
@@ -57,9 +46,3 @@ class Transformers(Dialect):
     def derive(self, facts: Facts, settings: Settings) -> list[Decision]:
         why = "This release has no flag for it, and takes the model's own length."
         return [Decision("context", None, why, "transformers 5.19.0")] if facts.release.base < (5, 27) else []
-
-    def fraction_base(self, machine: Machine) -> int:
-        return machine.total_bytes
-
-    def objections(self, facts: Facts, settings: Settings, memory: Memory) -> list[Finding]:
-        return []

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from sparkserve.core.machine import Machine
 from sparkserve.core.table import Table
 from sparkserve.engines.vllm import log, memory
 from sparkserve.engines.vllm.flags import VllmDialect
@@ -10,14 +9,11 @@ from sparkserve.engines.vllm.traits import TRAITS
 
 
 class Vllm(VllmDialect):
-    name = "vllm"
+    name = requirement = "vllm"
     title = "vLLM"
-    requirement = "vllm"
-    companions: tuple[str, ...] = ()
     usual_packages = frozenset({"flashinfer", "humming-kernels"})
     traits = TRAITS
     needs_full_request = True
-    fraction_of = "total memory"
     phases = log.PHASES
     figures = log.FIGURES
 
@@ -25,9 +21,6 @@ class Vllm(VllmDialect):
     estimate = staticmethod(memory.estimate_memory)
     derive = staticmethod(memory.derive_settings)
     objections = staticmethod(memory.find_objections)
-
-    def fraction_base(self, machine: Machine) -> int:
-        return machine.total_bytes
 
     def extract(self, package: Path, release: str) -> Table:
         from sparkserve.engines.vllm.extract import extract

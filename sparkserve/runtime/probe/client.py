@@ -53,6 +53,10 @@ class Client:
     def get(self, route: str, timeout: float) -> httpx.Response:
         return self._http.get(route, timeout=timeout)
 
+    def send(self, route: str, body: dict[str, Any] | None, timeout: float | None) -> httpx.Response:
+        """POST a body, or GET where there is none, and return the reply as it is. Raises httpx's errors."""
+        return self._http.request("POST" if body else "GET", route, json=body, timeout=timeout)
+
     def stream(
         self, route: str, body: dict[str, Any], timeout: float, *, in_pieces: bool = True
     ) -> Iterator[dict[str, Any]]:
