@@ -26,7 +26,7 @@ class ChatSamples:
 
 
 class WireFormat(Struct, frozen=True):
-    """One way of writing a tool call or a thought. docs/models.md explains each key."""
+    """One way of writing a tool call or a thought. docs/extending.md explains each key."""
 
     setting: str  # tool_parser or reasoning_parser
     name: str

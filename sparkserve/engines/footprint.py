@@ -1,4 +1,4 @@
-"""Memory that every engine takes in much the same way. docs/planning.md gives the calibration."""
+"""Memory that every engine takes in much the same way. docs/performance.md gives the calibration."""
 
 from dataclasses import replace
 

@@ -9,7 +9,7 @@ from sparkserve.core.units import GIB, round_up, size
 from sparkserve.engines import footprint, loading
 from sparkserve.engines.vllm import behaviours, pages
 
-# Fitted to recorded launches; docs/planning.md gives the method and the error.
+# Fitted to recorded launches; docs/performance.md gives the method and the error.
 _BUFFERS = int(0.25 * GIB)
 _MOE_BUFFERS = int(0.45 * GIB)
 _FAST_LINK_BUFFERS = int(1.8 * GIB)  # NVLink or RDMA
