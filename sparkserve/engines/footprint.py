@@ -7,11 +7,11 @@ from sparkserve.core.checkpoint import Attention
 from sparkserve.core.plan import Facts
 from sparkserve.core.settings import Settings
 from sparkserve.core.units import GIB, ceil_div, round_up
-from sparkserve.engines import adapters
 
 UNIFIED_EXTRA = int(2.5 * GIB)  # the engine's processes come out of the same memory
 VISION_PEAK = int(1.5 * GIB)
 
+_DEFAULT_LORA_RANK = 16
 _OWN_DRAFTS = ("mtp", "dspark")  # the methods whose tensors the checkpoint itself may hold
 _KV_ELEMENT_BYTES = {"float32": 4, "fp8_ds_mla": 656 / 576, "fp8": 1, "int8": 1, "mxfp8": 1, "fp4": 9 / 16}
 
@@ -45,7 +45,7 @@ def estimate_weights(facts: Facts, settings: Settings) -> int:
         sharded += parts.mtp
     loaded = sharded / settings.tp + parts.replicated * stage
     offloaded = 0 if facts.machine.shares_host_memory else (settings.offload_gib or 0) * GIB
-    return int(max(loaded - offloaded, 0)) + adapters.estimate_slots(facts, settings)
+    return int(max(loaded - offloaded, 0)) + _estimate_lora_slots(facts, settings)
 
 
 def _keeps_tables_off_gpu(facts: Facts, settings: Settings) -> bool:
@@ -83,3 +83,22 @@ def estimate_activations(facts: Facts, settings: Settings) -> int:
     """Return the peak bytes of one batch's activations: 16-bit values in the MLP and the residual stream."""
     shape = facts.checkpoint.shape
     return (settings.batched_tokens or 0) * 2 * 3 * (shape.mlp_width // settings.tp + shape.hidden)
+
+
+def _estimate_lora_slots(facts: Facts, settings: Settings) -> int:
+    """Return the bytes that LoRA slots take on one GPU, whether or not an adapter is loaded.
+
+    Each slot has two 16-bit matrices of the largest rank for every linear layer.
+    """
+    if not (settings.lora or settings.adapters):
+        return 0
+    shape = facts.checkpoint.shape
+    kind = shape.attention[0]
+    head = kind.head_width // 2
+    attention = 4 * shape.hidden + (2 * shape.heads * head + kind.kv_heads * kind.head_width) // settings.tp
+    width = shape.expert_width if shape.experts else shape.mlp_width
+    mlp = max(shape.experts, 1) * 3 * (shape.hidden + width // settings.tp)  # the hidden side is on every GPU
+    slots = settings.lora_slots or facts.engine.traits.adapters.default_slots
+    return (
+        slots * (settings.lora_rank or _DEFAULT_LORA_RANK) * ceil_div(shape.layers, settings.pp) * (attention + mlp) * 2
+    )
