@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sparkserve.checkpoint.config import MOST_LAYERS, ModelConfig, find_mtp_config, get_section
-from sparkserve.checkpoint.layers import caches, kinds, loops, traces
+from sparkserve.checkpoint.layers import caches, kinds, loops, parts
 from sparkserve.core.checkpoint import Shape, Tensors
 
 _ASSUMED_CONTEXT = 2048  # as both engines do
@@ -43,7 +43,7 @@ def read_shape(config: ModelConfig, tensors: Sequence[Tensors]) -> Shape:
     own, longest = context or (_ASSUMED_CONTEXT, 2**31)
     no_context = f"The config gives no context length, so {_ASSUMED_CONTEXT:,} tokens is assumed."
     looped = loops.read_loops(config, layers)
-    stack = caches.Stack(config, layers, hidden, heads, own, traces.trace_layers(tensors, layers), looped)
+    stack = caches.Stack(config, layers, hidden, heads, own, parts.read_layer_parts(tensors, layers), looped)
     kept = caches.count_caches(stack)
     head = ModelConfig(config.label, find_mtp_config(config.document), {}, config.file)
     return Shape(

@@ -10,7 +10,7 @@ from sparkserve.checkpoint.config import ModelConfig
 from sparkserve.checkpoint.layers import attention, kinds, state
 from sparkserve.checkpoint.layers.kinds import Kind
 from sparkserve.checkpoint.layers.loops import Loops
-from sparkserve.checkpoint.layers.traces import Projections, Trace
+from sparkserve.checkpoint.layers.parts import LayerParts, Projections
 from sparkserve.core.checkpoint import Attention, State
 from sparkserve.core.units import plural
 
@@ -35,14 +35,14 @@ class Caches:
 
 @dataclass(frozen=True)
 class Stack:
-    """A model's stack of layers: the config, sizes and tensor traces from which its caches are worked out."""
+    """A model's stack of layers: the config, sizes and tensors from which its caches are worked out."""
 
     config: ModelConfig
     layers: int
     hidden: int
     heads: int
     context: int
-    traces: list[Trace]
+    layer_parts: list[LayerParts]
     loops: Loops
 
 
@@ -50,20 +50,20 @@ def count_caches(stack: Stack) -> Caches:
     """Return the attention caches and recurrent state of all the layers, and any doubts about them."""
     config = stack.config
     stated = kinds.read_kinds(config, stack.layers)
-    traces: Sequence[Trace | None] = stack.traces or [None for _ in range(stack.layers)]
+    layer_parts: Sequence[LayerParts | None] = stack.layer_parts or [None for _ in range(stack.layers)]
     defaults: list[Kind] = ["state" if is_recurrent(config) else "full"] * stack.layers
-    layers = [_correct_kind(kind, trace, stack) for kind, trace in zip(stated or defaults, traces, strict=True)]
+    layers = [_correct_kind(kind, parts, stack) for kind, parts in zip(stated or defaults, layer_parts, strict=True)]
     copies = [1] * stack.layers if stack.loops.shares_cache else stack.loops.passes
     counts: Counter[Attention] = Counter()
     # Gemma's last layers reuse the caches of earlier ones.
     for number in range(stack.layers - (config.find_count("num_kv_shared_layers") or 0)):
         if layers[number] not in ("state", "none"):
-            for cache in _list_layer_caches(stack, number, layers[number] == "sliding", traces[number]):
+            for cache in _list_layer_caches(stack, number, layers[number] == "sliding", layer_parts[number]):
                 counts[cache] += copies[number]
     found = [replace(each, layers=count) for each, count in counts.items()]
 
-    each_layer = zip(layers, traces, stack.loops.passes, strict=True)
-    recurrent = sum(passes for kind, trace, passes in each_layer if kind == "state" or (trace and trace.recurrence))
+    each_layer = zip(layers, layer_parts, stack.loops.passes, strict=True)
+    recurrent = sum(passes for kind, parts, passes in each_layer if kind == "state" or (parts and parts.recurrence))
     kept, doubts = _size_state(stack, recurrent)
     if not found:  # the engines' pools are laid out around attention
         found = attention.read_attention(config, 0, False, stack.hidden, stack.heads)
@@ -77,28 +77,28 @@ def is_recurrent(config: ModelConfig) -> bool:
     return bool(config.get("state_size")) and not config.get("num_attention_heads")
 
 
-def _correct_kind(kind: Kind, trace: Trace | None, stack: Stack) -> Kind:
+def _correct_kind(kind: Kind, parts: LayerParts | None, stack: Stack) -> Kind:
     """Return a layer's kind, corrected by what its tensors show.
 
     Linear attention may have the very tensors of attention, so a config that says so is believed.
     """
-    if trace is None or kind in ("state", "hybrid", "none") or trace.attention:
+    if parts is None or kind in ("state", "hybrid", "none") or parts.attention:
         return kind
-    if trace.recurrence:
+    if parts.recurrence:
         return "state"
-    shows_attention = any(each.attention for each in stack.traces)
-    return "none" if shows_attention and not trace.mixes_tokens else kind
+    shows_attention = any(each.attention for each in stack.layer_parts)
+    return "none" if shows_attention and not parts.mixes_tokens else kind
 
 
-def _list_layer_caches(stack: Stack, number: int, sliding: bool, trace: Trace | None) -> list[Attention]:
+def _list_layer_caches(stack: Stack, number: int, sliding: bool, parts: LayerParts | None) -> list[Attention]:
     stated = attention.read_attention(stack.config, number, sliding, stack.hidden, stack.heads)
     if stated[0].fixed_bytes:
         return stated
     if (stated[0].window or 0) >= stack.context:  # such a window never closes
         stated = [replace(stated[0], window=None)]
-    if not trace or not trace.attention:
+    if not parts or not parts.attention:
         return stated
-    return [_correct_width(stated[0], projections, stack.heads) for projections in trace.attention]
+    return [_correct_width(stated[0], projections, stack.heads) for projections in parts.attention]
 
 
 def _correct_width(stated: Attention, seen: Projections, heads: int) -> Attention:
@@ -121,7 +121,7 @@ def _size_state(stack: Stack, layers: int) -> tuple[State | None, list[str]]:
     """Return the state that this many recurrent layers keep, and any doubt about its size."""
     if not layers:
         return None, []
-    seen = next((trace.recurrence for trace in stack.traces if trace.recurrence), None)
+    seen = next((parts.recurrence for parts in stack.layer_parts if parts.recurrence), None)
     if found := state.read_state(stack.config, layers, stack.hidden, stack.heads, seen):
         return found, []
     keys = [key for key in stack.config.list_unread() if re.search("mamba|ssm|linear|lightning|state|conv|lru", key)]

@@ -3,7 +3,7 @@
 import math
 
 from sparkserve.checkpoint.config import ModelConfig
-from sparkserve.checkpoint.layers.traces import Recurrence
+from sparkserve.checkpoint.layers.parts import Recurrence
 from sparkserve.core.checkpoint import State
 
 _STATE_SIZE_KEYS = ("ssm_state_size", "mamba_d_state", "state_size", "d_state")

@@ -47,7 +47,7 @@ class Recurrence:
 
 
 @dataclass(frozen=True)
-class Trace:
+class LayerParts:
     """What one layer's tensors show: its attention modules and its recurrent part."""
 
     attention: tuple[Projections, ...] = ()
@@ -55,7 +55,7 @@ class Trace:
     mixes_tokens: bool = False  # it has a module that may be attention, even if none of its parts is known
 
 
-def trace_layers(tensors: Iterable[Tensors], layers: int) -> list[Trace]:
+def read_layer_parts(tensors: Iterable[Tensors], layers: int) -> list[LayerParts]:
     """Return what the tensors show of each layer, or [] unless they are those of exactly this many layers."""
     stacks: defaultdict[str, defaultdict[int, dict[str, Tensors]]] = defaultdict(lambda: defaultdict(dict))
     for group in tensors:
@@ -64,10 +64,10 @@ def trace_layers(tensors: Iterable[Tensors], layers: int) -> list[Trace]:
             stacks[group.name[: found.start(1)]][int(found[1])][group.name[found.end() :]] = group
     whole = [(prefix, stack) for prefix, stack in stacks.items() if stack.keys() == set(range(layers))]
     _, stack = min(whole, key=lambda each: "encoder" in each[0], default=("", None))
-    return [_trace_layer(stack[number]) for number in range(layers)] if stack else []
+    return [_read_layer(stack[number]) for number in range(layers)] if stack else []
 
 
-def _trace_layer(tensors: Mapping[str, Tensors]) -> Trace:
+def _read_layer(tensors: Mapping[str, Tensors]) -> LayerParts:
     own = {name: group for name, group in tensors.items() if not _ASIDE.search(name)}
     recurrent = {name.partition(".")[0] for name in own if _RECURRENT.search(name)}
     inside = {name: group for name, group in own.items() if name.partition(".")[0] in recurrent}
@@ -82,10 +82,10 @@ def _trace_layer(tensors: Mapping[str, Tensors]) -> Trace:
         if roles.keys() - {"output"}
     )
     mixes = bool(attention) or any(_ATTENTION.search(name) and "norm" not in name for name in own)
-    return Trace(attention, _trace_recurrence(inside) if inside else None, mixes)
+    return LayerParts(attention, _read_recurrence(inside) if inside else None, mixes)
 
 
-def _trace_recurrence(tensors: Mapping[str, Tensors]) -> Recurrence:
+def _read_recurrence(tensors: Mapping[str, Tensors]) -> Recurrence:
     shapes = {name: group.shape for name, group in tensors.items() if group.shape}
     convolutions = [shape for name, shape in shapes.items() if _CONVOLUTION.search(name)]
     outputs = (
