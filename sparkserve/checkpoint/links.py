@@ -11,7 +11,7 @@ _PATH_SHAPES = (r"[^\s\"'=,:;\[\]{}]+", r'"([^"\n]+)"', r"'([^'\n]+)'", r"[^\n]+
 _HOME = re.compile(r"^(~|%h|\$HOME|\$\{HOME\})(?=/)")
 
 
-def settle_folder(path: Path) -> Path:
+def resolve_parents(path: Path) -> Path:
     """Return a path with the links in its folders resolved, so that a file has one name. Its last part is kept."""
     return Path(os.path.realpath(path.parent), path.name)
 
@@ -19,7 +19,7 @@ def settle_folder(path: Path) -> Path:
 def follow_links(path: Path) -> Iterator[Path]:
     """Yield the path, and each that it leads to in turn. A blob stands for every snapshot of its repo."""
     hops: list[Path] = []
-    while (path := settle_folder(path)) not in hops:
+    while (path := resolve_parents(path)) not in hops:
         hops.append(path)
         with contextlib.suppress(OSError):
             path = path.parent / path.readlink()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from sparkserve.checkpoint import cache
-from sparkserve.checkpoint.links import settle_folder
+from sparkserve.checkpoint.links import resolve_parents
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.library.cleanup.items import Item
 from sparkserve.store.pins import Pin
@@ -40,7 +40,7 @@ class Holder:
 
 
 def locate_place(path: Path, name: str) -> Place:
-    return settle_folder(path), name
+    return resolve_parents(path), name
 
 
 def locate_pinned(key: str, pin: Pin) -> Snapshot:

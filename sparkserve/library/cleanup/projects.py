@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from sparkserve.checkpoint import cache
-from sparkserve.checkpoint.links import follow_folder, follow_links, follow_text, settle_folder
+from sparkserve.checkpoint.links import follow_folder, follow_links, follow_text, resolve_parents
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import Options
@@ -37,16 +37,16 @@ def list_holders() -> list[Holder]:
 def is_asked_elsewhere(key: str) -> bool:
     """Return True if a remembered pin serves another folder that has no config, and so no entry to keep it."""
     locks = (Path(lock) for lock in ledger.read(ledger.Askers, key).locks)
-    others = (lock for lock in locks if settle_folder(lock) != settle_folder(pins.locate_lock()))
+    others = (lock for lock in locks if resolve_parents(lock) != resolve_parents(pins.locate_lock()))
     return any(not os.path.lexists(lock.with_name(NAME)) and key not in pins.load(lock) for lock in others)
 
 
 def _list_present(paths: Iterable[Path]) -> list[Path]:
-    return [path for path in dict.fromkeys(map(settle_folder, paths)) if os.path.lexists(path)]
+    return [path for path in dict.fromkeys(map(resolve_parents, paths)) if os.path.lexists(path)]
 
 
 def _list_entries(path: Path) -> list[Holder]:
-    where = "" if path == settle_folder(config.locate_file()) else f" of {path}"
+    where = "" if path == resolve_parents(config.locate_file()) else f" of {path}"
     with config.use_file(path):
         found = config.load()
         return [
