@@ -19,11 +19,11 @@ _BITS = {"mxfp8": 8.25, "fp8": 8, "int8": 8, "mxfp4": 4.25, "nvfp4": 4.5, "bitsa
 _ONLY_EXPERTS = ("int8_per_channel_weight_only", "nvfp4_per_token", "nvfp4_online")
 _NOT_EXPERTS = ("nvfp4_weight_only", "mxfp4_hadamard32")
 _IN_LAYER = re.compile(r"layers\.(\d{1,9})\.(?:\w+\.)*?(experts|\w+_proj\w*)\b")
-WIDE_DTYPES = ("BF16", "F16", "F32")
+UNQUANTIZED_DTYPES = ("BF16", "F16", "F32")
 OTHER_MODELS = "vis|audio|mtp"  # marks of the layers that are not the language model's
 
 
-class WideModule(Struct, frozen=True):
+class UnquantizedModule(Struct, frozen=True):
     """A linear layer, or all the experts of one layer, whose weights are not quantized."""
 
     name: str
@@ -42,31 +42,33 @@ def convert_weights(checkpoint: Checkpoint, settings: Settings) -> Weights:
     method = "" if checkpoint.quantization.schemes else settings.quantization or ""
     saved: Counter[str] = Counter()
     if options := settings.quantization_options:
-        for module in list_wide_modules(checkpoint):
+        for module in list_unquantized_modules(checkpoint):
             saved[module.part] += _count_saving(module.bytes, module.part, _find_method(module, method, options))
     else:
         saved.update({part: _count_saving(getattr(weights, part), part, method) for part in ("dense", "experts")})
     return replace(weights, **{part: max(getattr(weights, part) - count, 0) for part, count in saved.items()})
 
 
-def list_wide_modules(checkpoint: Checkpoint) -> tuple[WideModule, ...]:
+def list_unquantized_modules(checkpoint: Checkpoint) -> tuple[UnquantizedModule, ...]:
     """List the language model's linear layers, experts and head that are not quantized."""
-    return _find_wide_modules(checkpoint.tensors, checkpoint.shape.layers)
+    return _find_unquantized_modules(checkpoint.tensors, checkpoint.shape.layers)
 
 
 @lru_cache(maxsize=4)  # a plan asks again for each choice that it tries
-def _find_wide_modules(tensors: tuple[Tensors, ...], layers: int) -> tuple[WideModule, ...]:
+def _find_unquantized_modules(tensors: tuple[Tensors, ...], layers: int) -> tuple[UnquantizedModule, ...]:
     found, others = [], re.compile(OTHER_MODELS)
     for group in tensors:
         is_matrix = len(group.shape) > 1 and group.name.endswith((".weight", "_proj"))
-        if group.dtype not in WIDE_DTYPES or not is_matrix or others.search(group.name):
+        if group.dtype not in UNQUANTIZED_DTYPES or not is_matrix or others.search(group.name):
             continue
         loaded = group.bytes // 2 if group.dtype == "F32" else group.bytes
         if group.name.endswith("lm_head.weight"):
-            found.append(WideModule(group.name.removesuffix(".weight"), "head", None, loaded))
+            found.append(UnquantizedModule(group.name.removesuffix(".weight"), "head", None, loaded))
         elif (match := _IN_LAYER.search(group.name)) and int(match[1]) < layers:
             name = group.name[: match.end()]
-            found.append(WideModule(name, "experts" if match[2] == "experts" else "dense", int(match[1]), loaded))
+            found.append(
+                UnquantizedModule(name, "experts" if match[2] == "experts" else "dense", int(match[1]), loaded)
+            )
     return tuple(found)
 
 
@@ -77,7 +79,7 @@ def _count_saving(wide_bytes: int, part: str, method: str) -> int:
     return int(wide_bytes * (1 - next((bits for word, bits in _BITS.items() if word in method), 16) / 16))
 
 
-def _find_method(module: WideModule, method: str, options: Mapping[str, Any]) -> str:
+def _find_method(module: UnquantizedModule, method: str, options: Mapping[str, Any]) -> str:
     """Return the quantization method for one module, or an empty text if it is left alone.
 
     `options` may give a method by the name of a layer or by its kind, and may list layers to leave alone.

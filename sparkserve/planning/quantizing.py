@@ -82,7 +82,7 @@ def _find_shortfall(facts: Facts, offer: Offer) -> str:
     before, after = checkpoint.weights, _convert_weights(facts, offer)
     wide = before.dense + before.experts
     if checkpoint.quantization.schemes:
-        wide = sum(module.bytes for module in conversion.list_wide_modules(checkpoint) if module.part != _HEAD)
+        wide = sum(module.bytes for module in conversion.list_unquantized_modules(checkpoint) if module.part != _HEAD)
     if before.dense + before.experts - after.dense - after.experts >= _LEAST_SAVING * wide:
         return ""
     left = "the experts" if before.experts and after.experts == before.experts else "most layers"

@@ -67,7 +67,7 @@ def _find_head_obstacle(facts: Facts) -> str:
         return "the model has no output head apart from its embedding"
     if checkpoint.architecture.startswith(_FIXED_HEADS):
         return f"vLLM does not quantize the output head of {checkpoint.architecture}"
-    is_wide = any(module.part == "head" for module in conversion.list_wide_modules(checkpoint))
+    is_wide = any(module.part == "head" for module in conversion.list_unquantized_modules(checkpoint))
     return "" if is_wide else "the checkpoint has no output head at 16 bits"
 
 
@@ -79,7 +79,7 @@ def _list_patterns(facts: Facts, layers: Format) -> list[str]:
     checkpoint = facts.checkpoint
     skipped = _FUSED_WITH_GATE if checkpoint.architecture.startswith(_GATED) else ()
     numbers: defaultdict[str, set[int]] = defaultdict(set)
-    for module in conversion.list_wide_modules(checkpoint):
+    for module in conversion.list_unquantized_modules(checkpoint):
         leaf, is_covered = module.name.rpartition(".")[2], layers.experts if module.part == "experts" else layers.dense
         if module.layer is not None and is_covered and _TARGETS.fullmatch(leaf) and leaf not in skipped:
             numbers[leaf].add(module.layer)
@@ -93,7 +93,7 @@ def _list_patterns(facts: Facts, layers: Format) -> list[str]:
 
 def _list_quantized_leaves(facts: Facts) -> set[str]:
     """Return the last part of the name, such as `q_proj`, of each module that is quantized already."""
-    names = (group.name for group in facts.checkpoint.tensors if group.dtype not in conversion.WIDE_DTYPES)
+    names = (group.name for group in facts.checkpoint.tensors if group.dtype not in conversion.UNQUANTIZED_DTYPES)
     return {"experts" if ".experts." in name else name.rpartition(".")[0].rpartition(".")[2] for name in names}
 
 
