@@ -15,6 +15,7 @@ from sparkserve.core.fidelity import Fidelity
 
 
 def compare_subjects(measured: Measurements) -> dict[str, Any]:
+    """Return the fields of `bench`'s result, with each model's speed and scores compared with the first's."""
     subjects, sweep = measured.subjects, measured.sweep
     results, scores = [], []
     for subject in subjects:

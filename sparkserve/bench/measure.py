@@ -39,6 +39,8 @@ class Measurements:
 
 @dataclass(frozen=True)
 class Bench:
+    """Runs one sweep on each of several models or servers."""
+
     sweep: Sweep
     harness: Harness | None
     how: StartOptions
@@ -99,6 +101,7 @@ class Bench:
 
     @contextlib.contextmanager
     def _reach_subject(self, name: str, found: Subject | PlannedModel, findings: list[Finding]) -> Iterator[Subject]:
+        """Yield a subject that answers, starting its model for the block if it is not up."""
         if isinstance(found, Subject):
             yield found
             return

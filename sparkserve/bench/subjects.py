@@ -31,6 +31,8 @@ from sparkserve.store.servers import ServerRecord
 
 @dataclass
 class Subject:
+    """One model that is measured: its endpoint, its plan if known, and its results."""
+
     name: str
     endpoint: Endpoint
     plan: Plan | None = None

@@ -60,6 +60,7 @@ class Session:
     is_conversation: bool = False
 
     def send(self, endpoint: Endpoint) -> list[Timing]:
+        """Send the session's turns one after another, and return their timings."""
         timings: list[Timing] = []
         said: list[str] = []
         for turn in self.turns:
@@ -81,6 +82,7 @@ def write_rounds(writer: prompts.Writer, cell: Cell, first: int, deck: "Deck") -
 
 
 def _write_passages(writer: prompts.Writer, cell: Cell, number: int) -> Iterator[list[Session]]:
+    """Yield rounds in which each stream sends one plain passage."""
     streams = range(cell.streams)
     prefixes = [writer.write_passage(cell.depth, ("depth", each)) + "\n\n" if cell.depth else "" for each in streams]
     while True:
@@ -90,6 +92,8 @@ def _write_passages(writer: prompts.Writer, cell: Cell, number: int) -> Iterator
 
 
 def _write_work(writer: prompts.Writer, cell: Cell, work: str, deck: "Deck") -> Iterator[list[Session]]:
+    """Yield rounds of a workload's requests: chat, code or batch."""
+
     def write_text(tokens: int) -> str:
         return writer.cut(deck.deal(tokens * _MOST_CHARACTERS_A_TOKEN), tokens)
 

@@ -119,6 +119,7 @@ class TrialRunner:
         raise SparkserveError(message, "Stop what else uses the GPU, and run tune again.", code="no-room")
 
     def _apply_load(self, trial: Trial, ready: ReadyServer) -> Trial:
+        """Measure the sweep on a trial's server, and return the trial with its rates."""
         subject = subjects.reach_started("", ready)
         try:
             with report_steps(self.reporter) as step:

@@ -97,6 +97,7 @@ class Tuner:
         return True, Winner(changes, self.aim.goal, load, gain, margin, circumstances, new.fidelity)
 
     def _run_trial(self, changes: Changes, start: int = 1) -> Trial:
+        """Return the stored trial for these changes, or else run and store it."""
         trial = self._find_stored(changes, start)
         if not trial:
             before, began = self._read(), time.monotonic()

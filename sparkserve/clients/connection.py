@@ -119,6 +119,7 @@ def _find_same_model(model: PlannedModel, reporter: Reporter) -> Connection | No
 
 
 def _find_served(name: str, reporter: Reporter) -> Connection | None:
+    """Return the connection to a model that a running server or the gateway serves under this name."""
     server = servers.find_running(name)
     if server and not server.gateway and not server.is_gateway:
         return _reach_server(_wait_until_ready(server, reporter), reporter)

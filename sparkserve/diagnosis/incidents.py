@@ -113,6 +113,7 @@ class _ProcessReader:
         self.incidents[-1].records.append(number)
 
     def _begin(self, record: LogLine, text: str) -> None:
+        """Start an incident, and judge from the line that introduces it whether it was fatal or caught."""
         level, before = self._before
         introduction = f"{before}\n{text}" if level == record.level and not record.is_dated else text
         is_fatal = bool(log_lines.FATAL.search(introduction))

@@ -79,6 +79,7 @@ class Search:
         self._progress = [re.compile(pattern) for pattern in (*phases, log_lines.SERVING)]
 
     def read(self, number: int, block: Block) -> None:
+        """Add a block's hits, and follow the engine's starts, stops and readiness."""
         self._note_setting(block.spaced)
         found = incidents.find_incidents(block)
         hits = [*self.hits, *self._find_hits(number, block, found)]

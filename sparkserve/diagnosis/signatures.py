@@ -35,6 +35,8 @@ WITHOUT_DRAFT = Retry(set={"speculation": "auto"}, cost="There is no draft.")
 
 @dataclass(frozen=True, eq=False)
 class Signature:
+    """One known failure: the patterns that match it, why it happens, and its fix."""
+
     code: str
     match: tuple[str, ...]
     why: str

@@ -42,6 +42,8 @@ class EmitOptions:
 
 @dataclass(frozen=True)
 class Emission:
+    """The result of `emit`: the texts, the files that were written, and what is left to do."""
+
     target: str
     models: Sequence[PlannedModel]  # last, those that were left out for their verdict
     texts: Mapping[str, str]  # by file name
@@ -74,6 +76,7 @@ def emit_models(name: str, model_names: Sequence[str], values: Mapping[str, Any]
 def _prepare_servers(
     target: Target, names: Sequence[str], values: Mapping[str, Any], how: EmitOptions
 ) -> tuple[lineup.Lineup, Job, list[Finding]]:
+    """Plan the models, and build a job with a server for each."""
     planned = target.plan_models(names, values, at_once=how.together, force=how.force)
     if how.install and nodes.count_nodes(planned.models[0].plan) > 1:
         raise InputError("--install is for one machine.", "Write the units with -o FOLDER, and copy each to its node.")
@@ -87,6 +90,7 @@ def _prepare_servers(
 def _prepare_gateway(
     target: Target, names: Sequence[str], values: Mapping[str, Any], how: EmitOptions
 ) -> tuple[lineup.Lineup, Job, list[Finding]]:
+    """Plan the models as the gateway would, and build the job for --serve or --sleep."""
     seating = swapping.plan_division(names, values, IDLE)
     if seating.faults and (names or not seating.allotments):
         raise next(iter(seating.faults.values()))

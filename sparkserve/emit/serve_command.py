@@ -45,6 +45,7 @@ def build_holding_job(seating: Division, names: Sequence[str], values: Mapping[s
 
 
 def check_job_exposure(job: Job, values: Mapping[str, Any]) -> list[Finding]:
+    """Return findings on the gateway's key, or on who can reach it without one."""
     if any(server.secrets for server in job.servers):
         message = f"Secrets are left out. The gateway needs {keys.KEY_VARIABLE} set when it starts."
         return [Finding("note", "secrets", message)]
@@ -52,6 +53,7 @@ def check_job_exposure(job: Job, values: Mapping[str, Any]) -> list[Finding]:
 
 
 def _describe_gateway(names: Sequence[str], values: Mapping[str, Any], port: int) -> Server:
+    """Return the Server that runs `sparkserve serve` with these models and options."""
     given = config.drop_unset(values)
     if given.keys() & {"env", "args"}:
         message = "Variables and engine flags may hold secrets, so they are not written into the gateway's command."

@@ -48,6 +48,7 @@ def merge_file(ours: str, place: str) -> Written:
 
 
 def _locate_place(place: str) -> Path:
+    """Return the output's path with ~ expanded."""
     try:
         path = Path(place).expanduser()
     except RuntimeError:
@@ -59,6 +60,7 @@ def _locate_place(place: str) -> Path:
 
 
 def _read_old(path: Path) -> bytes:
+    """Return the bytes of a file that is about to be replaced. Raise if it cannot be a config."""
     if not path.is_file():
         raise InputError(f"{path} is not an ordinary file.", "Give another path, or leave it out to print the output.")
     if path.stat().st_size > _LARGEST_OLD:

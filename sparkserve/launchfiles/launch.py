@@ -21,6 +21,8 @@ _SNAPSHOT = re.compile(r".*/(models--[^/]+)/snapshots/([0-9a-f]{40})/?")
 
 @dataclass(frozen=True)
 class ParsedLaunch:
+    """An engine's command, parsed into arguments."""
+
     engine: Engine
     call: Call
     typed: list[Argument]

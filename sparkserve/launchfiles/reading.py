@@ -44,6 +44,8 @@ _YAML_KEY = re.compile(r"^(?:services|models|apiVersion|recipe_version):", re.MU
 
 @dataclass(frozen=True)
 class LaunchFile:
+    """The launches of one file, with the secrets to hide in whatever is said of it."""
+
     sources: list[Source]
     reading: Reading
 

@@ -21,6 +21,7 @@ class Interpolation:
         self.values, self.call, self.reading, self.place = values, call, reading, call.place
 
     def expand(self, value: object, depth: int = 0) -> str:
+        """Return a YAML value as text, with its variables expanded."""
         require_shallow(depth)
         if not depth:
             self.place = place_at(self.call, value).place

@@ -170,6 +170,7 @@ def _guess_launcher(image: str, command: Sequence[str]) -> tuple[str, ...]:
 
 
 def _split_options(call: Call) -> tuple[list[tuple[str, str]], list[str], Call]:
+    """Return Docker's options, the words from the image on, and the call with a caveat for any unknown options."""
     words, options = list(reversed(call.words)), []
     while words and (words[-1].startswith("-") or _stands_for_options(words)):
         name, equals, value = (word := words.pop()).partition("=")

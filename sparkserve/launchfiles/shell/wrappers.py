@@ -149,6 +149,7 @@ def _choose_wrapper(program: str) -> Wrapper | None:
 
 
 def _read_docker(call: Call, reading: Reading) -> list[Invocation]:
+    """Return the launches of a `run`, `create` or `exec` by Docker, Podman or the like."""
     is_compose = any(word.endswith("compose") for word in call.words[:2])
     if is_compose and "up" in call.words:
         files = [name for option, name in itertools.pairwise(call.words) if option in ("-f", "--file")]
@@ -165,6 +166,7 @@ def _read_docker(call: Call, reading: Reading) -> list[Invocation]:
 
 
 def _read_shell(call: Call, reading: Reading) -> list[Invocation]:
+    """Return the launches of a shell that is given a script by -c, as a file, or on its input."""
     words, options = list(call.words[1:]), ""
     while words and words[0].startswith("-"):
         option = words.pop(0)

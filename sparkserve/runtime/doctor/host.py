@@ -94,6 +94,7 @@ def check_swap() -> Iterator[Finding]:
 
 
 def check_page_cache(needed: int | None = None) -> Iterator[Finding]:
+    """Yield a note if the page cache holds so much that CUDA may find too little memory free."""
     memory = psutil.virtual_memory()
     cached = memory.available - memory.free
     if cached > memory.total / 4 and (needed is None or needed > memory.free):

@@ -31,6 +31,7 @@ def check_kernels(machine: Machine, install: Install) -> Iterator[Finding]:
 
 
 def check_cuda_build(machine: Machine, install: Install) -> Iterator[Finding]:
+    """Yield an error if the engine's PyTorch is built for a CUDA that the driver or the GPU cannot run."""
     if not (build := _read_torch_cuda(install)):
         return
     built, major = f"{install.engine} {install.version} is built for CUDA {build}", parse_version(build)[0]

@@ -202,6 +202,7 @@ def send_report(fields: Started | Ending | Heartbeat) -> None:
 
 
 def main(pipe: str, *leftovers: str, kind: type[Keeper] = Keeper) -> None:
+    """Read the job, keep its engine until it ends, and then remove the `leftovers` files."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     keeper = None
     try:

@@ -38,6 +38,8 @@ _OPENING = _PAGE[: _PAGE.index("\n    with")]
 
 @dataclass(frozen=True)
 class PrefixHit:
+    """The result of the prefix cache's check."""
+
     sent_tokens: int
     cached_tokens: int  # of those, when they were sent again
 
@@ -52,6 +54,8 @@ class PrefixHit:
 
 @dataclass(frozen=True)
 class Lookup:
+    """The result of the look-up draft's check."""
+
     acceptance: float  # tokens a step, while the model copied
 
     def list_findings(self) -> Iterator[Finding]:

@@ -23,6 +23,8 @@ OutputVerdict = Literal["passed", "doubtful", "gibberish", "skipped"]
 
 @dataclass
 class Sample:
+    """A server's answer to one probe."""
+
     probe: Probe
     batched: bool
     text: str = ""

@@ -57,6 +57,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class Parsing:
+    """The verdicts on whether a server parses tool calls and thinking."""
+
     tools: Tools = "skipped"
     thinking: Thinking = "skipped"
     tool_replies: tuple[Reply, ...] = ()

@@ -262,6 +262,7 @@ def _source_file(name: str, shell: Shell) -> None:
 
 
 def _evaluate_text(text: str, shell: Shell) -> None:
+    """Carry out `eval`."""
     if not unknowns.is_stand_in(text):
         shell.remarks |= shell.used
         _run_text(text, shell.place, shell)

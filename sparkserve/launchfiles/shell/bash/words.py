@@ -202,6 +202,7 @@ def _expand_parameter(inner: str, source: str, shell: Shell, is_quoted: bool) ->
 
 
 def _select_values(match: re.Match[str], shell: Shell, is_spread: bool) -> list[str]:
+    """Return the values that a parameter names: its items, keys or length, or those of the variable that it names."""
     items = shell.look_up(match["name"])
     if is_spread:
         values = list(items if match["prefix"] == "!" else items.values())
