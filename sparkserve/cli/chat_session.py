@@ -3,10 +3,10 @@
 import contextlib
 import signal
 import sys
-from dataclasses import asdict
 from typing import NoReturn
 
 import click
+from msgspec import Struct
 
 from sparkserve.cli import output
 from sparkserve.clients.conversation import Answer, Conversation, Part
@@ -20,6 +20,13 @@ _HELP = f"""\
 /bye           Leave, as Ctrl-D does.
 {_QUOTES}            Begin and end a message of several lines.
 Ctrl-C         Stop the answer."""
+
+
+class _Report(Struct):
+    served_name: str
+    tokens_per_second: float | None
+    answer: Answer
+    embeds = ("answer",)
 
 
 class _Printer:
@@ -54,8 +61,7 @@ class _Printer:
 def answer_question(conversation: Conversation, question: str) -> Answer:
     if output.wants_json():
         answer = conversation.ask(question, lambda *_: None)
-        fields = {"served_name": conversation.connection.model, "tokens_per_second": answer.tokens_per_second}
-        output.print_result(fields | asdict(answer), [])
+        output.render(output.Result(_Report(conversation.connection.model, answer.tokens_per_second, answer)))
         return answer
     printer = _Printer()
     try:

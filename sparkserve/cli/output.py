@@ -55,6 +55,10 @@ def wants_json() -> bool:
     return _run.as_json
 
 
+def choose_exit_code(findings: Iterable[Finding]) -> int:
+    return int(any(finding.level == "error" for finding in findings))
+
+
 def render(result: Result[object]) -> int:
     """Print a result as text or JSON, and return its exit code. A run prints only its first JSON object."""
     if not _run.as_json:

@@ -7,9 +7,9 @@ import click
 
 from sparkserve.bench import evaluation, subjects, sweep
 from sparkserve.bench.measure import Bench, find_workload
-from sparkserve.cli import INTERRUPTED, parameters, sweep_parameters
+from sparkserve.cli import output, parameters, sweep_parameters
 from sparkserve.cli.terminal import TerminalReporter
-from sparkserve.cli.views.bench import FORMS, SUFFIXES, show_measurements
+from sparkserve.cli.views.bench import FORMS, SUFFIXES, describe_measurements, write_measurements
 from sparkserve.core.errors import InputError
 from sparkserve.startup.start import StartOptions
 
@@ -61,10 +61,10 @@ def command(
     paths, harness = [_parse_output_file(file) for file in files], _parse_harness(tasks, eval_args)
     bench = Bench(load, harness, StartOptions(timeout, force, verify=not no_verify), TerminalReporter(), fidelity)
     measured = bench.measure_models(models, values) if url is None else bench.measure_url(url, values)
-    show_measurements(measured, form, paths)
-    if measured.interrupted:
-        return INTERRUPTED
-    return measured.error.exit_code if measured.error else int(not any(each.results for each in measured.subjects))
+    result = describe_measurements(measured, form)
+    output.render(result)  # before the files, so that a full disk does not lose it
+    write_measurements(result.data, measured.findings, paths)
+    return result.exit_code
 
 
 def _parse_harness(tasks: str | None, words: str | None) -> evaluation.Harness | None:

@@ -3,7 +3,8 @@ from typing import Any
 import click
 
 from sparkserve.cli import parameters
-from sparkserve.cli.views.doctor import show_host_checks, show_server_check
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.doctor import describe_host_checks, describe_server_check
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.options import Options
 from sparkserve.resolve import entries, pinned_engines
@@ -16,7 +17,7 @@ from sparkserve.runtime import doctor
 @click.option("--engine", metavar="NAME", help="Check only this engine.")
 @click.option("--engine-path", metavar="PATH", help="The engine's executable or environment.")
 @parameters.as_json
-def command(url: str | None, **values: Any) -> int:
+def command(url: str | None, **values: Any) -> Result[object]:
     """Look for what would make a start fail, each finding with its fix. Nothing is changed.
 
     With --url, run the output check on any server. SPARKSERVE_API_KEY holds its key.
@@ -25,12 +26,10 @@ def command(url: str | None, **values: Any) -> int:
     if (chosen.engine or chosen.engine_path) if url is not None else chosen.name:
         raise InputError("--name goes with --url; --engine and --engine-path go without it.", "Leave one out.")
     if url is None:
-        findings = show_host_checks(_examine_machine(chosen))
-    else:
-        from sparkserve.startup import url_check
+        return describe_host_checks(_examine_machine(chosen))
+    from sparkserve.startup import url_check
 
-        findings = show_server_check(*url_check.check_url(url, chosen.name))
-    return int(any(finding.level == "error" for finding in findings))
+    return describe_server_check(*url_check.check_url(url, chosen.name))
 
 
 def _examine_machine(chosen: Options) -> list[doctor.HostCheck]:

@@ -1,9 +1,9 @@
-from dataclasses import asdict
 from typing import Any
 
 import click
 
 from sparkserve.cli import output, parameters
+from sparkserve.cli.output import Result
 from sparkserve.core.options import Options
 from sparkserve.core.units import size
 from sparkserve.hardware import named
@@ -13,7 +13,7 @@ from sparkserve.resolve import machines
 @click.command("hardware")
 @parameters.machine
 @parameters.as_json
-def command(**values: Any) -> None:
+def command(**values: Any) -> Result[object]:
     """Show this machine, or a profile. Saved to a file, the JSON is accepted by --hardware FILE."""
     machine = machines.describe_machine(Options.parse(values))
     driver = f", driver {machine.driver} (CUDA {machine.cuda})" if machine.driver else ""
@@ -26,4 +26,4 @@ def command(**values: Any) -> None:
     if not machine.gpus or (machine.detected and not machine.unified):
         lines.append(f"Host: {size(machine.host_free_bytes)} available of {size(machine.host_total_bytes)}")
     lines.append(f"Profiles for --hardware: {', '.join(named.load_profiles())}")
-    output.print_result(asdict(machine), lines)
+    return Result(machine, lines)

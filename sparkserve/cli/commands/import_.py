@@ -1,27 +1,41 @@
 import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
+from msgspec import Struct
 
 from sparkserve.cli import output, parameters
+from sparkserve.cli.output import Result
 from sparkserve.launchfiles import importing
 from sparkserve.store import config
+
+
+class _Entry(Struct):
+    name: str
+    entry: Mapping[str, object]
+    not_carried: Sequence[str]
+
+
+class _Report(Struct):
+    path: Path
+    models: list[_Entry]
 
 
 @click.command("import")
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--name", metavar="NAME", help="Of several servers in FILE, the one to add. For the only one, its name.")
 @parameters.as_json
-def command(file: Path, name: str | None) -> None:
+def command(file: Path, name: str | None) -> Result[object]:
     """Add what FILE launches to sparkserve.toml, and name whatever cannot be carried over. Nothing is run.
 
     FILE is a script, pasted text, a Dockerfile, a Compose file, a systemd unit, a Kubernetes manifest, an engine's YAML
     config, a llama-swap config, or an eugr or sparkrun recipe.
     """
     imported, path = importing.import_file(file, name), config.locate_file()
-    entries = [{"name": each.name, "entry": each.values, "not_carried": each.lost} for each in imported.entries]
+    entries = [_Entry(each.name, each.values, each.lost) for each in imported.entries]
     lines = [
         f"{each.name} is in {path}. See its plan with: sparkserve plan {shlex.quote(each.name)}"
         for each in imported.entries
     ]
-    output.print_result({"path": str(path), "models": entries}, map(output.sanitize, lines), imported.findings)
+    return Result(_Report(path, entries), map(output.sanitize, lines), imported.findings)

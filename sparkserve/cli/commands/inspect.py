@@ -5,7 +5,8 @@ import click
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import read
 from sparkserve.cli import parameters
-from sparkserve.cli.views.checkpoint import show_checkpoint
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.checkpoint import describe_checkpoint
 from sparkserve.resolve.snapshots import lookups
 
 
@@ -13,7 +14,7 @@ from sparkserve.resolve.snapshots import lookups
 @parameters.model
 @parameters.offline
 @parameters.as_json
-def command(model: str, **values: Any) -> None:
+def command(model: str, **values: Any) -> Result[object]:
     """Show what MODEL holds, from its config and tensor headers. No weights are downloaded."""
     snapshot = lookups.find_as_typed(model, values)
-    show_checkpoint(read.read_checkpoint(snapshot, profiles.load_rulebook().config_defaults))
+    return describe_checkpoint(read.read_checkpoint(snapshot, profiles.load_rulebook().config_defaults))

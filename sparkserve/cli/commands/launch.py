@@ -3,8 +3,9 @@ from typing import Any
 import click
 
 from sparkserve.cli import completion, output, parameters, start_parameters
+from sparkserve.cli.output import Result
 from sparkserve.cli.terminal import TerminalReporter
-from sparkserve.cli.views.clients import show_setup
+from sparkserve.cli.views.clients import describe_setup
 from sparkserve.cli.views.lineup import show_refusal
 from sparkserve.clients import agents, connection
 from sparkserve.core.errors import InputError
@@ -28,7 +29,7 @@ def _complete_client(_context: object, _parameter: object, typed: str) -> list[s
 @parameters.force
 @parameters.planning
 @parameters.as_json
-def command(client: str, model: str | None, only_print: bool, args: tuple[str, ...], **values: Any) -> None:
+def command(client: str, model: str | None, only_print: bool, args: tuple[str, ...], **values: Any) -> Result[object]:
     """Run a coding agent on MODEL, which is started for --workload code unless it is up or the gateway serves it.
 
     CLIENT is claude, codex, opencode, aider or one that you have described; with --print, also continue or
@@ -45,11 +46,10 @@ def command(client: str, model: str | None, only_print: bool, args: tuple[str, .
     setup, findings = agents.build_setup(chosen, found, args), list(agents.check_model(chosen, found))
     if only_print:
         agents.write_files(setup)
-        show_setup(chosen, found, setup, findings)
-        return
+        return describe_setup(chosen, found, setup, findings)
     report_findings(reporter, findings)
     with show_refusal(listed=False):
         opened = connection.open_connection(found, how, reporter)
     # A start that had to be tried again may have ended with a shorter context.
     report_findings(reporter, [each for each in agents.check_model(chosen, opened) if opened.context != found.context])
-    agents.exec_client(agents.build_setup(chosen, opened, args), opened.key)
+    return agents.exec_client(agents.build_setup(chosen, opened, args), opened.key)

@@ -1,25 +1,29 @@
 import time
-from dataclasses import asdict
 
 import click
+from msgspec import Struct
 
 from sparkserve.cli import output, parameters
+from sparkserve.cli.output import Result
 from sparkserve.core.units import duration, size
 from sparkserve.library import listing
 from sparkserve.library.listing import Row
 
 
+class _Report(Struct):
+    models: list[Row]
+
+
 @click.command("list")
 @parameters.as_json
-def command() -> None:
+def command() -> Result[object]:
     """List the entries of sparkserve.toml, and then the other models in the cache. It never asks the Hub."""
     rows, findings = listing.list_models()
     table = output.format_table(
         ("NAME", "MODEL", "SIZE", "PIN", "PULLED", "STATE", "LAST USED"), map(_format_row, rows)
     )
     none = ["There is no entry, and no model in the cache. Get one with: sparkserve pull MODEL"]
-    models = [asdict(row) | {"folder": row.folder and str(row.folder)} for row in rows]
-    output.print_result({"models": models}, table if rows else none, findings)
+    return Result(_Report(rows), table if rows else none, findings)
 
 
 def _format_row(row: Row) -> list[str]:

@@ -5,7 +5,8 @@ import click
 
 from sparkserve.bench import tuning
 from sparkserve.cli import output, parameters, sweep_parameters
-from sparkserve.cli.views.tune import TuneReporter, show_tuning
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.tune import TuneReporter, describe_offers, describe_search
 from sparkserve.core.errors import InputError
 
 
@@ -34,7 +35,7 @@ def command(
     forget: bool,
     timeout: float | None,
     **values: Any,
-) -> None:
+) -> Result[object]:
     """Try other settings for MODEL, and keep those that are faster here. plan, up and emit then use them.
 
     With --workload, it sends that traffic, and only plans for that workload use the result.
@@ -44,13 +45,11 @@ def command(
     if dry_run and forget:
         raise click.UsageError("--dry-run and --forget do not go together.")
     if forget:
-        output.print_result(
-            {}, [f"No tuned settings are kept for {output.sanitize(tuning.forget_tuning(model, values))}."]
-        )
-    elif dry_run:
-        show_tuning(tuning.list_offers(model, values, how))
-    else:
-        show_tuning(tuning.tune_model(model, values, how, TuneReporter()))
+        return Result(None, [f"No tuned settings are kept for {output.sanitize(tuning.forget_tuning(model, values))}."])
+    if dry_run:
+        return describe_offers(tuning.list_offers(model, values, how))
+    tuned = tuning.tune_model(model, values, how, TuneReporter())
+    return describe_offers(tuned) if isinstance(tuned, tuning.Offers) else describe_search(tuned)
 
 
 def _parse_budget(text: str) -> float:

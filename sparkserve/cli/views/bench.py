@@ -2,10 +2,9 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ from sparkserve import disk
 from sparkserve.bench import comparison, plots
 from sparkserve.bench.measure import Measurements
 from sparkserve.catalog import templates
-from sparkserve.cli import output
-from sparkserve.core.finding import SCHEMA, Finding
+from sparkserve.cli import INTERRUPTED, output
+from sparkserve.cli.output import Result
+from sparkserve.core.finding import Finding
 from sparkserve.core.units import plural, size
 from sparkserve.core.version import __version__
 
@@ -40,21 +40,26 @@ class _Table:
     rows: Sequence[Sequence[str]]
 
 
-def show_measurements(measured: Measurements, form: str, paths: Sequence[Path]) -> None:
+def describe_measurements(measured: Measurements, form: str) -> Result[dict[str, Any]]:
+    """Return the result of `bench`. Its rows are dicts, since the sweep decides which columns they have."""
     fields, findings = comparison.compare_subjects(measured), measured.findings
-    text = _render_text(form, fields, findings)
+    exit_code = measured.error.exit_code if measured.error else int(not fields["results"])
+    lines = _render_text(form, fields, findings).splitlines()
+    result = Result(fields, lines, findings, INTERRUPTED if measured.interrupted else exit_code)
     if form != "table" or output.wants_json():
         output.print_progress(*output.format_findings(findings))
-    listed = findings if form == "table" or output.wants_json() else ()
-    output.print_result(fields, text.splitlines(), listed)
-    # After the result, so that a full disk does not lose it; and a run with no result leaves earlier files alone.
+    return result if form == "table" or output.wants_json() else replace(result, findings=())
+
+
+def write_measurements(fields: dict[str, Any], findings: Sequence[Finding], paths: Sequence[Path]) -> None:
+    """Write each file in the form that its suffix names. A run with no result leaves earlier files alone."""
     for path in paths if fields["results"] else ():
         disk.write(path, _render_text(SUFFIXES[path.suffix.lower()], fields, findings))
 
 
 def _render_text(form: str, fields: dict[str, Any], findings: Sequence[Finding]) -> str:
     if form == "json":
-        return json.dumps({"schema": SCHEMA, **fields, "findings": [f.as_json() for f in findings]}, indent=2) + "\n"
+        return output.format_json(fields, findings) + "\n"
     if not fields["results"]:
         return ""
     tables = list(_build_tables(fields))

@@ -1,9 +1,12 @@
-"""A client's settings, as a script for a shell or as the file to paste."""
+"""Shows a client's settings, as a script for a shell or as the file to paste."""
 
 import shlex
 from collections.abc import Iterator, Sequence
 
+from msgspec import Struct
+
 from sparkserve.cli import output
+from sparkserve.cli.output import Result
 from sparkserve.clients.agents import NO_KEY, Agent, Setup
 from sparkserve.clients.connection import Connection
 from sparkserve.core.command import HIDDEN
@@ -11,24 +14,27 @@ from sparkserve.core.finding import Finding
 from sparkserve.runtime import api_key
 
 
-def show_setup(client: Agent, connection: Connection, setup: Setup, findings: Sequence[Finding]) -> None:
-    """Findings go to standard error, so that the text can be run or saved as it is."""
+class SetupReport(Struct):
+    client: str
+    url: str
+    served_name: str
+    context: int | None
+    running: bool
+    argv: Sequence[str]
+    env: dict[str, str]
+    unset: Sequence[str]
+    file: object
+    findings: Sequence[Finding]
+
+
+def describe_setup(
+    client: Agent, connection: Connection, setup: Setup, findings: Sequence[Finding]
+) -> Result[SetupReport]:
     findings = [*findings, *_explain_unstarted(connection)]
-    if not output.wants_json():
-        output.print_progress(*output.format_findings(findings))
-    fields = {
-        "client": client.name,
-        "url": connection.url,
-        "served_name": connection.model,
-        "context": connection.context,
-        "running": not connection.unstarted,
-        "argv": setup.argv,
-        "env": {**setup.env, **dict.fromkeys(setup.key_variables, HIDDEN if connection.key else NO_KEY)},
-        "unset": setup.unset,
-        "file": setup.file,
-        "findings": [finding.as_json() for finding in findings],
-    }
-    output.print_result(fields, map(output.sanitize, _format_setup(client, connection, setup)))
+    env = {**setup.env, **dict.fromkeys(setup.key_variables, HIDDEN if connection.key else NO_KEY)}
+    server = connection.url, connection.model, connection.context, not connection.unstarted
+    report = SetupReport(client.name, *server, setup.argv, env, setup.unset, setup.file, findings)
+    return Result(report, map(output.sanitize, _format_setup(client, connection, setup)), aside=findings)
 
 
 def _format_setup(client: Agent, connection: Connection, setup: Setup) -> Iterator[str]:

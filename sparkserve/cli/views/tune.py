@@ -5,18 +5,57 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
-from msgspec import structs
+from msgspec import Struct, structs
 
 from sparkserve.bench import noise
 from sparkserve.bench.trials import TrialBegan, TrialEnded
 from sparkserve.bench.tuning import Offers, SearchBegan, SearchBroke, Tuned
 from sparkserve.cli import output
+from sparkserve.cli.output import Result
 from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.bench import FIDELITY_COLUMNS, format_fidelity, format_number
 from sparkserve.core.events import Event
 from sparkserve.core.fidelity import Fidelity
 from sparkserve.core.finding import Finding
 from sparkserve.store.tunings import Trial
+
+
+class _Candidate(Struct):
+    setting: str
+    value: object
+
+
+class OffersReport(Struct):
+    candidates: list[_Candidate]
+
+
+class _Trial(Struct):
+    changes: Mapping[str, object]
+    start: int
+    outcome: str
+    detail: str
+    seconds: float
+    output_tok_s: float | None
+    gain: float | None
+    noise: float | None
+    fidelity: Fidelity | None
+
+
+class _Winner(Struct):
+    changes: Mapping[str, object]
+    goal: str
+    gain: float
+    noise: float
+    fidelity: Fidelity | None
+
+
+class SearchReport(Struct):
+    goal: str
+    sizes: Mapping[str, object]
+    finished: bool
+    trials: list[_Trial]
+    winner: _Winner | None
+    embeds = ("sizes",)
 
 
 class TuneReporter(TerminalReporter):
@@ -37,20 +76,13 @@ class TuneReporter(TerminalReporter):
                 super().report(event)
 
 
-def show_tuning(result: Tuned | Offers) -> None:
-    if isinstance(result, Offers):
-        _show_offers(result)
-    else:
-        _show_search(result)
-
-
-def _show_offers(offers: Offers) -> None:
+def describe_offers(offers: Offers) -> Result[OffersReport]:
     plan, rows = offers.baseline, offers.steps
     message = f"No other setting is known to try with {plan.facts.engine_label} on {plan.facts.machine.name}."
     nothing = Finding("note", "no-candidates", message, "A rule with `try` in your profiles/rules folder adds some.")
-    fields = {"candidates": [{"setting": setting, "value": value} for setting, value in rows]}
+    report = OffersReport([_Candidate(setting, value) for setting, value in rows])
     findings = [*([] if rows else [nothing]), *_note_withheld(offers)]
-    output.print_result(fields, output.format_table(("SETTING", "VALUE"), rows) if rows else [], findings)
+    return Result(report, output.format_table(("SETTING", "VALUE"), rows) if rows else [], findings)
 
 
 def _note_withheld(offers: Offers) -> Iterator[Finding]:
@@ -60,20 +92,18 @@ def _note_withheld(offers: Offers) -> Iterator[Finding]:
         yield Finding("note", "lossy-withheld", message, "To try them and see what each costs, add --lossy.")
 
 
-def _show_search(tuned: Tuned) -> None:
+def describe_search(tuned: Tuned) -> Result[SearchReport]:
     outcome, winner = tuned.outcome, tuned.outcome.winner
     baselines = {trial.start: trial for trial in outcome.trials if not trial.changes}
     pairs = [(trial, baselines[trial.start] if trial.changes and trial.rates else None) for trial in outcome.trials]
     rows = [(_label_trial(trial), _format_gain(trial, baseline), _describe_result(trial)) for trial, baseline in pairs]
-    fields = {"goal": tuned.goal, **tuned.cell.sizes, "finished": outcome.finished}
-    fields["trials"] = [_encode_trial(trial, baseline) for trial, baseline in pairs]
-    fields["winner"] = winner and {
-        **{name: getattr(winner, name) for name in ("changes", "goal", "gain", "noise")},
-        "fidelity": _as_json(winner.fidelity),
-    }
+    best = _Winner(winner.changes, winner.goal, winner.gain, winner.noise, winner.fidelity) if winner else None
+    report = SearchReport(
+        tuned.goal, tuned.cell.sizes, outcome.finished, [_report_trial(*pair) for pair in pairs], best
+    )
     table = [*output.format_table(("TRIAL", "GAIN", "RESULT"), rows), ""] if rows else []
     findings = [*_note_spent_budget(tuned), *_note_withheld(tuned.offers)]
-    output.print_result(fields, [*table, *_tabulate_costs(outcome.trials), _describe_winner(tuned)], findings)
+    return Result(report, [*table, *_tabulate_costs(outcome.trials), _describe_winner(tuned)], findings)
 
 
 def _format_gain(trial: Trial, baseline: Trial | None) -> str:
@@ -83,11 +113,12 @@ def _format_gain(trial: Trial, baseline: Trial | None) -> str:
     return f"{gain:+.0%}{' (tie)' if noise.ties(trial.rates, baseline.rates) else ''}"
 
 
-def _encode_trial(trial: Trial, baseline: Trial | None) -> dict[str, Any]:
+def _report_trial(trial: Trial, baseline: Trial | None) -> _Trial:
     gain, margin = noise.measure_gain(trial.rates, baseline.rates) if baseline else (None, None)
     rate = round(statistics.fmean(trial.rates), 4) if trial.rates else None
-    kept = {name: getattr(trial, name) for name in ("changes", "start", "outcome", "detail", "seconds")}
-    return kept | {"output_tok_s": rate, "gain": gain, "noise": margin, "fidelity": _as_json(trial.fidelity)}
+    return _Trial(
+        trial.changes, trial.start, trial.outcome, trial.detail, trial.seconds, rate, gain, margin, trial.fidelity
+    )
 
 
 def _describe_winner(tuned: Tuned) -> str:
@@ -108,17 +139,16 @@ def _note_spent_budget(tuned: Tuned) -> Iterator[Finding]:
 
 
 def _tabulate_costs(trials: Sequence[Trial]) -> list[str]:
-    """The baseline's second start shows how much two like starts differ."""
+    """Return the table of fidelity. Its row for the baseline's second start shows the noise."""
     rows = [
-        (_label_trial(trial) if trial.changes else "noise: the baseline, again", *format_fidelity(figures))
+        (
+            _label_trial(trial) if trial.changes else "noise: the baseline, again",
+            *format_fidelity(structs.asdict(trial.fidelity)),
+        )
         for trial in trials
-        if (figures := _as_json(trial.fidelity))
+        if trial.fidelity
     ]
     return [*output.format_table(("FIDELITY", *map(str.upper, FIDELITY_COLUMNS)), rows), ""] if rows else []
-
-
-def _as_json(fidelity: Fidelity | None) -> dict[str, Any] | None:
-    return structs.asdict(fidelity) if fidelity else None
 
 
 def _label_trial(trial: Trial) -> str:
