@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from sparkserve.core.checkpoint import Task
 from sparkserve.core.command import HIDDEN
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.task import Task
 from sparkserve.engines import examples, routes
 from sparkserve.engines.metrics import Metrics
 from sparkserve.runtime.api_key import KEY_VARIABLE, build_headers

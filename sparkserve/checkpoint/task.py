@@ -7,8 +7,7 @@ from dataclasses import replace
 import msgspec
 
 from sparkserve.checkpoint import files
-from sparkserve.core.checkpoint import Checkpoint
-from sparkserve.core.task import Task
+from sparkserve.core.checkpoint import Checkpoint, Task
 
 # Models that hear and also chat, such as Voxtral, are not among these: their servers offer both routes.
 _TRANSCRIBER = re.compile(r"Whisper|ASR|Asr|Transcribe|Canary|Moonshine|Parakeet|ForCTC|ForRNNT")

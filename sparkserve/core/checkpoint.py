@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from sparkserve.core.chat import ChatSamples
-from sparkserve.core.task import Task
 from sparkserve.core.units import ceil_div
+
+Task = Literal["generate", "embed", "rerank", "classify", "transcribe"]  # what a server is started for
+TASKS: tuple[Task, ...] = get_args(Task)
 
 
 def name_repo(folder_name: str) -> str:

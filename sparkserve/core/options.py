@@ -10,8 +10,8 @@ from typing import Any, Literal, Self, get_args
 
 from msgspec import Struct
 
+from sparkserve.core.checkpoint import TASKS, Task
 from sparkserve.core.errors import InputError, suggest
-from sparkserve.core.task import TASKS, Task
 from sparkserve.core.units import parse_size, parse_tokens
 
 DRAFT_METHODS = ("mtp", "ngram", "ngram_gpu", "suffix", "off")  # the values of `draft` that name no model

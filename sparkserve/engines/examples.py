@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sparkserve.core.checkpoint import Task
 from sparkserve.core.plan import Facts
-from sparkserve.core.task import Task
 from sparkserve.engines import routes
 
 QUESTION = "What is the capital of France?"

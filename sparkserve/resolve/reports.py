@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from sparkserve.core.checkpoint import Task
 from sparkserve.core.command import Command
 from sparkserve.core.finding import SCHEMA, Finding, Level, sort_findings
 from sparkserve.core.plan import Decision, Plan, Verdict
 from sparkserve.core.planned import PlannedModel
-from sparkserve.core.task import Task
 from sparkserve.placement import nodes, sites
 from sparkserve.planning.speed import Speed
 from sparkserve.resolve import speeds

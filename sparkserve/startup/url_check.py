@@ -5,8 +5,8 @@ import time
 
 import httpx
 
+from sparkserve.core.checkpoint import TASKS
 from sparkserve.core.errors import InputError, SparkserveError
-from sparkserve.core.task import TASKS
 from sparkserve.engines import examples, routes
 from sparkserve.runtime import api_key
 from sparkserve.runtime.probe import output_check, parsing, tasks

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from sparkserve.core.checkpoint import Task
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
-from sparkserve.core.task import Task
 from sparkserve.engines import examples
 from sparkserve.engines.examples import Example
 from sparkserve.runtime.probe.client import Client, pick_result
