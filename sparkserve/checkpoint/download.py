@@ -38,7 +38,7 @@ class _Transfer:
 def count_bytes_left(snapshot: Snapshot) -> int:
     blobs = {locate_blob(snapshot, name): snapshot.files[name].size for name in files.list_missing(snapshot)}
     return sum(
-        max(0, total - max(files.measure_length(blob), files.measure_length(locate_partial(blob)), 0))
+        max(0, total - max(files.read_disk_size(blob), files.read_disk_size(locate_partial(blob)), 0))
         for blob, total in blobs.items()
     )
 
@@ -161,7 +161,7 @@ def _fetch_file(snapshot: Snapshot, name: str, transfer: _Transfer) -> None:
     with filelock.FileLock(lock):
         _keep_damaged_text(link)
         is_changed = edits.is_editable(name) and blob.is_file() and files.has_wrong_hash(blob, file)
-        if is_changed or files.measure_length(blob) != file.size:
+        if is_changed or files.read_disk_size(blob) != file.size:
             _receive_file(snapshot, name, locate_partial(blob), transfer)
             if transfer.stop.is_set():
                 return
@@ -195,7 +195,7 @@ def _keep_damaged_text(path: Path) -> None:
 
     A slip in an editor can look like a download that was cut.
     """
-    if not files.is_weights(path.name) and files.measure_length(path) > 0:
+    if not files.is_weights(path.name) and files.read_disk_size(path) > 0:
         shutil.copyfile(path, path.with_name(f"{path.name}.damaged"))
 
 
@@ -216,7 +216,7 @@ def _receive_file(snapshot: Snapshot, name: str, partial: Path, transfer: _Trans
     from sparkserve.checkpoint import hub
 
     total, backoff = snapshot.files[name].size, outages.Backoff(outages.DOWNLOAD_SECONDS)
-    with partial.open("ab" if files.measure_length(partial) <= total else "wb") as target:
+    with partial.open("ab" if files.read_disk_size(partial) <= total else "wb") as target:
         while (start := target.tell()) < total and not transfer.stop.is_set():
             try:
                 for chunk in hub.stream(snapshot, name, start, total, _STALL_SECONDS):

@@ -106,7 +106,7 @@ def read_folder(folder: Path) -> Snapshot:
 def is_local(snapshot: Snapshot, name: str) -> bool:
     """Return True if a snapshot's file is on disk, either as it was published or as the user has edited it."""
     path = snapshot.folder / name
-    return snapshot.repo is None or measure_length(path) == snapshot.files[name].size or edits.is_whole_text(path)
+    return snapshot.repo is None or read_disk_size(path) == snapshot.files[name].size or edits.is_whole_text(path)
 
 
 def is_edited(snapshot: Snapshot, name: str) -> bool:
@@ -162,11 +162,11 @@ def list_missing(snapshot: Snapshot) -> list[str]:
 
 def describe_shortfall(snapshot: Snapshot, name: str) -> str:
     """Say how a file on disk differs from its published size: missing, truncated or too long."""
-    have, want = measure_length(snapshot.folder / name), snapshot.files[name].size
+    have, want = read_disk_size(snapshot.folder / name), snapshot.files[name].size
     return "is missing" if have < 0 else f"is {'truncated' if have < want else 'too long'}: {have:,} of {want:,} bytes"
 
 
-def measure_length(path: Path) -> int:
+def read_disk_size(path: Path) -> int:
     """Return a file's size in bytes, or -1 if there is no file."""
     return path.stat().st_size if path.is_file() else -1
 

@@ -22,7 +22,7 @@ def measure_kv_element(settings: Settings) -> float:
     return next((count for name, count in _KV_ELEMENT_BYTES.items() if name in dtype), 2)
 
 
-def sees_media(facts: Facts, settings: Settings) -> bool:
+def loads_media_tower(facts: Facts, settings: Settings) -> bool:
     """Return True if the engine loads the model's vision or audio tower."""
     return bool(facts.checkpoint.weights.vision) and not settings.text_only
 
@@ -37,7 +37,7 @@ def estimate_weights(facts: Facts, settings: Settings) -> int:
         experts *= round_up(shape.hidden, 256) / shape.hidden * round_up(width, 128) / width
     stage = ceil_div(shape.layers, settings.pp) / shape.layers
     ends = parts.embedding + parts.head if settings.pp == 1 else max(parts.embedding, parts.head)
-    sharded = (parts.dense + experts) * stage + ends + (parts.vision if sees_media(facts, settings) else 0)
+    sharded = (parts.dense + experts) * stage + ends + (parts.vision if loads_media_tower(facts, settings) else 0)
     sharded += 0 if _keeps_tables_off_gpu(facts, settings) else parts.tables
     if settings.draft_model and facts.draft:
         sharded += facts.draft.weights.language + facts.draft.weights.mtp

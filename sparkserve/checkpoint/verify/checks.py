@@ -29,7 +29,7 @@ class Verification:
 
 
 def verify_snapshot(snapshot: Snapshot, reporter: Reporter, *, hashes: bool, read_scales: bool) -> Verification:
-    if absent := integrity.find_absences(snapshot):
+    if absent := integrity.check_missing_files(snapshot):
         return Verification(snapshot, {"structure": absent})
     survey = integrity.survey_headers(snapshot)
     results: dict[CheckName, list[Finding]] = {"structure": [*survey.findings, *files.describe_edits(snapshot)]}

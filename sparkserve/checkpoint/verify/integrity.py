@@ -27,7 +27,7 @@ class _Shard:
     listed: int
 
 
-def find_absences(snapshot: Snapshot) -> list[Finding]:
+def check_missing_files(snapshot: Snapshot) -> list[Finding]:
     """Return an error if any of a snapshot's files is not on disk at its pinned size."""
     missing = files.list_missing(snapshot)
     if not missing:

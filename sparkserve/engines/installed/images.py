@@ -56,11 +56,11 @@ def check_name(image: str) -> str:
 
 def read_tagged_version(image: str) -> str | None:
     """Return the engine release in the tag of an engine's official image, or None. NVIDIA's tags are months."""
-    match = re.search(r":v(\d+\.\d+\.\d+)", image) if find_maker(image) else None
+    match = re.search(r":v(\d+\.\d+\.\d+)", image) if find_official_engine(image) else None
     return match[1] if match else None
 
 
-def find_maker(image: str) -> Engine | None:
+def find_official_engine(image: str) -> Engine | None:
     """Return the engine whose official image this is, or a mirror of it in another registry."""
     name = _strip_tag(image).rpartition("/")[2]
     makers = (engine for engine in registry.load_engines().values() if name in _list_own_names(engine))
@@ -119,7 +119,7 @@ def pull(image: str) -> None:
 
 def name_default(image: str, version: str | None, machine: Machine) -> str:
     """Return a profile's image, tagged with `version` if it is the engine's own, or else with the default release."""
-    if image == _strip_tag(image) and (engine := find_maker(image)):
+    if image == _strip_tag(image) and (engine := find_official_engine(image)):
         image += f":v{releases.choose_image_default(engine, machine)}"
     if version and read_tagged_version(image):
         return re.sub(r":v[\d.]+", lambda _: f":v{version.removeprefix('v').partition('+')[0]}", image)

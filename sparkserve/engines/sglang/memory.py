@@ -151,5 +151,5 @@ def _estimate_overhead(facts: Facts, settings: Settings) -> int:
     activations = footprint.estimate_activations(facts, replace(settings, tensor_parallel=1))
     total = _BUFFERS + 2 * activations + 2 * MIB * graph_batch
     total += GIB if settings.speculation else 0
-    total += footprint.VISION_PEAK if footprint.sees_media(facts, settings) else 0
+    total += footprint.VISION_PEAK if footprint.loads_media_tower(facts, settings) else 0
     return total + (footprint.UNIFIED_EXTRA if facts.machine.unified else facts.machine.cuda_context_bytes)

@@ -158,7 +158,7 @@ def _estimate_overhead(facts: Facts, settings: Settings) -> tuple[int, int]:
         int(sampled * shape.vocabulary * 4 * _LOGIT_COPIES["v2" if v2 else "v1"]),
         footprint.estimate_activations(facts, settings) + _estimate_latent_workspace(facts, settings),
         _estimate_compiling(facts, settings),
-        footprint.VISION_PEAK if footprint.sees_media(facts, settings) else 0,
+        footprint.VISION_PEAK if footprint.loads_media_tower(facts, settings) else 0,
     )
     inside = _BUFFERS + peak
     inside += _MOE_BUFFERS * min(settings.batched_tokens or 0, 2048) // 2048 if shape.experts else 0
