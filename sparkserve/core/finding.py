@@ -18,6 +18,7 @@ class Finding:
     tight: bool = False  # a warning that lowers the verdict
     change: Mapping[str, Any] = field(default_factory=dict)  # the settings that would cure it; None unsets one
     env: Mapping[str, str] = field(default_factory=dict)  # the variables that would cure it
+    subject: str = ""  # the model that the message names already
 
     def as_json(self) -> dict[str, str]:
         fix = self.fix if len(self.fix) <= LONGEST_FIX else self.fix[: LONGEST_FIX - 3] + "..."

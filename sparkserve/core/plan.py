@@ -1,4 +1,4 @@
-"""The facts and wishes that go into planning, and the Plan that comes out."""
+"""The facts and the request that go into planning, and the Plan that comes out."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from sparkserve.core import conversion
 from sparkserve.core.adapter import Adapter
 from sparkserve.core.checkpoint import Checkpoint, Snapshot
 from sparkserve.core.finding import Finding
-from sparkserve.core.machine import Machine
+from sparkserve.core.machine import VISIBLE, Machine
 from sparkserve.core.options import PlannerOptions
 from sparkserve.core.release import Release
 from sparkserve.core.rules import Rulebook
@@ -19,6 +19,7 @@ from sparkserve.core.settings import Given, Settings
 
 if TYPE_CHECKING:
     from sparkserve.core.engine import Engine
+    from sparkserve.core.sleep import SleepMethod
     from sparkserve.core.traits import FlagNames
 
 Verdict = Literal["fits", "tight", "no"]
@@ -41,6 +42,7 @@ class Facts:
     adapters: tuple[Adapter, ...] = ()
     workload: str | None = None  # as the user gave it, for rules to go by
     runnable_release: str | None = None  # the newest that the driver can run, if it cannot run all of this one
+    image: str | None = None  # the container image that the plan runs the engine in
 
     @property
     def engine_label(self) -> str:
@@ -60,12 +62,37 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class Share:
+    """A model's part of a machine that other models use too. Sizes are per GPU."""
+
+    memory_bytes: int | None  # None where the amount is fixed, by the user or for want of a KV pool
+    gpus: tuple[int, ...] = ()  # empty where the machine leaves no choice
+    free_bytes: int | None = None  # what the others will leave free at its start; None to take what is free now
+    refusal: Finding | None = None  # replaces the findings about memory, should the model not fit
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The variables that keep an engine to the share's GPUs."""
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", VISIBLE: ",".join(map(str, self.gpus))} if self.gpus else {}
+
+
+@dataclass(frozen=True)
 class Request(PlannerOptions):
     """All that the planner is asked for."""
 
     given: Given = field(default_factory=Given)
     learned: tuple[Decision, ...] = ()  # on this machine; they outrank rules, and later ones win
-    memory_is_share: bool = False  # `memory` is what is left beside other models, and not the user's own figure
+    tuned: tuple[Decision, ...] = ()  # what `tune` chose, so that the plan can cite it
+    share: Share | None = None
+    sleep_level: int = 0  # at which the engine is to be able to sleep
+    name: str | None = None  # of the server
+    findings: tuple[Finding, ...] = ()  # made before planning; they count towards the verdict
+    decisions: tuple[Decision, ...] = ()  # made before planning, such as the engine
+    refusal_advice: str = ""  # put first in the fix, should the verdict be no
+
+    @property
+    def share_bytes(self) -> int | None:
+        return self.share.memory_bytes if self.share else None
 
     @property
     def node_count(self) -> int:
@@ -112,6 +139,8 @@ class Plan:
     decisions: tuple[Decision, ...] = ()
     expected_kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for settings left to the engine
     tuned: frozenset[str] = frozenset()  # the settings that come from `tune`
+    sleep: SleepMethod | None = None  # if sleep was asked for, and is safe with these settings
+    without_draft: Plan | None = field(default=None, repr=False)  # the plan to which the policy added a draft
 
     @property
     def verdict(self) -> Verdict:
@@ -140,7 +169,7 @@ class Plan:
 
     @property
     def decode_ceiling(self) -> float | None:
-        """Tokens a second for one stream with no draft, if reading the active weights were the only cost."""
+        """Return one stream's tokens a second with no draft, if reading the active weights were the only cost."""
         machine, checkpoint, shape = self.facts.machine, self.facts.checkpoint, self.facts.checkpoint.shape
         bandwidth = machine.gpus[0].bandwidth_gb_s if machine.gpus and checkpoint.task == "generate" else None
         weights = conversion.convert_weights(checkpoint, self.settings)

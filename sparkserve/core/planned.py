@@ -10,7 +10,7 @@ from msgspec import Struct
 from sparkserve.core.lesson import Lesson
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
-from sparkserve.core.plan import Plan
+from sparkserve.core.plan import Plan, Share
 
 
 class Node(Struct, frozen=True):
@@ -22,12 +22,12 @@ class Node(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class PlanInputs:
-    """What a command adds to the user's options."""
+    """What a command gives the planner beside the user's options."""
 
     idle: bool = False  # plan as if nothing ran here, and with nothing from the shell's environment
     cluster: tuple[Node, ...] = ()  # what `up` found at its hosts, this machine first
-    shares_memory: bool = False  # the options' `memory` is this model's share beside others
-    sleeps: bool = False  # the gateway will tell its engine to sleep and wake
+    share: Share | None = None  # its part of the machine, beside other models
+    sleep_level: int = 0  # at which the gateway will put its engine to sleep
     lessons: Mapping[Path, Lesson] = field(default_factory=dict)  # on trial, each in place of the file that it names
     tuning: Mapping[str, Any] | None = None  # settings on trial, in place of the stored ones
     machine: Machine | None = None  # as it was detected earlier, before the command's own engines took memory
@@ -46,5 +46,5 @@ class PlannedModel:
 
     @property
     def name(self) -> str:
-        """Of its server."""
+        """The name of the model's server."""
         return self.options.name or self.plan.facts.checkpoint.name.rpartition("/")[2]

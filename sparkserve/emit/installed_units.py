@@ -17,7 +17,7 @@ from sparkserve.emit import systemd
 from sparkserve.emit.job import Job
 from sparkserve.emit.systemd import Rivals
 from sparkserve.placement import sites
-from sparkserve.sharing import memory_shares
+from sparkserve.sharing import room
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,9 @@ def _find_rivals(ours: Sequence[Unit], others: Sequence[Unit], machine: Machine)
     running = list(ours)
     for other in sorted(others, key=lambda unit: unit.used_bytes):
         sizes = [each.used_bytes for each in (*running, other) if each.shares_gpu(other)]
-        room = memory_shares.measure_room(machine, machine.free_bytes, len(sizes))
+        safe_bytes = room.measure_room(machine, machine.free_bytes, len(sizes))
         meets_ours = other.used_bytes and any(each.used_bytes and each.shares_gpu(other) for each in ours)
-        if any(each.port == other.port for each in ours) or (meets_ours and sum(sizes) > room):
+        if any(each.port == other.port for each in ours) or (meets_ours and sum(sizes) > safe_bytes):
             yield other
         else:
             running.append(other)

@@ -21,7 +21,7 @@ from sparkserve.emit.job import Job
 from sparkserve.engines.installed import images
 from sparkserve.placement import nodes, sites
 from sparkserve.resolve import lineup
-from sparkserve.sharing import swapping, together
+from sparkserve.sharing import allotting, together
 
 _FILE_NAME = re.compile(r"\w[\w.@-]*")
 _FOR_NODES = ("shell", "systemd", "docker", "podman")
@@ -52,7 +52,7 @@ class Target:
             return together.divide_memory(models, any_order=self._on_demand)
         has_residents = self._on_demand and any(model.options.resident for model in models)
         return (
-            swapping.share_with_residents(models) if has_residents and lineup.judge_lineup(models) != "no" else models
+            allotting.share_with_residents(models) if has_residents and lineup.judge_lineup(models) != "no" else models
         )
 
     def build_job(

@@ -21,7 +21,8 @@ def build_up_command(model: PlannedModel, site: Site, tool: str) -> Command:
         argv += spell_option(name, values[name])
     if plan.verdict == "no":
         argv.append("--force")
-    given = facts.engine.conceal([], sites.drop_host_and_port(plan).given.arguments, options.env)
+    devices = model.inputs.share.variables if model.inputs.share else {}
+    given = facts.engine.conceal([], sites.drop_host_and_port(plan).given.arguments, {**devices, **options.env})
     for setting in (*(f"{name}={value}" for name, value in given.env.items()), *given.secret_env):
         argv += ["--env", setting]
     if given.argv:
@@ -48,7 +49,10 @@ def _list_values(model: PlannedModel, site: Site) -> dict[str, object]:
         "lora": {each.name: _name_snapshot(each.snapshot) for each in plan.facts.adapters if each.name in options.lora},
     }
     rest = (name for name, declaration in DECLARATIONS.items() if declaration.guarded and name not in settled)
-    return settled | {name: getattr(options, name) for name in rest}
+    values = settled | {name: getattr(options, name) for name in rest}
+    if share := model.inputs.share:
+        values |= {"memory": share.memory_bytes or options.memory, "gpus": len(share.gpus) or options.gpus}
+    return values
 
 
 def locate_program() -> list[str]:

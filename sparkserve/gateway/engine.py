@@ -18,8 +18,8 @@ from sparkserve.core.sleep import SleepCall
 from sparkserve.engines import public_api, routes
 from sparkserve.resolve import origins, plans
 from sparkserve.runtime import api_key, exit_errors, ports
-from sparkserve.sharing import memory_shares, sleep_levels
-from sparkserve.sharing.allotments import Allotment, find_sleep_method
+from sparkserve.sharing import swap_costs
+from sparkserve.sharing.allotments import Allotment
 from sparkserve.startup import wake_check
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers
@@ -42,14 +42,13 @@ class RunningEngine:
         model = replace(seat.model, inputs=replace(seat.model.inputs, machine=None))
         host = _choose_hidden_address() if seat.level else "127.0.0.1"
         model = plans.replan(model, options=replace(model.options, host=host, port=ports.choose_private_port(host)))
-        model = replace(model, plan=memory_shares.cap_pool(model.plan))
         self._running = contextlib.ExitStack()
         self._closing = threading.Lock()
         with contextlib.ExitStack() as stack:
             (ready,) = stack.enter_context(start([model], replace(how, gateway=gateway_url), reporter))
             self._process = ready.process
             ready.process.amend_record(options=origins.digest_options(seat.alone, behind_gateway=True))
-            self._method = find_sleep_method(ready.model, seat.level)
+            self._method = ready.model.plan.sleep
             self._verifies = how.verify
             self._sample = wake_check.take_sample(ready.process) if self._method and how.verify else None
             self._running = stack.pop_all()
@@ -61,7 +60,7 @@ class RunningEngine:
         self.ended: asyncio.Future[None]
         self.failure: SparkserveError | None = None  # why it ended, unless it was simply stopped
         # A first sleep takes about twenty times as long as later ones, and a reload may have to read the disk.
-        cost = sleep_levels.estimate_cost(seat)
+        cost = swap_costs.estimate_cost(seat)
         self._patience = hang_seconds + 30 * (cost.leave_seconds + cost.return_seconds)
 
     def watch(self) -> None:

@@ -20,7 +20,7 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.gateway.engine import RunningEngine, run_in_thread
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.history import History, Usage
-from sparkserve.sharing import sleep_levels
+from sparkserve.sharing import swap_costs
 from sparkserve.sharing.allotments import Allotment
 from sparkserve.startup import provide
 from sparkserve.startup.start import StartOptions
@@ -56,7 +56,7 @@ class Model(events.Reporter):
         self.retry_at = 0.0
         self.in_flight = 0
         self.last_used = self.ready_since = self.last_progress = time.monotonic()
-        self.return_seconds = sleep_levels.estimate_cost(seat).return_seconds
+        self.return_seconds = swap_costs.estimate_cost(seat).return_seconds
         self.draining = False  # new requests wait, so that those in flight come to an end
         self.preloads = seat.resident  # it is to be ready though no request waits
         self.order: Literal["unload", "stop"] | None = None

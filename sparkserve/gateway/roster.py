@@ -12,7 +12,7 @@ from sparkserve.gateway.engine import run_in_thread
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.models import Model, Surroundings
 from sparkserve.gateway.scheduler import Scheduler
-from sparkserve.sharing import swapping
+from sparkserve.sharing import allotting, swapping
 from sparkserve.sharing.allotments import Allotment, Division
 from sparkserve.store import config, pins
 
@@ -48,7 +48,7 @@ class Roster:
                 self._watchdogs[model] = asyncio.create_task(
                     watchdog.watch_for_hangs(model, around.http, around.hang_seconds)
                 )
-            elif swapping.is_same_launch(model.seat.alone, seat.alone):
+            elif allotting.is_same_launch(model.seat.alone, seat.alone):
                 model.preloads |= seat.resident and not model.seat.resident and model.state != "ready"
                 model.seat = seat
             else:

@@ -49,10 +49,11 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
     base, free = engine.fraction_base(machine), machine.free_bytes
     fixed = probe.weights_bytes + probe.overhead_bytes + probe.state_bytes
     need = fixed + int(size_wanted_pool(facts, request, effective, probe) * _POOL_SLACK) + probe.error_bytes
-    if isinstance(request.memory, int):
-        limit = request.memory - probe.outside_bytes
-        opening = "Its share beside the other models is" if request.memory_is_share else "You asked for"
-        why = f"{opening} {size(request.memory)}."
+    amount = request.share_bytes or request.memory
+    if isinstance(amount, int):
+        limit = amount - probe.outside_bytes
+        opening = "Its share beside the other models is" if request.share_bytes else "You asked for"
+        why = f"{opening} {size(amount)}."
         if request.given.settings.kv_cache_bytes:
             why = "Only for the check at start-up, since your flag sizes the KV pool."
     elif machine.shares_host_memory:
@@ -64,9 +65,7 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
         limit = int(min(share * usable, free - probe.outside_bytes - GIB // 4))
         why = f"{limit / usable:.0%} of the {size(free)} that is free."
     is_encoder = facts.checkpoint.is_encoder
-    modest = (
-        (machine.shares_host_memory or is_encoder) and request.memory is None and need - probe.outside_bytes < limit
-    )
+    modest = (machine.shares_host_memory or is_encoder) and amount is None and need - probe.outside_bytes < limit
     if modest:
         why = _explain_need(facts, request)
 
@@ -83,10 +82,20 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
     return Decision("memory_fraction", fraction, f"{why} A fraction of {engine.fraction_of}.", POLICY)
 
 
+def cap_pool(plan: Plan) -> Decision | None:
+    """Return a limit in tokens that holds the pool to its estimate, for an engine whose fraction is of free memory."""
+    tokens = int(plan.memory.max_concurrency * (plan.effective.context or 0))
+    has_flag = plan.facts.engine.flag_for("kv_cache_tokens", plan.facts.release.table)
+    if not tokens or not has_flag or plan.settings.kv_cache_tokens:
+        return None
+    why = "With more memory free than planned, the fraction alone would take the other models' share."
+    return Decision("kv_cache_tokens", tokens, why, POLICY)
+
+
 def check_asked_memory(request: Request, plan: Plan) -> Iterator[Finding]:
     """Refuse a --memory that the plan cannot keep to."""
     asked, given, memory = request.memory, request.given.settings, plan.memory
-    if not isinstance(asked, int) or request.memory_is_share:
+    if not isinstance(asked, int):
         return
     option = f"--memory {size(asked)}"
     if not _can_limit_memory(plan.facts):

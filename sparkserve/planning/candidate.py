@@ -5,7 +5,8 @@ from dataclasses import replace
 from msgspec import Struct
 
 from sparkserve.core.plan import Decision, Facts, Plan, Request
-from sparkserve.core.settings import DRAFT_SETTINGS
+from sparkserve.core.settings import DRAFT_SETTINGS, Given
+from sparkserve.core.sleep import SleepMethod
 from sparkserve.planning import budget, efforts, parsers, rules
 from sparkserve.planning.judge import judge_settings
 from sparkserve.planning.rules import Choices
@@ -48,8 +49,23 @@ def build_plan(facts: Facts, request: Request, candidate: Candidate) -> Plan:
     if facts.machine.unified and "MAX_JOBS" not in {*given.env, *choices.env}:
         jobs = choices.decisions["MAX_JOBS"] = budget.limit_compilers(facts, probe.memory)
         choices.env["MAX_JOBS"] = jobs.value
-    plan = judge_settings(facts, given, choices.settings, choices.env | dict(given.env), planned=True)
-    return replace(plan, decisions=tuple(choices.decisions.values()), expected_kernels=choices.expected_kernels)
+    find_sleep = engine.traits.find_sleep_method
+    if sleep := find_sleep(probe, request.sleep_level) if find_sleep and request.sleep_level else None:
+        given = _add_sleep_flags(facts, given, sleep)
+    env = choices.env | dict(given.env)
+    plan = judge_settings(facts, given, choices.settings, env, planned=True)
+    if request.share and (cap := budget.cap_pool(plan)):
+        # The cap is only a ceiling, so the pool may still fall short of it by the estimate's error.
+        choices.choose(cap)
+        plan = judge_settings(facts, given, choices.settings, env, planned=True, memory=plan.memory)
+    decisions = tuple(choices.decisions.values())
+    return replace(plan, decisions=decisions, expected_kernels=choices.expected_kernels, sleep=sleep)
+
+
+def _add_sleep_flags(facts: Facts, given: Given, sleep: SleepMethod) -> Given:
+    """Add the flags and variables of a sleep method, which reach the engine as they are, like the user's."""
+    arguments = facts.engine.read(sleep.flags, {}, facts.release.table).arguments
+    return replace(given, arguments=(*given.arguments, *arguments), env={**given.env, **sleep.env})
 
 
 def _apply_rules_on(setting: str, facts: Facts, request: Request, choices: Choices) -> None:

@@ -45,7 +45,10 @@ def list_caveats(checkpoint: Checkpoint) -> Iterator[Finding]:
 def _list_assumptions(facts: Facts) -> Iterator[Finding]:
     release, machine = facts.release, facts.machine
     yield from list_caveats(facts.checkpoint)
-    if not release.exact:
+    if release.assumed and facts.image:
+        message = f"The image {facts.image} is not here, so it is taken to hold {facts.engine_label}."
+        yield Finding("warning", "assumed-release", message, "Pull it first, or give --engine-version.")
+    elif not release.exact:
         like = ".".join(map(str, release.base)) if release.guessed else release.table.release
         message = f"{facts.engine_label} is not a release that sparkserve knows; it is taken to be like {like}."
         yield Finding("warning", "unknown-release", message, "Doubts about its flags are warnings, not refusals.")
@@ -124,7 +127,14 @@ def _check_draft(facts: Facts, given: Given, settings: Settings) -> Iterator[Fin
     if method == "mtp" and not settings.draft_model and not checkpoint.weights.mtp:
         promise = ", though its config promises them" if checkpoint.shape.mtp_layers else ""
         message = f"{checkpoint.name} holds no MTP tensors{promise}."
-        yield Finding("error", "no-mtp", message, "Turn speculation off, or use a build that kept them.", change=off)
+        yield Finding(
+            "error",
+            "no-mtp",
+            message,
+            "Turn speculation off, or use a build that kept them.",
+            change=off,
+            subject=checkpoint.name,
+        )
     if method == "mtp" and not settings.draft_model and checkpoint.own_draft_method == "dspark":
         message = f"The mtp tensors of {checkpoint.name} are a DSpark draft, which MTP cannot load."
         change = {"speculation": "dspark", "draft_tokens": checkpoint.shape.dspark_tokens}

@@ -41,7 +41,8 @@ def _check_pool(facts: Facts, given: Given, settings: Settings, memory: Memory, 
         message = f"The KV pool holds only {memory.max_concurrency:.0%} of {request}."
         yield Finding("warning", "kv-too-small", message, tight=True)
     else:
-        yield Finding("error", "kv-too-small", _describe_shortfall(facts, settings, memory, planned))
+        message = _describe_shortfall(facts, settings, memory, planned)
+        yield Finding("error", "kv-too-small", message, subject=facts.checkpoint.snapshot.label)
 
 
 def _describe_shortfall(facts: Facts, settings: Settings, memory: Memory, planned: bool) -> str:

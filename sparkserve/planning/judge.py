@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from sparkserve.core.finding import Finding, sort_findings
-from sparkserve.core.plan import Facts, Plan
+from sparkserve.core.plan import Facts, Memory, Plan
 from sparkserve.core.settings import Given, Settings
 from sparkserve.core.units import GIB
 from sparkserve.planning import compatibility, draft_length, fit, flag_checks, rules, tasks
@@ -12,18 +12,25 @@ from sparkserve.planning import compatibility, draft_length, fit, flag_checks, r
 NOISE_BYTES = GIB // 2  # between the KV pools of two starts of one command
 
 
-def judge_settings(facts: Facts, given: Given, settings: Settings, env: Mapping[str, str], *, planned: bool) -> Plan:
-    """A plan is held to a stricter standard than a typed command: an estimate that does not fit is refused."""
+def judge_settings(
+    facts: Facts,
+    given: Given,
+    settings: Settings,
+    env: Mapping[str, str],
+    *,
+    planned: bool,
+    memory: Memory | None = None,
+) -> Plan:
+    """Estimate the memory of the settings, unless `memory` gives it, and find all that is wrong with them.
+
+    A plan is held to a stricter standard than a typed command: an estimate that does not fit is refused.
+    """
     engine = facts.engine
     impossible = list(_find_impossible_values(facts, settings))
     effective = engine.complete(facts, replace(settings, **(impossible[0].change if impossible else {})))
     # Rules see what the engine will really use. Only the backends stay `auto`.
     holding = list(rules.list_matching(facts, given, effective))
-    memory = tasks.estimate_memory(facts, effective, rules.sum_overhead(holding) + facts.overhead_correction)
-    # Overhead that an earlier start measured is now certain, so it comes off the error band. The same context then
-    # still fits, and the engine finds its compiled model in the cache.
-    error = max(memory.error_bytes - facts.overhead_correction, min(memory.error_bytes, NOISE_BYTES))
-    memory = replace(memory, error_bytes=error)
+    memory = memory or _estimate_memory(facts, effective, rules.sum_overhead(holding))
     findings = [
         *impossible,
         *rules.list_findings(facts, holding, env),
@@ -34,6 +41,14 @@ def judge_settings(facts: Facts, given: Given, settings: Settings, env: Mapping[
         *fit.check_fit(facts, given, effective, memory, planned),
     ]
     return Plan(facts, given, settings, env, effective, memory, sort_findings(findings))
+
+
+def _estimate_memory(facts: Facts, effective: Settings, overhead_bytes: int) -> Memory:
+    memory = tasks.estimate_memory(facts, effective, overhead_bytes + facts.overhead_correction)
+    # Overhead that an earlier start measured is now certain, so it comes off the error band. The same context then
+    # still fits, and the engine finds its compiled model in the cache.
+    error = max(memory.error_bytes - facts.overhead_correction, min(memory.error_bytes, NOISE_BYTES))
+    return replace(memory, error_bytes=error)
 
 
 def _find_impossible_values(facts: Facts, settings: Settings) -> Iterator[Finding]:

@@ -77,7 +77,13 @@ def _explain_no_parser(facts: Facts, what: str, options: _Options, flag: str | N
     else:
         fault = "in a format that sparkserve does not know"
     message = f"{facts.checkpoint.name} writes {what} {fault}, so they may reach clients as plain text."
-    return Finding("warning", "no-parser", message, f"If the model's card names a parser, add: -- {flag} NAME")
+    return Finding(
+        "warning",
+        "no-parser",
+        message,
+        f"If the model's card names a parser, add: -- {flag} NAME",
+        subject=facts.checkpoint.name,
+    )
 
 
 def _takes_parsers(facts: Facts) -> bool:

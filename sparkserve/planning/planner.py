@@ -9,22 +9,41 @@ from sparkserve.core.machine import VISIBLE
 from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.settings import LOOKUP_METHODS
 from sparkserve.core.units import GIB, plural, size
-from sparkserve.planning import adapters, budget, compatibility, fit, policy, quantizing, tasks
+from sparkserve.planning import adapters, budget, compatibility, fit, policy, quantizing, tasks, tuning
 from sparkserve.planning.budget import POLICY, TYPICAL_CONTEXT
 from sparkserve.planning.candidate import YOU
 
 
 def make_plan(facts: Facts, request: Request) -> Plan:
+    """Return the finished plan, with all its findings and decisions, and with advice if it does not fit."""
     made = plan_without_advice(facts, request)
+    served_name = request.given.value(made.flags.served_name) or request.name or facts.checkpoint.name
+    findings = sort_findings(
+        [
+            *_check_fit_and_options(facts, request, made),
+            *tasks.check_task(made),
+            *adapters.check_adapters(made, served_name),
+            *request.findings,
+        ]
+    )
+    if request.refusal_advice and findings and (first := findings[0]).level == "error":
+        findings = (replace(first, fix=f"{request.refusal_advice}\n{first.fix}".strip()), *findings[1:])
+    decisions, tuned = tuning.cite_tuning(made.decisions, request)
+    return replace(made, findings=findings, decisions=(*request.decisions, *decisions), tuned=tuned)
+
+
+def _check_fit_and_options(facts: Facts, request: Request, made: Plan) -> list[Finding]:
     findings = [*made.findings, *_find_shortcomings(request, made), *quantizing.list_findings(request, made)]
-    if not policy.fits(made):
-        fix = _advise_what_would_fit(facts, request, made)
-        findings = [replace(finding, fix=fix) if finding.code in fit.CODES else finding for finding in findings]
-    return replace(made, findings=sort_findings(findings))
+    if policy.fits(made):
+        return findings
+    if request.share and request.share.refusal and policy.judge_memory(made) == "no":
+        return [request.share.refusal, *(finding for finding in findings if finding.code not in fit.CODES)]
+    fix = _advise_what_would_fit(facts, request, made)
+    return [replace(finding, fix=fix) if finding.code in fit.CODES else finding for finding in findings]
 
 
 def plan_without_advice(facts: Facts, request: Request) -> Plan:
-    """The same choices as `make_plan`, without the search for what else would fit."""
+    """Make the same choices as `make_plan`, without the search for what else would fit."""
     tried = []
     for count in _list_gpu_counts(facts, request):
         made = _plan_on_gpus(count, facts, request)
@@ -36,8 +55,10 @@ def plan_without_advice(facts: Facts, request: Request) -> Plan:
 
 
 def _list_gpu_counts(facts: Facts, request: Request) -> list[int]:
-    """Per node."""
+    """List the numbers of GPUs per node to try, the fewest first."""
     machine, given = facts.machine, request.given.settings
+    if request.share and request.share.gpus and not request.gpus:
+        return [len(request.share.gpus)]
     if request.gpus or not machine.gpus or machine.unified:
         return [request.gpus or 1]
     if given.gpus > 1 or given.tensor_parallel:
@@ -137,8 +158,7 @@ def _list_alternatives(facts: Facts, request: Request, made: Plan) -> Iterator[t
         yield "--draft off", replace(undrafted, draft="off", context=context)
     if facts.checkpoint.weights.vision and not made.settings.text_only:
         yield "--text-only", replace(request, text_only=True, context=context)
-    asked_memory = request.memory and not request.memory_is_share
-    if asked_memory or given.settings.memory_fraction or given.settings.kv_cache_bytes:
+    if request.memory or given.settings.memory_fraction or given.settings.kv_cache_bytes:
         free_choice = replace(with_settings(memory_fraction=None, kv_cache_bytes=None), memory=None)
         yield "leaving the amount of memory to sparkserve", free_choice
 

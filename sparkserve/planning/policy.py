@@ -101,7 +101,7 @@ class _Search(Struct, frozen=True):
             keeps_places = not self.request.users or drafted.effective.sequences == plain.effective.sequences
             has_room = fits(drafted) and keeps_places
             if not (objection := draft_choice.find_objection(drafted, plain, has_room)):
-                return draft_choice.explain_refusals(drafted, refusals)
+                return draft_choice.explain_refusals(replace(drafted, without_draft=plain), refusals)
             refusals[method] = objection
         return draft_choice.explain_refusals(plain, refusals)
 

@@ -57,15 +57,15 @@ def explain_missing_packages(facts: Facts, image: str | None) -> Finding | None:
     return Finding("warning", "no-audio", message, f"Let `up --yes` add them, or run `{command}`.")
 
 
-def check_task(plan: Plan, image: str | None) -> Iterator[Finding]:
-    if missing := explain_missing_packages(plan.facts, image):
+def check_task(plan: Plan) -> Iterator[Finding]:
+    if missing := explain_missing_packages(plan.facts, plan.facts.image):
         yield missing
     checkpoint = plan.facts.checkpoint
     if checkpoint.task in ("rerank", "classify") and plan.settings.runner and not _gives_scores(plan):
         flag = plan.facts.engine.flag_for("config_overrides", plan.facts.release.table)
         message = f"{checkpoint.name} has no head that gives scores, and which of its tokens stand for them is unknown."
         fix = f"Give the {flag} of its model card after --, or serve it as a chat model with --task generate."
-        yield Finding("error", "no-score-head", message, fix)
+        yield Finding("error", "no-score-head", message, fix, subject=checkpoint.name)
 
 
 def _gives_scores(plan: Plan) -> bool:

@@ -1,12 +1,12 @@
 """Plans with the best draft of the catalogue that can be checked and fits, or else tells of it."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sparkserve.checkpoint import files, reference
 from sparkserve.checkpoint.reference import Repo
-from sparkserve.core.checkpoint import Checkpoint
+from sparkserve.core.checkpoint import Checkpoint, Snapshot
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
@@ -22,16 +22,18 @@ from sparkserve.store import pins
 _MOST_RELATIVES = 3
 
 
-def plan_with_known_draft(facts: Facts, request: Request, options: Options, plan: Callable[[Facts], Plan]) -> Plan:
-    """Where no trained draft is used, the plan has a note on the best one."""
+def plan_with_known_draft(
+    facts: Facts, request: Request, options: Options, plan: Callable[[Facts, Sequence[Finding]], Plan]
+) -> Plan:
+    """Plan with the first trained draft that fits, or else with a note on the best one. `plan` takes the notes."""
     if not draft_choice.is_open(facts, request) or request.given.settings.load_format == "dummy":
-        return plan(facts)
+        return plan(facts, [])
     repos, snapshot = draft_catalogue.list_drafts(facts), facts.checkpoint.snapshot
     if isinstance(snapshot, Resolved) and snapshot.pinned:
         if not (held := find_held(snapshot.asked, facts.rulebook)) and repos:
-            return _add_notes(plan(facts), [_explain_pinned(snapshot, repos[0])])
+            return plan(facts, [_explain_pinned(snapshot, repos[0])])
         if held and not draft_catalogue.suits_plan(facts, held):
-            return plan(facts)
+            return plan(facts, [])
         repos = [held] if held else []
     refused, unread = list[Finding](), list[Finding]()
     for repo in repos:
@@ -40,11 +42,11 @@ def plan_with_known_draft(facts: Facts, request: Request, options: Options, plan
         except SparkserveError as error:
             unread.append(_explain_unread(repo, error))
             continue
-        made = plan(drafts.add_draft(facts, draft))
+        made = plan(drafts.add_draft(facts, draft), [*_announce_download(draft), *list_notes(draft.snapshot)])
         if made.draft:
-            return _add_notes(made, _announce_download(draft))
+            return made
         refused += [each for each in made.findings if each.code == draft_choice.LEFT_OUT]
-    return _add_notes(plan(facts), [*refused[:1], *unread[:1]] if repos else _tell_of_others(facts))
+    return plan(facts, [*refused[:1], *unread[:1]] if repos else _tell_of_others(facts))
 
 
 def find_held(model: Repo, rulebook: Rulebook) -> str | None:
@@ -86,8 +88,9 @@ def _read_draft(name: str, facts: Facts, options: Options) -> Checkpoint:
     return pinned.load_checkpoint(name, replace(options, offline=True), facts.rulebook)
 
 
-def _add_notes(plan: Plan, notes: list[Finding]) -> Plan:
-    return replace(plan, findings=(*plan.findings, *notes))
+def list_notes(snapshot: Snapshot) -> list[Finding]:
+    """Return what was noticed while a snapshot's commit was looked up."""
+    return list(snapshot.notes) if isinstance(snapshot, Resolved) else []
 
 
 def _announce_download(draft: Checkpoint) -> list[Finding]:

@@ -103,19 +103,16 @@ def judge_lineup(models: Sequence[PlannedModel]) -> Verdict:
 
 
 def gather_findings(models: Sequence[PlannedModel]) -> tuple[Finding, ...]:
-    """One that is not about all the models says which it is about."""
-    about: dict[str, list[str]] = {}
+    """Return the findings of all the models. One that is not about them all says which it is about."""
+    about: dict[str, dict[str, None]] = {}
     for model in models:
         for finding in model.plan.findings:
-            about.setdefault(finding.message, []).append(model.name)
+            about.setdefault(finding.message, {})[model.name] = None
 
     def name_models(finding: Finding) -> Finding:
-        names = dict.fromkeys(about[finding.message])
-        if (
-            len(names) == len(models)
-            or finding.code == fit.NOT_TOGETHER
-            or finding.message.startswith(f"{', '.join(names)} ")
-        ):
+        names = about[finding.message]
+        is_named = finding.code == fit.NOT_TOGETHER or (len(names) == 1 and finding.subject in names)
+        if len(names) == len(models) or is_named:
             return finding
         return replace(finding, message=f"{', '.join(names)}: {finding.message}")
 
@@ -139,15 +136,7 @@ def _plan_entry(name: str, values: Mapping[str, Any], inputs: PlanInputs, contai
     if takes_default and newer and not options.engine_version:  # the default image is older than the architecture
         options = replace(options, image=_choose_default_image(replace(options, engine_version=newer)))
         model = plans.replan(model, options=options)
-    return _explain_assumed_release(model) if model.plan.facts.release.assumed else model
-
-
-def _explain_assumed_release(model: PlannedModel) -> PlannedModel:
-    plan = model.plan
-    message = f"The image {model.options.image} is not here, so it is taken to hold {plan.facts.engine_label}."
-    guess = Finding("warning", "assumed-release", message, "Pull it first, or give --engine-version.")
-    findings = tuple(guess if each.code == "unknown-release" else each for each in plan.findings)
-    return replace(model, plan=replace(plan, findings=findings))
+    return model
 
 
 def _choose_default_image(options: Options) -> str:

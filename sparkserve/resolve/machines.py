@@ -19,7 +19,8 @@ def describe_machine(options: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> M
         from sparkserve.hardware import detect
 
         found = detect.detect_machine()
-    chosen = tuple(gpu for gpu in found.gpus if str(gpu.index) in options.env.get(VISIBLE, "").split(","))
+    visible = {**(inputs.share.variables if inputs.share else {}), **options.env}.get(VISIBLE, "").split(",")
+    chosen = tuple(gpu for gpu in found.gpus if str(gpu.index) in visible)
     if found.detected and chosen:  # the engine will see only these
         found = replace(found, gpus=chosen)
     if inputs.idle:
@@ -28,6 +29,8 @@ def describe_machine(options: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> M
         found = found.with_memory(free=min(found.free_bytes, *(node.free_bytes for node in inputs.cluster[1:])))
     if options.total_memory is not None or options.free_memory is not None:
         found = found.with_memory(options.total_memory, options.free_memory)
+    if inputs.share and inputs.share.free_bytes is not None:
+        found = found.with_memory(free=inputs.share.free_bytes)
     if found.free_bytes > found.total_bytes:
         message = f"{size(found.free_bytes)} cannot be free of {size(found.total_bytes)}."
         raise InputError(message, "Correct --free-memory or --total-memory; both are per GPU.")

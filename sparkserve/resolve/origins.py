@@ -20,7 +20,7 @@ from sparkserve.store.servers import ServerRecord
 
 _OF_NO_ENGINE = ("offline", "ttl", "resident")
 _OF_A_GATEWAY = ("host", "port", "aliases")  # it acts on these itself
-_OF_A_CLUSTER = ("env", "nodes")  # `up --hosts` fills these in
+_OF_A_CLUSTER = ("nodes",)  # `up --hosts` fills it in
 
 
 def capture_origin(models: Sequence[str], values: Mapping[str, Any], **more: Any) -> Origin:

@@ -45,7 +45,8 @@ def apply_lesson(facts: Facts, request: Request, lesson: Lesson) -> tuple[Facts,
 def _list_users_choices(request: Request) -> set[str]:
     """Choices of the user's that the planner would let a lesson override, and that it must not."""
     given = request.given.settings
-    sized = request.memory or given.memory_fraction or given.kv_cache_bytes or given.kv_cache_tokens
+    typed = given.memory_fraction or given.kv_cache_bytes or given.kv_cache_tokens
+    sized = request.share_bytes or request.memory or typed
     return {*os.environ, *(["sequences"] if request.users else []), *(_AMOUNTS_OF_MEMORY if sized else ())}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sparkserve.catalog import profiles
@@ -9,17 +10,16 @@ from sparkserve.checkpoint import cache, read, task
 from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
-from sparkserve.core.finding import Finding, sort_findings
+from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
-from sparkserve.core.plan import VERDICTS, Decision, Plan, Request
+from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.planned import DEFAULT_INPUTS, PlanInputs, PlannedModel
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
-from sparkserve.planning import rope
-from sparkserve.planning.adapters import check_adapters
+from sparkserve.core.units import size
+from sparkserve.planning import engine_choice, rope
 from sparkserve.planning.budget import POLICY
-from sparkserve.planning.tasks import check_task
 from sparkserve.resolve import (
     adapters,
     drafts,
@@ -42,6 +42,7 @@ class _Setup:
     inputs: PlanInputs
     machine: Machine
     rulebook: Rulebook
+    refusal_advice: str = ""
 
 
 def plan_model(model: str, options: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> PlannedModel:
@@ -50,7 +51,7 @@ def plan_model(model: str, options: Options, inputs: PlanInputs = DEFAULT_INPUTS
 
 
 def replan(earlier: PlannedModel, *, options: Options | None = None, inputs: PlanInputs | None = None) -> PlannedModel:
-    """For the same commit, with the memory and the engines that are here now."""
+    """Plan the same commit again, with the memory and the engines that are here now."""
     options, inputs = options or earlier.options, inputs or earlier.inputs
     checkpoint, rulebook = earlier.plan.facts.checkpoint, earlier.plan.facts.rulebook
     before = checkpoint.snapshot
@@ -65,18 +66,17 @@ def replan(earlier: PlannedModel, *, options: Options | None = None, inputs: Pla
 def plan_checkpoint(
     checkpoint: Checkpoint, options: Options, inputs: PlanInputs, machine: Machine, rulebook: Rulebook
 ) -> Plan:
-    """For a caller that has read the checkpoint and the machine already."""
+    """Plan a checkpoint for a machine, where the caller has read both already."""
     return _plan_for_best_engine(checkpoint, _Setup(options, inputs, machine, rulebook))
 
 
 def _plan_with_advice(checkpoint: Checkpoint, setup: _Setup) -> PlannedModel:
-    """A refusal names a cached revision that fits, if there is one."""
+    """Plan a checkpoint. If it is refused, the advice names a cached revision that fits."""
     made, repo = _plan_for_best_engine(checkpoint, setup), checkpoint.snapshot.repo
     if made.verdict == "no" and repo and (commit := _find_fitting_commit(repo, checkpoint.snapshot.commit, setup)):
-        first, *rest = made.findings
         name = shlex.quote(f"{entries.find_name(repo, setup.options)}@{commit[:7]}")
-        fix = f"Revision {commit[:7]} is in your cache and fits: sparkserve up {name}\n{first.fix}"
-        made = replace(made, findings=(replace(first, fix=fix.strip()), *rest))
+        advice = f"Revision {commit[:7]} is in your cache and fits: sparkserve up {name}"
+        made = _plan_for_best_engine(checkpoint, replace(setup, refusal_advice=advice))
     return PlannedModel(made, setup.options, setup.inputs)
 
 
@@ -92,17 +92,7 @@ def _find_fitting_commit(repo: str, refused: str | None, setup: _Setup) -> str |
 
 def _plan_for_best_engine(checkpoint: Checkpoint, setup: _Setup) -> Plan:
     choices = pinned_engines.list_choices(setup.options, setup.machine, setup.inputs)
-    made = [_plan_for_engine(choice, checkpoint, setup) for choice in choices]
-    best = min(made, key=_rank_plan)
-    had_no_rival = len(made) == 1 or not best.facts.release.install
-    why = pinned_engines.explain_pin(best.facts, setup.options) if had_no_rival else None
-    decision = Decision("engine", best.facts.engine_label, why or _explain_engine(best, made, setup.options), POLICY)
-    notes = [note for each in best.snapshots if isinstance(each, pinned.Resolved) for note in each.notes]
-    return replace(
-        best,
-        decisions=(decision, *_explain_task(best, setup.options), *best.decisions),
-        findings=(*best.findings, *notes, *pinned_engines.check_pin(best.facts, setup.options)),
-    )
+    return engine_choice.choose_best([_plan_for_engine(choice, checkpoint, setup) for choice in choices])
 
 
 def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Setup) -> Plan:
@@ -114,31 +104,52 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
         else:
             message = f"No NVIDIA GPU is visible, and this {engine.title} is a build for one."
             notes.append(Finding("warning", "no-gpu", message, "To plan for a GPU, pass --hardware NAME."))
-    inherited = {} if setup.inputs.idle else gather.list_inherited_variables(setup.rulebook)
-    given = gather.read_given(engine, release, options.args, inherited | dict(options.env))
+    given = gather.read_given(engine, release, options.args, _collect_variables(setup))
     _require_only_flags(given, engine)
     facts = gather.collect_facts(_settle_task(checkpoint, options, given), machine, choice, setup.rulebook)
     found, faults = adapters.read_adapters(given, options)
-    facts = replace(facts, adapters=found, workload=options.workload)
+    facts = replace(facts, adapters=found, workload=options.workload, image=options.image)
+    snapshots = [checkpoint.snapshot, *(each.snapshot for each in found)]
     if draft := drafts.find_named(given, options):
-        facts = drafts.add_draft(facts, pinned.load_checkpoint(draft, options, setup.rulebook))
+        loaded = pinned.load_checkpoint(draft, options, setup.rulebook)
+        facts = drafts.add_draft(facts, loaded)
+        snapshots.insert(1, loaded.snapshot)
     given = drafts.pin_typed_draft(facts, given)
     if whole := rope.complete_overrides(facts, given):
         arguments = engine.rewrite(given, {"config_overrides": whole}, release.table)
         given = gather.read_given(engine, release, [word for each in arguments for word in each.words], given.env)
         message = f"The model's other RoPE settings were added to your override, since {engine.title} would drop them."
         notes.append(Finding("note", "rope-kept", message))
-    request = Request(given, memory_is_share=setup.inputs.shares_memory, **options.planner_options)
-    made = known_drafts.plan_with_known_draft(
-        facts, request, options, lambda each: past_tunings.plan_with_tuning(each, request, options, setup.inputs)
+    notes += [note for each in snapshots for note in known_drafts.list_notes(each)]
+    request = Request(
+        given,
+        share=setup.inputs.share,
+        sleep_level=setup.inputs.sleep_level,
+        name=options.name,
+        findings=(*faults, *notes, *pinned_engines.check_pin(facts, options), *_explain_cluster(setup.inputs)),
+        decisions=(_explain_engine(facts, options), *_explain_task(facts.checkpoint, options)),
+        refusal_advice=setup.refusal_advice,
+        **options.planner_options,
     )
-    faults += check_task(made, options.image)
-    faults += check_adapters(made, given.value(made.flags.served_name) or options.name or checkpoint.name)
-    return replace(made, findings=sort_findings([*made.findings, *faults, *notes]))
+
+    def plan(facts: Facts, draft_notes: Sequence[Finding]) -> Plan:
+        noted = replace(request, findings=(*draft_notes, *request.findings))
+        return past_tunings.plan_with_tuning(facts, noted, options, setup.inputs)
+
+    return known_drafts.plan_with_known_draft(facts, request, options, plan)
+
+
+def _collect_variables(setup: _Setup) -> dict[str, str]:
+    """Return the variables that the engine gets, whatever the plan. The user's own outrank the others."""
+    inputs = setup.inputs
+    inherited = {} if inputs.idle else gather.list_inherited_variables(setup.rulebook)
+    devices = inputs.share.variables if inputs.share else {}
+    link = inputs.cluster[0].variables if inputs.cluster else {}
+    return {**inherited, **devices, **link, **setup.options.env}
 
 
 def _settle_task(checkpoint: Checkpoint, options: Options, given: Given) -> Checkpoint:
-    """--task outranks the guess, and so does a runner among the engine's own flags."""
+    """Give the checkpoint its task: by --task, else by a runner among the engine's flags, else by a guess."""
     guess, runner = task.guess_task(checkpoint), given.settings.runner
     if options.task:
         return task.assign_task(checkpoint, options.task)
@@ -148,8 +159,8 @@ def _settle_task(checkpoint: Checkpoint, options: Options, given: Given) -> Chec
     return task.assign_task(checkpoint, "generate" if runner == "generate" and guess != "transcribe" else guess)
 
 
-def _explain_task(plan: Plan, options: Options) -> list[Decision]:
-    chosen = plan.facts.checkpoint.task
+def _explain_task(checkpoint: Checkpoint, options: Options) -> list[Decision]:
+    chosen = checkpoint.task
     if options.task:
         return [Decision("task", chosen, "You asked for it.", "you")]
     why = "A guess from its architecture, files, name and flags; --task overrides it."
@@ -163,24 +174,20 @@ def _require_only_flags(given: Given, engine: Engine) -> None:
             raise InputError(message, "Name the model once, before the --, and put only the engine's flags after it.")
 
 
-def _rank_plan(plan: Plan) -> tuple[int, int, int]:
-    misunderstood = sum(finding.code == "unknown-flag" for finding in plan.findings)
-    return misunderstood, VERDICTS.index(plan.verdict), -(plan.effective.context or 0)
+def _explain_engine(facts: Facts, options: Options) -> Decision:
+    if install := facts.release.install:
+        why = f"Found through {install.found_by}."
+    elif options.engine_version:
+        why = "You named this release."
+    else:
+        why = "None is installed; this is the newest known that runs here."
+    return Decision("engine", facts.engine_label, pinned_engines.explain_pin(facts, options) or why, POLICY)
 
 
-def _explain_engine(best: Plan, made: list[Plan], options: Options) -> str:
-    install = best.facts.release.install
-    if not install:
-        default = "None is installed; this is the newest known that runs here."
-        return "You named this release." if options.engine_version else default
-    if len(made) == 1:
-        return f"Found through {install.found_by}."
-    other = next(plan for plan in made if plan is not best)
-    reasons = ("it knows your flags", "its verdict is better", "a longer context fits")
-    better = (
-        reason
-        for reason, ours, theirs in zip(reasons, _rank_plan(best), _rank_plan(other), strict=True)
-        if ours < theirs
-    )
-    reason = next(better, "both would do, and its memory estimate is the better calibrated")
-    return f"{other.facts.engine_label} is installed too, but {reason}."
+def _explain_cluster(inputs: PlanInputs) -> list[Finding]:
+    if not inputs.cluster:
+        return []
+    least = min(inputs.cluster, key=lambda node: node.free_bytes)
+    return [
+        Finding("note", "least-memory", f"The node {least.host} has the least memory free: {size(least.free_bytes)}.")
+    ]

@@ -100,7 +100,7 @@ def prepare_launch(model: PlannedModel) -> Launch:
     site = choose_site(model)
     command = containers.build_engine_command(plan, site) if options.image else plan.facts.engine.command(plan, site)
     command, key, key_flags = api_key.pass_key(plan, command)
-    admin_key, admin_flags = api_key.choose_admin_key(plan) if model.inputs.sleeps else (None, {})
+    admin_key, admin_flags = api_key.choose_admin_key(plan) if plan.sleep else (None, {})
     command, files = api_key.hide_flags(plan, command, key_flags | admin_flags, servers.locate_key_file(name))
     if key:
         command = keys.close_routes(plan, site, command, options.image, os.environ.get(middleware.PATH_VARIABLE, ""))

@@ -1,21 +1,21 @@
-"""Seats, and which of them can be taken at once. Nothing here plans or starts anything."""
+"""What a gateway's models are given of the machine."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.planned import PlannedModel
-from sparkserve.core.sleep import SleepMethod
 
 
 @dataclass(frozen=True)
 class Allotment:
-    """A model as a gateway runs it. Sizes are per GPU."""
+    """A model's GPUs, memory and way to sleep behind a gateway. Sizes are per GPU, and include its processes."""
 
-    model: PlannedModel  # within its share, and with the flags that let it sleep
-    alone: PlannedModel  # as its entry describes it
+    model: PlannedModel  # planned within its share, and able to sleep
+    alone: PlannedModel  # planned as its entry describes it, with the machine to itself
     gpus: tuple[int, ...]
     awake_bytes: int
+    least_bytes: int  # with which it can start at all
     asleep_bytes: int
     level: int  # of its sleep; at 0 it is stopped instead
     sleep_reason: str
@@ -35,11 +35,13 @@ class Allotment:
 
 @dataclass(frozen=True)
 class Division:
+    """One machine, divided among a gateway's models."""
+
     allotments: Mapping[str, Allotment]
     room: Mapping[int, int]  # the bytes that models may take, by GPU
-    faults: Mapping[str, SparkserveError] = field(default_factory=dict)  # by the name of an entry that has no seat
+    faults: Mapping[str, SparkserveError] = field(default_factory=dict)  # by the name of an entry that is left out
 
-
-def find_sleep_method(model: PlannedModel, level: int) -> SleepMethod | None:
-    find = model.plan.facts.engine.traits.find_sleep_method
-    return find(model.plan, level) if find and level else None
+    def sum_resident_bytes(self) -> dict[int, int]:
+        """Return the bytes that the residents hold, by GPU."""
+        residents = [each for each in self.allotments.values() if each.resident]
+        return {gpu: sum(each.awake_bytes for each in residents if gpu in each.gpus) for gpu in self.room}

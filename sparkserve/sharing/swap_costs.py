@@ -1,30 +1,69 @@
-"""What a seating means in use: who can be awake beside whom, and what each swap costs."""
+"""Estimates which models can be awake together, and how long a swap between the others takes."""
 
 from dataclasses import dataclass
 
-from sparkserve.sharing import sleep_levels
+from sparkserve.core.units import GIB
 from sparkserve.sharing.allotments import Allotment, Division
-from sparkserve.sharing.evictions import choose_evictions
+from sparkserve.store import starts
+
+# docs/performance.md gives the measurements behind these.
+_STOP_SECONDS = 3
+_START_SECONDS = 30
+_LOAD_SECONDS_PER_GIB = {"discrete": 0.7, "unified": 9}
 
 
 @dataclass(frozen=True)
-class Outlook:
+class SwapCost:
+    leave_seconds: float
+    return_seconds: float  # once it has been started before
+
+
+@dataclass(frozen=True)
+class Swaps:
+    """How one model stands to each of the others."""
+
     beside: tuple[str, ...]  # each of these can be awake with it
-    swap_seconds: dict[str, float]  # by the model that must give way to it, once both have been started before
+    swap_seconds: dict[str, float]  # by the model that is evicted for it, once both have been started before
 
 
-def estimate_swaps(seating: Division, seat: Allotment) -> Outlook:
-    residents = [other for other in seating.allotments.values() if other.resident and other is not seat]
+def estimate_cost(allotment: Allotment, *, stops: bool = False) -> SwapCost:
+    """Return the time that a model takes to leave and to come back: by its sleep, unless it has none or `stops`."""
+    return SwapCost(_estimate_leaving(allotment, stops=stops), _estimate_return(allotment, stops=stops))
+
+
+def estimate_swaps(division: Division, allotment: Allotment) -> Swaps:
+    """Return the models that fit beside this one, and the time of a swap to it from each of the rest."""
+    left = {gpu: division.room[gpu] - held for gpu, held in division.sum_resident_bytes().items()}
+
+    def fits(newcomer: Allotment, other: Allotment, held: int) -> bool:
+        return all(newcomer.awake_bytes + held <= left[gpu] for gpu in newcomer.gpus if gpu in other.gpus)
+
+    returns = {stops: _estimate_return(allotment, stops=stops) for stops in (False, True)}
     beside, swaps = [], {}
-    for other in seating.allotments.values():
-        if other is seat:
+    for name, other in division.allotments.items():
+        if other is allotment:
             continue
-        awake = residents if other.resident else [other, *residents]
-        if not (evictions := choose_evictions(seating.room, seat, awake, [])):
-            beside.append(other.name)
+        if allotment.resident or other.resident or fits(allotment, other, other.awake_bytes):
+            beside.append(name)
             continue
-        leaving = sleep_levels.estimate_cost(other, stops=evictions[0].stops).leave_seconds
-        # If this one must be stopped for the other in turn, it comes back by a whole start.
-        stops = any(step.stops for step in choose_evictions(seating.room, other, [seat, *residents], []))
-        swaps[other.name] = round(leaving + sleep_levels.estimate_cost(seat, stops=stops).return_seconds, 1)
-    return Outlook(tuple(beside), swaps)
+        # What a sleeper leaves on the GPU can itself be too much, and then it is stopped.
+        leaving = _estimate_leaving(other, stops=not fits(allotment, other, other.asleep_bytes))
+        swaps[name] = round(leaving + returns[not fits(other, allotment, allotment.asleep_bytes)], 1)
+    return Swaps(tuple(beside), swaps)
+
+
+def _estimate_leaving(allotment: Allotment, *, stops: bool) -> float:
+    plan = allotment.model.plan
+    if stops or not allotment.level or not plan.sleep:
+        return _STOP_SECONDS
+    return 0.1 + plan.memory.weights_bytes / GIB * plan.sleep.sleep_seconds_per_gib
+
+
+def _estimate_return(allotment: Allotment, *, stops: bool) -> float:
+    plan = allotment.model.plan
+    gib, is_unified = plan.memory.weights_bytes / GIB, plan.facts.machine.unified
+    loading = gib * _LOAD_SECONDS_PER_GIB["unified" if is_unified else "discrete"]
+    if not stops and allotment.level and plan.sleep:
+        return 0.1 + (loading if is_unified else gib * plan.sleep.wake_seconds_per_gib)
+    earlier = () if allotment.model.options.hardware else starts.read(plan.facts)
+    return earlier[-1].seconds if earlier else _START_SECONDS + loading

@@ -7,9 +7,7 @@ from typing import Any
 
 from sparkserve.core.errors import InputError
 from sparkserve.core.events import Copying, NodeFound, Reporter
-from sparkserve.core.finding import Finding
 from sparkserve.core.planned import PlannedModel
-from sparkserve.core.units import size
 from sparkserve.placement import nodes
 from sparkserve.resolve import lineup, plans
 from sparkserve.runtime import launch
@@ -31,10 +29,7 @@ def prepare_cluster(
         raise InputError("--hosts sets the number of nodes and their ranks.", fix)
 
     model = _plan_for_hosts(model, hosts, reporter)
-    least = min(model.inputs.cluster, key=lambda node: node.free_bytes)
-    message = f"The node {least.host} has the least memory free: {size(least.free_bytes)}."
-    findings = (*model.plan.findings, Finding("note", "least-memory", message))
-    lineup.require_fit([replace(model, plan=replace(model.plan, findings=findings))], force=how.force)
+    lineup.require_fit([model], force=how.force)
 
     launch.choose_site(model)  # a taken name or port should not wait for a download
     if provide.provide_model(model, reporter, install=how.install, force=how.force):
@@ -48,8 +43,7 @@ def _plan_for_hosts(model: PlannedModel, hosts: Sequence[str], reporter: Reporte
     for node in cluster:
         interface = node.variables.get(nodes.INTERFACE_VARIABLES[0])
         reporter.report(NodeFound(node.host, node.address, interface, node.free_bytes))
-    options = replace(model.options, env={**model.options.env, **cluster[0].variables})
-    return plans.replan(model, options=options, inputs=replace(model.inputs, cluster=cluster))
+    return plans.replan(model, inputs=replace(model.inputs, cluster=cluster))
 
 
 def _copy_missing_files(model: PlannedModel, hosts: Sequence[str], reporter: Reporter) -> None:
