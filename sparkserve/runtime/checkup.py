@@ -38,7 +38,7 @@ def check_servers() -> tuple[list[CheckedServer], list[Finding]]:
         checked = list(pool.map(_check_server, running))
     damaged = [_explain_damage(server) for server in running if server.state == "unknown"]
     hangs = [each.hang.finding for each in checked if each.hang]
-    return checked, [*hangs, *damaged, *endings.list_unannounced(running)]
+    return checked, [*hangs, *damaged, *endings.list_recent_deaths(running)]
 
 
 def diagnose_named(name: str | None) -> list[Cause]:

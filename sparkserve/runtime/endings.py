@@ -32,7 +32,7 @@ def presume_lost(log: Path) -> None:
     disk.write(servers.locate_ending(log), msgspec.json.encode({"version": ENDING_VERSION, "ended": "lost"}), 0o600)
 
 
-def list_unannounced(running: Sequence[ServerRecord]) -> Iterator[Finding]:
+def list_recent_deaths(running: Sequence[ServerRecord]) -> Iterator[Finding]:
     """Yield a finding for each server that died in the last day.
 
     When a lost keeper died is not known, so that is reported until it is dismissed.

@@ -52,7 +52,7 @@ class Launch:
         ]
 
     @property
-    def patience(self) -> float:
+    def start_seconds(self) -> float:
         """Return the seconds that the start may take."""
         return environment.allow_start_seconds(self.plan)
 

@@ -47,7 +47,9 @@ class EngineProcess:
         self.log = log_reader.LogReader(server.log, self._engine)
         self.client = client.Client(launch.url, launch.key)
         self._keeper = keeper
-        self._clock = start_clock.StartClock(launch.patience, keeper.pid, self.log, in_container=bool(launch.image))
+        self._clock = start_clock.StartClock(
+            launch.start_seconds, keeper.pid, self.log, in_container=bool(launch.image)
+        )
         self._pid: int | None = None
         self._ending: Ending | None = None
         self._detached = False
@@ -59,7 +61,7 @@ class EngineProcess:
             self.require_alive(after_seconds=_POLL_SECONDS)
         ask = functools.partial(tasks.ask_first, self.client, self.launch.plan, self.server.served_name)
         try:
-            self.outwait(ask, on_phase, "answering a first request")
+            self.wait_for_request(ask, on_phase, "answering a first request")
         except SparkserveError as error:
             if error.code != "no-answer":
                 raise
@@ -67,7 +69,7 @@ class EngineProcess:
             raise exit_errors.add_logged_cause(error, self.server, self._engine) from None
         self.require_alive()  # or else it was something else that answered
 
-    def outwait(self, request: Callable[[float], T], on_phase: Callable[[str], None], phase: str) -> T:
+    def wait_for_request(self, request: Callable[[float], T], on_phase: Callable[[str], None], phase: str) -> T:
         """Make a request that may set off a compile, within the start's time. It is called with its own timeout."""
         on_phase(phase)
         outcome = background.start_call(request, self._clock.limit + start_clock.LONGEST_COMPILE_SECONDS)

@@ -74,7 +74,7 @@ def _warm_up(process: EngineProcess, on_phase: Callable[[str], None]) -> Iterato
         requests[f"as the adapter {name}"] = partial(tasks.ask_first, process.client, plan, name)
     for subject, request in requests.items():
         try:
-            process.outwait(request, on_phase, f"answering {subject}")
+            process.wait_for_request(request, on_phase, f"answering {subject}")
         except SparkserveError as error:
             if error.code == "timeout":
                 raise

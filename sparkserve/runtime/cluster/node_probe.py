@@ -27,10 +27,10 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def describe_holdings(asking: list[str], paths: list[str]) -> dict[str, Any]:
-    """Return the output of the engine's version command, `asking`, and a fingerprint of each path that exists."""
+def describe_engine_and_files(version_argv: list[str], paths: list[str]) -> dict[str, Any]:
+    """Return the output of the engine's version command, `version_argv`, and a fingerprint of each path that exists."""
     return {
-        "engine": capture_output(asking),
+        "engine": capture_output(version_argv),
         "files": {path: _fingerprint_file(Path(path)) for path in filter(os.path.exists, paths)},
     }
 

@@ -60,8 +60,11 @@ def list_missing_files(plan: Plan, image: str | None, host: str) -> list[str]:
     """
     snapshots = plan.snapshots
     paths = [str(snapshot.folder / name) for snapshot in snapshots for name in snapshot.files]
-    asking = _build_version_command(plan, image)
-    ours, theirs = node_probe.describe_holdings(asking, paths), ssh.ask_node(host, "describe_holdings", asking, paths)
+    version_argv = _build_version_command(plan, image)
+    ours, theirs = (
+        node_probe.describe_engine_and_files(version_argv, paths),
+        ssh.ask_node(host, "describe_engine_and_files", version_argv, paths),
+    )
     if ours["engine"] != theirs["engine"]:
         raise _explain_other_engine(plan, image, host, ours["engine"], theirs["engine"])
     if other := next((path for path, mark in theirs["files"].items() if mark != ours["files"].get(path)), None):

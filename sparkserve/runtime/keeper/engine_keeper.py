@@ -79,7 +79,7 @@ class Keeper:
             return
         send_report(Started(pid=engine.pid))
         if self.guard:
-            _brace_for_shortage(engine.pid)
+            _prepare_for_oom(engine.pid)
         while self.deadline is None or (time.monotonic() < self.deadline and self._list_children()):
             if self.guard and (reason := self.guard.look(time.monotonic(), *memory_guard.measure_memory())):
                 self.conclude(Ending(ended="guard", reason=reason))
@@ -87,7 +87,7 @@ class Keeper:
             pause = self.guard.pause if self.guard else None
             heard = select.select(self.inputs, [], [], _STOPPING_POLL_SECONDS if self.deadline else pause)[0]
             for source in heard:
-                self._hear(source, os.read(source, 4096))
+                self._handle_message(source, os.read(source, 4096))
             if heard or self.deadline:
                 self._reap(engine.pid)
 
@@ -117,7 +117,7 @@ class Keeper:
             self.cleaner.wait(_STOP_COMMAND_SECONDS)
         self._kill_all_but()
 
-    def sign_off(self) -> None:
+    def report_ending(self) -> None:
         """Write how the engine ended to the log and the ending file, and report it."""
         os.close(self.output)
         self.copier.join(5)
@@ -146,7 +146,7 @@ class Keeper:
             for pid in children:
                 os.waitpid(pid, 0)
 
-    def _hear(self, source: int, message: bytes) -> None:
+    def _handle_message(self, source: int, message: bytes) -> None:
         """Act on a signal or a message: stop, detach, or the end of the input."""
         self.detached |= b"detach" in message
         if source == self.signals:
@@ -180,7 +180,7 @@ def _map_children() -> dict[int, list[int]]:
     return found
 
 
-def _brace_for_shortage(engine: int) -> None:
+def _prepare_for_oom(engine: int) -> None:
     """Lock the guard in memory, and make the OOM killer pick the engine first, where the system allows."""
     ctypes.CDLL(None).mlockall(_MCL_CURRENT_ON_FAULT)
     with contextlib.suppress(OSError):
@@ -214,7 +214,7 @@ def main(pipe: str, *leftovers: str, kind: type[Keeper] = Keeper) -> None:
     finally:
         if keeper:
             keeper.kill()
-            keeper.sign_off()
+            keeper.report_ending()
         for path in leftovers:
             with contextlib.suppress(OSError):
                 Path(path).unlink()

@@ -14,7 +14,7 @@ from sparkserve.runtime.keeper import engine_keeper
 from sparkserve.runtime.keeper.messages import Ending, Heartbeat, KeeperJob
 
 BEAT_SECONDS = 0.25
-_SIGN_OFF_SECONDS = 10
+_LAST_REPORT_SECONDS = 10
 
 
 class Follower(engine_keeper.Keeper):
@@ -37,16 +37,16 @@ class Follower(engine_keeper.Keeper):
         super().conclude(ending)
         engine_keeper.send_report(self.ending or ending)
 
-    def sign_off(self) -> None:
-        signal.alarm(_SIGN_OFF_SECONDS)  # over a cut link, the last report may block for ever
-        super().sign_off()
+    def report_ending(self) -> None:
+        signal.alarm(_LAST_REPORT_SECONDS)  # over a cut link, the last report may block for ever
+        super().report_ending()
 
-    def _hear(self, source: int, message: bytes) -> None:
+    def _handle_message(self, source: int, message: bytes) -> None:
         if source == self.inputs[0]:
             self.heard = time.monotonic()
         if b"quit" in message:
             self.stop(engine_keeper.STRAGGLER_SECONDS, Ending(ended="stopped"))
-        super()._hear(source, message)
+        super()._handle_message(source, message)
 
     def _beat(self, alarm: int) -> None:
         """Send heartbeats until the leader falls silent, and then stop the engine."""

@@ -86,12 +86,12 @@ class Leader(engine_keeper.Keeper):
             link.word = b"stop\n" if grace > engine_keeper.STRAGGLER_SECONDS else b"quit\n"
         super().stop(grace + _LAG_SECONDS, ending)
 
-    def sign_off(self) -> None:
+    def report_ending(self) -> None:
         for link in self.links:
             link.copier.join(1)
         if self.ending and self.ending.get("code", -1) >= 0:
             self.ending = self._find_first_failure(self.ending)
-        super().sign_off()
+        super().report_ending()
 
     def describe_ending(self, ending: Ending) -> str:
         if not (node := ending.get("node")):
@@ -110,9 +110,9 @@ class Leader(engine_keeper.Keeper):
         is_other = len(quiet) == 1 and quiet != [ending.get("node")]
         return Ending(ended="failed", node=quiet[0]) if is_other else ending
 
-    def _hear(self, source: int, message: bytes) -> None:
+    def _handle_message(self, source: int, message: bytes) -> None:
         if source != self.bell:
-            super()._hear(source, message)
+            super()._handle_message(source, message)
             return
         for link in self.links:
             if link.ending and link.ending["ended"] == "unlinked":

@@ -11,7 +11,7 @@ from sparkserve.engines import routes
 from sparkserve.runtime.api_key import build_headers
 
 
-class Said(NamedTuple):
+class ChoiceParts(NamedTuple):
     thinking: str
     text: str
     calls: list[Any]
@@ -74,11 +74,11 @@ class Client:
         self._http.close()
 
 
-def split_choice(choice: dict[str, Any]) -> Said:
+def split_choice(choice: dict[str, Any]) -> ChoiceParts:
     """Return the thinking, text and tool calls of a choice: chat or plain completion, streamed or not."""
     said = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
     thinking = said.get("reasoning") or said.get("reasoning_content")
-    return Said(thinking or "", said.get("content") or "", said.get("tool_calls") or [])
+    return ChoiceParts(thinking or "", said.get("content") or "", said.get("tool_calls") or [])
 
 
 def pick_result(answer: object) -> object:

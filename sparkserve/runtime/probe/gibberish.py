@@ -77,7 +77,7 @@ def judge_text(text: str, probe: Probe, *, ran_out: bool) -> Quality:
         return "loop" if is_phrase else "gibberish"
     # A fault in CUDA graphs spares the first token, so that one proves nothing.
     share, later = _measure_known_share(words[1:], topic), set(words[1:])
-    if _is_soup(text) or share < 0.12:
+    if _looks_random(text) or share < 0.12:
         return "gibberish"
     if share < 0.3 or len(later) < len(words) / 3:
         return "unclear"
@@ -107,7 +107,7 @@ def _find_repetition(text: str) -> tuple[str, str]:
     return text, ""
 
 
-def _is_soup(text: str) -> bool:
+def _looks_random(text: str) -> bool:
     """Return True if the text mixes writing systems or has split characters, as random tokens do."""
     names = (unicodedata.name(letter, "?").partition(" ")[0] for letter in text if letter.isalpha())
     return len({_ONE_SCRIPT.get(name, name) for name in names}) >= 3 or text.count("\ufffd") >= 3
