@@ -17,7 +17,7 @@ from sparkserve.core.events import Reporter
 from sparkserve.core.sleep import SleepCall
 from sparkserve.engines import public_api, routes
 from sparkserve.resolve import origins, plans
-from sparkserve.runtime import api_key, exit_errors, ports
+from sparkserve.runtime import api_key, exits, ports
 from sparkserve.sharing import swap_costs
 from sparkserve.sharing.allotments import Allotment
 from sparkserve.startup import wake_check
@@ -129,7 +129,7 @@ class RunningEngine:
 
     async def add_logged_cause(self, error: SparkserveError) -> SparkserveError:
         engine = self._process.launch.plan.facts.engine
-        return await run_in_thread(lambda: exit_errors.add_logged_cause(error, self._process.server, engine))
+        return await run_in_thread(lambda: exits.add_logged_cause(error, self._process.server, engine))
 
     async def _probe(self, check: Callable[[], object]) -> None:
         """If the engine dies meanwhile, its client and its pipes are closed under the check."""

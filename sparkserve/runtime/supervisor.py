@@ -21,7 +21,7 @@ from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.planned import Node, PlannedModel
 from sparkserve.engines import log_lines
 from sparkserve.placement import nodes
-from sparkserve.runtime import endings, exit_errors, launch, log_reader, start_clock
+from sparkserve.runtime import exits, launch, log_reader, start_clock
 from sparkserve.runtime.cluster import ranks
 from sparkserve.runtime.keeper import leader, log_writer
 from sparkserve.runtime.keeper.messages import Ending, KeeperJob
@@ -66,7 +66,7 @@ class EngineProcess:
             if error.code != "no-answer":
                 raise
             self.require_alive(after_seconds=2)
-            raise exit_errors.add_logged_cause(error, self.server, self._engine) from None
+            raise exits.add_logged_cause(error, self.server, self._engine) from None
         self.require_alive()  # or else it was something else that answered
 
     def wait_for_request(self, request: Callable[[float], T], on_phase: Callable[[str], None], phase: str) -> T:
@@ -144,7 +144,7 @@ class EngineProcess:
             return left
         message = f"{self.server.name} was not ready within {self._clock.limit:.0f} s; it was still {doing}."
         error = SparkserveError(message, f"Allow longer with --timeout, or read {self.server.log}", code="timeout")
-        raise exit_errors.add_logged_cause(error, self.server, self._engine)
+        raise exits.add_logged_cause(error, self.server, self._engine)
 
     def _wait_for_ending(self, timeout: float) -> Ending | None:
         assert self._keeper.stdout
@@ -159,7 +159,7 @@ class EngineProcess:
 
     def _explain_ending(self, ending: Ending) -> SparkserveError:
         self.log.catch_up()
-        return exit_errors.explain_ending(self.server, self._engine, ending, self.log.phase)
+        return exits.explain_ending(self.server, self._engine, ending, self.log.phase)
 
 
 @contextlib.contextmanager
@@ -219,7 +219,7 @@ def stop_named(names: Sequence[str], *, everything: bool) -> tuple[list[ServerRe
     with contextlib.suppress(OSError), servers.hold_lock():  # a read-only folder must not keep a server running
         servers.sweep()
     running = servers.list_running()
-    dead = endings.dismiss_deaths(None if everything or not (names or running) else names)
+    dead = exits.dismiss_deaths(None if everything or not (names or running) else names)
     targets = [servers.require_running(name) for name in names if name not in dead] if names else running
     separate = [server.name for server in targets if not server.gateway]
     if len(separate) > 1 and not names and not everything:
@@ -280,7 +280,7 @@ def _spawn_keeper(server: ServerRecord, prepared: Launch) -> "subprocess.Popen[b
         stack.callback(os.close, log)
         pipe = servers.register(server)
         stack.callback(os.close, pipe)
-        endings.presume_lost(server.log)
+        exits.presume_lost(server.log)
         script = leader.__file__ if server.hosts else Path(leader.__file__).with_name("engine_keeper.py")
         return subprocess.Popen(
             [sys.executable, "-I", "-S", script, str(pipe), *prepared.private_files, server.pipe, server.record],

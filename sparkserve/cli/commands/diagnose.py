@@ -7,7 +7,7 @@ from sparkserve.cli import output, parameters
 from sparkserve.cli.output import Result
 from sparkserve.core.finding import Finding
 from sparkserve.diagnosis.causes import diagnose_stream
-from sparkserve.runtime.checkup import diagnose_named
+from sparkserve.runtime.health import diagnose_named
 
 
 class _Cause(Struct):

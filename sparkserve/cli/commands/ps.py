@@ -8,8 +8,8 @@ from sparkserve.cli import output, parameters
 from sparkserve.cli.output import Result
 from sparkserve.core.finding import Finding
 from sparkserve.core.units import duration, size
-from sparkserve.runtime import checkup
-from sparkserve.runtime.checkup import CheckedServer
+from sparkserve.runtime import health
+from sparkserve.runtime.health import CheckedServer
 from sparkserve.store.servers import ServerRecord
 
 _ALWAYS_SHOWN = ("NAME", "STATE", "UP", "URL")
@@ -32,7 +32,7 @@ class _Report(Struct):
 @parameters.as_json
 def command() -> Result[object]:
     """List the servers that sparkserve is running, and say which have died or have settings that are out of date."""
-    checked, findings = checkup.check_servers()
+    checked, findings = health.check_servers()
     outdated = {}
     if checked:
         from sparkserve.resolve import origins  # with no server, the planner need not load

@@ -8,7 +8,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from sparkserve.runtime import checkup
+from sparkserve.runtime import health
 from sparkserve.store import servers
 from support.engines import free_port, is_alive, wait_for
 
@@ -33,7 +33,7 @@ def test_a_paused_server_is_hung_until_it_goes_on(server, cli):
 
 
 def test_a_silent_server_is_hung_unless_a_gateway_watches_it(server, cli, monkeypatch):
-    monkeypatch.setattr(checkup, "_ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(health, "_ANSWER_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         servers.update(server := replace(server, url=f"http://127.0.0.1:{silent.getsockname()[1]}"))
         assert (list_states(cli), cli("ps", "--json").codes) == (["hung"], ["engine-hung"])
@@ -45,7 +45,7 @@ def test_a_silent_server_is_hung_unless_a_gateway_watches_it(server, cli, monkey
 def test_a_server_that_makes_no_token_is_told_from_a_busy_one(server, cli, monkeypatch, tokens, codes):
     pages = iter(f"vllm:generation_tokens_total {count}\n" for count in tokens)
     answers = {"/v1/models": lambda: "", "/metrics": lambda: next(pages), "/v1/completions": lambda: None}
-    monkeypatch.setattr(checkup, "_ask", lambda _, route, *more: answers[route]())
+    monkeypatch.setattr(health, "_ask", lambda _, route, *more: answers[route]())
     assert cli("diagnose", "--json").codes == codes
 
 

@@ -10,7 +10,7 @@ from sparkserve.core.errors import InputError, explain_unreadable
 from sparkserve.core.finding import Finding
 from sparkserve.diagnosis.causes import Cause, diagnose_file
 from sparkserve.engines import public_api, routes
-from sparkserve.runtime import api_key, endings
+from sparkserve.runtime import api_key, exits
 from sparkserve.store import servers
 from sparkserve.store.servers import ServerRecord
 
@@ -38,7 +38,7 @@ def check_servers() -> tuple[list[CheckedServer], list[Finding]]:
         checked = list(pool.map(_check_server, running))
     damaged = [_explain_damage(server) for server in running if server.state == "unknown"]
     hangs = [each.hang.finding for each in checked if each.hang]
-    return checked, [*hangs, *damaged, *endings.list_recent_deaths(running)]
+    return checked, [*hangs, *damaged, *exits.list_recent_deaths(running)]
 
 
 def diagnose_named(name: str | None) -> list[Cause]:
@@ -57,7 +57,7 @@ def diagnose_named(name: str | None) -> list[Cause]:
         if server := next((each for each in servers.list_running() if each.log.resolve() == path.resolve()), None):
             hang = _find_hang(server) or _find_stall(server)
             return [*([hang] if hang else []), *diagnose_file(path)]
-        return endings.diagnose_ended(path)
+        return exits.diagnose_ended(path)
     except OSError as error:
         raise explain_unreadable(path, error) from None
 
