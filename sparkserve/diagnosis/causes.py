@@ -43,7 +43,26 @@ class Cause:
 
     @property
     def finding(self) -> Finding:
-        return Finding(self.level, self.code, f"{self.why}\n  {self.evidence}", self.fix)
+        return Finding(self.level, self.code, f"{self.why}\n  {self.evidence}".rstrip(), self.fix)
+
+
+_WIDE_TEXT = re.compile(r"(?:[ -~]\0){20}")
+_NOT_UTF8 = Cause(
+    "warning",
+    "warning",
+    "log-not-utf8",
+    why="Every other byte of this log is zero, as in UTF-16 with no byte order mark, so it could not be searched.",
+    fix="Convert it: iconv -f UTF-16LE -t UTF-8 LOG | sparkserve diagnose -",
+    evidence="",
+)
+_LONG_LINE = Cause(
+    "warning",
+    "warning",
+    "line-too-long",
+    why=f"Of a line longer than {log_text.LONGEST_LINE // 2**20} MiB, only that much and its end were searched.",
+    fix="To search all of it, break it up: fold -s -w 4000 LOG | sparkserve diagnose -",
+    evidence="",
+)
 
 
 class Failure(SparkserveError):
@@ -69,9 +88,10 @@ def diagnose_stream(stream: BinaryIO, engine: Engine | None = None, *, died: boo
     `died` says that the engine is known to have failed, whatever the log shows.
     """
     known = signatures.load_signatures()
-    search = Search(known)
+    search, has_gap = Search(known), False
     for number, block in enumerate(log_text.read_blocks(stream)):
         search.read(number, block)
+        has_gap |= block.follows_gap
     engine = engine or search.guess_engine()
     guesses = [each for each in known if each.kind == "guess" and search.holds(each)]
     found: dict[object, Cause] = {}
@@ -81,6 +101,8 @@ def diagnose_stream(stream: BinaryIO, engine: Engine | None = None, *, died: boo
         if all(cause.code != other.code for other in found.values()):
             found.setdefault(hit.place, cause)
     causes = list(found.values())
+    causes += [_NOT_UTF8] if _WIDE_TEXT.search(search.end) else []
+    causes += [_LONG_LINE] if has_gap else []
     if died and not any(map(_is_engines_error, causes)):
         last_lines = [line[:LONGEST_EVIDENCE] for line in search.end.splitlines() if line.strip()][-6:]
         why = "The log ends with these lines, and does not show the cause."

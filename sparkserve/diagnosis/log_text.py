@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple
 
 from sparkserve.diagnosis import carriers
@@ -12,6 +12,8 @@ from sparkserve.engines import log_lines
 # A log that was pasted shows the escape character in some other way, or has lost it.
 COLOUR = re.compile(r"(?:\x1b|#033|\\u001b|\\x1b|\^\[|\ufffd|␛)\[[0-9;?]{0,40}[A-Za-z]|\[\d\d?(?:;\d{1,3}){0,4}m")
 HARMLESS_LEVELS = ("WARNING", "INFO", "DEBUG")
+
+LONGEST_LINE = 2**21  # of a longer one, only this much and its end are read
 
 _BLOCK_BYTES = 2**19
 _OVERLAP_BYTES = 2**13  # so that a message on the edge of a block is whole in the next
@@ -51,16 +53,31 @@ class Block:
     spaced: str
     glued: str
     records: list[LogLine]
+    follows_gap: bool = False  # the middle of a very long line was skipped before it
 
 
 def read_blocks(stream: BinaryIO) -> Iterator[Block]:
     carried = b""
-    for piece in _read_as_utf8(stream):
+    for piece, follows_gap in _shorten_long_lines(_read_as_utf8(stream)):
         text = carried + piece
         carried = text[-_OVERLAP_BYTES:]
         carried = carried.partition(b"\n")[2] or carried
         lines = COLOUR.sub("", b"\n".join(_drop_repeats(text)).decode(errors="replace")).split("\n")
-        yield _unwrap_lines([_strip_line_end(line) for line in lines])
+        yield replace(_unwrap_lines([_strip_line_end(line) for line in lines]), follows_gap=follows_gap)
+
+
+def _shorten_long_lines(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """Yield the pieces without the middle of any line over the limit, each with True if a gap comes before it."""
+    unbroken, held, is_gap = 0, b"", False
+    for piece in pieces:
+        unbroken = 0 if b"\n" in piece or b"\r" in piece else unbroken + len(piece)
+        if unbroken > LONGEST_LINE + _BLOCK_BYTES:
+            held, is_gap = held[-_BLOCK_BYTES:] + piece, is_gap or len(held) > _BLOCK_BYTES
+        else:
+            yield held + piece, is_gap
+            held, is_gap = b"", False
+    if held:
+        yield held, is_gap
 
 
 def _read_as_utf8(stream: BinaryIO) -> Iterator[bytes]:

@@ -116,6 +116,17 @@ def test_encodings(encoding):
     assert diagnose_stream(io.BytesIO("\r\n".join(FAILED).encode(encoding)))[0].code == "kv-too-small"
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_with_no_mark_is_named(encoding):
+    found = diagnose_stream(io.BytesIO("\r\n".join(FAILED).encode(encoding)))
+    assert [cause.code for cause in found] == ["log-not-utf8"]
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 2**23), (2**23, 0), (2**23 - 100, 0)])
+def test_both_ends_of_a_very_long_line_are_searched(before, after):
+    assert codes(f"{'x' * before} {KV} {'x' * after}") == [("error", "kv-too-small"), ("warning", "line-too-long")]
+
+
 @pytest.mark.parametrize("before", [2**19 - 200, 3 * 2**19])
 def test_a_cause_deep_in_a_long_log(before):
     chatter = "".join(f"INFO 03-04 10:00:00 [a.py:1] request {n:08}\n" for n in range(before // 46))
