@@ -11,6 +11,15 @@ from sparkserve.catalog import folders
 from sparkserve.core.errors import InputError, suggest
 
 _DEEPEST = 50
+_TYPE_NAMES = {
+    "string": "text",
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "true or false",
+    "array": "a list",
+    "object": "a table",
+    "null": "nothing",
+}
 # tomllib takes quadratic time over the parts of one key, so a very long one is refused first.
 _LONG_KEY = re.compile(
     rf"""^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{_DEEPEST}}}""", re.MULTILINE
@@ -35,6 +44,8 @@ def parse_text(text: str, path: Path) -> dict[str, Any]:
         raise too_deep from None
     except tomllib.TOMLDecodeError as error:
         fix = 'Correct that line. Text needs straight quotes, as in context = "32K".'
+        if str(error).startswith("Cannot"):  # overwrite a value, or declare a table twice
+            fix = "That key or table is given twice. Keep one of them."
         raise InputError(f"{path} is not valid TOML: {error}.", fix) from None
     except ValueError:  # Python refuses to convert thousands of digits
         raise _explain_long_number(path) from None
@@ -96,8 +107,31 @@ def _check_schema(document: dict[str, Any], schema: dict[str, Any], path: Path) 
         unknown = next(name for name in error.instance if name not in known)
         place = f"{key}.{unknown}" if key else unknown
         raise InputError(f"{path}: unknown key {place}.", suggest(unknown, known))
-    if "enum" in rule:
+    if error.validator == "pattern" and error.instance == "":
+        fix = "Give it a value, or take it out."
+    elif "enum" in rule:
         fix = suggest(str(error.instance), map(str, rule["enum"]))
     else:
         fix = rule.get("description", "Correct that entry.")
-    raise InputError(f"{path}: {key or 'at the top'}: {error.message[:200]}.", fix)
+    raise InputError(f"{path}: {key or 'at the top'}: {_describe_violation(error)}.", fix)
+
+
+def _describe_violation(error: Any) -> str:
+    """Return what is wrong with a value. jsonschema's own messages quote the schema, regular expressions and all."""
+    value, wanted = error.instance, error.validator_value
+    shown = json.dumps(value, ensure_ascii=False, default=str)[:120]
+    match error.validator:
+        case "required":
+            return f"the key {next(name for name in wanted if name not in value)} is missing"
+        case "type":
+            names = [_TYPE_NAMES[name] for name in ([wanted] if isinstance(wanted, str) else wanted)]
+            return f"{shown} is not {' or '.join(names)}"
+        case "pattern" | "minLength" | "minItems" | "minProperties" if not value:
+            return "it is empty"
+        case "pattern" if "\0" in value:
+            return "it holds a NUL character"
+        case "format":
+            return f"{shown} is not a valid regular expression"
+        case "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum":
+            return str(error.message)
+    return f"{shown} is not allowed there"
