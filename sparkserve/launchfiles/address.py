@@ -70,8 +70,8 @@ def list_reasons_to_close(host: str, launch: ParsedLaunch, source: Source) -> It
 
 def describe_closing(host: str, reason: str) -> str:
     """Return the text that says why the file's `host` was not imported."""
-    where = f"--host {host}" if host else "listening on every interface"
-    return f"{where}, since {reason} (set host to serve other machines)"
+    where = f"--host {host}" if host else "access from other machines"
+    return f"{where}, since {reason} (to serve other machines, set `host` in the entry)"
 
 
 def has_key(launch: ParsedLaunch) -> bool:

@@ -16,7 +16,7 @@ from sparkserve.store import config
 
 _MOST_NAMES = 6
 _COUNTABLE = re.compile(
-    r"(the (?:key|command|variable|wrapper|object|container option|container)) ([^,]+)(, which is .*)?"
+    r"(the (?:setting|command|variable|wrapper|object|container option|container)) ([^,]+)(, which is .*)?"
 )
 
 
@@ -84,7 +84,7 @@ def _join_names(names: Sequence[str]) -> str:
 
 
 def _join_losses(losses: Sequence[str]) -> str:
-    """Return the losses as one list, in which "the key a" and "the key b" become "the keys a, b"."""
+    """Return the losses as one list, in which "the command a" and "the command b" become "the commands a, b"."""
     alike: dict[tuple[str, str], list[str]] = {}
     for loss in losses:
         noun, name, reason = match.groups("") if (match := _COUNTABLE.fullmatch(loss)) else (loss, "", "")

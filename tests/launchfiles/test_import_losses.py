@@ -102,10 +102,10 @@ def test_a_containers_choice_of_gpus_is_kept(imported, text, gpus):
         (f"docker run --gpus 2 {IMAGE} a/b", "--gpus 2"),
         (f"docker run -v /data/hub:/root/.cache/huggingface {IMAGE} a/b", "the mount of /data/hub"),
         ("ssh far numactl -N 0 vllm serve a/b", "the wrappers ssh, numactl"),
-        (SERVICE + "    restart: always\n    deploy: {replicas: 2}", "the keys restart, deploy.replicas"),
-        (POD + "    resources: {}\n  nodeSelector: {}", "the keys resources, nodeSelector"),
+        (SERVICE + "    restart: always\n    deploy: {replicas: 2}", "the settings `restart`, `deploy.replicas`"),
+        (POD + "    resources: {}\n  nodeSelector: {}", "the settings `resources`, `nodeSelector`"),
         (POD + "  - {name: proxy, image: nginx}\n---\napiVersion: v1\nkind: Service", "proxy; the object Service"),
-        (UNIT + "User=llm\nExecStartPre=/bin/true", "the keys User, ExecStartPre"),
+        (UNIT + "User=llm\nExecStartPre=/bin/true", "the settings `User`, `ExecStartPre`"),
         (f'FROM {IMAGE}\nRUN pip install x\nCMD ["a/b"]', "the Dockerfile's RUN"),
         (f"docker run {IMAGE} /baked/in/b", "the folder /baked/in/b, which is inside the container"),
         ("sparkserve up a/b --context $(pick)", "--context, which is not known"),
@@ -125,6 +125,13 @@ def test_a_loss_is_named_once_for_all_its_models(imported):
     text = f"apiKeys: [hush-hush]\nmodels:\n  b: {entry % ''}\n  c: {entry % ', name: C, unlisted: true'}"
     assert [finding["message"] for finding in imported(text)[1].json["findings"]] == [
         "The API key of b, c was not imported, so only this machine is served.",
-        "Not imported: the keys apiKeys, filters.",
-        "Not imported for c: the keys name, unlisted.",
+        "Not imported: the settings `apiKeys`, `filters`.",
+        "Not imported for c: the settings `name`, `unlisted`.",
     ]
+
+
+def test_curly_quotes_are_no_part_of_a_llama_swap_name(imported):
+    command = "vllm serve a/b --served-model-name \u201cmy model\u201d"
+    entry, result = imported(f"models:\n  \u201cb\u201d:\n    aliases: [\u2018gpt\u2019]\n    cmd: {command}\n")
+    assert (entry["aliases"], entry["args"]) == (["gpt"], ["--served-model-name", "my model"])
+    assert "curly quotes" in result.advice

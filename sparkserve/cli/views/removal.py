@@ -57,8 +57,7 @@ def _format_kept(kept: Sequence[Kept]) -> Iterator[str]:
     """A cache may hold hundreds of other tools' downloads, so beyond a few they are only counted."""
     for each in kept:
         if each.users and not each.item.spared:
-            more = f" and {len(each.users) - 1} more" if len(each.users) > 1 else ""
-            yield f"Kept {each.item.name}, for {each.users[0]}{more}."
+            yield f"Kept {each.item.name}: it is used by {join_first(each.users)}."
     spared = [each.item for each in kept if each.item.spared]
     if len(spared) > _MOST_SPARED:
         yield f"Spared {len(spared)} that are not sparkserve's own ({_total(spared)})."

@@ -185,7 +185,7 @@ def _read_service(
             entrypoint, command = built.own_entrypoint, command or built.command or []
         lost += built.lost
     elif "build" in service:
-        lost.append("the key build")
+        lost.append("the setting `build`")
     container = replace(container, mounts=mounts, options=tuple(_list_options(service, values)))
     inside = containers.enter(values.call, container, env, folder)
     sources = find_sources(name or None, lambda: containers.start_image(inside, entrypoint, command, reading), reading)

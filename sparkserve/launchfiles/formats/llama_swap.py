@@ -9,6 +9,8 @@ from typing import Any
 from sparkserve.catalog.yaml_text import format_value, get_mapping, list_values
 from sparkserve.launchfiles.formats.source import Source, name_keys, place_at, start_call
 from sparkserve.launchfiles.shell import unknowns
+from sparkserve.launchfiles.shell.bash.pasted import straighten_quotes
+from sparkserve.launchfiles.shell.bash.tokens import CURLY_QUOTED
 from sparkserve.launchfiles.shell.invocation import Call, Reading, require_shallow, require_short
 
 PORT = unknowns.mark_unknown("${PORT}")
@@ -30,17 +32,24 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
     lost_by_all = name_keys(document, _CARRIED_AT_TOP) if "models" in document else []
     has_key = bool(document.get("apiKeys"))
     reading.secrets |= {key for key in list_values(document.get("apiKeys")) if not _MACRO.search(key)}
-    for name, entry in _list_entries(document).items():
-        entry = get_mapping(entry)
+    for key, entry in _list_entries(document).items():
+        name, entry = _unquote(str(key)), get_mapping(entry)
         reading.spend((len(shared) + len(lost_by_all)) // 100)
         macros = shared | get_mapping(entry, "macros") | {"MODEL_ID": name or "model", "PORT": PORT}
         command = _expand_macros(_join_lines(format_value(entry.get("cmd"))), macros, reading)
         try:
-            words = shlex.split(_join_lines(command))  # a macro may bring lines of its own
+            words = shlex.split(_join_lines(straighten_quotes(command)))  # a macro may bring lines of its own
         except ValueError:
             yield Source(name, None, lost=("A quote in its cmd is never closed.",))
             continue
         start = replace(place_at(call, entry.get("cmd")), words=tuple(words))
+        aliases = list_values(entry.get("aliases"))
+        if straighten_quotes(command) != command:
+            damage = "has typographic (curly) quotes, and llama-swap takes them for letters"
+            start = start.add_remark("damage", damage, "Type straight quotes.")
+        for curly in (each for each in (str(key), *aliases) if _unquote(each) != each):
+            guess = f"is in an entry with the name {curly}, whose curly quotes llama-swap takes for part of it"
+            start = start.add_remark("guess", guess, "Type straight quotes. sparkserve reads the name without them.")
         settings = entry.get("env")
         if isinstance(settings, dict):
             damage = "has a mapping for its env, which llama-swap refuses"
@@ -48,11 +57,11 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
             settings = [f"{key}={format_value(value)}" for key, value in settings.items()]
         expanded = (_expand_macros(each, macros, reading) for each in list_values(settings) if "=" in each)
         env = dict(each.partition("=")[::2] for each in expanded)
-        values = {"ttl": _read_ttl(entry, document), "aliases": list_values(entry.get("aliases"))}
+        values = {"ttl": _read_ttl(entry, document), "aliases": [*map(_unquote, aliases)]}
         lost = [*lost_by_all, *name_keys(entry, _CARRIED)]
-        if name in routed:
+        if key in routed:
             lost.append("its group (emit --together writes one)")
-        for source in start_call(str(name) or None, replace(start, env=env), reading):
+        for source in start_call(name or None, replace(start, env=env), reading):
             yield replace(source, values=values, has_key=has_key).add_losses(lost)
 
 
@@ -62,6 +71,11 @@ def _list_entries(document: Mapping[str, Any]) -> Mapping[str, Any]:
     if "cmd" in document:
         return {"": document}
     return {name: each for name, each in document.items() if "cmd" in get_mapping(each)}
+
+
+def _unquote(name: str) -> str:
+    """Return a name without the curly quotes around it, which YAML does not take for quotes."""
+    return name[1:-1] if re.fullmatch(CURLY_QUOTED, name) else name
 
 
 def _read_ttl(entry: Mapping[str, Any], document: Mapping[str, Any]) -> int | None:

@@ -52,7 +52,7 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
     if not (found := source.invocation):
         return source
     lost = [
-        f"{_MEANINGS[key]} {', '.join(list_values(value))}" if key in _MEANINGS else f"the key {key}"
+        f"{_MEANINGS[key]} {', '.join(list_values(value))}" if key in _MEANINGS else f"the setting `{key}`"
         for key, value in document.items()
         if value and read_switch(value) is not False and key not in _CARRIED
     ]

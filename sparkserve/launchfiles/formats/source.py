@@ -34,7 +34,7 @@ class Source:
 
 def name_keys(table: Iterable[str], carried: Collection[str], prefix: str = "") -> list[str]:
     """Return a loss for each key of `table` that is not carried."""
-    return [f"the key {prefix}{key}" for key in table if key not in carried]
+    return [f"the setting `{prefix}{key}`" for key in table if key not in carried]
 
 
 def find_sources(name: str | None, search: Callable[[], list[Invocation]], reading: Reading) -> list[Source]:

@@ -148,6 +148,11 @@ def _mend_line(line: list[Token]) -> Iterator[Token]:
     yield Token("newline", "\n", line[-1].place)
 
 
+def straighten_quotes(text: str) -> str:
+    """Return the text with each pair of curly quotes made straight, unless straight ones enclose it."""
+    return _QUOTED_OR_ODD.sub(lambda match: match[0].translate(_STRAIGHT) if match.lastgroup else match[0], text)
+
+
 def _mend_word(token: Token) -> Token:
     text, remarks = mend_dashes(token.text, token.place)
 
