@@ -112,7 +112,7 @@ def diagnose_stream(stream: BinaryIO, engine: Engine | None = None, *, died: boo
 
 
 def _is_engines_error(cause: Cause) -> bool:
-    """The keeper's line on the exit says less than the engine's last lines do."""
+    """Return True for any error but the keeper's line on the exit, which says less than the engine's last lines."""
     return cause.level == "error" and not (cause.kind == "wrapper" and cause.evidence.startswith("sparkserve:"))
 
 

@@ -2,11 +2,11 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple
 
-from sparkserve.diagnosis import carriers
 from sparkserve.engines import log_lines
 
 # A log that was pasted shows the escape character in some other way, or has lost it.
@@ -28,6 +28,22 @@ _OPENING = re.compile(
 _CODE = re.compile(
     r"(?:raise|return|assert|await|async|with|for|if|from|import|yield)\b|[\w.\[\], ]+ = |[\w.]+\(|[\^~ ]+$"
 )
+# What journald, Docker and the like put before each line.
+_KNOWN_PREFIXES = re.compile(
+    r"""(?: \d{4}-\d\d-\d\dT[\d:.,]+(?:Z|[+-][\d:]+)?\ (?:std(?:out|err)\ [FP]\ )?  # docker -t, CRI, journald
+          | [A-Z][a-z]{2}\ [ \d]\d\ [\d:.]{8,15}\                                   # journald, syslog
+          | [\w.-]{1,64}\ [\w.@()-]{1,64}\[\d+\]:\ ?                                # their host and unit
+          | [\w.-]{1,64}\ +\|\ ?                                                    # docker compose
+          | \[pod/[^\]]{1,200}\]\                                                   # kubectl
+          | \{"log":"
+        ){0,4}""",
+    re.VERBOSE,
+)
+_JSON_END = re.compile(r'(?:\\r)?(?:\\n)?","stream":"std.*')
+_OWN_START = re.compile(rf'{log_lines.ENTRY}|(?:  )?File "')
+_LONGEST_PREFIX = 200
+_SAMPLED_LINES = 500
+_MOST_SHAPES = 8
 
 
 class _Part(NamedTuple):
@@ -117,7 +133,7 @@ def _unwrap_lines(lines: list[str]) -> Block:
     frames: dict[str, LogLine] = {}  # by process, the frame whose code may follow
     width = max((len(line) for line in lines), default=0)
     before = worker = ""
-    for whole, line in zip(lines, carriers.strip_carriers(lines), strict=True):
+    for whole, line in zip(lines, _strip_prefixes(lines), strict=True):
         prefix = log_lines.PREFIX.match(line)
         assert prefix
         text = line[prefix.end() :]
@@ -162,3 +178,37 @@ def _join_parts(parts: list[_Part], width: int) -> str:
     is_terminal = all(part.length >= width - 1 for part in parts[:-1])
     texts = (part.text if is_terminal and part.length == width else f"{part.text} " for part in parts[:-1])
     return "".join(texts) + parts[-1].text
+
+
+def _strip_prefixes(lines: Sequence[str]) -> list[str]:
+    """Return the lines without the prefixes that other programs added.
+
+    A prefix of unknown form is learned from the lines on which the engine's own start can be seen.
+    """
+    lines = [_strip_known_prefixes(line) for line in lines]
+    sample = lines[:: len(lines) // _SAMPLED_LINES + 1]
+    counts = Counter(filter(None, map(_describe_prefix, sample)))
+    shapes = [shape for shape, count in counts.most_common(_MOST_SHAPES) if count > 1]
+    shapes.sort(key=len, reverse=True)  # so that one which begins another does not hide it
+    if not shapes:
+        return lines
+    learned = re.compile(rf"^\s*(?:{'|'.join(shapes)})")
+    return [learned.sub("", line) for line in lines]
+
+
+def _strip_known_prefixes(whole: str) -> str:
+    line = _KNOWN_PREFIXES.sub("", whole, count=1)
+    if whole.startswith('{"log":"'):
+        return _JSON_END.sub("", line).replace('\\"', '"').replace("\\u003c", "<").replace("\\u003e", ">")
+    return line
+
+
+def _describe_prefix(line: str) -> str:
+    """Return a pattern for the text before the engine's start of the line, with any numbers and spacing."""
+    start, prefix = _OWN_START.search(line, 0, _LONGEST_PREFIX), log_lines.PREFIX.match(line)
+    if not start or (prefix and prefix[0]):
+        return ""
+    lead = line[: start.start()]
+    words = r"\s+".join(re.sub(r"\d+", r"\\d+", re.escape(word)) for word in lead.split())
+    # The spaces after it are counted, since any more are the indentation that tells code from a message.
+    return words and rf"{words}\s{{0,{len(lead) - len(lead.rstrip())}}}"

@@ -80,7 +80,7 @@ class Search:
 
     def read(self, number: int, block: Block) -> None:
         """Add a block's hits, and follow the engine's starts, stops and readiness."""
-        self._note_setting(block.spaced)
+        self._note_context(block.spaced)
         found = incidents.find_incidents(block)
         hits = [*self.hits, *self._find_hits(number, block, found)]
         starts = _find_last(block.spaced, (mark for each in self._marks for mark in each.starting))
@@ -91,7 +91,7 @@ class Search:
         if any(not hit.is_outlived for hit in hits):
             progress = self._find_progress(block, found)
             latest = {hit.process: max(starts, progress.get(hit.process, -1)) for hit in hits}
-            hits = [_outlive(hit, number, latest[hit.process]) for hit in hits]
+            hits = [_mark_if_outlived(hit, number, latest[hit.process]) for hit in hits]
         if ready >= 0:
             self.ready = number, ready
             self.survived = _drop_repeats([*self.survived, *(hit for hit in hits if hit.place < self.ready)])
@@ -104,7 +104,7 @@ class Search:
 
     def rank_hits(self, died: bool) -> list[Hit]:
         """Return the hits worth reporting, the root first. `died` says that the engine is known to have failed."""
-        hits = [hit for hit in self.hits if self.holds(hit.signature) and not self._is_of_stopping(hit)]
+        hits = [hit for hit in self.hits if self.holds(hit.signature) and not self._is_caused_by_stop(hit)]
         hits.sort(key=lambda hit: (hit.is_outlived, hit.weight, hit.place, self._find_order(hit)))
         errors = [hit for hit in hits if not hit.was_caught and hit.kind != "warning"]
         died = died or not self.ready or any(hit.is_fatal or hit.kind in ("symptom", "wrapper") for hit in errors)
@@ -129,7 +129,7 @@ class Search:
         is_ruled_out = signature.unless and self._conditions[signature.unless]
         return not is_ruled_out and (not signature.needs or self._conditions[signature.needs])
 
-    def _note_setting(self, text: str) -> None:
+    def _note_context(self, text: str) -> None:
         """Note what a block shows of the whole log: its last lines, the engine, its version and the conditions met."""
         self.end = (self.end + "\n" + text[-2000:])[-2000:]
         lower = text.lower()
@@ -178,7 +178,7 @@ class Search:
                 latest[block.records[record].process] = latest[""] = record
         return latest
 
-    def _is_of_stopping(self, hit: Hit) -> bool:
+    def _is_caused_by_stop(self, hit: Hit) -> bool:
         """Return True if the hit is only an engine that was told to stop reporting its workers' end as an error."""
         return bool(self.stopping and hit.place > self.stopping) and hit.kind in ("wrapper", UNKNOWN)
 
@@ -224,7 +224,7 @@ def _find_last(text: str, marks: Iterable[str]) -> int:
     return text.count("\n", 0, position) if position >= 0 else -1
 
 
-def _outlive(hit: Hit, number: int, progress: int) -> Hit:
+def _mark_if_outlived(hit: Hit, number: int, progress: int) -> Hit:
     """Return the hit, marked as outlived if its process made progress after it."""
     return replace(hit, is_outlived=True) if progress >= 0 and hit.place < (number, progress) else hit
 
