@@ -25,8 +25,8 @@ from test_against_bash import Writer
 
 from sparkserve.core.errors import InputError
 from sparkserve.emit.llama_swap_merge import merge_config
-from sparkserve.launchfiles import entry, reading
-from sparkserve.launchfiles.shell import remarks
+from sparkserve.launchfiles import import_entry, reading
+from sparkserve.launchfiles.shell import caveats
 
 MOST_SECONDS = 10
 MOST_BYTES = 1500 * 10**6
@@ -68,8 +68,8 @@ def damage_text(text, samples, draw):
 def import_file(path):
     file = reading.read_file(path, {"HOME": str(path.parent)}, path.parent)
     for source in file.sources[:20]:
-        made = entry.build_entry(source, file.reading)
-        [*map(file.redact_finding, remarks.list_findings(made.remarks)), *map(file.redact, made.lost)]
+        made = import_entry.build_entry(source, file.reading)
+        [*map(file.redact_finding, caveats.list_findings(made.caveats)), *map(file.redact, made.lost)]
 
 
 def merge_into_file(path):

@@ -20,11 +20,11 @@ from sparkserve.core.plan import VERDICTS, Facts, Plan
 from sparkserve.core.planned import IDLE
 from sparkserve.core.settings import Given
 from sparkserve.engines.installed import images, releases
-from sparkserve.launchfiles import reading, unknown_values
+from sparkserve.launchfiles import check_unknowns, reading
 from sparkserve.launchfiles.formats import own_commands
 from sparkserve.launchfiles.formats.source import Source
 from sparkserve.launchfiles.launch import ParsedLaunch, find_version, name_snapshot, parse_launch
-from sparkserve.launchfiles.shell import remarks, unknowns
+from sparkserve.launchfiles.shell import caveats, unknowns
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading
 from sparkserve.placement import sites
 from sparkserve.resolve import drafts, engines, gather, lineup, machines, reports
@@ -144,8 +144,8 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
     engine, release = choice = _choose_release(found.engine, found, options, machine)
     launch = parse_launch(engine, found.call, release.table, shared)
     model = launch.find_model()
-    given, notes = unknown_values.read_given(launch, release.table), []
-    damage = list(remarks.list_findings(each for each in launch.call.remarks if each.kind == "damage"))
+    given, notes = check_unknowns.read_given(launch, release.table), []
+    damage = list(caveats.list_findings(each for each in launch.call.caveats if each.kind == "damage"))
     is_ray_cluster = _needs_ray_cluster(engine, given, machine) and not found.is_spread and not options.nodes
     try:
         facts = _collect_facts(launch, given, found.is_spread or is_ray_cluster, machine, choice, options)
@@ -154,16 +154,16 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
     if is_ray_cluster:
         message = f"Each machine has one GPU, so this is judged for a Ray cluster of {given.settings.gpus}."
         notes.append(Finding("warning", "assumed-cluster", message, "Start Ray on each machine first."))
-    notes += remarks.list_findings(launch.call.remarks)
+    notes += caveats.list_findings(launch.call.caveats)
     if not release.install and not options.engine_version and not find_version(found.call.container):
         message = f"The engine's release is not known, so this is judged for {facts.engine_label}."
         notes.append(Finding("note", "assumed-release", message, "Give --engine-version for another."))
     if not machine.gpus and not options.hardware:
         message = "No NVIDIA GPU is visible, so this is judged for the CPU."
         notes.append(Finding("warning", "no-gpu", message, "Name the machine that it is for with --hardware."))
-    notes += _check_habits(launch, given, model, facts.checkpoint.snapshot.commit)
+    notes += _check_pin_and_host(launch, given, model, facts.checkpoint.snapshot.commit)
     notes += _check_files(launch)
-    result, unresolved = unknown_values.review_launch(launch, facts, given)
+    result, unresolved = check_unknowns.review_launch(launch, facts, given)
     notes += unresolved
     typed = replace(result.typed, findings=sort_findings([*result.typed.findings, *notes]))
     corrected = result.corrected.given
@@ -230,7 +230,7 @@ def _locate_model(launch: ParsedLaunch, text: str, revision: object) -> str:
     return f"{model}@{revision}" if revision and not isinstance(reference.parse(model), Path) else model
 
 
-def _check_habits(launch: ParsedLaunch, given: Given, model: str, commit: str | None) -> Iterator[Finding]:
+def _check_pin_and_host(launch: ParsedLaunch, given: Given, model: str, commit: str | None) -> Iterator[Finding]:
     """Yield findings for a model that is not pinned, and for a server that listens on every interface."""
     traits, call = launch.engine.traits, launch.call
     if commit and not reference.is_commit(given.value(traits.flags.revision)) and not name_snapshot(model):

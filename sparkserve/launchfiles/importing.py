@@ -10,8 +10,8 @@ from sparkserve.core.command import LOOPBACK
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
-from sparkserve.launchfiles import entry, reading
-from sparkserve.launchfiles.shell import remarks
+from sparkserve.launchfiles import import_entry, reading
+from sparkserve.launchfiles.shell import caveats
 from sparkserve.store import config
 
 _MOST_NAMES = 6
@@ -22,7 +22,7 @@ _COUNTABLE = re.compile(
 
 @dataclass(frozen=True)
 class Imported:
-    entries: list[entry.ImportedEntry]
+    entries: list[import_entry.ImportedEntry]
     findings: list[Finding]
 
 
@@ -41,7 +41,7 @@ def import_file(path: Path, name: str | None) -> Imported:
     closed = {"host": LOOPBACK} if config.load(config.locate_file()).defaults.get("host", LOOPBACK) != LOOPBACK else {}
     for source in [file.pick_source(name)] if name and has_several else file.sources:
         try:
-            one = entry.build_entry(source, file.reading)
+            one = import_entry.build_entry(source, file.reading)
             one.name, one.values = name or one.name, config.drop_unset(one.values)
             one.values |= {} if "host" in one.values else closed
             options = {key: value for key, value in one.values.items() if key != "model"}
@@ -56,12 +56,12 @@ def import_file(path: Path, name: str | None) -> Imported:
     for one, stored in zip(made, config.add_new_entries([(one.name, one.values) for one in made]), strict=True):
         one.name, one.lost = stored, list(dict.fromkeys(map(file.redact, one.lost)))
     # The entry is what the author meant, so damage to the file is no error here.
-    noted = remarks.list_findings(remark for one in made for remark in one.remarks)
+    noted = caveats.list_findings(caveat for one in made for caveat in one.caveats)
     softened = (replace(each, level="warning") if each.level == "error" else each for each in noted)
     return Imported(made, [*omissions, *map(file.redact_finding, softened), *_list_losses(made)])
 
 
-def _list_losses(entries: Sequence[entry.ImportedEntry]) -> Iterator[Finding]:
+def _list_losses(entries: Sequence[import_entry.ImportedEntry]) -> Iterator[Finding]:
     """Yield one finding for the keys, and one for each set of entries that lost the same things."""
     if keyed := [one.name for one in entries if one.has_key]:
         message = f"The API key of {_join_names(keyed)} was not imported, so only this machine is served."

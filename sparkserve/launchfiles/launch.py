@@ -13,7 +13,7 @@ from sparkserve.core.settings import Argument
 from sparkserve.core.table import Table
 from sparkserve.engines import config_file
 from sparkserve.engines.installed import images
-from sparkserve.launchfiles.shell import arguments, remarks, unknowns
+from sparkserve.launchfiles.shell import arguments, caveats, unknowns
 from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Reading
 
 _SNAPSHOT = re.compile(r".*/(models--[^/]+)/snapshots/([0-9a-f]{40})/?")
@@ -39,15 +39,15 @@ class ParsedLaunch:
         model = arguments.find_model(self.typed, self.engine) or arguments.find_model(self.filed, self.engine)
         if model and (unknowns.is_known(model) or name_snapshot(model)):
             return model
-        doubts = remarks.list_findings(
-            each for each in self.call.remarks if each.kind in ("damage", "guess") or each.is_missing
+        doubts = caveats.list_findings(
+            each for each in self.call.caveats if each.kind in ("damage", "guess") or each.is_missing
         )
         causes = [finding.message for finding in doubts]
         if not model:
             message = " ".join(["The command names no model.", *causes])
-            if any(remark.text in (remarks.ARGUMENTS, "$1") for remark in self.call.remarks):
+            if any(caveat.text in (caveats.ARGUMENTS, "$1") for caveat in self.call.caveats):
                 fix = "Give the command or the file that starts the script with its arguments."
-                raise InputError(f"{message} It may come from {remarks.ARGUMENTS}.", fix)
+                raise InputError(f"{message} It may come from {caveats.ARGUMENTS}.", fix)
             raise InputError(message, "Add the model's folder or repo id.")
         message = f"The model on {self.call.place}, {model}, is not known without running it."
         fix = "Write the value out. For check, a variable can also be exported."
@@ -71,6 +71,7 @@ def find_version(container: ContainerRun | None) -> str | None:
 
 
 def parse_launch(engine: Engine, call: Call, table: Table, reading: Reading) -> ParsedLaunch:
+    """Return the launch with its arguments tidied, its config file read and its secrets noted."""
     typed, call = arguments.tidy_arguments(call, engine, table)
     filed: list[Argument] = []
     name = next((a.value for a in reversed(typed) if a.flag == engine.traits.flags.config_file), None)
@@ -79,7 +80,7 @@ def parse_launch(engine: Engine, call: Call, table: Table, reading: Reading) -> 
     elif name and not arguments.find_model(typed, engine):
         raise InputError(f"Cannot read {name}, the config that names the model.", "Put it where the command finds it.")
     elif name:
-        call = call.add_remark("missing flags", f"reads {name}, which is not here, so its flags are missing")
+        call = call.add_caveat("missing flags", f"reads {name}, which is not here, so its flags are missing")
     found = secrets.collect_secrets([*filed, *typed], call.env)
     reading.secrets |= {each for each in found if unknowns.is_known(each)}
     return ParsedLaunch(engine, call, typed, filed, reading)

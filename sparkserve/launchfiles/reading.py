@@ -24,10 +24,10 @@ from sparkserve.launchfiles.formats import (
     scripts,
     systemd,
 )
-from sparkserve.launchfiles.formats.source import Source, start_call
+from sparkserve.launchfiles.formats.source import Source, find_call_sources
 from sparkserve.launchfiles.shell import arguments, unknowns, wrappers
+from sparkserve.launchfiles.shell.caveats import Caveat, Place
 from sparkserve.launchfiles.shell.invocation import LARGEST_FILE, Call, Reading, explain_limit
-from sparkserve.launchfiles.shell.remarks import Place, Remark
 
 FORMATS = (
     "Give a command, a script, a Dockerfile, a Compose file, a systemd unit, a Kubernetes manifest, "
@@ -107,7 +107,7 @@ def read_text(text: str, path: Path, call: Call, *, has_returns: bool = False) -
 def read_words(words: Sequence[str], call: Call) -> LaunchFile:
     """Find the servers that a command starts, given the words that a shell has already split."""
     reading = Reading(Path(call.folder), wrappers.find_launches)
-    return _gather_secrets(start_call(None, replace(call, words=tuple(words)), reading), reading)
+    return _gather_secrets(find_call_sources(None, replace(call, words=tuple(words)), reading), reading)
 
 
 def list_names(source: Source) -> list[str]:
@@ -153,7 +153,7 @@ def _read_any(text: str, path: Path, call: Call, reading: Reading, has_returns: 
             return sources
     if has_returns:
         damage = "and the rest end in CRLF, and bash takes the carriage return for a part of the last word"
-        call = call.add_remark("damage", damage, "Save the file with LF line ends, as dos2unix does.")
+        call = call.add_caveat("damage", damage, "Save the file with LF line ends, as dos2unix does.")
     sources = scripts.read(text, call, reading, str(path))
     return sources if _has_launch(sources) else _read_written(call, reading) or sources
 
@@ -166,8 +166,8 @@ def _read_document(text: str, path: Path, call: Call, reading: Reading) -> list[
     """Return the launches of a unit, a Dockerfile or YAML of a kind that we know, or None for any other text."""
     if indent := re.search("(?m)^ *+\u00a0", text):
         place = Place(call.place.file, text.count("\n", 0, indent.start()) + 1)
-        remark = Remark(place, "damage", "is indented with non-breaking spaces", "Type plain spaces.")
-        call, text = replace(call, remarks=call.remarks | {remark}), text.replace("\u00a0", " ")
+        caveat = Caveat(place, "damage", "is indented with non-breaking spaces", "Type plain spaces.")
+        call, text = replace(call, caveats=call.caveats | {caveat}), text.replace("\u00a0", " ")
     if systemd.recognises(text):
         return list(systemd.read(text, path.name, call, reading))
     if dockerfile.recognises(text):

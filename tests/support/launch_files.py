@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sparkserve.launchfiles import reading
-from sparkserve.launchfiles.shell import remarks, unknowns
+from sparkserve.launchfiles.shell import caveats, unknowns
 
 
 def read(text, name="start.sh", **inherited):
@@ -19,4 +19,4 @@ def words_of(launch):
 
 
 def advice_of(launch):
-    return " ".join(f"{each.level}: {each.message}" for each in remarks.list_findings(launch.call.remarks))
+    return " ".join(f"{each.level}: {each.message}" for each in caveats.list_findings(launch.call.caveats))

@@ -15,8 +15,8 @@ from sparkserve.launchfiles.formats import dockerfile
 from sparkserve.launchfiles.formats.interpolation import Interpolation
 from sparkserve.launchfiles.formats.source import Source, find_sources, name_keys, place_at
 from sparkserve.launchfiles.shell import containers, unknowns
+from sparkserve.launchfiles.shell.caveats import Place
 from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Reading, require_shallow, require_short
-from sparkserve.launchfiles.shell.remarks import Place
 
 _WORD_PART = re.compile(
     r"""(?P<gap>[ \t\r\n]+)|(?P<end>[;&|<>])|'(?P<single>[^']*)'"""
@@ -41,7 +41,7 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
     if stem in ("compose", "docker-compose"):
         for override in reading.home.glob(f"{stem}.override.y*ml"):
             guess = f"and the rest are read without {override.name}, which docker compose merges into them"
-            call = call.add_remark("missing variables", guess, "Give the output of docker compose config.")
+            call = call.add_caveat("missing variables", guess, "Give the output of docker compose config.")
     return _read_project(document, [str(reading.home / ".env")], replace(call, folder=str(reading.home)), reading)
 
 
@@ -180,7 +180,7 @@ def _read_service(
         container = replace(built.container, image=container.image or built.container.image)
         env, folder = built.env | env, folder or built.folder
         place = values.call.place if command or entrypoint else built.call.place
-        values.call = replace(values.call, place=place, remarks=values.call.remarks | built.call.remarks)
+        values.call = replace(values.call, place=place, caveats=values.call.caveats | built.call.caveats)
         if entrypoint is None:
             entrypoint, command = built.own_entrypoint, command or built.command or []
         lost += built.lost
@@ -202,7 +202,7 @@ def _split_words(value: object, values: Interpolation) -> list[str]:
     words, is_cut = split_command(values.expand(value))
     if is_cut:
         text = "has one of ; & | < > outside quotes, where Compose cuts the command off"
-        values.call = values.call.add_remark("guess", text, "Put the command in bash -c, or quote that word.")
+        values.call = values.call.add_caveat("guess", text, "Put the command in bash -c, or quote that word.")
     return words
 
 

@@ -12,8 +12,8 @@ from sparkserve.launchfiles.formats.interpolation import Interpolation
 from sparkserve.launchfiles.formats.source import Source, find_sources
 from sparkserve.launchfiles.shell import containers, unknowns
 from sparkserve.launchfiles.shell.bash import interpreter
+from sparkserve.launchfiles.shell.caveats import Caveat, Place
 from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Reading, require_short
-from sparkserve.launchfiles.shell.remarks import Place, Remark
 
 _START = re.compile(
     r"(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]*+"
@@ -41,7 +41,7 @@ class Image:
     """The settings that a build stage has made so far."""
 
     base: str
-    call: Call  # at the line of its command, with the remarks so far
+    call: Call  # at the line of its command, with the caveats so far
     env: dict[str, str] = field(default_factory=dict)
     folder: str = "/"
     shell: Sequence[str] = ("/bin/sh", "-c")
@@ -120,7 +120,7 @@ def read_image(
             words = _expand_words(step.text, values)
             pairs = words if "=" in "".join(words[:1]) else [f"{key}={' '.join(words[1:])}" for key in words[:1]]
             image.env |= dict(pair.partition("=")[::2] for pair in pairs)
-            image.call = replace(image.call, remarks=values.call.remarks)
+            image.call = replace(image.call, caveats=values.call.caveats)
         elif step.keyword == "WORKDIR":
             image.folder = os.path.normpath(Path(image.folder, " ".join(_expand_words(step.text, values))))
         elif step.keyword == "SHELL":
@@ -143,7 +143,7 @@ def _mend_variables(image: Image) -> None:
 
     def expand(match: re.Match[str]) -> str:
         damage = f"has {match[0]} in a list, where no shell expands it"
-        image.call = image.call.add_remark("damage", damage, "Write the value out, or use the shell form.")
+        image.call = image.call.add_caveat("damage", damage, "Write the value out, or use the shell form.")
         return image.env.get(match[1] or match[2], unknowns.mark_unknown(match[0]))
 
     for part in (image.entrypoint or [], image.command or []):
@@ -195,12 +195,12 @@ def _parse_list(text: str) -> list[str] | None:
 def _read_command(step: _Instruction, image: Image) -> list[str]:
     """Return the words of a CMD or an ENTRYPOINT. Only a shell expands the variables in them."""
     require_short(len(step.text))
-    words, remarks = _parse_list(step.text), set(image.call.remarks)
+    words, caveats = _parse_list(step.text), set(image.call.caveats)
     if words is None and re.match(r"""\[\s*+["'\u201c]""", step.text) and not re.search(r"\]\s+\S", step.text[-200:]):
         damage = "is not a JSON list, so Docker gives it to a shell, which fails"
-        remarks.add(Remark(step.place, "damage", damage, "Use double quotes, with a comma between the items only."))
+        caveats.add(Caveat(step.place, "damage", damage, "Use double quotes, with a comma between the items only."))
         words = ["".join(item) for item in re.findall(r""""((?:\\.|[^"\\])*+)"|'([^']*+)'""", step.text)]
-    image.call = replace(image.call, place=step.place if words != [] else image.call.place, remarks=frozenset(remarks))
+    image.call = replace(image.call, place=step.place if words != [] else image.call.place, caveats=frozenset(caveats))
     return [*image.shell, step.text] if words is None else words
 
 

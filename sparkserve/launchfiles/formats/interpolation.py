@@ -8,8 +8,8 @@ from sparkserve.catalog.yaml_text import format_value
 from sparkserve.core.errors import InputError
 from sparkserve.launchfiles.formats.source import place_at
 from sparkserve.launchfiles.shell import unknowns
+from sparkserve.launchfiles.shell.caveats import Caveat
 from sparkserve.launchfiles.shell.invocation import Call, Reading, require_shallow, require_short
-from sparkserve.launchfiles.shell.remarks import Remark
 
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(:?[-?+]|(?=\})))", re.ASCII)
 
@@ -41,7 +41,7 @@ class Interpolation:
         self.reading.spend()
         value = self.values.get(name)
         if value is None:
-            self.call = replace(self.call, remarks=self.call.remarks | {Remark(self.place, "unset", name)})
+            self.call = replace(self.call, caveats=self.call.caveats | {Caveat(self.place, "unset", name)})
         is_set = bool(value) if sign.startswith(":") else value is not None
         if sign.endswith("+"):
             return self.expand(operand, depth + 1) if is_set else ""

@@ -71,13 +71,13 @@ def _read_container(
         reading.spend(len(env))
         if name not in maps:
             text = "takes variables from an object that is not in the file, so they are missing"
-            call = call.add_remark("missing variables", text)
+            call = call.add_caveat("missing variables", text)
     for setting in filter(_get_name, map(get_mapping, list_items(spec.get("env")))):
         env[_get_name(setting)] = _read_value(setting, env, maps)
         reading.spend(1 + len(env[_get_name(setting)]) // 200)
     container = ContainerRun(format_value(spec.get("image")) or None, dict(_list_mounts(spec, pod, maps, reading)))
     inside = containers.enter(call, container, env, format_value(spec.get("workingDir")))
-    is_whole = not any(remark.is_missing for remark in call.remarks)
+    is_whole = not any(caveat.is_missing for caveat in call.caveats)
     entrypoint = [_expand_variables(word, env, is_whole) for word in list_values(spec.get("command"))]
     command = [_expand_variables(word, env, is_whole) for word in list_values(spec.get("args"))]
     search = functools.partial(containers.start_image, inside, entrypoint or None, command, reading)

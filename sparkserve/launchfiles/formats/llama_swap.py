@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparkserve.catalog.yaml_text import format_value, get_mapping, list_values
-from sparkserve.launchfiles.formats.source import Source, name_keys, place_at, start_call
+from sparkserve.launchfiles.formats.source import Source, find_call_sources, name_keys, place_at
 from sparkserve.launchfiles.shell import unknowns
 from sparkserve.launchfiles.shell.bash.pasted import straighten_quotes
 from sparkserve.launchfiles.shell.bash.tokens import CURLY_QUOTED
@@ -46,14 +46,14 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
         aliases = list_values(entry.get("aliases"))
         if straighten_quotes(command) != command:
             damage = "has typographic (curly) quotes, and llama-swap takes them for letters"
-            start = start.add_remark("damage", damage, "Type straight quotes.")
+            start = start.add_caveat("damage", damage, "Type straight quotes.")
         for curly in (each for each in (str(key), *aliases) if _unquote(each) != each):
             guess = f"is in an entry with the name {curly}, whose curly quotes llama-swap takes for part of it"
-            start = start.add_remark("guess", guess, "Type straight quotes. sparkserve reads the name without them.")
+            start = start.add_caveat("guess", guess, "Type straight quotes. sparkserve reads the name without them.")
         settings = entry.get("env")
         if isinstance(settings, dict):
             damage = "has a mapping for its env, which llama-swap refuses"
-            start = start.add_remark("damage", damage, "Write a list of NAME=value.")
+            start = start.add_caveat("damage", damage, "Write a list of NAME=value.")
             settings = [f"{key}={format_value(value)}" for key, value in settings.items()]
         expanded = (_expand_macros(each, macros, reading) for each in list_values(settings) if "=" in each)
         env = dict(each.partition("=")[::2] for each in expanded)
@@ -61,7 +61,7 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
         lost = [*lost_by_all, *name_keys(entry, _CARRIED)]
         if key in routed:
             lost.append("its group (emit --together writes one)")
-        for source in start_call(name or None, replace(start, env=env), reading):
+        for source in find_call_sources(name or None, replace(start, env=env), reading):
             yield replace(source, values=values, has_key=has_key).add_losses(lost)
 
 

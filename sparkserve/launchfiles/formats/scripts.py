@@ -6,8 +6,8 @@ from dataclasses import replace
 from sparkserve.core.errors import InputError
 from sparkserve.launchfiles.formats.source import Source, find_sources
 from sparkserve.launchfiles.shell.bash import interpreter, syntax
+from sparkserve.launchfiles.shell.caveats import Place
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading
-from sparkserve.launchfiles.shell.remarks import Place
 
 # A command that starts in the middle of a sentence, or stands in its backquotes.
 _STARTS = r"(?:\b[A-Z_]{1,60}+=\S{1,200}+ ){0,20}(?:(?:vllm|sglang) serve|python3? -m|docker run) "

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sparkserve.catalog.yaml_text import Text
+from sparkserve.launchfiles.shell.caveats import Place, list_findings
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading
-from sparkserve.launchfiles.shell.remarks import Place, list_findings
 
 # Commands that change nothing about the server, and so are no loss.
 _HARMLESS = frozenset({"tee", "exec", "grep", "head", "tail", "date", "clear"})
@@ -54,7 +54,7 @@ def find_sources(name: str | None, search: Callable[[], list[Invocation]], readi
     return [Source(name or each.name, each, lost=lost) for each in distinct.values()]
 
 
-def start_call(name: str | None, call: Call, reading: Reading) -> list[Source]:
+def find_call_sources(name: str | None, call: Call, reading: Reading) -> list[Source]:
     """Return the launches that a command would start. Nothing is run."""
     return find_sources(name, lambda: reading.start(call, reading), reading)
 

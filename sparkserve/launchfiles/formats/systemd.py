@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from sparkserve.core.errors import InputError
-from sparkserve.launchfiles.formats.source import Source, name_keys, start_call
+from sparkserve.launchfiles.formats.source import Source, find_call_sources, name_keys
 from sparkserve.launchfiles.shell import containers, unknowns
+from sparkserve.launchfiles.shell.caveats import Caveat, Place
 from sparkserve.launchfiles.shell.invocation import Call, Reading, require_short
-from sparkserve.launchfiles.shell.remarks import Place, Remark
 
 _Settings = dict[str, list[tuple[str, Place]]]  # the values of each key, in order
 
@@ -39,9 +39,9 @@ def recognises(text: str) -> bool:
 def read(text: str, unit: str, call: Call, reading: Reading) -> Iterator[Source]:
     """Yield the launches of a unit, with its drop-ins applied."""
     settings: _Settings = {}
-    remarks = _add_settings(settings, text, call.place)
+    caveats = _add_settings(settings, text, call.place)
     for path in sorted((reading.home / f"{unit}.d").glob("*.conf")):  # the drop-ins, which `systemctl edit` writes
-        remarks |= _add_settings(settings, reading.read_file(str(path)) or "", Place(path.name))
+        caveats |= _add_settings(settings, reading.read_file(str(path)) or "", Place(path.name))
     home, user = call.inherited.get("HOME", "/root"), call.inherited.get("USER", "root")
     specifiers = {"%": "%", "h": home, "u": user, "E": f"{home}/.config", "n": unit, "N": unit.rpartition(".")[0]}
     specifiers |= {letter: match[1] for letter in "iI" if (match := re.search(r"@(.+)\.", unit))}
@@ -50,13 +50,13 @@ def read(text: str, unit: str, call: Call, reading: Reading) -> Iterator[Source]
         return re.sub(r"%([A-Za-z%])", lambda match: specifiers.get(match[1]) or unknowns.mark_unknown(match[0]), word)
 
     folder = fill(settings.get("WorkingDirectory", [("/", call.place)])[-1][0]).lstrip("-").replace("~", home, 1)
-    call = replace(call, inherited={"HOME": home, "USER": user}, folder=folder, remarks=call.remarks | remarks)
+    call = replace(call, inherited={"HOME": home, "USER": user}, folder=folder, caveats=call.caveats | caveats)
     assigned = (fill(word) for value, place in settings.get("Environment", []) for word in split_words(value, place))
     env = dict(word.partition("=")[::2] for word in assigned if "=" in word)
     lost = name_keys((key for key in settings if key.isalnum()), _CARRIED | _QUADLET_OPTIONS.keys())
 
     def start(launch: Call) -> Iterator[Source]:
-        for source in start_call(None, launch, reading):
+        for source in find_call_sources(None, launch, reading):
             yield replace(source, is_fenced=bool(_FENCES & settings.keys())).add_losses(lost)
 
     if "Image" in settings:
@@ -137,13 +137,13 @@ def _expand_variables(words: Iterable[str], env: Mapping[str, str]) -> Iterator[
             yield re.sub(r"\$\$|\$\{(\w+)\}", look_up, word)
 
 
-def _add_settings(settings: _Settings, text: str, start: Place) -> set[Remark]:
+def _add_settings(settings: _Settings, text: str, start: Place) -> set[Caveat]:
     """Add the settings in a unit's text to `settings`, and return the damage that was found.
 
     An empty value clears its key. A line that starts with a flag is taken to continue the one above.
     """
     lines: list[tuple[list[str], Place]] = []
-    remarks, is_continued, last = set(), False, start
+    caveats, is_continued, last = set(), False, start
     for number, typed in enumerate(text.split("\n")):
         line, place = typed.strip(), start.below(number)
         if line.startswith(("#", ";")):
@@ -151,13 +151,13 @@ def _add_settings(settings: _Settings, text: str, start: Place) -> set[Remark]:
         is_orphan = not is_continued and line.startswith("--") and bool(lines)
         if is_orphan:
             damage = "does not end in a backslash, or a blank line follows it, so the command ends there"
-            remarks.add(Remark(last, "damage", damage, "End each of its lines with a backslash, and leave none blank."))
+            caveats.add(Caveat(last, "damage", damage, "End each of its lines with a backslash, and leave none blank."))
         if not (is_continued or is_orphan) and line:
             lines.append(([], place))
         is_continued = (len(line) - len(line.rstrip("\\"))) % 2 == 1
         if is_continued and typed[-1] != "\\":
             damage = "has a space after its backslash, so the command ends there"
-            remarks.add(Remark(place, "damage", damage, "Remove it."))
+            caveats.add(Caveat(place, "damage", damage, "Remove it."))
         if line:
             lines[-1][0].append(typed.rstrip()[:-1] if is_continued else typed)
             last = place
@@ -167,4 +167,4 @@ def _add_settings(settings: _Settings, text: str, start: Place) -> set[Remark]:
             settings.setdefault(key, []).append((value, place))
         else:
             settings.pop(key, None)
-    return remarks
+    return caveats

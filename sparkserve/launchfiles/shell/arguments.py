@@ -19,7 +19,7 @@ _LIST_FIX = "Give each flag and each value as a word or an item of its own, with
 
 
 def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argument], Call]:
-    """Return the engine's arguments with typing mistakes mended, and the call with a note of each change.
+    """Return the engine's arguments with typing mistakes mended, and the call with a caveat of each change.
 
     Only the model is left without a flag.
     """
@@ -34,9 +34,9 @@ def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argum
         if argument.flag or argument is model:
             kept.append(argument)
         elif not unknowns.is_known(word):
-            if unknowns.drop_unset(word) or any(each.kind == "missing variables" for each in call.remarks):
+            if unknowns.drop_unset(word) or any(each.kind == "missing variables" for each in call.caveats):
                 text = f"passes {word}, which is not known without running it, and was left out"
-                call = call.add_remark("missing flags", text, word=word)
+                call = call.add_caveat("missing flags", text, word=word)
         elif before and before.flag and not before.values and word.lower() in _SWITCH_VALUES:
             opposite = f"--no-{before.flag[2:]}"
             if not _SWITCH_VALUES[word.lower()]:
@@ -44,10 +44,10 @@ def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argum
             has_flag = kept and kept[-1].flag in (before.flag, opposite)
             fix = f"Write {kept[-1].flag} alone." if has_flag else "Leave both out."
             text = f"gives {before.flag} the value {word}, and it takes none"
-            call = call.add_remark("damage", text, fix, before.words[0])
+            call = call.add_caveat("damage", text, fix, before.words[0])
         else:
             fix = "Remove it, or quote the value that it is a part of."
-            call = call.add_remark("damage", _describe_stray_word(word, kept), fix, word)
+            call = call.add_caveat("damage", _describe_stray_word(word, kept), fix, word)
     return kept, call
 
 
@@ -68,20 +68,20 @@ def _describe_stray_word(word: str, earlier: Sequence[Argument]) -> str:
 
 
 def _mend_words(call: Call, table: Table) -> tuple[list[str], Call]:
-    """Return the call's words with stray = signs, missing dashes and comments mended, and the call with notes."""
+    """Return the call's words with stray = signs, missing dashes and comments mended, and the call with caveats."""
     words: list[str] = []
     for word in call.words:
         if word == "=" and words and words[-1].startswith("--"):
-            call = call.add_remark("damage", f"has spaces around the = of {words[-1]}", "Remove the =.", word)
+            call = call.add_caveat("damage", f"has spaces around the = of {words[-1]}", "Remove the =.", word)
             continue
         if len(word) > 4 and f"-{word.partition('=')[0]}" in table.flags:
             text = f"has one dash where -{word.partition('=')[0]} needs two"
-            call, word = call.add_remark("damage", text, "Add the dash.", word), f"-{word}"
+            call, word = call.add_caveat("damage", text, "Add the dash.", word), f"-{word}"
         mended, call = _mend_word(word, call)
         words += mended
     if (uncommented := list(_drop_comments(words, table))) != words:
         text = "has a # comment where no shell reads it, so its words reach the engine"
-        call = call.add_remark("damage", text, "Move the comment out of the command.")
+        call = call.add_caveat("damage", text, "Move the comment out of the command.")
     return uncommented, call
 
 
@@ -89,14 +89,14 @@ def _mend_word(word: str, call: Call) -> tuple[list[str], Call]:
     """Mend a word that holds a stray backslash, a space or a second word, as in a list that no shell reads."""
     bare = word.strip(" \t\n\\\u00a0")
     if word != bare and (not bare or re.match(r"--[a-z]", bare)) and word.strip(" ") != "\\n":
-        call = call.add_remark("damage", "has a backslash or a space that becomes part of a word", _LIST_FIX)
+        call = call.add_caveat("damage", "has a backslash or a space that becomes part of a word", _LIST_FIX)
         if not bare:
             return [], call
         word = bare
-    word, remarks = pasted.mend_dashes(word, call.place)
-    call = replace(call, remarks=call.remarks.union(remarks)) if remarks else call
+    word, caveats = pasted.mend_dashes(word, call.place)
+    call = replace(call, caveats=call.caveats.union(caveats)) if caveats else call
     if match := _FLAG_AND_VALUE.fullmatch(word):
-        call = call.add_remark("damage", f"has {match[1]} and what follows it in one word", _LIST_FIX)
+        call = call.add_caveat("damage", f"has {match[1]} and what follows it in one word", _LIST_FIX)
         return [match[1], *([match[2].strip("'")] if " --" not in match[2] else match[2].split())], call
     return [word], call
 

@@ -11,8 +11,8 @@ from sparkserve.core.engine import Engine
 from sparkserve.engines import registry
 from sparkserve.engines.installed import images, releases
 from sparkserve.launchfiles.shell import unknowns
+from sparkserve.launchfiles.shell.caveats import Caveat
 from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Invocation, Reading
-from sparkserve.launchfiles.shell.remarks import Remark
 
 _SWITCH = re.compile(
     r"-[ditPqT]+|--(rm|detach|interactive|tty|init|privileged|read-only|publish-all|quiet|replace|no-healthcheck"
@@ -43,7 +43,7 @@ def read_run(call: Call, reading: Reading, *, is_compose: bool = False) -> list[
         return []
     if is_compose:
         text = f"runs the Compose service {rest[0]}, whose image, variables and mounts were not read"
-        call = call.add_remark("missing variables", text)
+        call = call.add_caveat("missing variables", text)
     named = dict(options)
     env, call = _read_variables(options, call, reading)
     container = ContainerRun(None if is_compose else rest[0], dict(_list_mounts(options, call)), tuple(options))
@@ -115,11 +115,11 @@ def start_image(
     image = (inside.container and inside.container.image) or ""
     if entrypoint and entrypoint[0].startswith("--"):
         text = "has flags in the place of the program, and they were taken for arguments of the image's own"
-        inside = inside.add_remark("guess", text, "Kubernetes wants them under args, and Compose under command.")
+        inside = inside.add_caveat("guess", text, "Kubernetes wants them under args, and Compose under command.")
         command, entrypoint = [*entrypoint, *command], None
     if not entrypoint and not command and guess_engine(image, ()):
         text = f"gives {image} no command, and what an image starts by itself is not read"
-        reading.unread.append(Remark(inside.place, "guess", text))
+        reading.unread.append(Caveat(inside.place, "guess", text))
     found = reading.start(replace(inside, words=(*(entrypoint or ()), *command)), reading)
     if entrypoint is not None or not command:
         return found
@@ -127,12 +127,12 @@ def start_image(
     if found and own:
         text = f"starts a command of its own in {image}, whose entrypoint is already {' '.join(own)}"
         fix = "Give only the model and the flags, or set the entrypoint."
-        return [replace(each, call=each.call.add_remark("damage", text, fix)) for each in found]
+        return [replace(each, call=each.call.add_caveat("damage", text, fix)) for each in found]
     if found:
         return found
     own = own or images.guess_entrypoint(image)
     if not own and (own := _guess_launcher(image, command)):
-        inside = inside.add_remark("guess", f"has flags and no program, so its image was taken to run {' '.join(own)}")
+        inside = inside.add_caveat("guess", f"has flags and no program, so its image was taken to run {' '.join(own)}")
     is_shell = command[0].rpartition("/")[2] in ("bash", "sh", "sleep", "tail", "python", "python3")
     if not own or is_shell:
         return []
@@ -140,10 +140,10 @@ def start_image(
 
 
 def read_variable_file(name: str, call: Call, reading: Reading) -> tuple[dict[str, str], Call]:
-    """Return the variables in a file of NAME=value lines, and the call with a note if the file is missing."""
+    """Return the variables in a file of NAME=value lines, and the call with a caveat if the file is missing."""
     text = reading.read_file(reading.locate_file(name, call))
     if text is None:
-        return {}, call.add_remark("missing variables", f"reads {name}, which is not here, so what it sets is missing")
+        return {}, call.add_caveat("missing variables", f"reads {name}, which is not here, so what it sets is missing")
     return parse_variables(text), call
 
 
@@ -176,7 +176,7 @@ def _split_options(call: Call) -> tuple[list[tuple[str, str]], list[str], Call]:
         name, equals, value = (word := words.pop()).partition("=")
         if not word.startswith("-"):
             if unknowns.drop_unset(word):
-                call = call.add_remark(
+                call = call.add_caveat(
                     "missing variables", f"has the options {word}, which are not known without running it"
                 )
         elif name[:2] in _SHORT and name[2:]:

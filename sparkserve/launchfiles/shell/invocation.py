@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from sparkserve import disk
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError
-from sparkserve.launchfiles.shell.remarks import Kind, Place, Remark, Remarks
+from sparkserve.launchfiles.shell.caveats import Caveat, Caveats, Kind, Place
 
 LARGEST_FILE = 2**20
 DEEPEST_NESTING = 50
@@ -38,16 +38,16 @@ class Call:
     inherited: Mapping[str, str]
     folder: str
     place: Place = field(default_factory=Place)
-    remarks: Remarks = frozenset()
+    caveats: Caveats = frozenset()
     stdin: str | None = None
     container: ContainerRun | None = None
     word_places: Mapping[str, Place] = field(default_factory=dict)  # of those that a script spells out
     wrappers: tuple[str, ...] = ()  # the programs that start it and change how or where it runs
 
-    def add_remark(self, kind: Kind, text: str, fix: str = "", word: str | None = None) -> "Call":
-        """Return the call with a note at the line of `word` if that is known, or else where the command starts."""
+    def add_caveat(self, kind: Kind, text: str, fix: str = "", word: str | None = None) -> "Call":
+        """Return the call with a caveat at the line of `word` if that is known, or else where the command starts."""
         place = self.word_places.get(word, self.place) if word else self.place
-        return replace(self, remarks=self.remarks | {Remark(place, kind, text, fix)})
+        return replace(self, caveats=self.caveats | {Caveat(place, kind, text, fix)})
 
     def on_host(self, path: str) -> str:
         """Return the host's path for a path inside the container's mounts. Any other path is unchanged."""
@@ -88,7 +88,7 @@ class Reading:
     typed: list[str] = field(default_factory=list)  # the keys that it sends to a terminal multiplexer
     choices: list[str] = field(default_factory=list)  # the first arguments that it offers
     other_commands: list[tuple[str, ...]] = field(default_factory=list)
-    unread: list[Remark] = field(default_factory=list)  # where a launch may be that could not be read
+    unread: list[Caveat] = field(default_factory=list)  # where a launch may be that could not be read
     secrets: set[str] = field(default_factory=set)
     steps: int = 0
     depth: int = 0

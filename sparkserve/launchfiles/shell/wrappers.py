@@ -10,8 +10,8 @@ from pathlib import Path
 from sparkserve.engines import registry
 from sparkserve.launchfiles.shell import containers, unknowns
 from sparkserve.launchfiles.shell.bash import interpreter
+from sparkserve.launchfiles.shell.caveats import Caveat, Place
 from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Invocation, Reading, require_shallow
-from sparkserve.launchfiles.shell.remarks import Place, Remark
 
 Wrapper = Callable[[Call, Reading], list[Invocation]]
 # Programs that take their own options first, and then a command to run.
@@ -21,12 +21,12 @@ _PREFIXES = frozenset(
     "screen --".split()
 )
 # Wrappers that change how or where the engine runs, so `import` reports them as lost.
-_NOTABLE = frozenset(
+_REPORTED_WRAPPERS = frozenset(
     "sudo doas gosu runuser su sg timeout nice ionice numactl taskset chrt prlimit flock systemd-run srun nsys ssh "  # noqa: SIM905
     "uv uvx conda mamba micromamba poetry pixi pipx apptainer singularity".split()
 )
 # Programs whose arguments only look like a command.
-_BYSTANDERS = frozenset("echo printf grep egrep pgrep pkill kill logger man cat tee sed awk git pip which type".split())  # noqa: SIM905
+_NO_COMMAND = frozenset("echo printf grep egrep pgrep pkill kill logger man cat tee sed awk git pip which type".split())  # noqa: SIM905
 _SHELLS = ("sh", "bash", "zsh", "dash")
 _SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
 _VARIABLE_OPTIONS = ("-e", "-E", "--env", "--setenv", "--export")  # of tmux, systemd-run and srun
@@ -47,21 +47,21 @@ def find_launches(call: Call, reading: Reading) -> list[Invocation]:
 def _search_words(call: Call, reading: Reading) -> list[Invocation]:
     """Return the launches found by trying each word as the start of a command.
 
-    `stranger` is the first program that we do not know.
+    `unknown_program` is the first program that we do not know.
     """
-    env, stranger, prefix = dict(call.env), None, ""
+    env, unknown_program, prefix = dict(call.env), None, ""
     for position, word in enumerate(call.words[:200]):
         reading.spend()
         program = word.rpartition("/")[2]
         env = _apply_word(env, word, call.words[position - 1] if position else "", prefix)
         if _SETTING.fullmatch(word):
             continue
-        call = replace(call, wrappers=(*call.wrappers, program)) if program in _NOTABLE else call
+        call = replace(call, wrappers=(*call.wrappers, program)) if program in _REPORTED_WRAPPERS else call
         inner = replace(call, words=call.words[position:], env=env)
-        if stranger:
+        if unknown_program:
             if not any(word.startswith("-") or "/" in word for word in inner.words):  # a sentence, not a command
                 break
-            inner = inner.add_remark("guess", f"starts it through {stranger}, which was taken to change nothing")
+            inner = inner.add_caveat("guess", f"starts it through {unknown_program}, which was taken to change nothing")
         if launch := _recognise_launch(inner) or _recognise_python_script(inner):
             return [launch]
         if (wrapper := _choose_wrapper(program)) and (found := wrapper(inner, reading)):
@@ -69,12 +69,12 @@ def _search_words(call: Call, reading: Reading) -> list[Invocation]:
         is_program = not position or prefix
         if is_program and "/" in word and (found := _follow_script(word, inner.words[1:], inner, reading)):
             return found
-        if program in _BYSTANDERS or wrapper:
+        if program in _NO_COMMAND or wrapper:
             return []
         prefix = program if program in _PREFIXES else prefix
-        if not prefix and not stranger:
-            stranger = word
-    _note_other_program(call, stranger, reading)
+        if not prefix and not unknown_program:
+            unknown_program = word
+    _note_other_program(call, unknown_program, reading)
     return []
 
 
@@ -97,18 +97,18 @@ def _apply_word(env: dict[str, str], word: str, before: str, prefix: str) -> dic
     return env | {each[1]: each[2] for each in settings if each}
 
 
-def _note_other_program(call: Call, stranger: str | None, reading: Reading) -> None:
+def _note_other_program(call: Call, unknown_program: str | None, reading: Reading) -> None:
     """Note an unknown program or a Python script that may hold the launch, in case none is found."""
     has_flags = any(word.startswith("--") for word in call.words)
     has_python = any(_PYTHON.fullmatch(word.rpartition("/")[2]) for word in call.words)
     script = next((word for word in call.words if word.endswith(".py")), None) if has_python else None
-    if stranger and unknowns.is_stand_in(stranger) and has_flags:
-        text = f"starts {stranger}, which is not known without running it"
+    if unknown_program and unknowns.is_stand_in(unknown_program) and has_flags:
+        text = f"starts {unknown_program}, which is not known without running it"
     elif script and containers.guess_engine(f"{script} {call.folder}", call.words):
         text = f"starts {script}, and Python is not read"
     else:
         return
-    reading.unread.append(Remark(call.place, "guess", text))
+    reading.unread.append(Caveat(call.place, "guess", text))
 
 
 def _recognise_launch(call: Call) -> Invocation | None:
@@ -154,7 +154,7 @@ def _read_docker(call: Call, reading: Reading) -> list[Invocation]:
     if is_compose and "up" in call.words:
         files = [name for option, name in itertools.pairwise(call.words) if option in ("-f", "--file")]
         text = f"leaves the launch to Compose, so give {' or '.join(files) or 'the Compose file'} instead"
-        reading.unread.append(Remark(call.place, "guess", text))
+        reading.unread.append(Caveat(call.place, "guess", text))
         return []
     for position, word in enumerate(call.words[: 12 if is_compose else 4]):
         if word in ("run", "create", "exec"):
@@ -198,10 +198,10 @@ def _follow_script(
     path = reading.locate_file(name, call)
     text = reading.read_file(path)
     if text is None and is_script and (copy := _find_copy(name, reading)):
-        call = call.add_remark("guess", f"starts {name}, which is not here, so {copy} was read in its place")
+        call = call.add_caveat("guess", f"starts {name}, which is not here, so {copy} was read in its place")
         path, text = copy, reading.read_file(copy)
     if text is None and is_script:
-        reading.unread.append(Remark(call.place, "guess", f"starts {name}, which is not here"))
+        reading.unread.append(Caveat(call.place, "guess", f"starts {name}, which is not here"))
     if text is None or not (is_script or _SHEBANG.match(text)) or reading.depth > 30:  # it may start itself
         return []
     inner = replace(call, place=Place(Path(path).name), stdin=None)

@@ -26,7 +26,7 @@ def assign_word(match: re.Match[str], shell: Shell) -> None:
         number = arithmetic.calculate(f"{before or 0} + ({value or 0})", shell)
         before, value = "", unknowns.mark_unknown(typed) if number is None else str(number)
     if index:
-        shell.used |= old.remarks
+        shell.used |= old.caveats
     _store_items(name, {**old.items, key: before + value}, shell)
 
 
@@ -71,10 +71,10 @@ def _assign_array(name: str, inner: str, appends: bool, shell: Shell) -> None:
     old = shell.find_variable(name)
     items = dict(old.items) if appends else {}
     if appends:
-        shell.used |= old.remarks
+        shell.used |= old.caveats
     scanned = (token for token in tokens.scan(inner, shell.place) if token.kind != "newline")
     found = [token for token in pasted.mend(scanned) if token.kind == "word"]
-    shell.used.update(*(token.remarks for token in found))
+    shell.used.update(*(token.caveats for token in found))
     keyed = [match for token in found if (match := _ITEM.fullmatch(token.text))]
     items |= {words.find_key(name, match[1], shell): words.expand_text(match[2], shell) for match in keyed}
     values = words.expand_words((token.text for token in found if not _ITEM.fullmatch(token.text)), shell)

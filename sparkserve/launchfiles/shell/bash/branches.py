@@ -16,8 +16,8 @@ from sparkserve.launchfiles.shell.bash import words
 from sparkserve.launchfiles.shell.bash.assignments import ASSIGNMENT
 from sparkserve.launchfiles.shell.bash.state import Shell, Status, run_all
 from sparkserve.launchfiles.shell.bash.syntax import Statement
+from sparkserve.launchfiles.shell.caveats import Caveat, Caveats
 from sparkserve.launchfiles.shell.invocation import require_shallow
-from sparkserve.launchfiles.shell.remarks import Remark, Remarks
 
 Branch = Callable[[Shell], object]
 
@@ -33,13 +33,13 @@ def run_list(statement: Statement, shell: Shell) -> None:
         if not shell.jump:
             likely = 0 if shell.status.succeeded == needs_success else 1
             # `a && b` is mostly a sequence, in which it goes without saying that `a` works.
-            is_sequence = needs_success and not likely and all(r.kind == "success" for r in shell.status.remarks)
+            is_sequence = needs_success and not likely and all(r.kind == "success" for r in shell.status.caveats)
             branches: list[Branch] = [functools.partial(run_all, rest), lambda shell: None]
             # It does matter where the right side leaves the script or sets a variable.
             is_guard = rest[-1].token.text in ("exit", "{", "return") or ASSIGNMENT.match(rest[-1].token.text)
-            before = shell.status.remarks
+            before = shell.status.caveats
             take_branch(shell, branches, likely, frozenset() if is_sequence and not is_guard else before)
-            shell.status = replace(shell.status, remarks=shell.status.remarks | before)
+            shell.status = replace(shell.status, caveats=shell.status.caveats | before)
 
 
 def run_if(statement: Statement, shell: Shell) -> None:
@@ -57,7 +57,7 @@ def _run_clauses(clauses: list[list[Statement]], shell: Shell) -> None:
     run_all(parts[:cut], shell)
     if not shell.jump:
         branches = [functools.partial(run_all, parts[cut:]), functools.partial(_run_clauses, clauses[1:])]
-        take_branch(shell, branches, 0 if shell.status.succeeded else 1, shell.status.remarks)
+        take_branch(shell, branches, 0 if shell.status.succeeded else 1, shell.status.caveats)
 
 
 def run_case(statement: Statement, shell: Shell) -> None:
@@ -78,33 +78,33 @@ def run_case(statement: Statement, shell: Shell) -> None:
             later = next((other for other in matching if other > number), len(items))
             number = {";&": number + 1, ";;&": later}.get(parts[-1].kind, len(items))
 
-    likely, remarks = matching[0] if matching else len(items), frozenset(shell.used)
+    likely, caveats = matching[0] if matching else len(items), frozenset(shell.used)
     count = len(items) if ["*"] in patterns else len(items) + 1
-    taken = take_branch(shell, [functools.partial(run_from, number) for number in range(count)], likely, remarks)
-    if taken != likely and any(remark.text == "$1" for remark in remarks):  # a menu of the script's first argument
+    taken = take_branch(shell, [functools.partial(run_from, number) for number in range(count)], likely, caveats)
+    if taken != likely and any(caveat.text == "$1" for caveat in caveats):  # a menu of the script's first argument
         shell.reading.choices += [each[0] for each in patterns if each and re.fullmatch(r"\w[\w.-]*", each[0])]
 
 
-def take_branch(shell: Shell, branches: Sequence[Branch], likely: int, remarks: Remarks) -> int:
+def take_branch(shell: Shell, branches: Sequence[Branch], likely: int, caveats: Caveats) -> int:
     """Run the `likely` branch, unless it exits with no launch, and return the index of the branch taken."""
-    if not remarks:
+    if not caveats:
         branches[likely](shell)
         return likely
-    shell.reading.spend(len(remarks) // 20)
+    shell.reading.spend(len(caveats) // 20)
     outcomes = [shell.copy() for _ in branches]
     for branch, outcome in zip(branches, outcomes, strict=True):
         branch(outcome)
-    is_guess = any(remark.is_guess for remark in remarks)
+    is_guess = any(caveat.is_guess for caveat in caveats)
     alive = [number for number, outcome in enumerate(outcomes) if not _gives_up(outcome, shell, is_guess)]
     launching = [number for number in alive if len(outcomes[number].launches) > len(shell.launches)]
     wanted = launching if shell.reading.is_eager and launching and not shell.launches else alive
     taken = likely if likely in wanted or not wanted else (launching or wanted)[0]
     if taken != likely:
         reason = "was taken to choose the first branch that leads to a launch"
-        remarks = frozenset({Remark(shell.place, "guess", reason), *(r for r in remarks if not r.is_guess)})
+        caveats = frozenset({Caveat(shell.place, "guess", reason), *(r for r in caveats if not r.is_guess)})
     chosen, others = outcomes[taken], [outcomes[number] for number in alive if number != taken]
     if others:
-        _mark_differences(chosen, others, len(shell.launches), remarks)
+        _mark_differences(chosen, others, len(shell.launches), caveats)
     vars(shell).update(vars(chosen))
     return taken
 
@@ -116,18 +116,18 @@ def _gives_up(outcome: Shell, before: Shell, is_guess: bool) -> bool:
     return is_leaving and has_failed and len(outcome.launches) == len(before.launches)
 
 
-def _mark_differences(chosen: Shell, others: list[Shell], earlier: int, remarks: Remarks) -> None:
+def _mark_differences(chosen: Shell, others: list[Shell], earlier: int, caveats: Caveats) -> None:
     """Attach the condition's assumptions to whatever in `chosen` would differ in another branch."""
     for other in others:
         for name in chosen.variables.keys() | other.variables.keys():
             mine, theirs = chosen.find_variable(name), other.find_variable(name)
             if mine != theirs:
-                chosen.variables[name] = replace(mine, remarks=mine.remarks | remarks)
+                chosen.variables[name] = replace(mine, caveats=mine.caveats | caveats)
                 if theirs.is_exported:
-                    chosen.lasting |= remarks
+                    chosen.lasting |= caveats
         if (other.jump, other.arguments) != (chosen.jump, chosen.arguments) and other.jump not in ("break", "continue"):
-            chosen.remarks |= remarks
+            chosen.caveats |= caveats
     new = chosen.launches[earlier:]
-    marked = (replace(each, call=replace(each.call, remarks=each.call.remarks | remarks)) for each in new)
+    marked = (replace(each, call=replace(each.call, caveats=each.call.caveats | caveats)) for each in new)
     chosen.launches = (*chosen.launches[:earlier], *marked)
-    chosen.status = replace(chosen.status, remarks=chosen.status.remarks | remarks)
+    chosen.status = replace(chosen.status, caveats=chosen.status.caveats | caveats)

@@ -15,8 +15,8 @@ from sparkserve.launchfiles.shell.bash.builtins import BUILTINS
 from sparkserve.launchfiles.shell.bash.state import Shell, ShellVariable, Status, run_all
 from sparkserve.launchfiles.shell.bash.syntax import Statement
 from sparkserve.launchfiles.shell.bash.tokens import Token
+from sparkserve.launchfiles.shell.caveats import Caveat, Place
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading, require_shallow
-from sparkserve.launchfiles.shell.remarks import Place, Remark
 
 _DEEPEST_RECURSION = 3
 _INNER_KEYWORDS = ("then", "elif", "else", "fi", "do", "done", "esac", "}")
@@ -46,8 +46,8 @@ def _try_functions(shell: Shell) -> None:
     for name, function in shell.functions.items():
         if shell.launches:
             return
-        remark = Remark(function.token.place, "guess", f"defines {name}, which was taken to be called")
-        shell.jump, shell.remarks = None, frozenset({remark})
+        caveat = Caveat(function.token.place, "guess", f"defines {name}, which was taken to be called")
+        shell.jump, shell.caveats = None, frozenset({caveat})
         _call_function(name, None, shell)
 
 
@@ -62,9 +62,9 @@ def _run_text(text: str, place: Place, shell: Shell, is_pasted: bool = False) ->
 def _note_fault(place: Place, shell: Shell) -> None:
     """Note a syntax error at `place`."""
     text = "is not valid bash, so the script may have been misread"
-    remark = Remark(place, "guess", text, "Find the fault with bash -n.")
-    shell.lasting |= {remark}
-    shell.reading.unread.append(remark)
+    caveat = Caveat(place, "guess", text, "Find the fault with bash -n.")
+    shell.lasting |= {caveat}
+    shell.reading.unread.append(caveat)
 
 
 def _run(statement: Statement, shell: Shell) -> None:
@@ -82,7 +82,7 @@ def _run_children(statement: Statement, shell: Shell) -> None:
     run_all(statement.children, shell)
 
 
-def _run_apart(shell: Shell, work: Branch) -> Shell:
+def _run_in_subshell(shell: Shell, work: Branch) -> Shell:
     """Do `work` in a subshell, which changes no variable, and return that subshell."""
     inner = shell.copy()
     inner.output = ""
@@ -92,20 +92,20 @@ def _run_apart(shell: Shell, work: Branch) -> Shell:
 
 
 def _capture_output(shell: Shell, text: str) -> str:
-    inner = _run_apart(shell, lambda inner: _run_text(text, shell.place, inner))
+    inner = _run_in_subshell(shell, lambda inner: _run_text(text, shell.place, inner))
     if not unknowns.is_stand_in(inner.output.strip()):  # a stand-in is reported by itself, where it is used
-        shell.used |= inner.status.remarks
+        shell.used |= inner.status.caveats
     return inner.output
 
 
 def _run_subshell(statement: Statement, shell: Shell) -> None:
-    shell.print(_run_apart(shell, functools.partial(_run_children, statement)).output)
+    shell.print(_run_in_subshell(shell, functools.partial(_run_children, statement)).output)
 
 
 def _run_pipeline(statement: Statement, shell: Shell) -> None:
     outer = shell.stdin
     for part in statement.children[::2]:
-        shell.stdin = _run_apart(shell, functools.partial(_run, part)).output
+        shell.stdin = _run_in_subshell(shell, functools.partial(_run, part)).output
     shell.print(shell.stdin or "")
     shell.stdin = outer
 
@@ -124,14 +124,14 @@ def _call_function(name: str, arguments: Sequence[str] | None, shell: Shell) -> 
     if shell.calls.count(name) >= _DEEPEST_RECURSION:  # as a menu that asks again does
         shell.jump = "exit"
         return
-    outer, remarks = (shell.arguments, shell.shadowed, shell.calls), shell.remarks
+    outer, caveats = (shell.arguments, shell.shadowed, shell.calls), shell.caveats
     shell.arguments, shell.shadowed, shell.calls = arguments, {}, (*shell.calls, name)
-    shell.remarks |= shell.used
+    shell.caveats |= shell.used
     _run(shell.functions[name], shell)
     _restore_variables(shell.shadowed.items(), shell)
     shell.arguments, shell.shadowed, shell.calls = outer
-    shell.status = replace(shell.status, remarks=shell.status.remarks | (shell.remarks - remarks))
-    shell.remarks = remarks
+    shell.status = replace(shell.status, caveats=shell.status.caveats | (shell.caveats - caveats))
+    shell.caveats = caveats
     shell.jump = shell.jump if shell.jump == "exit" else None
 
 
@@ -144,7 +144,7 @@ def _restore_variables(saved: Iterable[tuple[str, ShellVariable | None]], shell:
 
 def _run_command(statement: Statement, shell: Shell) -> None:
     found = statement.list_tokens()
-    shell.used = set().union(*(token.remarks for token in found))
+    shell.used = set().union(*(token.caveats for token in found))
     typed = [token.text for token in found if token.kind == "word"]
     settings = list(_list_leading_assignments(typed))
     typed = typed[len(settings) :]
@@ -251,10 +251,10 @@ def _source_file(name: str, shell: Shell) -> None:
     path = shell.reading.locate_file(name, shell.call)
     text = shell.reading.read_file(path) if path != shell.source else ""
     if text is None:
-        remark = Remark(
+        caveat = Caveat(
             shell.place, "missing variables", f"reads {name}, which is not here, so what it sets is missing"
         )
-        shell.lasting |= {remark}
+        shell.lasting |= {caveat}
         return
     outer, shell.source = shell.source, path
     _run_text(text, Place(Path(path).name), shell)
@@ -264,11 +264,11 @@ def _source_file(name: str, shell: Shell) -> None:
 def _evaluate_text(text: str, shell: Shell) -> None:
     """Carry out `eval`."""
     if not unknowns.is_stand_in(text):
-        shell.remarks |= shell.used
+        shell.caveats |= shell.used
         _run_text(text, shell.place, shell)
     elif not _SET_UP.search(unknowns.show(text)):
         said = f"sets variables from {text}, which is not known without running it"
-        shell.lasting |= {Remark(shell.place, "missing variables", said)}
+        shell.lasting |= {Caveat(shell.place, "missing variables", said)}
 
 
 _RUNNERS: dict[str, Callable[[Statement, Shell], None]] = {

@@ -8,7 +8,7 @@ from sparkserve.launchfiles.shell.bash import words
 from sparkserve.launchfiles.shell.bash.branches import Branch, take_branch
 from sparkserve.launchfiles.shell.bash.state import Shell, Status, run_all
 from sparkserve.launchfiles.shell.bash.syntax import Statement
-from sparkserve.launchfiles.shell.remarks import Remark
+from sparkserve.launchfiles.shell.caveats import Caveat
 
 _MOST_ROUNDS = 200
 _MOST_TRIES = 4
@@ -29,10 +29,10 @@ def run_for(statement: Statement, shell: Shell) -> None:
         shell.note("guess", "asks for a choice, and the first was taken")
     has_list = any(part.kind == "in" for part in statement.children)
     typed = [each.token.text for each in statement.list_field("value")] if has_list else ['"$@"']
-    values, remarks = words.expand_words(typed, shell, keep_unset=False), set(shell.used)
+    values, caveats = words.expand_words(typed, shell, keep_unset=False), set(shell.used)
     rounds = _count_rounds(statement, shell) if all(map(str.isdecimal, values)) else itertools.count()
     for value, _round in zip(values, rounds, strict=False):
-        shell.used = set(remarks)
+        shell.used = set(caveats)
         shell.assign(name, {"0": value})
         if not _run_round(statement, shell):
             break
@@ -44,10 +44,10 @@ def run_while(statement: Statement, shell: Shell) -> None:
     for _round in _count_rounds(statement, shell):
         before, launches = (dict(shell.variables), shell.arguments), len(shell.launches)
         run_all(condition, shell)
-        if any(remark.is_guess for remark in shell.status.remarks):
+        if any(caveat.is_guess for caveat in shell.status.caveats):
             branches: list[Branch] = [lambda shell: None, functools.partial(_run_round, statement)]
-            remark = Remark(statement.token.place, "guess", "has a loop that was taken not to run")
-            take_branch(shell, branches, 0, frozenset({remark}))
+            caveat = Caveat(statement.token.place, "guess", "has a loop that was taken not to run")
+            take_branch(shell, branches, 0, frozenset({caveat}))
             break
         if shell.status.succeeded != (statement.token.text == "while") or not _run_round(statement, shell):
             break
@@ -70,7 +70,7 @@ def _count_rounds(loop: Statement, shell: Shell) -> Iterator[int]:
             tries += 1
         if tries == _MOST_TRIES:
             return
-    shell.lasting |= {Remark(loop.token.place, "guess", f"has a loop that was left after {_MOST_ROUNDS} rounds")}
+    shell.lasting |= {Caveat(loop.token.place, "guess", f"has a loop that was left after {_MOST_ROUNDS} rounds")}
 
 
 def _run_round(loop: Statement, shell: Shell) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sparkserve.launchfiles.shell import unknowns
 from sparkserve.launchfiles.shell.bash.tokens import CURLY_QUOTED, LOOSE_JSON, PLACEHOLDER, Token
-from sparkserve.launchfiles.shell.remarks import Kind, Place, Remark
+from sparkserve.launchfiles.shell.caveats import Caveat, Kind, Place
 
 # What may stand around a pasted command, at the start of a line.
 NOISE = re.compile(
@@ -81,13 +81,13 @@ def mend(tokens: Iterable[Token]) -> list[Token]:
     return [token for line in lines for token in _mend_line(line)]
 
 
-def mend_dashes(word: str, place: Place) -> tuple[str, list[Remark]]:
-    """Return a flag with its typographic dashes made plain, and a note if it had any."""
+def mend_dashes(word: str, place: Place) -> tuple[str, list[Caveat]]:
+    """Return a flag with its typographic dashes made plain, and a caveat if it had any."""
     if not (match := _DASHED_FLAG.match(word)):
         return word, []
     flag = ("-" if len(match[1]) == 1 and len(match[2]) <= 2 else "--") + re.sub(f"[{_DASH}]", "-", match[2])
-    remark = Remark(place, "damage", f"has a typographic dash in {flag}", "Type plain hyphens.")
-    return flag + word[match.end() :], [remark]
+    caveat = Caveat(place, "damage", f"has a typographic dash in {flag}", "Type plain hyphens.")
+    return flag + word[match.end() :], [caveat]
 
 
 def _split_lines(tokens: Iterable[Token]) -> Iterator[list[Token]]:
@@ -122,26 +122,26 @@ def _continues(command: list[Token], skipped: list[Token], line: list[Token]) ->
 
 
 def _mark_break(command: list[Token], skipped: list[Token]) -> Token:
-    """Return the command's last token, with a note of what broke the command after it."""
+    """Return the command's last token, with a caveat of what broke the command after it."""
     last = command[-1]
     if skipped[0].kind == "comment" and skipped[0].text.endswith("\\"):
-        return _add_remark(last, last.place, "damage", *_BREAKS["hidden"])
+        return _add_caveat(last, last.place, "damage", *_BREAKS["hidden"])
     if not skipped[0].kind.endswith("join"):
         is_mark = last.text == "^"  # how cmd.exe continues a line
-        return _add_remark(replace(last, kind="join") if is_mark else last, last.place, "damage", *_BREAKS["lost"])
+        return _add_caveat(replace(last, kind="join") if is_mark else last, last.place, "damage", *_BREAKS["lost"])
     culprit = next(token for token in skipped if token.kind in ("comment", "newline"))
-    return _add_remark(last, culprit.place, "damage", *_BREAKS["comment" if culprit.kind == "comment" else "blank"])
+    return _add_caveat(last, culprit.place, "damage", *_BREAKS["comment" if culprit.kind == "comment" else "blank"])
 
 
 def _mend_line(line: list[Token]) -> Iterator[Token]:
     """Yield a line's tokens with its words mended. Damage between words is noted on the word that follows."""
-    waiting: list[Remark] = []
+    waiting: list[Caveat] = []
     for token in line:
         if token.kind in _GAPS and token is not line[-1]:
-            waiting.append(Remark(token.place, "damage", *_GAPS[token.kind]))
-        waiting += token.remarks
+            waiting.append(Caveat(token.place, "damage", *_GAPS[token.kind]))
+        waiting += token.caveats
         if token.kind == "word":
-            yield _mend_word(replace(token, remarks=frozenset(waiting)))
+            yield _mend_word(replace(token, caveats=frozenset(waiting)))
             waiting = []
         elif token.kind in ("redirect", "operator"):
             yield token
@@ -154,26 +154,26 @@ def straighten_quotes(text: str) -> str:
 
 
 def _mend_word(token: Token) -> Token:
-    text, remarks = mend_dashes(token.text, token.place)
+    text, caveats = mend_dashes(token.text, token.place)
 
     def mend_part(match: re.Match[str]) -> str:
         if match["blank"]:
-            remarks.append(Remark(token.place, "guess", f"has the placeholder {match[0]}", "Put the real value there."))
+            caveats.append(Caveat(token.place, "guess", f"has the placeholder {match[0]}", "Put the real value there."))
             return unknowns.mark_unknown(match[0])
         straight = match[0].translate(_STRAIGHT) if match.lastgroup else match[0]
         if straight != match[0]:
             damage = "has typographic (curly) quotes, and bash takes them for letters"
-            remarks.append(Remark(token.place, "damage", damage, "Type straight quotes."))
+            caveats.append(Caveat(token.place, "damage", damage, "Type straight quotes."))
         return straight
 
     if loose := LOOSE_JSON.fullmatch(text):
         damage = "has JSON whose double quotes bash takes away"
-        remarks.append(Remark(token.place, "damage", damage, "Put single quotes around it."))
+        caveats.append(Caveat(token.place, "damage", damage, "Put single quotes around it."))
         text = '"{}"'.format(loose[2].replace("\\", "\\\\").replace('"', '\\"'))
     elif not token.parts and not re.search(r"[$=]\(|^\(\(", text):  # what is in brackets is mended when it is read
         text = _QUOTED_OR_ODD.sub(mend_part, text)
-    return replace(token, text=text, remarks=token.remarks.union(remarks))
+    return replace(token, text=text, caveats=token.caveats.union(caveats))
 
 
-def _add_remark(token: Token, place: Place, kind: Kind, text: str, fix: str) -> Token:
-    return replace(token, remarks=token.remarks | {Remark(place, kind, text, fix)})
+def _add_caveat(token: Token, place: Place, kind: Kind, text: str, fix: str) -> Token:
+    return replace(token, caveats=token.caveats | {Caveat(place, kind, text, fix)})

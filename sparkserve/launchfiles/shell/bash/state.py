@@ -7,8 +7,8 @@ from typing import Literal
 from sparkserve.core import secrets
 from sparkserve.launchfiles.shell import unknowns
 from sparkserve.launchfiles.shell.bash.syntax import Statement
+from sparkserve.launchfiles.shell.caveats import ARGUMENTS, Caveat, Caveats, Kind, Place
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading, require_short
-from sparkserve.launchfiles.shell.remarks import ARGUMENTS, Kind, Place, Remark, Remarks
 
 Jump = Literal["exit", "return", "break", "continue"]
 # Bash sets these itself, to values that differ from run to run.
@@ -21,13 +21,13 @@ class ShellVariable:
     is_exported: bool = False
     is_map: bool = False
     is_integer: bool = False
-    remarks: Remarks = field(default=frozenset(), compare=False)  # what its value rests on
+    caveats: Caveats = field(default=frozenset(), compare=False)  # what its value rests on
 
 
 @dataclass(frozen=True)
 class Status:
     succeeded: bool = True
-    remarks: Remarks = frozenset()
+    caveats: Caveats = frozenset()
 
 
 @dataclass
@@ -52,9 +52,9 @@ class Shell:
     output: str = ""
     launches: tuple[Invocation, ...] = ()
     others: tuple[tuple[str, ...], ...] = ()  # the commands that launch nothing
-    remarks: Remarks = frozenset()  # what reaching this point of a function or the script rests on
-    lasting: Remarks = frozenset()  # what all that follows rests on, such as a sourced file that is not here
-    used: set[Remark] = field(default_factory=set)  # what the current command rests on
+    caveats: Caveats = frozenset()  # what reaching this point of a function or the script rests on
+    lasting: Caveats = frozenset()  # what all that follows rests on, such as a sourced file that is not here
+    used: set[Caveat] = field(default_factory=set)  # what the current command rests on
 
     def copy(self) -> "Shell":
         self.reading.spend(1 + len(self.variables) // 50)
@@ -62,7 +62,7 @@ class Shell:
 
     def note(self, kind: Kind, text: str, fix: str = "") -> None:
         """Note an assumption or a guess that the current command rests on."""
-        self.used.add(Remark(self.place, kind, text, fix))
+        self.used.add(Caveat(self.place, kind, text, fix))
 
     def print(self, text: str) -> None:
         # Only a substitution reads it, and none that matters is long.
@@ -79,12 +79,12 @@ class Shell:
         if name in ("@", "*", "#") or (name.isdecimal() and name != "0"):
             return self._look_up_arguments(name)
         if name == "?":
-            self.used |= self.status.remarks
+            self.used |= self.status.caveats
             return {"0": "0" if self.status.succeeded else "1"}
         if own := {"0": self.script, "BASH_SOURCE": self.source, "PWD": self.call.folder}.get(name):
             return {"0": own}
         variable = self.find_variable(name)
-        self.used |= variable.remarks
+        self.used |= variable.caveats
         if name not in self.variables and not variable.items:
             if name in _VOLATILE or name == "PATH":  # no shell is without one
                 return {"0": unknowns.mark_unknown(f"${name}")}
@@ -96,7 +96,7 @@ class Shell:
         self.reading.spend(len(items) // 20)
         old = self.find_variable(name)
         is_exported = old.is_exported or self.exports_all
-        self.variables[name] = replace(old, items=items, is_exported=is_exported, remarks=frozenset(self.used))
+        self.variables[name] = replace(old, items=items, is_exported=is_exported, caveats=frozenset(self.used))
         if secrets.is_secret_variable(name):
             self.reading.secrets |= secrets.collect_secrets((), {name: items.get("0", "")})
 
@@ -104,14 +104,14 @@ class Shell:
         """Return the call that this shell would make for `words`, with its exported variables."""
         exported = {name: each for name, each in self.variables.items() if each.is_exported and "0" in each.items}
         inherited = {name: value for name, value in self.call.inherited.items() if name not in self.variables}
-        passed_on = (each.remarks for each in exported.values())
+        passed_on = (each.caveats for each in exported.values())
         return replace(
             self.call,
             words=tuple(words),
             env={name: each.items["0"] for name, each in exported.items()},
             inherited=inherited,
             place=self.place,
-            remarks=self.call.remarks.union(self.remarks, self.lasting, self.used, *passed_on),
+            caveats=self.call.caveats.union(self.caveats, self.lasting, self.used, *passed_on),
             stdin=self.stdin,
         )
 

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from sparkserve.launchfiles.shell.bash import pasted, tokens
 from sparkserve.launchfiles.shell.bash.tokens import Token
+from sparkserve.launchfiles.shell.caveats import Place
 from sparkserve.launchfiles.shell.invocation import explain_limit
-from sparkserve.launchfiles.shell.remarks import Place
 
 if TYPE_CHECKING:
     from tree_sitter import Node, Parser

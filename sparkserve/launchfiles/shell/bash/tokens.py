@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from sparkserve.core.errors import InputError
+from sparkserve.launchfiles.shell.caveats import Caveats, Place
 from sparkserve.launchfiles.shell.invocation import require_shallow
-from sparkserve.launchfiles.shell.remarks import Place, Remarks
 
 ODD_SPACES = "\u00a0\u2000-\u200d\u202f\u205f\u2060\u3000\ufeff"
 PLACEHOLDER = r"<[A-Za-z](?:[\w .:/-]{0,60}[\w.])?>"
@@ -65,7 +65,7 @@ class Token:
     place: Place
     column: int = 0
     parts: tuple[str, ...] = ()  # the words inside [[ ]]; of a redirect, its target and then any here-document
-    remarks: Remarks = frozenset()
+    caveats: Caveats = frozenset()
 
 
 class Unclosed(InputError):

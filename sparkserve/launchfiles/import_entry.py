@@ -13,12 +13,12 @@ from sparkserve.core.settings import Argument, Given
 from sparkserve.core.table import Table
 from sparkserve.engines import middleware, registry
 from sparkserve.engines.installed import images, releases
-from sparkserve.launchfiles import address, container_options
+from sparkserve.launchfiles import import_address, import_container
 from sparkserve.launchfiles.formats import own_commands
 from sparkserve.launchfiles.formats.source import Source
 from sparkserve.launchfiles.launch import ParsedLaunch, find_version, name_snapshot, parse_launch
+from sparkserve.launchfiles.shell.caveats import Caveats
 from sparkserve.launchfiles.shell.invocation import Invocation, Reading
-from sparkserve.launchfiles.shell.remarks import Remarks
 from sparkserve.launchfiles.shell.unknowns import is_known, is_unset
 
 _EXPANSION = re.compile(r"\$[({A-Za-z_]|`")
@@ -29,7 +29,7 @@ class ImportedEntry:
     name: str
     values: dict[str, Any]
     lost: list[str] = field(default_factory=list)
-    remarks: Remarks = frozenset()
+    caveats: Caveats = frozenset()
     has_key: bool = False  # the file's server asked for one
 
 
@@ -52,7 +52,7 @@ def build_entry(source: Source, reading: Reading) -> ImportedEntry:
     given = engine.read([word for argument in (*typed, *filed) for word in argument.words], {}, table)
     model = _find_model(launch, given)
     values = {"model": model, "engine": engine.name, **source.values}
-    entry = ImportedEntry("", values, [*source.lost], launch.call.remarks)
+    entry = ImportedEntry("", values, [*source.lost], launch.call.caveats)
     _carry_program(entry, launch, found.launcher[0])
     taken = {"", *flags.model, flags.revision, flags.host, flags.port}  # these become options, and stay out of args
     served = [value for a in given.arguments if a.flag == flags.served_name for value in a.values]
@@ -74,12 +74,12 @@ def build_entry(source: Source, reading: Reading) -> ImportedEntry:
             entry.values["nodes"] = given.settings.gpus
         else:
             taken.add("--distributed-executor-backend")
-    listening, lost = address.carry_address(launch, given, source)
+    listening, lost = import_address.carry_address(launch, given, source)
     entry.values, entry.lost = entry.values | listening, entry.lost + lost
-    entry.has_key = source.has_key or address.has_key(launch)
+    entry.has_key = source.has_key or import_address.has_key(launch)
     entry.values["args"] = list(_carry_words(entry, launch, [a for a in given.arguments if a.flag not in taken]))
     entry.values["env"] = dict(_carry_variables(entry, launch))
-    entry.lost += container_options.list_losses(launch.call, model, entry.values["args"])
+    entry.lost += import_container.list_losses(launch.call, model, entry.values["args"])
     entry.lost += [f"the wrapper {name}" for name in launch.call.wrappers]
     return entry
 
@@ -97,11 +97,11 @@ def _adopt_own_command(source: Source, found: Invocation, reading: Reading) -> I
     launch = parse_launch(engine, call, releases.load_newest_table(engine), reading)
     entry = ImportedEntry(str(source.name or name or model.partition("@")[0].rpartition("/")[2]), {}, [*source.lost])
     entry.lost += [f"{flag}, which is not known without running it" for flag in unknown]
-    entry.has_key = source.has_key or address.has_key(launch)
+    entry.has_key = source.has_key or import_address.has_key(launch)
     if (host := values.get("host", LOOPBACK)) != LOOPBACK and (
-        reason := next(address.list_reasons_to_close(host, launch, source), None)
+        reason := next(import_address.list_reasons_to_close(host, launch, source), None)
     ):
-        entry.lost.append(address.describe_closing(values.pop("host"), reason))
+        entry.lost.append(import_address.describe_closing(values.pop("host"), reason))
     launch = replace(launch, call=replace(launch.call, env=values["env"]))
     carried = {
         "args": list(_carry_words(entry, launch, launch.typed[1:])),
@@ -159,7 +159,7 @@ def _locate_paths_in_json(value: str, launch: ParsedLaunch) -> str:
 
 def _carry_variables(entry: ImportedEntry, launch: ParsedLaunch) -> Iterator[tuple[str, str]]:
     """Yield the variables of the entry's `env`. Secrets and unknown values go to `entry.lost` instead."""
-    env, lost = container_options.carry_gpus(launch.call)
+    env, lost = import_container.carry_gpus(launch.call)
     entry.lost += lost
     for name, value in middleware.remove_from_variables(env).items():
         if secrets.is_secret_variable(name) or secrets.holds_secret(value, launch.reading.secrets):

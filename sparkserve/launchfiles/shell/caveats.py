@@ -1,4 +1,4 @@
-"""Notes on the lines of a launch file: what a reader assumed there, or what damage it mended."""
+"""Caveats on the lines of a launch file: what a reader assumed there, or what damage it mended."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from sparkserve.launchfiles.shell import unknowns
 # A `success` is the guess that a program works. An `assumption` holds on this machine, but may not on another.
 # What is `missing` could not be read, so the server may have flags or variables that are not seen.
 Kind = Literal["damage", "guess", "missing flags", "missing variables", "success", "assumption", "unset"]
-ARGUMENTS = "the script's arguments"  # their name in a remark that they are unset
+ARGUMENTS = "the script's arguments"  # their name in a caveat that they are unset
 _LEVELS_AND_CODES: dict[Kind, tuple[Level, str]] = {
     "damage": ("error", "damaged-command"),
     "guess": ("warning", "guessed"),
@@ -34,7 +34,9 @@ class Place:
 
 
 @dataclass(frozen=True, order=True)
-class Remark:
+class Caveat:
+    """One assumption that a reader made, or one piece of damage that it mended, and where."""
+
     place: Place
     kind: Kind
     text: str  # it follows the place in a sentence; for `unset`, the variable's name
@@ -49,17 +51,17 @@ class Remark:
         return self.kind in ("missing flags", "missing variables")
 
 
-Remarks = frozenset[Remark]
+Caveats = frozenset[Caveat]
 
 
-def list_findings(remarks: Iterable[Remark]) -> Iterator[Finding]:
-    """Yield the findings for these remarks.
+def list_findings(caveats: Iterable[Caveat]) -> Iterator[Finding]:
+    """Yield the findings for these caveats.
 
-    The same remark on many lines is one finding, and so are all the variables that were taken as unset.
+    The same caveat on many lines is one finding, and so are all the variables that were taken as unset.
     """
     places: dict[tuple[Kind, str, str], list[Place]] = {}
-    for remark in sorted(set(remarks)):
-        places.setdefault((remark.kind, unknowns.show(remark.text), remark.fix), []).append(remark.place)
+    for caveat in sorted(set(caveats)):
+        places.setdefault((caveat.kind, unknowns.show(caveat.text), caveat.fix), []).append(caveat.place)
     for (kind, text, fix), (first, *others) in places.items():
         if kind != "unset":
             more = f" The same goes for {', '.join(map(str, others[:8]))}." if others else ""

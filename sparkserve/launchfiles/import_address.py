@@ -60,7 +60,7 @@ def list_reasons_to_close(host: str, launch: ParsedLaunch, source: Source) -> It
     if source.published:
         yield "a recipe does not decide that"
     has_secret = launch.call.container and "--secret" in dict(launch.call.container.options)
-    if has_secret or any(remark.is_missing for remark in launch.call.remarks):
+    if has_secret or any(caveat.is_missing for caveat in launch.call.caveats):
         yield "a part that was not read may hold a key"
     if not host:
         yield "that was only the engine's default"
@@ -79,5 +79,5 @@ def has_key(launch: ParsedLaunch) -> bool:
     if any(each.value == middleware.NAME for each in launch.typed):
         return True
     flags = (each for each in (*launch.typed, *launch.filed) if secrets.is_secret_flag(each))
-    variables = [*launch.call.env, *(each.text for each in launch.call.remarks if each.kind == "unset")]
+    variables = [*launch.call.env, *(each.text for each in launch.call.caveats if each.kind == "unset")]
     return any(re.search("api.?key", each.flag) for each in flags) or any(map(_KEY_VARIABLE.fullmatch, variables))

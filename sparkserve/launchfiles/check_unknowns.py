@@ -19,7 +19,7 @@ _FIX = "Export the variable before the check, or write the value out."
 
 def read_given(launch: ParsedLaunch, table: Table) -> Given:
     """Return what the command gives, without the unknown values that the judgement would rest on."""
-    words = [word for each in launch.typed if not _matters(each, launch, table) for word in _show(each)]
+    words = [word for each in launch.typed if not _affects_verdict(each, launch, table) for word in _show(each)]
     env = {name: unknowns.show(value) for name, value in launch.call.env.items() if not unknowns.is_unset(value)}
     return launch.engine.read(words, env, table, [word for argument in launch.filed for word in argument.words])
 
@@ -30,7 +30,7 @@ def review_launch(launch: ParsedLaunch, facts: Facts, given: Given) -> tuple[cor
     A size is judged at the value that the planner would choose. Any other stays in the corrected command as typed.
     """
     engine, table = launch.engine, facts.release.table
-    left_out = [each for each in launch.typed if _matters(each, launch, table)]
+    left_out = [each for each in launch.typed if _affects_verdict(each, launch, table)]
     flags = {each.flag for each in left_out}
     names = {name for name in SETTING_NAMES if flags and engine.flag_for(name, table) in flags}
     sizes = correction.choose_sizes(facts, given, names)
@@ -39,7 +39,7 @@ def review_launch(launch: ParsedLaunch, facts: Facts, given: Given) -> tuple[cor
     unknown = Unknown(
         frozenset(names - sizes.keys()),
         frozenset({*(flags - assumed.keys()), *variables}),
-        has_more=any(remark.kind == "missing flags" for remark in launch.call.remarks),
+        has_more=any(caveat.kind == "missing flags" for caveat in launch.call.caveats),
     )
     if assumed:
         given = correction.reread_arguments(facts, [*given.arguments, *assumed.values()], given.env)
@@ -59,7 +59,7 @@ def _is_unknown(argument: Argument) -> bool:
     return not is_plumbing and not all(map(unknowns.is_known, argument.words))
 
 
-def _matters(argument: Argument, launch: ParsedLaunch, table: Table) -> bool:
+def _affects_verdict(argument: Argument, launch: ParsedLaunch, table: Table) -> bool:
     """Return True if the argument's value is not known and the judgement would rest on it."""
     if not _is_unknown(argument):
         return False
