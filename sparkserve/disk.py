@@ -37,7 +37,7 @@ def locate_data_folder() -> Path:
 
 
 def decode(data: bytes, name: object) -> str:
-    """Text as editors save it: with a BOM, as UTF-16, or with CRLF."""
+    """Decode text as editors save it: UTF-8 with or without a BOM, or UTF-16, and with any line ends."""
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -47,7 +47,7 @@ def decode(data: bytes, name: object) -> str:
 
 
 def encode_like(text: str, before: bytes) -> bytes:
-    """With the BOM and the line ends that the file had before."""
+    """Encode text with the BOM and the line ends that the file had before."""
     data = text.replace("\n", "\r\n" if b"\r\n" in before else "\n").encode()
     return codecs.BOM_UTF8 + data if before.startswith(codecs.BOM_UTF8) else data
 
@@ -92,12 +92,16 @@ def write(path: Path, data: str | bytes, mode: int | None = None, like: Path | N
 
 
 def require_writable(path: Path) -> None:
-    """Replacing a file needs only the right to write to its folder, which would pass over its own protection."""
+    """Raise PermissionError if a file is read-only.
+
+    Replacing a file needs only the right to write to its folder, which would pass over its own protection.
+    """
     if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
         raise PermissionError(errno.EACCES, "This file is read-only, so it was left as it is", str(path))
 
 
 def _give_to_owner(descriptor: int, owner: os.stat_result) -> bool:
+    """Give an open file another file's owner and group. Return False if that is not allowed."""
     now = os.fstat(descriptor)
     try:
         if (now.st_uid, now.st_gid) != (owner.st_uid, owner.st_gid):
@@ -109,7 +113,7 @@ def _give_to_owner(descriptor: int, owner: os.stat_result) -> bool:
 
 @contextlib.contextmanager
 def hold_lock(name: object, on_wait: Callable[[], None] = lambda: None) -> Iterator[bool]:
-    """Keep this user's other sparkserve processes out of whatever `name` stands for. Yields whether we had to wait."""
+    """Hold a named lock against this user's other sparkserve processes. Yield whether we had to wait for it."""
     import filelock
 
     folder = locate_state_folder() / "locks"
@@ -129,11 +133,15 @@ def hold_lock(name: object, on_wait: Callable[[], None] = lambda: None) -> Itera
 
 
 def digest_key(key: object) -> str:
+    """Return a short hash of a key, to use as a file's name."""
     return hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
 
 
 def cache_result(kind: str, key: object, result_type: type[T], compute: Callable[[], T]) -> T:
-    """Keep a result on disk. A cache that is damaged or cannot be written only costs time."""
+    """Return the result cached on disk for a key, or compute and cache it.
+
+    A cache that is damaged or cannot be written only costs time.
+    """
     path = locate_cache_folder() / kind / f"{digest_key((__version__, key))}.json"
     with contextlib.suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(path.read_bytes(), type=result_type)

@@ -60,7 +60,7 @@ def parse_text(text: str, path: Path) -> dict[str, Any]:
 
 
 def stamp_file(path: Path) -> object:
-    """A value that changes when the file does, as the key under which to keep what was read from it."""
+    """Return a value that changes when a file does, as the key under which to cache what was read from it."""
     try:
         status = path.stat()
     except OSError:
@@ -82,12 +82,12 @@ def _explain_long_number(path: Path) -> InputError:
 
 
 def load_schema(name: str) -> dict[str, Any]:
-    """One of profiles/schemas."""
+    """Load a JSON schema from profiles/schemas."""
     return dict(json.loads((folders.locate_shipped("profiles") / "schemas" / f"{name}.json").read_text()))
 
 
 def validate(document: dict[str, Any], schema: dict[str, Any], path: Path) -> None:
-    """A pass is remembered, since jsonschema is slow to import."""
+    """Raise InputError if a document breaks its schema. A pass is cached, since jsonschema is slow to import."""
     disk.cache_result("valid", (schema, document), bool, lambda: _check_schema(document, schema, path))
 
 

@@ -7,7 +7,7 @@ from sparkserve.catalog import plugins
 
 
 def locate_shipped(name: str) -> Path:
-    """In a wheel the folder lies inside the package, and in a checkout beside it."""
+    """Return a data folder that ships with sparkserve: inside the package in a wheel, or beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
 
@@ -18,4 +18,5 @@ def list_plugin_profiles() -> list[Path]:
 
 
 def locate_users(name: str) -> Path:
+    """Return the user's own folder of profiles or templates, in the config folder."""
     return disk.locate_config_folder() / name

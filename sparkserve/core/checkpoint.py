@@ -13,7 +13,7 @@ TASKS: tuple[Task, ...] = get_args(Task)
 
 
 def name_repo(folder_name: str) -> str:
-    """The repo that a folder of the Hub cache holds."""
+    """Return the repo id that a folder of the Hub cache holds."""
     return folder_name.removeprefix("models--").replace("--", "/")
 
 
@@ -34,19 +34,19 @@ class Snapshot:
 
     @property
     def name(self) -> str:
-        """A snapshot of the Hub cache goes by its repo, even when it was given as a folder."""
+        """Return the repo id, or else the folder's name. A folder in the Hub cache goes by its repo too."""
         cached = self.repo_folder and name_repo(self.repo_folder.name)
         return self.repo or cached or self.folder.name
 
     @property
     def repo_folder(self) -> Path | None:
-        """Of a snapshot in the Hub cache."""
+        """Return the repo's folder in the Hub cache, or None if the snapshot lies elsewhere."""
         top = self.folder.parent.parent
         return top if self.folder.parent.name == "snapshots" and top.name.startswith("models--") else None
 
     @property
     def exact_name(self) -> str:
-        """What to type for these very files."""
+        """Return the MODEL argument that names these very files: repo@commit, or the folder."""
         return f"{self.repo}@{self.commit}" if self.repo else str(self.folder)
 
     @property
@@ -66,7 +66,7 @@ class Tensors:
 
     @property
     def is_unpacked(self) -> bool:
-        """Whether each element is one weight, so that the shape is the layer's own."""
+        """Return True if each element is one weight, so that the shape is the layer's own."""
         return self.dtype in ("BF16", "F16", "F32", "F8_E4M3")
 
 
@@ -84,7 +84,7 @@ class Attention:
     fixed_bytes: int = 0  # of an entry, where the model has a cache format of its own
 
     def token_bytes(self, element_bytes: float, tensor_parallel: int = 1) -> int:
-        """Per layer and GPU. Heads are copied once there are more GPUs than heads."""
+        """Return a token's cache bytes per layer and GPU. Heads are copied once there are more GPUs than heads."""
         entry = self.fixed_bytes or int(max(1, self.kv_heads // tensor_parallel) * self.head_width * element_bytes)
         return ceil_div(entry, self.ratio) + self.index_bytes
 
@@ -107,7 +107,7 @@ class State:
     ssm_dtype: str | None = None
 
     def slot_bytes(self, ssm_dtype: str, tensor_parallel: int, draft_tokens: int = 0) -> int:
-        """Per layer and GPU."""
+        """Return the bytes of one sequence's state, for one layer on one GPU."""
         conv = self.conv_channels * (self.conv_kernel - 1 + draft_tokens) * 2
         return (conv + self.ssm_elements * (4 if ssm_dtype == "float32" else 2)) // tensor_parallel
 
@@ -156,6 +156,7 @@ class Weights:
 
     @property
     def language(self) -> int:
+        """Return the bytes of the language model, without the vision tower and the MTP layers."""
         return self.dense + self.experts + self.replicated + self.embedding + self.head + self.tables
 
 
@@ -201,7 +202,7 @@ class Checkpoint:
 
     @property
     def draft_method(self) -> str:
-        """How this checkpoint speculates when it is used as a draft."""
+        """Return the speculative method by which this checkpoint works when it is used as a draft."""
         marks = f"{self.architecture} {self.config.get('speculators_model_type')} {' '.join(self.config)}".lower()
         if "dspark" in marks:
             return "dspark"
@@ -215,14 +216,14 @@ class Checkpoint:
 
     @property
     def own_draft_method(self) -> str | None:
-        """How it speculates with tensors of its own, if it has any."""
+        """Return the speculative method of the model's built-in draft tensors, or None if it has none."""
         if not self.weights.mtp:
             return None
         return "dspark" if self.shape.dspark_tokens else "mtp"
 
     @property
     def lacks_vision(self) -> bool:
-        """Whether the engine would build a vision tower for which the files hold no weights."""
+        """Return True if the engine would build a vision tower for which the files hold no weights."""
         is_promised = bool(self.shape.vision_work) and not self.architecture.endswith("CausalLM")
         return is_promised and bool(self.tensors) and not self.weights.vision
 

@@ -28,6 +28,8 @@ _EMPTY: dict[Form, Callable[[], Any]] = {
 
 
 class Declaration(Struct, frozen=True):
+    """How one option is spelled, explained and parsed."""
+
     group: Group  # a command takes whole groups
     form: Form  # a `path` is text that may name a file or a folder
     metavar: str
@@ -87,7 +89,7 @@ def _make_choice_reader(noun: str, choices: Sequence[str]) -> Callable[[object],
 
 
 def _read_adapters(adapters: Mapping[str, object] | Sequence[str] | str) -> dict[str, str]:
-    """From a table, or from words of the form NAME=PATH."""
+    """Parse LoRA adapters, by name, from a table or from words of the form NAME=PATH."""
     fix = "Give each adapter a name of its own and a folder or repo, such as sql=./adapters/sql."
     if isinstance(adapters, Mapping):
         pairs = [(name, str(place)) for name, place in adapters.items()]
@@ -215,9 +217,9 @@ class Options(PlannerOptions):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], source: str | None = None) -> Self:
-        """From values as people write them, such as `32K` and `60GiB`. None means that one was not given.
+        """Parse options from values as people write them, such as `32K` and `60GiB`.
 
-        `source` names the table of a file that they come from.
+        None means that one was not given. `source` names the table of a file that they come from.
         """
         parsed: dict[str, Any] = {}
         for name, value in values.items():

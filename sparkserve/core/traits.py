@@ -59,7 +59,7 @@ class LogMarks(Struct, frozen=True):
 
 
 class MetricNames(Struct, frozen=True):
-    """Of its Prometheus page."""
+    """The names of the metrics on an engine's Prometheus page."""
 
     drafts: str = ""
     accepted_tokens: str = ""
@@ -70,7 +70,7 @@ class MetricNames(Struct, frozen=True):
 
 
 class ImageNames(Struct, frozen=True):
-    """Its makers' own images on Docker Hub, which are tagged with the release."""
+    """An engine's official images on Docker Hub, which are tagged with the release."""
 
     gpu: str = ""
     cpu: str = ""
@@ -93,7 +93,7 @@ class AdapterSlots(Struct, frozen=True):
 
 
 class KeyChecks(Struct, frozen=True):
-    """How it checks keys, and where that falls short."""
+    """How an engine checks API keys, and where that falls short."""
 
     middleware_flag: str = ""  # takes an ASGI middleware, by which sparkserve guards every route
     bypasses: tuple[str, ...] = ()  # flags and variables that start another server, such as one for gRPC

@@ -73,13 +73,15 @@ class Dialect(Engine):
         return Given(tuple(arguments), dict(env), Settings(**values), tuple(misspelt))
 
     def read_draft(self, arguments: list[Argument], misspelt: list[Misspelt]) -> dict[str, Any]:
+        """Return the speculation settings that the draft flags give, and add any bad value to `misspelt`."""
         return {}
 
     def spell_draft(self, settings: Settings) -> list[Argument]:
+        """Return the flags for the speculation settings."""
         return []
 
     def spell_place(self, plan: Plan, site: Site) -> list[Argument]:
-        """The model, and the flags that depend on the site."""
+        """Return the model argument, and the flags that depend on the site: served name, host and port."""
         flags = self.traits.flags
         name_flag = plan.facts.release.table.flags.get(flags.served_name)
         takes_several = name_flag and name_flag.takes == "many"
@@ -136,7 +138,7 @@ class Dialect(Engine):
 
 
 def find_python_module(words: Sequence[str]) -> tuple[str, int] | None:
-    """The module of a `python [options] -m MODULE` command, and how many words that takes."""
+    """Return the module of a `python [options] -m MODULE` command, and how many words that takes."""
     if not words or not re.fullmatch(r"python[\d.]*", words[0].rpartition("/")[2]) or "-m" not in words[:-1]:
         return None
     position = words.index("-m") + 1

@@ -36,7 +36,7 @@ class Transformers(Dialect):
         return [*place, Argument.of("--device", "cuda" if plan.facts.machine.gpus else "cpu")]
 
     def estimate(self, facts: Facts, settings: Settings, extra_bytes: int) -> Memory:
-        """It has no pool: a request's cache grows as it goes, so one full-length request is counted."""
+        """Estimate the memory with one full-length request. There is no pool: a request's cache grows as it goes."""
         machine, weights = facts.machine, footprint.estimate_weights(facts, settings)
         token = sum(kind.layers * kind.token_bytes(2) for kind in facts.checkpoint.shape.attention)
         request, overhead = token * (settings.context or 1), GIB + extra_bytes
