@@ -57,9 +57,10 @@ def check_address(name: str, host: str, fix: str) -> list[Finding]:
 
 
 def check_routes(plan: Plan, host: str) -> Iterator[Finding]:
-    """Say what a key leaves open. Raise if the model could be run without it from another machine.
+    """Yield findings on the routes that an API key leaves open.
 
-    For a container, `host` is the published address.
+    Raise if the model could be run without the key from another machine. For a container, `host` is the published
+    address.
     """
     engine, gap = plan.facts.engine, _find_gap(plan)
     fix = "For other machines, put the gateway in front, which checks the key itself: sparkserve serve --host ADDRESS"

@@ -60,5 +60,5 @@ def _list_keys(scope: dict[str, Any]) -> list[bytes]:
 
 
 def _are_equal(one: bytes, other: bytes) -> bool:
-    """Compare in a time that tells nothing of a key, not even its length."""
+    """Return True if two keys are equal, in a time that tells nothing of them, not even their length."""
     return hmac.compare_digest(hashlib.sha256(one).digest(), hashlib.sha256(other).digest())
