@@ -78,8 +78,9 @@ def test_up_raises_the_cause(model, child_engine, children, monkeypatch):
     assert refusal.value.exit_code == 3
     monkeypatch.setenv("CHILD_TEXT", "!" * 40)
     with (
-        pytest.raises(sparkserve.SparkserveError, match=r"(?i)gibberish|sense|output"),
+        pytest.raises(sparkserve.SparkserveError, match="The model answers with gibberish") as failure,
         sparkserve.up(model(), engine_path=child_engine, port=free_port()),
     ):
         pass
+    assert failure.value.code == "gibberish"
     assert children() and not any(is_alive(child["pid"]) for child in children())

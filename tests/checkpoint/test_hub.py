@@ -137,9 +137,10 @@ def test_a_truncated_shard_is_named_and_fetched_again(hub, cli, tmp_path, pinned
         shutil.rmtree(tmp_path / "home/state")
     shard = (cached(commit) / SHARD).resolve()
     shard.write_bytes(shard.read_bytes()[:-1000])
-    for words in (("plan", REPO, *SPARK), ("verify", REPO), ("pull", REPO)):
+    pull_code = 2 if pinned else 1  # a pin shows the gap before the pull begins; without one, its verifying fails
+    for code, *words in ((2, "plan", REPO, *SPARK), (1, "verify", REPO), (pull_code, "pull", REPO)):
         result = cli(*words, "--offline", "--json")
-        assert result.code in (1, 2)
+        assert result.code == code, words
         assert f"{SHARD} of {REPO}@{commit[:7]} is truncated" in result.advice
         assert "sparkserve pull" in result.advice
     assert cli("pull", REPO).code == 0

@@ -72,7 +72,8 @@ def test_detached_life(words, children, cli, model, child_engine, monkeypatch):
 def test_no_signal_leaves_a_process(words, children, monkeypatch, number, phase):
     monkeypatch.setenv("CHILD_ORPHAN", "session")
     monkeypatch.setenv("CHILD_DELAY", "60" if phase == "loading" else "0")
-    process = spawn(*words())
+    # Under nohup the child would inherit an ignored SIGHUP, which sparkserve leaves ignored.
+    process = spawn(*words(), preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL))
     wait_for(lambda: len(children()) == 2)
     if phase == "serving":
         assert "ready" in process.stdout.readline()
