@@ -3,14 +3,12 @@
 import functools
 import pkgutil
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-
-class PluginWarning(UserWarning):
-    pass
+from sparkserve.core.errors import warn
+from sparkserve.core.finding import Finding
 
 
 @functools.cache
@@ -44,6 +42,6 @@ def load(group: str, name: str, prepare: Callable[[Any], Any] = lambda found: fo
     try:
         return prepare(pkgutil.resolve_name(target))
     except (Exception, SystemExit) as error:
-        message = f"The plug-in {name} ({target}) is broken and was skipped: {error!r}. Upgrade or uninstall it."
-        warnings.warn(message, PluginWarning, stacklevel=1)
+        message = f"The plug-in {name} ({target}) is broken and was skipped: {error!r}."
+        warn(Finding("warning", "plugin", message, "Upgrade or uninstall it."))
         return None

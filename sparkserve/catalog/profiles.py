@@ -1,6 +1,5 @@
 """The profiles in force. Shipped files come first, then plug-ins', then the user's; later ones win."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,10 +8,10 @@ import msgspec
 
 from sparkserve import disk
 from sparkserve.catalog import documents, folders
-from sparkserve.catalog.plugins import PluginWarning
 from sparkserve.core import placeholders
 from sparkserve.core.chat import WireFormat
-from sparkserve.core.errors import InputError
+from sparkserve.core.errors import InputError, warn
+from sparkserve.core.finding import Finding
 from sparkserve.core.rules import DraftTarget, KnownDraft, Rename, Rule, Rulebook
 from sparkserve.core.table import Table
 
@@ -43,7 +42,8 @@ def load(kind: str, schema: str | None = None) -> Iterator[tuple[Path, dict[str,
         except InputError as error:
             if not any(path.is_relative_to(folder) for folder in folders.list_plugin_profiles()):
                 raise
-            warnings.warn(f"A plug-in's profile was skipped. {error.message}", PluginWarning, stacklevel=1)
+            message = f"A plug-in's profile was skipped. {error.message}"
+            warn(Finding("warning", "plugin", message, "Upgrade or uninstall the plug-in."))
 
 
 def load_by_name(kind: str) -> dict[str, dict[str, Any]]:

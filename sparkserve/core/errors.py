@@ -1,5 +1,6 @@
 """The errors that a user sees. Each names a cause and a next step; the command line catches them once."""
 
+import warnings
 from collections.abc import Iterable
 
 from sparkserve.core.finding import Finding, Level
@@ -28,11 +29,16 @@ class InputError(SparkserveError):
 
 
 class FindingWarning(UserWarning):
-    """For code that has no result to put a finding in."""
+    """A warning that carries a finding, which the command line prints like any other."""
 
     def __init__(self, finding: Finding) -> None:
-        super().__init__(f"{finding.message} {finding.fix}")
+        super().__init__(f"{finding.message} {finding.fix}".rstrip())
         self.finding = finding
+
+
+def warn(finding: Finding) -> None:
+    """Issue a finding as a Python warning, from code that has neither a result nor a reporter to put it in."""
+    warnings.warn(FindingWarning(finding), stacklevel=2)
 
 
 def explain_os_error(error: OSError) -> SparkserveError:

@@ -1,11 +1,10 @@
 """Which sparkserve.toml is in force: the one that is named, the nearest one, or the user's."""
 
 import os
-import warnings
 from pathlib import Path
 
 from sparkserve import disk
-from sparkserve.core.errors import FindingWarning, InputError
+from sparkserve.core.errors import InputError, warn
 from sparkserve.core.finding import Finding
 
 NAME = "sparkserve.toml"
@@ -46,5 +45,5 @@ def _is_trusted(path: Path) -> bool:
     if not owners <= users:
         fix = f"If you trust it, name it with --config or {VARIABLE}: {path.with_name(NAME)}"
         finding = Finding("warning", "foreign-config", f"{path} belongs to another user, so it was passed over.", fix)
-        warnings.warn(FindingWarning(finding), stacklevel=1)
+        warn(finding)
     return owners <= users
