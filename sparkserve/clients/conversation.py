@@ -12,7 +12,7 @@ import httpx
 
 from sparkserve.clients.connection import Connection
 from sparkserve.core.errors import SparkserveError
-from sparkserve.engines import public_api, routes
+from sparkserve.engines import routes
 from sparkserve.runtime.probe.client import Client, split_choice
 
 _SILENT_SECONDS = 3600  # behind a gateway, a request may wait for its model to start again
@@ -92,7 +92,7 @@ class Conversation:
 
     def _explain_refusal(self, fault: object) -> SparkserveError:
         text, name = str(fault.get("message", fault) if isinstance(fault, dict) else fault)[:500], self.connection.name
-        if public_api.is_too_long(text):
+        if routes.is_too_long(text):
             fix = "Send less, or serve it with a longer --context."
             return SparkserveError(f"That is too long for {name}: {text}", fix, code="too-long")
         fix = f"See: sparkserve logs {shlex.quote(name)}"

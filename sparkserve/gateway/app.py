@@ -10,7 +10,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from sparkserve.catalog import folders
-from sparkserve.engines import public_api, routes
+from sparkserve.engines import routes
 from sparkserve.gateway import access, bodies, status
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.models import Model, Surroundings
@@ -47,7 +47,7 @@ class App:
     async def _respond(self, request: Request, route: str, send: Send) -> Response | None:
         if request.method in ("GET", "HEAD") and (response := self._show(route)):
             return response
-        if request.method != "POST" or route not in (*public_api.FORWARDED, LOAD, UNLOAD, RESTART):
+        if request.method != "POST" or route not in (*routes.FORWARDED, LOAD, UNLOAD, RESTART):
             raise Refusal(404, "no-such-route", f"The gateway does not serve {request.method} {route[:200]}.")
         body = await bodies.read_body(request)
         model, adapter = self.roster.find_model(body.model)

@@ -15,7 +15,7 @@ from sparkserve.core import background
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
 from sparkserve.core.sleep import SleepCall
-from sparkserve.engines import public_api, routes
+from sparkserve.engines import routes
 from sparkserve.resolve import origins, plans
 from sparkserve.runtime import api_key, exits, ports
 from sparkserve.sharing import swap_costs
@@ -118,7 +118,7 @@ class RunningEngine:
         """Figures that change while it gets work done. Empty where it has none."""
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(seconds), http.get(self.url + routes.METRICS, headers=self.headers) as reply:
-                return public_api.list_work_metrics(await reply.text(errors="replace"))
+                return routes.list_work_metrics(await reply.text(errors="replace"))
         return []
 
     async def answers(self, seconds: float) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from starlette.responses import JSONResponse
 
 from sparkserve.core.errors import SparkserveError
-from sparkserve.engines import public_api
+from sparkserve.engines import routes
 
 _TYPES = {
     401: "authentication_error",
@@ -29,7 +29,7 @@ class Refusal(Exception):
     def encode(self, route: str) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
         message = self.message.encode(errors="replace").decode()
-        if route in public_api.ANTHROPIC:
+        if route in routes.ANTHROPIC:
             return {"type": "error", "error": {"type": kind, "message": message}}
         return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
 

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.types import Send
 
 from sparkserve.core.errors import SparkserveError
-from sparkserve.engines import public_api
+from sparkserve.engines import routes
 from sparkserve.gateway.bodies import Body
 from sparkserve.gateway.engine import RunningEngine
 from sparkserve.gateway.errors import Refusal
@@ -104,7 +104,7 @@ class Exchange:
             model.usage.tokens += events
             model.last_progress = time.monotonic()
             piece = await rest.readany()
-        model.usage.tokens += max((public_api.read_output_tokens(tail) or 0) - counted, 0)
+        model.usage.tokens += max((routes.read_output_tokens(tail) or 0) - counted, 0)
 
     async def _explain_break(self, engine: RunningEngine) -> SparkserveError:
         model = self.model

@@ -9,7 +9,7 @@ from pathlib import Path
 from sparkserve.core.errors import InputError, explain_unreadable
 from sparkserve.core.finding import Finding
 from sparkserve.diagnosis.causes import Cause, diagnose_file
-from sparkserve.engines import public_api, routes
+from sparkserve.engines import routes
 from sparkserve.runtime import api_key, exits
 from sparkserve.store import servers
 from sparkserve.store.servers import ServerRecord
@@ -65,7 +65,7 @@ def diagnose_named(name: str | None) -> list[Cause]:
 def _check_server(server: ServerRecord) -> CheckedServer:
     hang = _find_hang(server)
     page = _ask(server, routes.METRICS, None, _ANSWER_SECONDS) if server.state == "ready" and not hang else None
-    return CheckedServer(server, hang, public_api.read_load(page or ""))
+    return CheckedServer(server, hang, routes.read_load(page or ""))
 
 
 def _find_hang(server: ServerRecord) -> Cause | None:
@@ -93,7 +93,7 @@ def _find_stall(server: ServerRecord) -> Cause | None:
         return None
 
     def read_work() -> list[str]:
-        return public_api.list_work_metrics(_ask(server, routes.METRICS, None, _ANSWER_SECONDS) or "")
+        return routes.list_work_metrics(_ask(server, routes.METRICS, None, _ANSWER_SECONDS) or "")
 
     before, request = read_work(), {"model": server.served_name, "prompt": "Hello", "max_tokens": 1}
     if _ask(server, routes.COMPLETIONS, request, _TOKEN_SECONDS) is not None or read_work() != before:

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from sparkserve.cli import output
-from sparkserve.engines import public_api
+from sparkserve.engines import routes
 from sparkserve.store import servers
 from support import commands, entries, gateways
 from support.engines import free_port, is_alive, wait_for
@@ -134,7 +134,7 @@ def test_ps_shows_the_context_the_memory_and_the_load(up, cli, monkeypatch):
 
 def test_sglangs_totals_are_not_counted_again_by_priority():
     lines = [f'sglang:num_running_reqs{{priority="{rank}"}} {count}.0' for rank, count in (("", 5), ("1", 2), ("2", 3))]
-    assert (public_api.read_load("\n".join(lines)), public_api.read_load("")) == ((5, 0), None)
+    assert (routes.read_load("\n".join(lines)), routes.read_load("")) == ((5, 0), None)
 
 
 def test_a_record_of_the_first_release_opens(up, cli):
