@@ -6,8 +6,7 @@ from typing import Any
 from sparkserve.checkpoint import cache, files, headers
 from sparkserve.checkpoint.config import get_section
 from sparkserve.checkpoint.reference import Repo
-from sparkserve.core.adapter import Adapter
-from sparkserve.core.checkpoint import Snapshot
+from sparkserve.core.checkpoint import Adapter, Snapshot
 from sparkserve.core.errors import InputError
 
 CONFIG = "adapter_config.json"

@@ -1,4 +1,4 @@
-"""What is known about a model from its config and its tensor headers."""
+"""What is known about a model or a LoRA adapter from its config and its tensor headers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -235,3 +235,15 @@ class Checkpoint:
         parts = {"moe": shape.experts, "vision": self.weights.vision, "mtp": self.weights.mtp}
         parts |= {"tables": self.weights.tables, "diffusion": shape.is_diffusion}
         return tuple(dict.fromkeys(kinds + [name for name, present in parts.items() if present]))
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter."""
+
+    name: str  # what requests call it
+    snapshot: Snapshot
+    rank: int  # the largest of any layer
+    base: str  # the model that it says it was trained on; may be empty
+    matrices: Mapping[str, tuple[int, int]] = field(repr=False)  # rows and columns of each matrix that it changes
+    extras: tuple[str, ...] = ()  # keys of its config that make it more than plain LoRA

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from sparkserve.core import conversion
-from sparkserve.core.adapter import Adapter
-from sparkserve.core.checkpoint import Checkpoint, Snapshot
+from sparkserve.core.checkpoint import Adapter, Checkpoint, Snapshot
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import VISIBLE, Machine
 from sparkserve.core.options import PlannerOptions

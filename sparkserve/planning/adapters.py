@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from sparkserve.core.adapter import Adapter
-from sparkserve.core.checkpoint import Checkpoint
+from sparkserve.core.checkpoint import Adapter, Checkpoint
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Decision, Facts, Plan
 from sparkserve.planning import rules

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from sparkserve.checkpoint import adapter
-from sparkserve.core.adapter import Adapter
+from sparkserve.core.checkpoint import Adapter
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
