@@ -13,8 +13,8 @@ from typing import Any
 
 from sparkserve import disk
 from sparkserve.bench.endpoint import Endpoint
+from sparkserve.core.command import bypass_proxy
 from sparkserve.core.errors import InputError, SparkserveError
-from sparkserve.core.proxies import bypass_proxy
 from sparkserve.engines.routes import COMPLETIONS
 
 _CONCURRENT = 16

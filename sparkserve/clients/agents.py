@@ -16,9 +16,9 @@ from msgspec import Struct
 from sparkserve import disk
 from sparkserve.catalog import folders, profiles
 from sparkserve.clients.connection import Connection, advise_change
+from sparkserve.core.command import bypass_proxy
 from sparkserve.core.errors import InputError, SparkserveError, suggest
 from sparkserve.core.finding import Finding
-from sparkserve.core.proxies import bypass_proxy
 from sparkserve.runtime import supervisor
 
 KEY = "{key}"

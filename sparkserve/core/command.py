@@ -1,9 +1,10 @@
-"""Where a plan is to run, and the command that it becomes there."""
+"""Where a plan is to run, the command that it becomes there, and how clients reach it."""
 
 import ipaddress
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8000
@@ -82,3 +83,11 @@ class Container:
     stop_seconds: int
     host_network: bool = False  # as a rank of a cluster needs; nothing is then published
     rdma: bool = False
+
+
+def bypass_proxy(url: str, env: Mapping[str, str]) -> dict[str, str]:
+    """Return both spellings of no_proxy, with the URL's host added to those that `env` lists."""
+    listed = f"{env.get('no_proxy', '')},{env.get('NO_PROXY', '')},{urlsplit(url).hostname}"
+    hosts = dict.fromkeys(filter(None, map(str.strip, listed.split(","))))
+    # curl and Python read the small name first, and take only a lone star. Rust's star matches no numeric address.
+    return {"NO_PROXY": ",".join(hosts), "no_proxy": "*" if "*" in hosts else ",".join(hosts)}

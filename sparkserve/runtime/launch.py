@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sparkserve.core.command import LOOPBACK, Command, Site, format_url
+from sparkserve.core.command import LOOPBACK, Command, Site, bypass_proxy, format_url
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
-from sparkserve.core.proxies import bypass_proxy
 from sparkserve.core.release import Install
 from sparkserve.core.secrets import is_secret_variable
 from sparkserve.engines import middleware
