@@ -95,7 +95,7 @@ def _describe_holder(gateway: Server, seat: Allotment) -> Server:
         slug=sites.make_slug(seat.name),
         served_name=seat.name,
         argv=(*gateway.argv, f"--hold={seat.name}"),
-        start_seconds=environment.allow_start_seconds(plan),
+        start_seconds=environment.choose_start_timeout(plan),
         sequences=plan.effective.sequences or 1,
         notes=(f"{way} {seat.sleep_reason}",),
         ttl=seat.ttl,

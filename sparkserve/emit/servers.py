@@ -70,7 +70,7 @@ def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool, e
         argv=fill(argv),
         env=env,
         url="" if site.rank else _insert_variables([sites.build_url(plan, site)], {})[0],
-        start_seconds=environment.allow_start_seconds(plan),
+        start_seconds=environment.choose_start_timeout(plan),
         stop_seconds=containers.STOP_SECONDS + 30,
         sequences=plan.effective.sequences or _MOST_SEQUENCES,
         notes=(

@@ -46,6 +46,6 @@ def list_path_folders(plan: Plan) -> tuple[str, ...]:
     return tuple(folder for folder in folders if os.pathsep not in folder)  # PATH has no way to quote one
 
 
-def allow_start_seconds(plan: Plan) -> int:
+def choose_start_timeout(plan: Plan) -> int:
     """Return the timeout for a plan's start. A Spark takes about 9 s per GiB of weights; compiling adds minutes."""
     return round_up(900 + 20 * plan.memory.weights_bytes // GIB, 60)

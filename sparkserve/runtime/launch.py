@@ -53,7 +53,7 @@ class Launch:
     @property
     def start_seconds(self) -> float:
         """Return the seconds that the start may take."""
-        return environment.allow_start_seconds(self.plan)
+        return environment.choose_start_timeout(self.plan)
 
     @property
     def install(self) -> Install | None:
