@@ -43,7 +43,7 @@ def load_all(text: str, name: object) -> list[Any]:
         raise InputError(f"{name} is not valid YAML: {problem}{where}.", fix) from None
 
 
-def copy_place(part: str, whole: object) -> Text:
+def copy_position(part: str, whole: object) -> Text:
     """Return a part of a scalar as a Text that has the whole one's line and column."""
     text = Text(part)
     vars(text).update(vars(whole) if isinstance(whole, Text) else {})

@@ -156,7 +156,7 @@ def _parse_settings(settings: object) -> dict[str, Any]:
     if isinstance(settings, dict):
         return settings
     pairs = ((item, *format_value(item).partition("=")) for item in list_items(settings))
-    return {name: yaml_text.copy_place(value, item) if equals else None for item, name, equals, value in pairs}
+    return {name: yaml_text.copy_position(value, item) if equals else None for item, name, equals, value in pairs}
 
 
 def _read_service(
