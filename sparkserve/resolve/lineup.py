@@ -145,4 +145,4 @@ def _choose_default_image(options: Options) -> str:
     engine = (options.engine or next(iter(known), "any engine")).lower()
     if engine not in known:
         raise InputError(f"No image of {engine} is known for this {machine.name}.", "Name one with --image.")
-    return images.name_default(known[engine], options.engine_version, machine)
+    return images.tag_default(known[engine], options.engine_version, machine)

@@ -117,7 +117,7 @@ def pull(image: str) -> None:
     _run_tool("pull", qualify_name(image) if choose_tool() == "podman" else image, seconds=None)
 
 
-def name_default(image: str, version: str | None, machine: Machine) -> str:
+def tag_default(image: str, version: str | None, machine: Machine) -> str:
     """Return a profile's image, tagged with `version` if it is the engine's own, or else with the default release."""
     if image == _strip_tag(image) and (engine := find_official_engine(image)):
         image += f":v{releases.choose_image_default(engine, machine)}"
