@@ -17,6 +17,6 @@ def list_plugin_profiles() -> list[Path]:
     return [folder for folder in found if folder]
 
 
-def locate_users(name: str) -> Path:
+def locate_user_folder(name: str) -> Path:
     """Return the user's own folder of profiles or templates, in the config folder."""
     return disk.locate_config_folder() / name

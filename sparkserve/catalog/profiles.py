@@ -21,7 +21,11 @@ T = TypeVar("T")
 def list_paths(kind: str) -> list[Path]:
     """A later file takes the place of an earlier one with the same name."""
     found: dict[str, Path] = {}
-    for root in (folders.locate_shipped("profiles"), *folders.list_plugin_profiles(), folders.locate_users("profiles")):
+    for root in (
+        folders.locate_shipped("profiles"),
+        *folders.list_plugin_profiles(),
+        folders.locate_user_folder("profiles"),
+    ):
         for path in sorted((root / kind).glob("*.toml")):
             found.pop(path.name, None)
             found[path.name] = path
@@ -68,7 +72,7 @@ def _read_rulebook() -> Rulebook:
     targets: list[DraftTarget] = []
     defaults: dict[str, dict[str, Any]] = {}
     files = [*load("families", "rules"), *load("rules"), *_load_foreseen_failures()]
-    files.sort(key=lambda file: file[0].is_relative_to(folders.locate_users("profiles")))
+    files.sort(key=lambda file: file[0].is_relative_to(folders.locate_user_folder("profiles")))
     for _, document in files:
         for entry in document.get("rule", []):
             when = document.get("when", {}) | entry.get("when", {})

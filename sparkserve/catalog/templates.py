@@ -13,7 +13,7 @@ def render(name: str, filters: Mapping[str, Callable[..., str]] | None = None, /
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(
-            [folders.locate_users("templates"), folders.locate_shipped("templates")], "utf-8-sig"
+            [folders.locate_user_folder("templates"), folders.locate_shipped("templates")], "utf-8-sig"
         ),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -25,5 +25,5 @@ def render(name: str, filters: Mapping[str, Callable[..., str]] | None = None, /
     try:
         return environment.get_template(f"{name}.j2").render(values)
     except (jinja2.TemplateError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
-        own = folders.locate_users("templates") / f"{name}.j2"
+        own = folders.locate_user_folder("templates") / f"{name}.j2"
         raise InputError(f"The template {name}.j2 failed: {error}.", f"Correct or remove {own}.") from None

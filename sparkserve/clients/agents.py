@@ -65,7 +65,7 @@ def list_names() -> list[str]:
 def find_client(name: str) -> Agent:
     """Return the client called `name`. Only its own file is read, so that a fault in another's does not matter."""
     if name not in (known := {path.stem: path for path in profiles.list_paths("clients")}):
-        own = folders.locate_users("profiles") / "clients"
+        own = folders.locate_user_folder("profiles") / "clients"
         fix = f"{suggest(name, known)} To add one, describe it in {own}."
         raise InputError(f"No client is called {name}.", fix, code="no-such-client")
     return msgspec.convert(profiles.read(known[name], "clients") | {"name": name}, Agent)

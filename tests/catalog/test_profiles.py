@@ -55,7 +55,7 @@ def test_every_flag_that_we_read_exists_in_some_release(name):
 
 
 def own(name, text):
-    disk.write(folders.locate_users("profiles") / name, text)
+    disk.write(folders.locate_user_folder("profiles") / name, text)
 
 
 def test_a_profile_alone_makes_a_gpu_known(cli, model, tmp_path):

@@ -38,7 +38,7 @@ def configure(model, child_engine):
 
 
 def describe_client(text):
-    (folder := folders.locate_users("profiles") / "clients").mkdir(parents=True)
+    (folder := folders.locate_user_folder("profiles") / "clients").mkdir(parents=True)
     (folder / "mine.toml").write_text(text)
 
 

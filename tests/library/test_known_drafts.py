@@ -181,7 +181,7 @@ def test_a_pinned_model_keeps_its_draft_when_a_better_one_appears(cli, known):
 
 
 def test_the_drafts_table_of_a_family_file_still_works_and_old_pins_keep_its_draft(cli, hub):
-    path = folders.locate_users("profiles") / "families" / "mine.toml"
+    path = folders.locate_user_folder("profiles") / "families" / "mine.toml"
     path.parent.mkdir(parents=True)
     path.write_text(f'[drafts]\n"{MODEL}" = "{DRAFT}"\n')
     publish(hub, MODEL)

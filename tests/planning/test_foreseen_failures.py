@@ -129,7 +129,7 @@ def test_shipped_conditions_are_valid_rules():
 
 
 def test_a_signature_of_the_user_is_foreseen_and_a_bad_condition_is_named(check):
-    own = folders.locate_users("profiles") / "failures" / "own.toml"
+    own = folders.locate_user_folder("profiles") / "failures" / "own.toml"
     entry = "[[failure]]\ncode='mine'\nmatch=['xyz']\nwhy='w'\nfix='Lower {@context} to {n|less}.'\nsource='s'\n"
     disk.write(own, f"{entry}foresee = [{{ when = {{ sm = 120 }} }}]")
     assert check("vllm serve DENSE", "0.35.0").json["findings"][0]["fix"] == "Lower --max-model-len to less."

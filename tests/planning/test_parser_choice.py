@@ -122,7 +122,7 @@ def test_the_template_for_tools_is_the_one_read(plan):
 
 def test_users_own_format(plan):
     own = """[[tool_format]]\nname = "Mine"\nmark = "<|act|>"\nexample = '<|act|>NAME({"KEY": "VALUE"})'\n"""
-    disk.write(folders.locate_users("profiles") / "formats" / "mine.toml", own + 'parsers = ["xlam"]\n')
+    disk.write(folders.locate_user_folder("profiles") / "formats" / "mine.toml", own + 'parsers = ["xlam"]\n')
     assert read_parsers(plan(build_template(NOVEL))) == "xlam -"
 
 

@@ -50,7 +50,7 @@ def publish_draft(hub, repo, kind="dflash", target=checkpoints.MODELS["tiny"][0]
 
 def write_catalogue(model, *drafts):
     """The user's own entry for a model of the shape `tiny`."""
-    path = folders.locate_users("profiles") / "drafts" / "mine.toml"
+    path = folders.locate_user_folder("profiles") / "drafts" / "mine.toml"
     path.parent.mkdir(parents=True, exist_ok=True)
     listed = ", ".join(f'{{ repo = "{repo}" }}' for repo in drafts)
     shape = '{ family = ["llama"], layers = 2, hidden = 64, vocabulary = 256 }'
