@@ -95,7 +95,7 @@ def test_sglangs_state_slots_follow_the_release(plan_for, version, slots):
 
 @pytest.mark.parametrize(("version", "cached"), [("0.27.1", False), ("0.29.0", True)])
 def test_vllm_caches_the_prefixes_of_hybrids_between_two_tables(plan_for, version, cached):
-    assert plan_for("hybrid", "vllm", version).effective.prefix_caching is cached
+    assert plan_for("hybrid", "vllm", version, draft="off").effective.prefix_caching is cached
 
 
 def test_the_window_pool_is_sized_for_the_windows(plan_for):

@@ -56,7 +56,8 @@ def test_each_task_is_asked_on_its_route(up, cli, task, routes, verdict):
 
 @pytest.mark.parametrize(("task", "routes"), [("embed", embed(*[[0, 0]] * 3)), ("rerank", rerank(None, None))])
 def test_nonsense_fails_the_start(up, task, routes):
-    result = up("--task", task, CHILD_ROUTES=routes)
+    head = ["--", "--hf-overrides", '{"classifier_from_token": ["no", "yes"]}'] if task == "rerank" else []
+    result = up("--task", task, *head, CHILD_ROUTES=routes)
     assert (result.code, result.codes) == (1, ["gibberish"])
 
 
