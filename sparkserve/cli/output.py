@@ -30,10 +30,11 @@ class Result(Generic[_Data]):
     """
 
     data: _Data
-    lines: Iterable[str] | bytes = ()  # bytes are written as they are, whatever the locale
+    lines: Iterable[str] = ()
     findings: Sequence[Finding] = ()
     exit_code: int = 0
     aside: Sequence[Finding] = ()  # for standard error, where the text is meant to be run or saved
+    raw: bytes | None = None  # a file's content, printed in place of `lines` whatever the locale
 
 
 class _Run:
@@ -63,8 +64,8 @@ def render(result: Result[object]) -> int:
     """Print a result as text or JSON, and return its exit code. A run prints only its first JSON object."""
     if not _run.as_json:
         print_progress(*format_findings(result.aside))
-        if isinstance(result.lines, bytes):
-            click.echo(result.lines, nl=False)
+        if result.raw is not None:
+            click.echo(result.raw, nl=False)
         else:
             click.echo("\n".join([*result.lines, *format_findings(result.findings)]))
     elif not _run.answered:
@@ -84,7 +85,7 @@ def print_preview(lines: Iterable[str], findings: Sequence[Finding]) -> Sequence
 def format_json(data: object, findings: Iterable[Finding]) -> str:
     import json
 
-    fields = {} if data is None else _list_fields(data)
+    fields = _list_fields(data)
     found = [*fields.get("findings", ()), *findings]
     return json.dumps({"schema": SCHEMA, **fields, "findings": found}, indent=2, default=_encode_value)
 
@@ -100,19 +101,17 @@ def _list_fields(record: Any) -> dict[str, Any]:
     """
     from msgspec import UNSET, Struct, structs
 
+    if record is None:
+        return {}
     if hasattr(record, "as_json"):
         record = record.as_json()
     if not isinstance(record, Struct):
         return record if isinstance(record, dict) else asdict(record)
     fields: dict[str, Any] = {}
-    for name, value in structs.asdict(record).items():
+    for name, value in zip(record.__struct_encode_fields__, structs.astuple(record), strict=True):
         if value is not UNSET:
             fields |= _list_fields(value) if name in getattr(record, "embeds", ()) else {name: value}
     return fields
-
-
-def print_result(fields: dict[str, Any], lines: Iterable[str], findings: Iterable[Finding] = ()) -> None:
-    render(Result(fields, lines, tuple(findings)))
 
 
 def print_progress(*lines: str) -> None:

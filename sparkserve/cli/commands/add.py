@@ -3,7 +3,8 @@ from typing import Any
 import click
 
 from sparkserve.cli import completion, output, parameters
-from sparkserve.cli.views.additions import format_changes, show_addition
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.additions import describe_addition, format_changes
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.library import additions, replacements
 from sparkserve.library.addition_checks import check_addition
@@ -29,7 +30,7 @@ from sparkserve.store import config
 @parameters.as_json
 def command(
     models: tuple[str, ...], defaults: bool, unset: tuple[str, ...], force: bool, yes: bool, **values: Any
-) -> None:
+) -> Result[object]:
     """Write MODEL and these options to sparkserve.toml, under --name or the model's own name.
 
     An entry that is there keeps its other options, flags and aliases. With another --name, it is copied.
@@ -64,4 +65,4 @@ def command(
     # Prepared again under the lock, since another command may have changed the file meanwhile.
     added = prepare(config.edit_file(lambda found: prepare(found).after))
     next_steps = replacements.release_pins(str(added.name), old_repos) if old_repos else ()
-    show_addition(added, [*findings, *next_steps, *origins.list_outdated()])
+    return describe_addition(added, [*findings, *next_steps, *origins.list_outdated()])

@@ -4,9 +4,9 @@ import click
 
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import diff
-from sparkserve.cli import completion, output, parameters
-from sparkserve.cli.views.diff import encode_diff, format_diff
-from sparkserve.core.finding import sort_findings
+from sparkserve.cli import completion, parameters
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.diff import describe_diff
 from sparkserve.resolve.snapshots import lookups
 
 
@@ -15,7 +15,7 @@ from sparkserve.resolve.snapshots import lookups
 @click.argument("new", shell_complete=completion.complete_model)
 @parameters.offline
 @parameters.as_json
-def command(old: str, new: str, **values: Any) -> None:
+def command(old: str, new: str, **values: Any) -> Result[object]:
     """Compare two checkpoints by their headers, configs and chat templates. No weights are downloaded.
 
     Each is a name in sparkserve.toml, a folder or a repo id. NAME is what up would serve, and NAME@main is what the
@@ -24,6 +24,4 @@ def command(old: str, new: str, **values: Any) -> None:
     found = diff.compare(
         lookups.find_as_typed(old, values), lookups.find_as_typed(new, values), profiles.load_rulebook().config_defaults
     )
-    output.print_result(
-        encode_diff(found), format_diff(found), sort_findings([*found.old.findings, *found.new.findings])
-    )
+    return describe_diff(found)

@@ -1,12 +1,15 @@
+from collections.abc import Sequence
 from typing import Any
 
 import click
+from msgspec import UNSET, Struct, UnsetType, structs
 
 from sparkserve.cli import output, parameters
+from sparkserve.cli.output import Result
 from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views import engine_upgrade as upgrade_view
 from sparkserve.cli.views.plan import EXIT_CODES
-from sparkserve.cli.views.removal import confirm_deletions, show_removal
+from sparkserve.cli.views.removal import confirm_deletions, describe_removal
 from sparkserve.core.events import report_steps
 from sparkserve.core.finding import Finding
 from sparkserve.core.release import Install
@@ -20,6 +23,18 @@ from sparkserve.resolve import pinned_engines
 _REQUIREMENT = "vllm|sglang[==VERSION]"
 
 
+class _Install(Struct):
+    engine: str
+    engine_version: str
+    path: str
+    found_by: str
+    pin: str | UnsetType | None
+
+
+class _Installs(Struct):
+    engines: list[_Install]
+
+
 @click.group("engine")
 def command() -> None:
     """List, install, upgrade or remove engines."""
@@ -27,20 +42,20 @@ def command() -> None:
 
 @command.command("list")
 @parameters.as_json
-def list_engines() -> None:
+def list_engines() -> Result[object]:
     """List the engines that were found. Plans get the pinned one, or else the first of its kind."""
     found = engines.list_installs()
-    encoded = [_encode_install(each) | {"pin": pinned_engines.find_pin_kind(each)} for each in found]
-    rows = ([value or "-" for value in each.values()] for each in encoded)
+    installs = [_report_install(each, pinned_engines.find_pin_kind(each)) for each in found]
+    rows = ([value or "-" for value in structs.astuple(each)] for each in installs)
     table = output.format_table(("ENGINE", "VERSION", "PATH", "FOUND THROUGH", "PIN"), rows)
     none = ["No engine was found. Install one with: sparkserve engine install vllm"]
-    output.print_result({"engines": encoded}, table if found else none)
+    return Result(_Installs(installs), table if found else none)
 
 
 @command.command("install")
 @click.argument("requirement", metavar=_REQUIREMENT)
 @parameters.as_json
-def install_engine(requirement: str) -> None:
+def install_engine(requirement: str) -> Result[object]:
     """Build an environment for an engine. By default it gets the newest known release that runs on this driver.
 
     Plans stay on the engine that they had. To move them, use `engine upgrade`.
@@ -51,7 +66,7 @@ def install_engine(requirement: str) -> None:
         built = pinned_engines.install_beside(engine, version, machine, say)
     line = f"{engine.title} {built.version} is installed: {built.executable}"
     unrunnable = releases.check_driver(engine, releases.describe_build(engine, built), machine, "warning")
-    output.print_result(_encode_install(built), [line], [*unrunnable, *pinned_engines.explain_unused(engine, built)])
+    return Result(_report_install(built), [line], [*unrunnable, *pinned_engines.explain_unused(engine, built)])
 
 
 @command.command("upgrade")
@@ -61,7 +76,7 @@ def install_engine(requirement: str) -> None:
 @parameters.force
 @parameters.machine
 @parameters.as_json
-def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **values: Any) -> int:
+def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **values: Any) -> Result[object]:
     """Install a release beside the pinned one, show what it changes in each entry's plan, and move the pin.
 
     By default it is the newest known release that runs on this driver. The pin stays if an entry would no longer fit,
@@ -73,37 +88,31 @@ def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **value
     if undo and (dropped := engine_upgrade.drop_unused_pin(name, values)):
         engine, path = dropped
         line = output.sanitize(f"Removed the pin of {engine.title} from {path}. No model followed it.")
-        output.print_result({"engine": engine.name, "engine_version": None, "models": [], "path": str(path)}, [line])
-        return 0
+        return Result(upgrade_view.UpgradeReport(engine.name, UNSET, None, [], path), [line])
     with report_steps(TerminalReporter()) as say:
         upgrade = engine_upgrade.prepare_upgrade(name, version, values, say, undo=undo, force=force)
-    fields, label = upgrade_view.encode_upgrade(upgrade), f"{upgrade.engine.title} {upgrade.new}"
+    unmoved, label = upgrade_view.report_upgrade(upgrade), f"{upgrade.engine.title} {upgrade.new}"
     if upgrade.new == upgrade.old:
-        output.print_result(fields | {"path": None}, [f"Plans have {label} already."])
-        return 0
-    findings = upgrade_view.list_findings(upgrade)
-    if upgrade.changes and not output.wants_json():  # before any question
-        output.print_result({}, upgrade_view.format_changes(upgrade), findings)
-        findings = []
+        return Result(unmoved, [f"Plans have {label} already."])
+    findings: Sequence[Finding] = upgrade_view.list_findings(upgrade)
+    if upgrade.changes:
+        findings = output.print_preview(upgrade_view.format_changes(upgrade), findings)
     if (broken := [each.name for each in upgrade.changes if each.breaks]) and not (force or undo):
         message = f"With {label}, {', '.join(broken)} would not fit or would not work, so the pin stays."
         fix = "To move it all the same, add --force. An entry with engine_version keeps to that release."
-        output.print_result(fields | {"path": None}, [], [Finding("error", "does-not-fit", message, fix), *findings])
-        return EXIT_CODES["no"]
+        return Result(unmoved, [], [Finding("error", "does-not-fit", message, fix), *findings], EXIT_CODES["no"])
     worse = [each.name for each in upgrade.changes if each.is_worse]
     if worse and not (yes or force or undo or output.can_ask()):
         message = f"With {label}, the plan of {', '.join(worse)} would be worse, so the pin stays."
         refusal = Finding("error", "needs-yes", message, "To accept that, add --yes.")
-        output.print_result(fields | {"path": None}, [], [refusal, *findings])
-        return 1
+        return Result(unmoved, [], [refusal, *findings], 1)
     if not yes and output.can_ask() and not output.confirm(f"Move the pin to {label}?"):
-        output.print_result({}, ["The pin stays."])
-        return 1
+        return Result(unmoved, ["The pin stays."], exit_code=1)
     path = engine_upgrade.move_pin(upgrade)
     back = f" To go back to {upgrade.old}, run: sparkserve engine upgrade {upgrade.engine.name} --undo"
     line = output.sanitize(f"Pinned {label} in {path}.{back if upgrade.old else ''}")
-    output.print_result(fields | {"path": str(path)}, [line], [*findings, *engine_upgrade.list_next_steps(upgrade)])
-    return 0
+    next_steps = engine_upgrade.list_next_steps(upgrade)
+    return Result(upgrade_view.report_upgrade(upgrade, path), [line], [*findings, *next_steps])
 
 
 @command.command("rm")
@@ -111,15 +120,14 @@ def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **value
 @parameters.yes
 @click.option("--force", is_flag=True, help="Remove it even if an entry, a lock or an emitted file names it.")
 @parameters.as_json
-def remove_engine(requirement: str, yes: bool, force: bool) -> int:
+def remove_engine(requirement: str, yes: bool, force: bool) -> Result[object]:
     """Delete an engine that sparkserve installed, and what it compiled. One that is running always stays.
 
     Its pin goes with it, unless an entry follows that.
     """
     planned = removal.plan_engine_removal(*_split_requirement(requirement), force=force)
     done = removal.delete_items(planned) if confirm_deletions(planned, yes=yes) else None
-    show_removal(planned, done)
-    return 0 if done and done.deletions else 1
+    return describe_removal(planned, done, 0 if done and done.deletions else 1)
 
 
 def _split_requirement(requirement: str) -> tuple[str, str | None]:
@@ -127,10 +135,5 @@ def _split_requirement(requirement: str) -> tuple[str, str | None]:
     return name.strip(), version.strip() or None
 
 
-def _encode_install(found: Install) -> dict[str, Any]:
-    return {
-        "engine": found.engine,
-        "engine_version": found.version,
-        "path": str(found.executable),
-        "found_by": found.found_by,
-    }
+def _report_install(found: Install, pin: str | UnsetType | None = UNSET) -> _Install:
+    return _Install(found.engine, found.version, str(found.executable), found.found_by, pin)

@@ -3,7 +3,8 @@ from typing import Any
 import click
 
 from sparkserve.cli import completion, output, parameters
-from sparkserve.cli.views.pins import confirm_losses, show_pins
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.pins import confirm_losses, describe_pins
 from sparkserve.library import pin_updates
 
 
@@ -14,11 +15,13 @@ from sparkserve.library import pin_updates
 @parameters.yes
 @parameters.judging
 @parameters.as_json
-def command(models: tuple[str, ...], update: bool, force: bool, yes: bool, **values: Any) -> int:
+def command(models: tuple[str, ...], update: bool, force: bool, yes: bool, **values: Any) -> Result[object]:
     """Write the commit and files of each MODEL and its draft to sparkserve.lock. By default, of every entry.
 
     A pin moves only with --update, which shows what changed and refuses a revision that does not fit. A move that
     worsens the verdict, or costs context or the draft, needs a yes. The engines' releases are pinned too.
     """
     confirm = (lambda _: True) if yes or force else confirm_losses if output.can_ask() else None
-    return show_pins(pin_updates.pin_models(models, values, move=update, force=force, confirm=confirm), moved=update)
+    return describe_pins(
+        pin_updates.pin_models(models, values, move=update, force=force, confirm=confirm), moved=update
+    )

@@ -3,7 +3,8 @@ from pathlib import Path
 import click
 
 from sparkserve.cli import parameters
-from sparkserve.cli.views.removal import confirm_deletions, show_removal
+from sparkserve.cli.output import Result
+from sparkserve.cli.views.removal import confirm_deletions, describe_removal
 from sparkserve.library.cleanup import missing, removal
 
 
@@ -17,7 +18,7 @@ from sparkserve.library.cleanup import missing, removal
 )
 @parameters.yes
 @parameters.as_json
-def command(forget: tuple[Path, ...], yes: bool) -> None:
+def command(forget: tuple[Path, ...], yes: bool) -> Result[object]:
     """Show the snapshots, engines and compile caches that nothing refers to, and offer to delete them.
 
     It spares what sparkserve did not download, your edits, and what any project, running server, unit or emitted file
@@ -27,4 +28,4 @@ def command(forget: tuple[Path, ...], yes: bool) -> None:
         missing.forget_project(folder)
     planned = removal.plan_prune()
     done = removal.delete_items(planned) if confirm_deletions(planned, yes=yes) else None
-    show_removal(planned, done)
+    return describe_removal(planned, done)

@@ -3,8 +3,9 @@ from typing import Any
 import click
 
 from sparkserve.cli import parameters
+from sparkserve.cli.output import Result
 from sparkserve.cli.terminal import TerminalReporter
-from sparkserve.cli.views.pins import show_pulls
+from sparkserve.cli.views.pins import describe_pulls
 from sparkserve.library import pull
 
 
@@ -12,6 +13,6 @@ from sparkserve.library import pull
 @parameters.models
 @parameters.fetching
 @parameters.as_json
-def command(models: tuple[str, ...], **values: Any) -> int:
+def command(models: tuple[str, ...], **values: Any) -> Result[object]:
     """Download each MODEL and its draft as pinned, so that it starts with no network. By default, every entry."""
-    return show_pulls(pull.pull_models(models, values, TerminalReporter()))
+    return describe_pulls(pull.pull_models(models, values, TerminalReporter()))

@@ -1,16 +1,29 @@
 from typing import Any
 
 import click
+from msgspec import Struct
 
 from sparkserve.checkpoint.verify.checks import verify_snapshot
 from sparkserve.cli import output, parameters
+from sparkserve.cli.output import Result
 from sparkserve.cli.terminal import TerminalReporter
-from sparkserve.cli.views.sections import Section, describe_error, show_sections
+from sparkserve.cli.views.sections import describe_error, join_results
 from sparkserve.core.errors import SparkserveError
 from sparkserve.resolve import entries
 from sparkserve.resolve.snapshots import lookups
 
 _CHECKS = {"structure": "shards, sizes and index", "hashes": "hashes", "scales": "scales"}
+
+
+class _Summary(Struct):
+    intact: bool
+
+
+class _Report(Struct):
+    model: str
+    commit: str | None
+    intact: bool
+    checked: list[str]
 
 
 @click.command("verify")
@@ -19,29 +32,27 @@ _CHECKS = {"structure": "shards, sizes and index", "hashes": "hashes", "scales":
 @click.option("--scales", "read_scales", is_flag=True, help="Read the scale tensors, to find NaN and all-zero ones.")
 @parameters.offline
 @parameters.as_json
-def command(models: tuple[str, ...], offline: bool, **depth: Any) -> int:
+def command(models: tuple[str, ...], offline: bool, **depth: Any) -> Result[object]:
     """Check the files of each MODEL for damage and for the faults of a bad export. By default, of every entry.
 
     It exits with 1 if it finds an error. The network is never used.
     """
     if len(models) == 1:
-        section = _verify_model(models[0], **depth)
-        output.print_result(section.fields, section.lines, section.findings)
-        return section.exit_code
-    sections = {}
+        return _verify_model(models[0], **depth)
+    results: dict[str, Result[_Report | _Summary]] = {}
     for name in entries.choose_names(models):
         try:
-            sections[name] = _verify_model(name, **depth)
+            results[name] = _verify_model(name, **depth)
         except SparkserveError as error:
-            sections[name] = describe_error(name, error, {"intact": False})
-    return show_sections(sections, Section({"intact": all(section.fields["intact"] for section in sections.values())}))
+            results[name] = describe_error(name, error, _Summary(False))
+    return join_results(results, Result(_Summary(all(result.data.intact for result in results.values()))))
 
 
-def _verify_model(name: str, *, hashes: bool, read_scales: bool) -> Section:
+def _verify_model(name: str, *, hashes: bool, read_scales: bool) -> Result[_Report]:
     snapshot = lookups.find_on_disk(name)
     found = verify_snapshot(snapshot, TerminalReporter(), hashes=hashes, read_scales=read_scales)
     title = f"{name} ({snapshot.label})" if entries.find_entry(name) and name != snapshot.label else snapshot.label
     outcome = f"{title} {'is intact' if found.is_intact else 'has faults'}."
     line = output.sanitize(f"{outcome} Checked: {'; '.join(_CHECKS[check] for check in found.results)}.")
-    fields = {"model": snapshot.name, "commit": snapshot.commit, "intact": found.is_intact, "checked": [*found.results]}
-    return Section(fields, [line], found.findings, 0 if found.is_intact else 1)
+    report = _Report(snapshot.name, snapshot.commit, found.is_intact, [*found.results])
+    return Result(report, [line], found.findings, 0 if found.is_intact else 1)

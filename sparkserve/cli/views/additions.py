@@ -4,14 +4,30 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from sparkserve.cli import output
+from sparkserve.cli.output import Result
 from sparkserve.core.finding import Finding
 from sparkserve.library.additions import Addition, hide_secrets
 
 
-def show_addition(added: Addition, findings: Sequence[Finding]) -> None:
+class _Change(Struct, rename={"old": "from", "new": "to"}):
+    old: object
+    new: object
+
+
+class AdditionReport(Struct):
+    name: str | None
+    path: Path
+    entry: dict[str, object]
+    changes: dict[str, _Change]
+
+
+def describe_addition(added: Addition, findings: Sequence[Finding]) -> Result[AdditionReport]:
     name, path = added.name or "[defaults]", added.before.path
     if not added.changes:
         title = f"{name} in {path} is like that already."
@@ -21,11 +37,11 @@ def show_addition(added: Addition, findings: Sequence[Finding]) -> None:
         title = f"Changed {name} in {path}:"
     else:
         title = f"Wrote {name} to {path}. Serve it with: {shlex.join(['sparkserve', 'up', name])}"
-    changes = {key: {"from": old, "to": new} for key, old, new in _list_changes(added)}
+    changes = {key: _Change(old, new) for key, old, new in _list_changes(added)}
     entry = {key: hide_secrets(key, value) for key, value in added.table.items()}
-    fields = {"name": added.name, "path": str(path), "entry": entry, "changes": changes}
+    report = AdditionReport(added.name, path, entry, changes)
     warnings = [replace(finding, level="warning") if finding.level == "error" else finding for finding in findings]
-    output.print_result(fields, [output.sanitize(title), *format_changes(added)], warnings)
+    return Result(report, [output.sanitize(title), *format_changes(added)], warnings)
 
 
 def format_changes(added: Addition) -> Iterator[str]:

@@ -1,13 +1,16 @@
 """Shows how two checkpoints differ: in a sentence, on one screen, or as JSON."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+
+from msgspec import Struct
 
 from sparkserve.checkpoint import contents
 from sparkserve.checkpoint.diff import ConfigChange, Diff, Group, Side
 from sparkserve.cli import output
+from sparkserve.cli.output import Result
+from sparkserve.core.finding import sort_findings
 from sparkserve.core.units import GIB, plural, size
 
 _MOST_GROUPS, _MOST_SETTINGS, _LONGEST_VALUE = 6, 4, 48
@@ -18,20 +21,47 @@ _VALUES = {
 }
 
 
-def encode_diff(diff: Diff) -> dict[str, Any]:
-    return {
-        "summary": summarize_diff(diff),
-        "old": _encode_side(diff.old),
-        "new": _encode_side(diff.new),
-        "bytes": diff.bytes,
-        "unexplained_bytes": diff.unexplained_bytes,
-        "groups": [asdict(group) for group in diff.groups],
-        # A config may hold NaN or Infinity, which strict JSON lacks, so they become text.
-        "settings": json.loads(json.dumps([asdict(setting) for setting in diff.settings]), parse_constant=str),
-        "chat_template": "\n".join(diff.chat_template) or None,
-        "files": diff.files,
-        "same_values": diff.same_values,
-    }
+class _Side(Struct):
+    model: str
+    commit: str | None
+    tensors: int
+    bytes: int
+    bytes_by_dtype: dict[str, int]
+    intact: bool
+
+
+class DiffReport(Struct):
+    summary: str
+    old: _Side
+    new: _Side
+    bytes: int
+    unexplained_bytes: int
+    groups: Sequence[Group]
+    settings: list[ConfigChange]
+    chat_template: str | None
+    files: Mapping[str, str]
+    same_values: bool | None
+
+
+def describe_diff(diff: Diff) -> Result[DiffReport]:
+    return Result(report_diff(diff), _format_diff(diff), sort_findings([*diff.old.findings, *diff.new.findings]))
+
+
+def report_diff(diff: Diff) -> DiffReport:
+    # A config may hold NaN or Infinity, which strict JSON lacks, so they become text.
+    settings = [ConfigChange(**json.loads(json.dumps(asdict(each)), parse_constant=str)) for each in diff.settings]
+    return DiffReport(
+        summarize_diff(diff),
+        _report_side(diff.old),
+        _report_side(diff.new),
+        diff.bytes,
+        diff.unexplained_bytes,
+        diff.groups,
+        settings,
+        "\n".join(diff.chat_template) or None,
+        diff.files,
+        diff.same_values,
+    )
 
 
 def summarize_diff(diff: Diff) -> str:
@@ -49,13 +79,13 @@ def summarize_diff(diff: Diff) -> str:
     rest = sum(abs(group.bytes) for group in diff.groups[len(causes) :]) + abs(diff.unexplained_bytes)
     link = _choose_link(abs(diff.bytes), rest)
     # A few bytes of scales that come or go can matter as much as the size.
-    come_or_gone = [group for group in diff.groups[len(causes) :] if group.change != "changed"]
-    also = _join_items([_describe_group(group) for group in come_or_gone[:2]])
+    added_or_removed = [group for group in diff.groups[len(causes) :] if group.change != "changed"]
+    also = _join_items([_describe_group(group) for group in added_or_removed[:2]])
     sentence = f"{start}{link} {_join_items([_describe_group(group) for group in causes])}."
     return f"{sentence} Also, {also}." if also else sentence
 
 
-def format_diff(diff: Diff) -> Iterator[str]:
+def _format_diff(diff: Diff) -> Iterator[str]:
     old, new = diff.old.checkpoint, diff.new.checkpoint
     yield from output.hang_text("", summarize_diff(diff))
     yield ""
@@ -76,20 +106,14 @@ def format_diff(diff: Diff) -> Iterator[str]:
     yield from map(output.sanitize, _describe_small_files(diff))
 
 
-def _encode_side(side: Side) -> dict[str, Any]:
-    checkpoint = side.checkpoint
-    return {
-        "model": checkpoint.name,
-        "commit": checkpoint.snapshot.commit,
-        "tensors": contents.count_tensors(checkpoint),
-        "bytes": side.bytes,
-        "bytes_by_dtype": contents.sum_bytes_by_dtype(checkpoint),
-        "intact": all(finding.level != "error" for finding in side.findings),
-    }
+def _report_side(side: Side) -> _Side:
+    checkpoint, is_intact = side.checkpoint, all(finding.level != "error" for finding in side.findings)
+    tensors, by_dtype = contents.count_tensors(checkpoint), contents.sum_bytes_by_dtype(checkpoint)
+    return _Side(checkpoint.name, checkpoint.snapshot.commit, tensors, side.bytes, by_dtype, is_intact)
 
 
 def _choose_link(change: int, rest: int) -> str:
-    """`rest` is the bytes that the named causes leave unexplained."""
+    """Return the words between a change of size and its causes, which leave `rest` bytes unexplained."""
     if not change:
         return ", but"
     if rest > change / 2:
@@ -137,8 +161,8 @@ def _describe_config_change(setting: ConfigChange) -> str:
         return "was removed" if new is None else f"is new: {_shorten_value(new)}"
     if isinstance(old, list) and isinstance(new, list):
         moves = {"gained": [x for x in new if x not in old], "lost": [x for x in old if x not in new]}
-        if told := [f"{verb} {_shorten_value(items)}" for verb, items in moves.items() if items]:
-            return " and ".join(told)
+        if parts := [f"{verb} {_shorten_value(items)}" for verb, items in moves.items() if items]:
+            return " and ".join(parts)
     return f"went from {_shorten_value(old)} to {_shorten_value(new)}"
 
 

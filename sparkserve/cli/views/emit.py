@@ -38,8 +38,9 @@ def describe_emission(made: Emission) -> Result[EmitReport]:
     ]
     verdict = judge_lineup(made.models)
     report = EmitReport(verdict, name_plans(made.models), made.findings, made.target, files, made.next_steps)
-    text = map(output.sanitize, _format_written(made)) if made.written else "\n".join(made.texts.values()).encode()
-    return Result(report, text, exit_code=made.exit_code, aside=fold_draft_notes(made.findings, made.models))
+    raw = None if made.written else "\n".join(made.texts.values()).encode()
+    aside = fold_draft_notes(made.findings, made.models)
+    return Result(report, map(output.sanitize, _format_written(made)), (), made.exit_code, aside, raw)
 
 
 def _format_written(made: Emission) -> Iterator[str]:

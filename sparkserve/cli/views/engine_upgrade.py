@@ -1,14 +1,41 @@
 """Shows what another release of an engine changes in each plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+
+from msgspec import Struct, UnsetType
 
 from sparkserve.cli import output
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.core.units import size
 from sparkserve.library.engine_upgrade import PlanChange, Upgrade
+
+
+class _Plan(Struct):
+    engine: str
+    engine_version: str
+    verdict: str
+    context: int | None
+    used_bytes: int
+    max_concurrency: float
+
+
+class _Change(Struct):
+    name: str
+    before: _Plan | None
+    after: _Plan | None
+    dropped: Sequence[str]
+    added: Sequence[str]
+
+
+class UpgradeReport(Struct):
+    engine: str
+    current: str | UnsetType | None
+    engine_version: str | None
+    models: list[_Change]
+    path: Path | None  # of the file whose pin moved
 
 
 def format_changes(upgrade: Upgrade) -> Iterator[str]:
@@ -19,7 +46,7 @@ def format_changes(upgrade: Upgrade) -> Iterator[str]:
 
 
 def list_findings(upgrade: Upgrade) -> list[Finding]:
-    """As warnings, since nothing is wrong until the pin moves."""
+    """Return the new plans' findings as warnings, since nothing is wrong until the pin moves."""
     return [
         replace(finding, level="warning", message=f"{change.name}: {finding.message}")
         for change in upgrade.changes
@@ -27,33 +54,19 @@ def list_findings(upgrade: Upgrade) -> list[Finding]:
     ]
 
 
-def encode_upgrade(upgrade: Upgrade) -> dict[str, Any]:
-    return {
-        "engine": upgrade.engine.name,
-        "current": upgrade.old,
-        "engine_version": upgrade.new,
-        "models": [
-            {
-                "name": change.name,
-                "before": change.before and _encode_plan(change.before),
-                "after": change.after and _encode_plan(change.after),
-                "dropped": change.dropped,
-                "added": change.added,
-            }
-            for change in upgrade.changes
-        ],
-    }
+def report_upgrade(upgrade: Upgrade, path: Path | None = None) -> UpgradeReport:
+    models = [
+        _Change(each.name, _report_plan(each.before), _report_plan(each.after), each.dropped, each.added)
+        for each in upgrade.changes
+    ]
+    return UpgradeReport(upgrade.engine.name, upgrade.old, upgrade.new, models, path)
 
 
-def _encode_plan(plan: Plan) -> dict[str, Any]:
-    return {
-        "engine": plan.facts.engine.name,
-        "engine_version": plan.facts.release.version,
-        "verdict": plan.verdict,
-        "context": plan.effective.context,
-        "used_bytes": plan.memory.used_bytes,
-        "max_concurrency": round(plan.memory.max_concurrency, 2),
-    }
+def _report_plan(plan: Plan | None) -> _Plan | None:
+    if not plan:
+        return None
+    engine, memory = (plan.facts.engine.name, plan.facts.release.version), plan.memory
+    return _Plan(*engine, plan.verdict, plan.effective.context, memory.used_bytes, round(memory.max_concurrency, 2))
 
 
 def _summarize_change(change: PlanChange) -> str:

@@ -1,9 +1,12 @@
 """Shows what `rm`, `prune` and `engine rm` would delete, asks, and says what was done."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+
+from msgspec import Struct
 
 from sparkserve.cli import output
+from sparkserve.cli.output import Result
 from sparkserve.core.finding import Finding
 from sparkserve.core.units import GIB, join_first, size
 from sparkserve.library.cleanup.items import Item
@@ -13,30 +16,61 @@ from sparkserve.store import config
 _MOST_SPARED = 3
 
 
+class _Entry(Struct):
+    name: str
+    entry: object
+
+
+class _Pin(Struct):
+    name: str
+    path: Path
+
+
+class _Item(Struct):
+    kind: str
+    name: str
+    path: Path
+    bytes: int
+
+
+class _Deletion(_Item):
+    deleted: bool
+
+
+class _Kept(_Item):
+    used_by: Sequence[str]
+    spared: str | None
+
+
+class RemovalReport(Struct):
+    entries: list[_Entry]
+    pins: list[_Pin]
+    items: list[_Deletion]
+    kept: list[_Kept]
+    freed_bytes: int
+
+
 def confirm_deletions(planned: Removal, *, yes: bool) -> bool:
-    """The list is printed first, so that it is there even if the command is interrupted."""
+    """List what would be deleted, and ask. The list comes first, so that it is there after an interruption."""
     if not planned.deletions:
         return False
     rows = ((item.kind, item.name, size(item.bytes), item.path) for item in planned.deletions)
-    if not output.wants_json():
-        output.print_result({}, output.format_table(("TO DELETE", "NAME", "FREES", "PATH"), rows), planned.findings)
+    output.print_preview(output.format_table(("TO DELETE", "NAME", "FREES", "PATH"), rows), planned.findings)
     question = f"Delete {'it' if len(planned.deletions) == 1 else 'these'}, and free {_total(planned.deletions)}?"
     return yes or (output.can_ask() and output.confirm(question))
 
 
-def show_removal(planned: Removal, done: Removal | None) -> None:
-    """`done` is None where no file was deleted."""
+def describe_removal(planned: Removal, done: Removal | None, exit_code: int = 0) -> Result[RemovalReport]:
+    """Return the result of a removal. `done` is None where no file was deleted."""
     deleted, kept = done.deletions if done else (), (done or planned).kept
     unpinned = [*planned.pins, *(done.engine_pins if done else ())]
-    fields = {
-        "entries": [{"name": name, "entry": entry} for name, entry in planned.entries.items()],
-        "pins": [{"name": name, "path": str(path)} for path, name in unpinned],
-        "items": [_encode_item(item) | {"deleted": item in deleted} for item in planned.deletions],
-        "kept": [
-            _encode_item(each.item) | {"used_by": each.users, "spared": each.item.spared or None} for each in kept
-        ],
-        "freed_bytes": sum(item.bytes for item in deleted),
-    }
+    report = RemovalReport(
+        [_Entry(name, entry) for name, entry in planned.entries.items()],
+        [_Pin(name, path) for path, name in unpinned],
+        [_Deletion(*_identify_item(item), item in deleted) for item in planned.deletions],
+        [_Kept(*_identify_item(each.item), each.users, each.item.spared or None) for each in kept],
+        sum(item.bytes for item in deleted),
+    )
     lines = [f"Removed the entry {name} from {config.locate_file()}." for name in planned.entries]
     lines += [f"Removed the pin of {name} from {path}." for path, name in unpinned]
     lines += _format_kept(kept)
@@ -46,15 +80,15 @@ def show_removal(planned: Removal, done: Removal | None) -> None:
     if planned.deletions and not done:
         fix = f"Run {'`sparkserve prune`' if planned.entries else 'this again'} on a terminal, or with --yes."
         findings.append(Finding("note", "not-deleted", f"{_total(planned.deletions)} can be freed.", fix))
-    output.print_result(fields, map(output.sanitize, lines), findings)
+    return Result(report, map(output.sanitize, lines), findings, exit_code)
 
 
-def _encode_item(item: Item) -> dict[str, Any]:
-    return {"kind": item.kind, "name": item.name, "path": str(item.path), "bytes": item.bytes}
+def _identify_item(item: Item) -> tuple[str, str, Path, int]:
+    return item.kind, item.name, item.path, item.bytes
 
 
 def _format_kept(kept: Sequence[Kept]) -> Iterator[str]:
-    """A cache may hold hundreds of other tools' downloads, so beyond a few they are only counted."""
+    """Yield a line for each item that stays. Other tools' downloads, which may be hundreds, are only counted."""
     for each in kept:
         if each.users and not each.item.spared:
             yield f"Kept {each.item.name}: it is used by {join_first(each.users)}."

@@ -1,37 +1,40 @@
-"""The result of a command that works on several models, where one that fails does not hide the others."""
+"""Joins the results of a command that works on several models, where one that fails does not hide the others."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from typing import TypeVar
 
-from sparkserve.cli import output
+from msgspec import Struct
+
+from sparkserve.cli.output import Result
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.finding import Finding, sort_findings
+from sparkserve.core.finding import sort_findings
+
+T = TypeVar("T")
+_NOTHING = Result(None)
 
 
-@dataclass(frozen=True)
-class Section:
-    """One model's part of the output."""
-
-    fields: dict[str, Any]
-    lines: Sequence[str] = ()
-    findings: Sequence[Finding] = ()
-    exit_code: int = 0
+class _Model(Struct):
+    name: str
+    report: object
+    embeds = ("report",)
 
 
-_NOTHING = Section({})
+class ModelsReport(Struct):
+    models: list[_Model]
+    overall: object
+    embeds = ("overall",)
 
 
-def describe_error(name: str, error: SparkserveError, fields: dict[str, Any]) -> Section:
-    return Section(fields, [], [error.finding(f"{name}: ")], error.exit_code)
+def describe_error(name: str, error: SparkserveError, data: T) -> Result[T]:
+    return Result(data, (), [error.finding(f"{name}: ")], error.exit_code)
 
 
-def show_sections(models: Mapping[str, Section], whole: Section = _NOTHING) -> int:
-    """`whole` has what is about no one model. Returns the exit code."""
-    sections = [*models.values(), whole]
-    output.print_result(
-        {"models": [{"name": name, **section.fields} for name, section in models.items()], **whole.fields},
-        [line for section in sections for line in section.lines],
-        sort_findings(finding for section in sections for finding in section.findings),
+def join_results(models: Mapping[str, Result[object]], overall: Result[object] = _NOTHING) -> Result[ModelsReport]:
+    """Join the results of the models, by name, and `overall`, which is about no one model."""
+    results = [*models.values(), overall]
+    return Result(
+        ModelsReport([_Model(name, result.data) for name, result in models.items()], overall.data),
+        [line for result in results for line in result.lines],
+        sort_findings(finding for result in results for finding in result.findings),
+        min((result.exit_code for result in results if result.exit_code), default=0),
     )
-    return min((section.exit_code for section in sections if section.exit_code), default=0)
