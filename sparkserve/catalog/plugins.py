@@ -13,10 +13,10 @@ from sparkserve.core.finding import Finding
 
 @functools.cache
 def _read_entry_points() -> dict[str, dict[str, str]]:
-    """Targets by group and name.
+    """Return the targets of sparkserve's entry points, by group and name.
 
-    importlib.metadata would double the start-up time in an environment as large as an engine's, so this reads the
-    files directly.
+    importlib.metadata would double the start-up time in an environment as large as an engine's, so this reads the files
+    directly.
     """
     groups: dict[str, dict[str, str]] = {}
     for folder in dict.fromkeys([*sys.path, str(Path(__file__).parents[2])]):
@@ -37,7 +37,7 @@ def list_names(group: str) -> list[str]:
 
 @functools.cache
 def load(group: str, name: str, prepare: Callable[[Any], Any] = lambda found: found) -> Any | None:
-    """What an entry point names. A broken one gives a warning and None, and stops nothing else."""
+    """Import what an entry point names. A broken one gives a warning and None, and stops nothing else."""
     target = _read_entry_points()[group][name].partition("[")[0].strip()
     try:
         return prepare(pkgutil.resolve_name(target))

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def list_paths(kind: str) -> list[Path]:
-    """A later file takes the place of an earlier one with the same name."""
+    """List the profile files of one kind. A later file takes the place of an earlier one with the same name."""
     found: dict[str, Path] = {}
     for root in (
         folders.locate_shipped("profiles"),
@@ -40,6 +40,7 @@ def read(path: Path, schema: str) -> dict[str, Any]:
 
 
 def load(kind: str, schema: str | None = None) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yield the path and content of each profile of one kind. A plug-in's broken one is skipped with a warning."""
     for path in list_paths(kind):
         try:
             yield path, read(path, schema or kind)
@@ -59,7 +60,10 @@ def load_rulebook() -> Rulebook:
 
 
 def _cache_shipped(kinds: list[str], result_type: type[T], read_all: Callable[[], T]) -> T:
-    """Kept on disk while there are only shipped files. Others may have something to warn of at each reading."""
+    """Return the result of `read_all`, cached on disk while these kinds have only shipped files.
+
+    Other files may have something to warn of at each reading.
+    """
     found, shipped = [path for kind in kinds for path in list_paths(kind)], folders.locate_shipped("profiles")
     if not all(path.parent.parent == shipped for path in found):
         return read_all()
@@ -106,13 +110,13 @@ def _make_rule(failure: dict[str, Any], case: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_draft_targets() -> Iterator[DraftTarget]:
-    """Later files come first, so that the user's drafts are tried before the shipped ones."""
+    """Yield the models that have known drafts, later files first, so that the user's drafts are tried first."""
     for _, document in reversed(list(load("drafts"))):
         yield from msgspec.convert(document.get("target", []), list[DraftTarget])
 
 
 def _read_formats() -> Iterator[WireFormat]:
-    """Later files come first, since the first of two equal formats wins."""
+    """Yield the tool and reasoning formats, later files first, since the first of two equal formats wins."""
     for _, document in reversed(list(load("formats"))):
         for kind in ("tool", "reasoning"):
             for entry in document.get(f"{kind}_format", []):
@@ -120,7 +124,7 @@ def _read_formats() -> Iterator[WireFormat]:
 
 
 def list_table_paths(engine: str) -> dict[str, Path]:
-    """By release."""
+    """Return the paths of an engine's tables, by release."""
     return {path.stem.removeprefix(f"{engine}-"): path for path in list_paths("engines") if _is_table_of(path, engine)}
 
 

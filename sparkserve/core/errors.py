@@ -29,7 +29,7 @@ class InputError(SparkserveError):
 
 
 class FindingWarning(UserWarning):
-    """A warning that carries a finding, which the command line prints like any other."""
+    """Carries a finding as a Python warning, from code that has no result to put it in."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(f"{finding.message} {finding.fix}".rstrip())
@@ -52,13 +52,14 @@ def explain_unreadable(path: object, error: OSError) -> InputError:
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
+    """Return the known word that is most like a misspelt one, or None if none is close."""
     import difflib
 
     return next(iter(difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)), None)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A next step for a name that is not among the known ones."""
+    """Return the fix for an unknown name: "Did you mean ...?", or else a list of the known ones."""
     names = sorted(known)
     if match := closest(word, names):
         return f"Did you mean {match}?"
