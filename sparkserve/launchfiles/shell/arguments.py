@@ -19,7 +19,7 @@ _LIST_FIX = "Give each flag and each value as a word or an item of its own, with
 
 
 def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argument], Call]:
-    """Return the engine's arguments with typing mistakes mended, and the call with a caveat of each change.
+    """Return the engine's arguments with typing mistakes mended, and the call with a caveat for each change.
 
     Only the model is left without a flag.
     """

@@ -122,7 +122,7 @@ def _continues(command: list[Token], skipped: list[Token], line: list[Token]) ->
 
 
 def _mark_break(command: list[Token], skipped: list[Token]) -> Token:
-    """Return the command's last token, with a caveat of what broke the command after it."""
+    """Return the command's last token, with a caveat on what broke the command after it."""
     last = command[-1]
     if skipped[0].kind == "comment" and skipped[0].text.endswith("\\"):
         return _add_caveat(last, last.place, "damage", *_BREAKS["hidden"])
