@@ -1,4 +1,4 @@
-"""The gateway's routes. A path that is not listed here or in `public_api` reaches no engine."""
+"""The gateway's routes. A path that is not listed here or in `engines.routes.FORWARDED` reaches no engine."""
 
 import asyncio
 import posixpath
