@@ -8,6 +8,7 @@ from msgspec import Struct
 from sparkserve.cli import output
 from sparkserve.cli.output import Result
 from sparkserve.cli.views.plan import EXIT_CODES, format_command, summarize_plan
+from sparkserve.core.finding import Finding
 from sparkserve.launchfiles import checks
 from sparkserve.launchfiles.checks import Checked
 from sparkserve.resolve.reports import CheckReport
@@ -28,23 +29,28 @@ class FileReport(Struct):
 def describe_check(servers: Sequence[Checked]) -> Result[CheckReport | FileReport]:
     worst = checks.report_check(checks.choose_worst(servers))
     if len(servers) == 1:
-        return Result(worst, _format_check(servers[0]), exit_code=EXIT_CODES[worst.verdict])
+        return Result(worst, _format_check(servers[0], ()), exit_code=EXIT_CODES[worst.verdict])
     report = FileReport(worst, [_Server(server.name, checks.report_check(server)) for server in servers])
+    first, *others = (server.typed.findings for server in servers)
+    common = [each for each in first if each.level != "error" and all(each in found for found in others)]
     lines = [
         line
         for server in servers
-        for line in ("", click.style(output.sanitize(server.name), bold=True), *_format_check(server))
+        for line in ("", click.style(output.sanitize(server.name), bold=True), *_format_check(server, common))
     ]
+    if common:
+        lines += ["", click.style("For the whole file:", bold=True), *output.format_findings(common)]
     return Result(report, lines[1:], exit_code=EXIT_CODES[worst.verdict])
 
 
-def _format_check(checked: Checked) -> Iterator[str]:
+def _format_check(checked: Checked, shown_later: Sequence[Finding]) -> Iterator[str]:
     typed, corrected = checked.typed, checked.corrected
     yield from summarize_plan(typed)
-    if typed.findings:
-        yield from ["", *output.format_findings(typed.findings)]
-    yield ""
+    if own := [each for each in typed.findings if each not in shown_later]:
+        yield from ["", *output.format_findings(own)]
     if corrected.given != typed.given or checked.is_mended:
-        yield from [f"Corrected, its verdict is {corrected.verdict}:", *format_command(checked.command)]
-    else:
-        yield "Nothing to correct." if typed.verdict == "fits" else "There is no mechanical correction."
+        yield from ["", f"Corrected, its verdict is {corrected.verdict}:", *format_command(checked.command)]
+    elif typed.verdict != "fits":
+        yield from ["", "sparkserve cannot correct this command by itself."]
+    elif all(each.level == "note" for each in typed.findings):
+        yield from ["", "Nothing to correct."]
