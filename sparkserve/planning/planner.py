@@ -113,9 +113,10 @@ def _find_shortcomings(request: Request, made: Plan) -> Iterator[Finding]:
     if users and made.verdict != "no" and held < users:
         message = f"Of {users} users, {held:.1f} fit at once with all {made.effective.context:,} tokens in use."
         each = int(held * (made.effective.context or 0) / users)
-        fix = f"They share one pool, with room for about {each:,} tokens each; beyond that, some wait their turn."
+        message += f" They share one pool, with room for about {each:,} tokens each; beyond that, some wait their turn."
+        fix = "If that is too little, lower --users or raise --memory."
         if made.settings.speculation not in (None, *LOOKUP_METHODS) and not made.given.settings.speculation:
-            fix += " --draft off gives the draft's room to the pool, and slows each answer."
+            fix += " Or add --draft off, which gives the draft's room to the pool, and slows each answer."
         yield Finding("warning", "fewer-users", message, fix)
     if request.text_only and made.facts.checkpoint.weights.vision and not made.settings.text_only:
         message = f"{made.facts.engine_label} cannot leave out the vision tower, so it is counted."
@@ -131,7 +132,7 @@ def _advise_what_would_fit(facts: Facts, request: Request, made: Plan) -> str:
     ways += _suggest_quantizing(facts, request)
     ways += _suggest_more_gpus(facts, request, made)
     others = [process for gpu in made.facts.machine.gpus for process in gpu.processes if process.used_bytes > GIB]
-    ways += [f"free the {size(p.used_bytes)} that {p.name} (pid {p.pid}) holds" for p in others[:2]]
+    ways += [f"freeing the {size(p.used_bytes)} that {p.name} (pid {p.pid}) holds" for p in others[:2]]
     return f"What would fit: {'; '.join(ways)}." if ways else "Use a smaller or more quantized build of the model."
 
 
@@ -160,7 +161,8 @@ def _list_alternatives(facts: Facts, request: Request, made: Plan) -> Iterator[t
         yield "--text-only", replace(request, text_only=True, context=context)
     if request.memory or given.settings.memory_fraction or given.settings.kv_cache_bytes:
         free_choice = replace(with_settings(memory_fraction=None, kv_cache_bytes=None), memory=None)
-        yield "leaving the amount of memory to sparkserve", free_choice
+        asked = "--memory" if request.memory else "the flag that sets the engine's memory"
+        yield f"the same without {asked}", free_choice
 
 
 def _suggest_quantizing(facts: Facts, request: Request) -> list[str]:

@@ -26,6 +26,12 @@ def test_users_that_share_a_pool_are_told_how_much_each_has(cli, model):
     assert "tokens each" in result.advice
 
 
+def test_too_little_memory_is_answered_with_the_option_to_leave_out(cli, model):
+    assert (
+        "What would fit: the same without --memory" in cli("plan", model("dense-8b"), "--memory", "5G", *SPARK).advice
+    )
+
+
 def test_no_way_out_is_offered_twice(cli, model):
     assert cli("plan", model("dense-8b"), "--context", "4M", *SPARK).advice.count("--context 131072") == 1
 
@@ -36,7 +42,7 @@ def test_of_models_together_a_finding_names_its_own_and_blames_no_share(cli, mod
     )
     advice = cli("plan", "--together", *SPARK).advice
     assert "a: Of 64 users" in advice
-    assert "leaving the amount of memory" not in advice
+    assert "the same without" not in advice
 
 
 def test_a_server_answers_to_its_aliases(cli, model, child_engine):
