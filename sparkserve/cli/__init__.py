@@ -13,6 +13,7 @@ from typing import NoReturn
 import click
 
 from sparkserve.cli import output
+from sparkserve.cli.suggestions import SuggestingGroup
 from sparkserve.core.errors import InputError, SparkserveError, explain_os_error
 from sparkserve.core.version import __version__
 
@@ -88,7 +89,7 @@ def _add_config_option(command: click.Command) -> None:
         _add_config_option(child)
 
 
-class _Commands(click.Group):
+class _Commands(SuggestingGroup):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from sparkserve.cli import completion
+from sparkserve.cli.help_sections import SectionedCommand
 from sparkserve.core.options import DECLARATIONS, Group, spell_flag
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,7 +30,7 @@ _SIZING = (
 _COMPLETERS = {"hardware": completion.complete_hardware, "engine": completion.complete_plugin("engines")}
 
 
-class WithModels(click.Command):
+class WithModels(SectionedCommand):
     """A command with any number of models. The words after -- reach it as `args`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -42,7 +43,7 @@ class WithModels(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- ENGINE FLAGS]"]
 
 
-class Tolerant(click.Command):
+class Tolerant(SectionedCommand):
     """A command that takes options which seldom matter to it. Its help only names them, below the others."""
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

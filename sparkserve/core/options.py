@@ -205,7 +205,7 @@ class Options(PlannerOptions):
         "swapping",
         "number",
         "0|1|2",
-        "How it gives way: 0 stops it, 1 keeps its weights in RAM, 2 reloads them.",
+        "How it unloads: 0 stops it, 1 keeps its weights in RAM, 2 reloads them.",
         _make_count_reader(2, least=0),
         guarded=False,
     )

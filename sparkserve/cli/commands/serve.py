@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """Serve each MODEL, by default all of sparkserve.toml, on one address.
 
-    A model starts on its first request, and gives way when another needs its memory. --host and --port are the
+    A model starts on its first request, and unloads when another needs its memory. --host and --port are the
     gateway's own; the other options apply to every model.
     """
     from sparkserve.gateway import detach as detaching  # the web server is slow to import

@@ -5,12 +5,13 @@ import click
 
 from sparkserve.bench import tuning
 from sparkserve.cli import output, parameters, sweep_parameters
+from sparkserve.cli.help_sections import SectionedCommand
 from sparkserve.cli.output import Result
 from sparkserve.cli.views.tune import TuneReporter, describe_offers, describe_search
 from sparkserve.core.errors import InputError
 
 
-@click.command("tune")
+@click.command("tune", cls=SectionedCommand)
 @parameters.model
 @parameters.engine_flags
 @click.option(
