@@ -117,7 +117,7 @@ def find_remaining_steps(
         message = f"Secrets are left out. {planned.name} needs {' and '.join(secrets)} set when it starts."
         yield Finding("note", "secrets", message)
     if link:
-        fix = f"{HEAD_VARIABLE} is node 0's address on the link that joins the nodes; the rest name each one's own end."
+        fix = f"Set {HEAD_VARIABLE} to node 0's address on the link between the nodes, and the rest to each one's own."
         yield Finding("note", "per-node", f"Each node needs {', '.join(link)} set when it starts.", fix)
 
 

@@ -37,7 +37,7 @@ def list_caveats(checkpoint: Checkpoint) -> Iterator[Finding]:
     """What could not be read from the checkpoint itself."""
     for assumption in checkpoint.shape.assumptions:
         yield Finding("warning", "assumed", assumption, "Give --context or --memory if the estimate proves wrong.")
-    fix = "The estimate errs on the high side. up compares the plan with the pool that the engine reports."
+    fix = "The estimate errs on the high side. Run `sparkserve up`, which compares it with what the engine reports."
     if not checkpoint.is_encoder:  # an encoder caches nothing
         yield from (Finding("warning", "unknown-cache", doubt, fix, tight=True) for doubt in checkpoint.shape.doubts)
 
@@ -51,10 +51,10 @@ def _list_assumptions(facts: Facts) -> Iterator[Finding]:
     elif not release.exact:
         like = ".".join(map(str, release.base)) if release.guessed else release.table.release
         message = f"{facts.engine_label} is not a release that sparkserve knows; it is taken to be like {like}."
-        yield Finding("warning", "unknown-release", message, "Doubts about its flags are warnings, not refusals.")
+        yield Finding("warning", "unknown-release", f"{message} Doubts about its flags are warnings, not refusals.")
     if not facts.gpu_is_known:
         message = f"{machine.name} (sm_{machine.sm}) is unfamiliar, so kernels are left to the engine."
-        yield Finding("warning", "unknown-gpu", message, "A hardware profile and rules can describe it.")
+        yield Finding("warning", "unknown-gpu", message, "To choose them yourself, give the engine's flags after --.")
     if not facts.engine.traits.abilities.production:
         message = f"With no NVIDIA GPU this uses {facts.engine.title}, a slow demo engine."
         fix = "To plan for a GPU, pass --hardware dgx-spark or another profile."

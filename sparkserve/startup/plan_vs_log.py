@@ -30,7 +30,7 @@ def compare_with_log(plan: Plan, log: LogReader, acceptance: float | None) -> It
         yield Finding("warning", "weights-differ", message, "Look in the log for layers that were widened to 16 bits.")
     if (short := measure_kv_shortfall(plan, log) or 0) > max(memory.error_bytes, GIB):
         message = f"The KV pool is {size(short)} smaller than was predicted."
-        yield Finding("warning", "kv-differs", message, "The next plan on this machine allows for that.")
+        yield Finding("warning", "kv-differs", f"{message} The next plan on this machine allows for that.")
     # A look-up draft gains only on repeated text, and the questions of a start have none.
     looks_up = plan.settings.speculation in LOOKUP_METHODS
     if acceptance is not None and is_dead(acceptance) and not looks_up:

@@ -18,7 +18,9 @@ def find_faults(checkpoint: Checkpoint) -> Iterator[Finding]:
     if (promised := checkpoint.shape.mtp_layers) and checkpoint.tensors and not checkpoint.weights.mtp:
         label = checkpoint.snapshot.label
         message = f"The config of {label} promises {plural(promised, 'MTP layer')}, and its weights have none."
-        yield Finding("warning", "mtp-missing", message, "It serves without them, but cannot use --draft mtp.")
+        yield Finding(
+            "warning", "mtp-missing", message, "It serves without them. For --draft mtp, use a build that kept them."
+        )
 
 
 def read_declaration(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -97,7 +97,7 @@ def _read_survey(snapshot: Snapshot) -> Survey:
     # Some writers count the headers, and some do not.
     if index.total_size and not payload <= index.total_size <= stored:
         message = f"The index of {snapshot.label} gives {index.total_size:,} bytes, and its shards hold {payload:,}."
-        found.append(Finding("warning", "index-size", message, "Each shard is whole, so the index may be stale."))
+        found.append(Finding("warning", "index-size", f"{message} Each shard is whole, so the index may be stale."))
     return Survey(tuple(found), payload)
 
 
@@ -107,7 +107,7 @@ def _compare_with_index(
     found = []
     if unlisted := [tensor for part in parts for tensor in part.unlisted]:
         message = f"The index of {snapshot.label} omits or misplaces {_summarize_tensors(unlisted)}."
-        found.append(Finding("warning", "not-in-index", message, "The engines load them all the same."))
+        found.append(Finding("warning", "not-in-index", f"{message} The engines load them all the same."))
     if sum(part.listed for part in parts) < len(places):
         held = set().union(*headers.map_shards(snapshot, names, lambda name: set(headers.read(snapshot, name).entries)))
         if absent := [tensor for tensor, shard in places.items() if tensor not in held and shard in names]:

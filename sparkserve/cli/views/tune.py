@@ -79,7 +79,7 @@ class TuneReporter(TerminalReporter):
 def describe_offers(offers: Offers) -> Result[OffersReport]:
     plan, rows = offers.baseline, offers.steps
     message = f"No other setting is known to try with {plan.facts.engine_label} on {plan.facts.machine.name}."
-    nothing = Finding("note", "no-candidates", message, "A rule with `try` in your profiles/rules folder adds some.")
+    nothing = Finding("note", "no-candidates", message, "To add some, write a rule with `try` in profiles/rules.")
     report = OffersReport([_Candidate(setting, value) for setting, value in rows])
     findings = [*([] if rows else [nothing]), *_note_withheld(offers)]
     return Result(report, output.format_table(("SETTING", "VALUE"), rows) if rows else [], findings)

@@ -78,7 +78,7 @@ def copy_files(paths: Sequence[str], host: str) -> None:
     words = ["rsync", "--copy-links", "--no-implied-dirs", "--partial-dir=.partial", "--from0", "--files-from=-"]
     done = ssh.run([*words, "--rsh", shlex.join(ssh.PROGRAM), "/", f"{host}:/"], "\0".join(paths))
     if done.returncode:
-        fix = f"{host} needs rsync, free disk, and the right to write {paths[0]}"
+        fix = f"Check that {host} has rsync, free disk, and the right to write {paths[0]}"
         message = f"Cannot copy the model to the node {host}: {ssh.quote_last_lines(done.stderr)}"
         raise SparkserveError(message, fix, code="node-files")
 
