@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from sparkserve.core.errors import SparkserveError
+from sparkserve.core.errors import SparkserveError, warn
+from sparkserve.core.finding import Finding
 
 T = TypeVar("T")
 
@@ -83,14 +84,9 @@ def retry_while_busy(request: Callable[[], T], patience: float | None = None) ->
 
 
 def _announce_wait(error: Unreachable, seconds: float, left: float) -> None:
-    """Log a warning that we are waiting to retry, once for all the streams that meet an outage.
-
-    It uses logging, since any read of a remote file may wait, and few of them have a reporter.
-    """
-    import logging
-
+    """Say that we are waiting to retry, once for all the streams that meet an outage."""
     global _quiet_until
-    if (now := time.monotonic()) >= _quiet_until:  # several streams meet the same outage
+    if (now := time.monotonic()) >= _quiet_until:
         _quiet_until = now + seconds
-        message = "%s Waiting %.3g s to try again; giving up in %.0f s."
-        logging.getLogger("sparkserve").warning(message, error.message, seconds, left)
+        message = f"{error.message} Waiting {seconds:.3g} s to try again; giving up in {left:.0f} s."
+        warn(Finding("note", "hub-wait", message))

@@ -128,11 +128,12 @@ def print_failure(error: SparkserveError) -> int:
     return error.exit_code
 
 
-def show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
-    finding = message.finding if isinstance(message, FindingWarning) else Finding("warning", "plugin", str(message))
-    if category.__module__.startswith("sparkserve") and finding not in _run.warnings:
-        _run.warnings.append(finding)
-        print_progress(*format_findings([finding]))
+def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """Print a warning of ours once, and keep it for the JSON result. A note is only progress, and is not kept."""
+    if isinstance(message, FindingWarning) and message.finding not in _run.warnings:
+        print_progress(*format_findings([message.finding]))
+        if message.finding.level != "note":
+            _run.warnings.append(message.finding)
 
 
 def can_ask() -> bool:

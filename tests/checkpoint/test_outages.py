@@ -29,14 +29,16 @@ def refuse(hub, pauses, stage, seconds, *statuses):
 
 
 @pytest.mark.parametrize("stage", ["/revision/", "model.safetensors"])
-def test_a_pull_outlasts_minutes_of_refusals_and_says_that_it_waits(hub, cli, pauses, caplog, stage):
+def test_a_pull_outlasts_minutes_of_refusals_and_says_that_it_waits(hub, cli, pauses, stage):
     commit = publish(hub, shards=1)
     refuse(hub, pauses, stage, 300, 429, 503)
-    assert cli("pull", REPO).code == 0
+    result = cli("pull", REPO, "--json")
+    assert result.code == 0
+    assert "hub-wait" not in result.codes  # a wait that is over is no part of the result
     assert (cached(commit) / "model.safetensors").read_bytes() == hub.commits[REPO, commit]["model.safetensors"]
     assert 300 <= sum(pauses) < 320
-    assert "rate-limiting this address (429). Waiting 0.5 s" in caplog.text
-    assert "(503)" in caplog.text
+    assert "rate-limiting this address (429). Waiting 0.5 s" in result.err
+    assert "(503)" in result.err
 
 
 @pytest.mark.parametrize("form", ["seconds", "date", "RateLimit"])
