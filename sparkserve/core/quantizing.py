@@ -1,12 +1,11 @@
 """What an engine offers for quantizing weights as they load."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
-if TYPE_CHECKING:
-    from sparkserve.core.plan import Facts
+from sparkserve.core.plan import Facts
 
 
 class Format(Struct, frozen=True):
@@ -29,6 +28,6 @@ class Offer(Struct, frozen=True):
 
 
 class Quantizer(Struct, frozen=True):
-    list_formats: Callable[["Facts"], list[Format]]  # those that the release has
+    list_formats: Callable[[Facts], list[Format]]  # those that the release has
     # Takes the layers' format, if any, which suits the GPU and the widths, and whether to quantize the head too.
-    offer: Callable[["Facts", Format | None, bool], Offer]
+    offer: Callable[[Facts, Format | None, bool], Offer]

@@ -1,12 +1,11 @@
 """How an engine gives up its GPU memory without ending, and takes it back."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from msgspec import Struct
 
-if TYPE_CHECKING:
-    from sparkserve.core.plan import Plan
+from sparkserve.core.settings import Settings
 
 
 class SleepCall(Struct, frozen=True):
@@ -27,13 +26,9 @@ class SleepMethod(Struct, frozen=True):
     env: Mapping[str, str] = {}
 
 
-# Takes a plan and a level: 1 keeps the weights in host memory, 2 drops them. None where that would not be safe.
-FindSleepMethod = Callable[["Plan", int], SleepMethod | None]
+def has_draft_weights(settings: Settings) -> bool:
+    return bool(settings.draft_model) or any(own in (settings.speculation or "") for own in ("mtp", "dspark"))
 
 
-def has_draft_weights(plan: "Plan") -> bool:
-    return bool(plan.settings.draft_model) or any(own in (plan.settings.speculation or "") for own in ("mtp", "dspark"))
-
-
-def has_adapters(plan: "Plan") -> bool:
-    return bool(plan.settings.adapters or plan.settings.lora_slots)
+def has_adapters(settings: Settings) -> bool:
+    return bool(settings.adapters or settings.lora_slots)

@@ -1,13 +1,14 @@
 """What an engine calls things, and what it can do. docs/plugins.md explains how an engine describes itself."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from sparkserve.core.finding import Level
+from sparkserve.core.plan import Plan
 from sparkserve.core.quantizing import Quantizer
-from sparkserve.core.sleep import FindSleepMethod
+from sparkserve.core.sleep import SleepMethod
 
 
 class Abilities(Struct, frozen=True):
@@ -117,7 +118,8 @@ class Traits:
     open_routes: str = ""  # in words: those that its API key does not guard
     open_routes_level: Level = "note"
     worker_prefix: str = ""  # of its child processes' names
-    find_sleep_method: FindSleepMethod | None = None
+    # Takes a plan and a level: 1 keeps the weights in host memory, 2 drops them. None where that would not be safe.
+    find_sleep_method: Callable[[Plan, int], SleepMethod | None] | None = None
     tasks: TaskNames = field(default_factory=TaskNames)
     adapters: AdapterSlots = field(default_factory=AdapterSlots)
     quantizer: Quantizer | None = None

@@ -29,4 +29,4 @@ def _reloads_whole(plan: Plan) -> bool:
     """
     is_quantized = plan.effective.quantization or plan.facts.checkpoint.quantization.method
     is_renamed = RELOAD_RENAMES.holds(plan.facts.release)
-    return not (is_renamed or is_quantized or has_draft_weights(plan) or has_adapters(plan))
+    return not (is_renamed or is_quantized or has_draft_weights(plan.settings) or has_adapters(plan.settings))

@@ -24,7 +24,7 @@ def find_sleep_method(plan: Plan, level: int) -> SleepMethod | None:
         return SleepMethod((_ENABLE,), sleep, (SleepCall("/wake_up"),), 0.025, 0.04, _OPEN_ROUTES)
     if _reload_loses_weights(plan):
         return None
-    preserve = (_PRESERVE, "draft.*") if has_draft_weights(plan) else ()
+    preserve = (_PRESERVE, "draft.*") if has_draft_weights(plan.settings) else ()
     return SleepMethod((_ENABLE, *preserve), sleep, _RELOAD, 0.005, 0.26, _OPEN_ROUTES)
 
 
@@ -48,6 +48,6 @@ def _reload_loses_weights(plan: Plan) -> bool:
 
     A draft can be preserved. Adapters cannot, and an embedder's Dense layers are read only when it is built.
     """
-    loses_draft = has_draft_weights(plan) and not behaviours.SLEEP_KEEPS_DRAFT.holds(plan.facts.release)
+    loses_draft = has_draft_weights(plan.settings) and not behaviours.SLEEP_KEEPS_DRAFT.holds(plan.facts.release)
     has_dense_layers = any(name.endswith(".Dense") for name in plan.facts.checkpoint.modules)
-    return loses_draft or has_adapters(plan) or has_dense_layers
+    return loses_draft or has_adapters(plan.settings) or has_dense_layers
