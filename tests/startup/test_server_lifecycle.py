@@ -1,4 +1,4 @@
-"""The supervisor, as a user meets it, against small real child programs."""
+"""A server from `up` to its end, by signal, crash or `down`, against small real child programs."""
 
 import contextlib
 import functools

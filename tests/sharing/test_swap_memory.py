@@ -1,9 +1,6 @@
-"""The gateway's memory plan, and the files that other programs run it from."""
+"""The memory and the sleep level of each model, where a gateway or llama-swap swaps them."""
 
 import json
-import shlex
-import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,8 +9,6 @@ import yaml
 
 from sparkserve.core.units import GIB
 from support import checkpoints
-from support.engines import free_port, wait_for
-from support.gateways import Gateway
 
 
 @pytest.fixture
@@ -104,28 +99,6 @@ def test_llama_swap_keeps_a_resident_beside_any_other(cli, plan):
         for name, entry in written["models"].items()
     }
     assert 0.85 < shares["home"] + shares["a"] == shares["home"] + shares["b"] <= 0.95
-
-
-def test_llama_swaps_commands_swap_by_sleep(cli, configure, events):
-    configure(a={}, b={})
-    entries = yaml.safe_load(cli("emit", "llama-swap", "--sleep", "--port", free_port()).out)["models"]
-    gateway = Gateway.at(entries["a"]["proxy"])
-    for name in "aba":
-        with subprocess.Popen(shlex.split(entries[name]["cmd"], comments=True), cwd="/") as command:
-            wait_for(lambda name=name: events(name)[-1:] in (["started"], ["/wake_up"]))
-            assert gateway.ask(name).json()["engine"] == name
-            command.send_signal(signal.SIGTERM)
-        assert (command.returncode, gateway.read_states()[name]) == (0, "asleep")
-    assert events("a") == ["started", "/sleep?level=1", "/wake_up", "/sleep?level=1"]
-
-
-def test_one_unit_runs_the_gateway(cli, configure, tmp_path):
-    configure(a={}, b={})
-    (unit,) = cli("emit", "systemd", "--serve", "--host", "0.0.0.0", "--json").json["files"]
-    command = shlex.split(unit["text"].replace("\\\n", " ").split("ExecStart=")[1].splitlines()[0])
-    assert (unit["name"], command[:3]) == ("sparkserve-gateway.service", ["/usr/bin/env", "-C", str(tmp_path)])
-    assert command[-5:] == ["serve", "--port", "8000", "--host", "0.0.0.0"]
-    assert "\nRestart=on-failure\n" in unit["text"]
 
 
 def test_an_encoder_takes_only_what_it_needs(plan, tmp_path):

@@ -1,0 +1,32 @@
+"""The llama-swap config and the systemd unit that run the gateway."""
+
+import shlex
+import signal
+import subprocess
+
+import yaml
+
+from support.engines import free_port, wait_for
+from support.gateways import Gateway
+
+
+def test_llama_swaps_commands_swap_by_sleep(cli, configure, events):
+    configure(a={}, b={})
+    entries = yaml.safe_load(cli("emit", "llama-swap", "--sleep", "--port", free_port()).out)["models"]
+    gateway = Gateway.at(entries["a"]["proxy"])
+    for name in "aba":
+        with subprocess.Popen(shlex.split(entries[name]["cmd"], comments=True), cwd="/") as command:
+            wait_for(lambda name=name: events(name)[-1:] in (["started"], ["/wake_up"]))
+            assert gateway.ask(name).json()["engine"] == name
+            command.send_signal(signal.SIGTERM)
+        assert (command.returncode, gateway.read_states()[name]) == (0, "asleep")
+    assert events("a") == ["started", "/sleep?level=1", "/wake_up", "/sleep?level=1"]
+
+
+def test_one_unit_runs_the_gateway(cli, configure, tmp_path):
+    configure(a={}, b={})
+    (unit,) = cli("emit", "systemd", "--serve", "--host", "0.0.0.0", "--json").json["files"]
+    command = shlex.split(unit["text"].replace("\\\n", " ").split("ExecStart=")[1].splitlines()[0])
+    assert (unit["name"], command[:3]) == ("sparkserve-gateway.service", ["/usr/bin/env", "-C", str(tmp_path)])
+    assert command[-5:] == ["serve", "--port", "8000", "--host", "0.0.0.0"]
+    assert "\nRestart=on-failure\n" in unit["text"]
