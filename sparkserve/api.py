@@ -14,10 +14,11 @@ from sparkserve.core.errors import SparkserveError, explain_os_error
 from sparkserve.core.events import Reporter
 from sparkserve.core.options import DECLARATIONS, Options
 from sparkserve.launchfiles import checks
-from sparkserve.resolve import lineup, reports
-from sparkserve.resolve.reports import CheckReport as Check
-from sparkserve.resolve.reports import FindingReport
-from sparkserve.resolve.reports import PlanReport as Plan
+from sparkserve.reporting import reports
+from sparkserve.reporting.reports import CheckReport as Check
+from sparkserve.reporting.reports import FindingReport
+from sparkserve.reporting.reports import PlanReport as Plan
+from sparkserve.resolve import lineup
 from sparkserve.sharing import together
 
 __all__ = ["Check", "Plan", "RunningServer", "SparkserveError", "check", "plan", "up"]

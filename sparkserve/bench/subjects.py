@@ -19,13 +19,14 @@ from sparkserve.core.fidelity import PassageScores
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.engines import registry
-from sparkserve.resolve import entries, lineup, past_rates, plans
+from sparkserve.reporting import speeds
+from sparkserve.resolve import entries, lineup, plans
 from sparkserve.runtime import api_key, log_reader
 from sparkserve.runtime.probe.client import Client
 from sparkserve.startup import url_check
 from sparkserve.startup.start import ReadyServer
 from sparkserve.store import servers
-from sparkserve.store.rates import Rate
+from sparkserve.store.history import Rate
 from sparkserve.store.servers import ServerRecord
 
 
@@ -115,7 +116,7 @@ def record_rate(plan: Plan, results: Sequence[CellResult]) -> None:
     if shortest := min(alone, key=lambda each: each.cell.length, default=None):
         values = shortest.values("decode_tok_s")
         with contextlib.suppress(OSError):  # the measurement matters more than the note of it
-            past_rates.record_rate(plan, Rate(statistics.fmean(values), min(values), max(values), str(shortest.cell)))
+            speeds.record_rate(plan, Rate(statistics.fmean(values), min(values), max(values), str(shortest.cell)))
 
 
 def _replan_server(server: ServerRecord) -> Plan | None:

@@ -27,7 +27,8 @@ from sparkserve.launchfiles.launch import ParsedLaunch, find_version, name_snaps
 from sparkserve.launchfiles.shell import caveats, unknowns
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading
 from sparkserve.placement import sites
-from sparkserve.resolve import drafts, engines, gather, lineup, machines, reports
+from sparkserve.reporting import reports
+from sparkserve.resolve import drafts, engines, gather, lineup, machines
 from sparkserve.resolve.snapshots import unpinned
 
 _PATH = re.compile(r"[./][^\n{]*|[\w/-]+\.(jinja|py|json|pem)")

@@ -9,16 +9,16 @@ from sparkserve.core.plan import Decision, Facts, Request
 from sparkserve.core.planned import PlanInputs
 from sparkserve.core.rules import Rule
 from sparkserve.planning import planner, policy
-from sparkserve.store import lessons
+from sparkserve.store import history
 
 _AMOUNTS_OF_MEMORY = ("memory_fraction", "kv_cache_bytes")
 _SIZES = ("context", "sequences", "batched_tokens", *_AMOUNTS_OF_MEMORY)
 
 
 def recall_lesson(facts: Facts, options: Options, inputs: PlanInputs) -> Lesson:
-    if inputs.lessons and (on_trial := inputs.lessons.get(lessons.locate_file(facts))):
+    if inputs.lessons and (on_trial := inputs.lessons.get(history.locate_lesson(facts))):
         return on_trial
-    return lessons.read(facts) if is_about_here(options, inputs) else Lesson()
+    return history.read_lesson(facts) if is_about_here(options, inputs) else Lesson()
 
 
 def is_about_here(options: Options, inputs: PlanInputs) -> bool:
@@ -28,7 +28,7 @@ def is_about_here(options: Options, inputs: PlanInputs) -> bool:
 def apply_lesson(facts: Facts, request: Request, lesson: Lesson) -> tuple[Facts, Request]:
     if not lesson.changes and not lesson.overhead_bytes:
         return facts, request
-    source = str(lessons.locate_file(facts))
+    source = str(history.locate_lesson(facts))
     changes = [change for change in lesson.changes if change.setting not in _list_users_choices(request)]
     variables = (Rule(source, _explain_change(c), env={c.setting: str(c.value)}) for c in changes if c.is_variable)
     rulebook = replace(facts.rulebook, rules=(*facts.rulebook.rules, *variables))

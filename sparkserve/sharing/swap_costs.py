@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sparkserve.core.units import GIB
 from sparkserve.sharing.allotments import Allotment, Division
-from sparkserve.store import starts
+from sparkserve.store import history
 
 # docs/performance.md gives the measurements behind these.
 _STOP_SECONDS = 3
@@ -65,5 +65,5 @@ def _estimate_return(allotment: Allotment, *, stops: bool) -> float:
     loading = gib * _LOAD_SECONDS_PER_GIB["unified" if is_unified else "discrete"]
     if not stops and allotment.level and plan.sleep:
         return 0.1 + (loading if is_unified else gib * plan.sleep.wake_seconds_per_gib)
-    earlier = () if allotment.model.options.hardware else starts.read(plan.facts)
+    earlier = () if allotment.model.options.hardware else history.read_starts(plan.facts)
     return earlier[-1].seconds if earlier else _START_SECONDS + loading

@@ -10,7 +10,7 @@ from sparkserve.planning.parsers import REASONING, TOOLS, list_readers
 from sparkserve.resolve import past_starts, plans
 from sparkserve.runtime.probe.parsing import Parsing
 from sparkserve.startup import parser_advice
-from sparkserve.store import lessons
+from sparkserve.store import history
 
 
 def plan_trial(model: PlannedModel, parsing: Parsing) -> PlannedModel | None:
@@ -82,7 +82,7 @@ def _recall_lesson(model: PlannedModel) -> Lesson:
 def _plan_with_lesson(model: PlannedModel, lesson: Lesson) -> PlannedModel:
     """Plan with the memory that was free before the first start, whose engine may still hold it."""
     facts = model.plan.facts
-    inputs = replace(model.inputs, lessons={lessons.locate_file(facts): lesson})
+    inputs = replace(model.inputs, lessons={history.locate_lesson(facts): lesson})
     plan = plans.plan_checkpoint(facts.checkpoint, model.options, inputs, facts.machine, facts.rulebook)
     return PlannedModel(plan, model.options, inputs)
 

@@ -17,7 +17,7 @@ from sparkserve.planning.judge import NOISE_BYTES
 from sparkserve.resolve import past_starts, plans
 from sparkserve.runtime.log_reader import LogReader
 from sparkserve.startup import plan_vs_log
-from sparkserve.store import lessons
+from sparkserve.store import history
 
 
 def find_cause(failure: Failure, failed: PlannedModel, is_last_retry: bool) -> Cause | None:
@@ -35,7 +35,7 @@ def find_cause(failure: Failure, failed: PlannedModel, is_last_retry: bool) -> C
 
 def plan_retry(failed: PlannedModel, cause: Cause, log: LogReader) -> PlannedModel | None:
     """The first of the cause's fixes that changes the command, fits, and leaves the user's own settings alone."""
-    lesson, path = _correct_overhead(failed, log), lessons.locate_file(failed.plan.facts)
+    lesson, path = _correct_overhead(failed, log), history.locate_lesson(failed.plan.facts)
     for retry in cause.retry:
         values = _compute_values(retry, cause, failed.plan)
         if values is None:
@@ -66,7 +66,7 @@ def explain_retry(cause: Cause, failed: PlannedModel, better: PlannedModel, numb
 def list_costs(model: PlannedModel, since: PlannedModel | None = None) -> list[Finding]:
     """A recovery that costs speed is named at every start that uses it, so that it is not forgotten."""
     named_already = _recall_lesson(since).changes if since else ()
-    fix = f"Once the cause is mended, delete {lessons.locate_file(model.plan.facts)}"
+    fix = f"Once the cause is mended, delete {history.locate_lesson(model.plan.facts)}"
     return [
         Finding(
             "warning",
@@ -83,8 +83,8 @@ def remember_lesson(worked: PlannedModel, log: LogReader) -> None:
     options, facts = worked.options, worked.plan.facts
     is_imagined = options.free_memory is not None or options.total_memory is not None
     lesson = _recall_lesson(worked) if is_imagined else _correct_overhead(worked, log)
-    if past_starts.is_about_here(options, worked.inputs) and lesson != lessons.read(facts):
-        lessons.write(facts, lesson)
+    if past_starts.is_about_here(options, worked.inputs) and lesson != history.read_lesson(facts):
+        history.write_lesson(facts, lesson)
 
 
 def _recall_lesson(model: PlannedModel) -> Lesson:

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from sparkserve import disk
 from sparkserve.core.plan import Plan
-from sparkserve.store import starts
-from sparkserve.store.starts import Start
+from sparkserve.store import history
+from sparkserve.store.history import Start
 
 _RECENT = 3
 
@@ -38,11 +38,11 @@ class Stopwatch:
 
 
 def record_start(plan: Plan, phases: dict[str, float]) -> None:
-    starts.add(plan.facts, Start(_digest_settings(plan), phases))
+    history.add_start(plan.facts, Start(_digest_settings(plan), phases))
 
 
 def describe_expectation(plan: Plan) -> str | None:
-    earlier, settings = starts.read(plan.facts), _digest_settings(plan)
+    earlier, settings = history.read_starts(plan.facts), _digest_settings(plan)
     same = [start for start in earlier if start.settings == settings]
     if not earlier:
         return None

@@ -10,7 +10,7 @@ from sparkserve import disk
 from sparkserve.core.fidelity import Fidelity, PassageScores
 from sparkserve.core.options import Workload
 from sparkserve.core.plan import Facts
-from sparkserve.store import formats, lessons
+from sparkserve.store import formats, history
 
 _VERSION = 1
 
@@ -63,7 +63,7 @@ def locate_file(facts: Facts, workload: Workload | None = None) -> Path:
     snapshot, gpus = facts.checkpoint.snapshot, facts.machine.gpus
     family = snapshot.repo or str(snapshot.folder), gpus[0].name if gpus else "CPU", facts.engine.name
     folder = disk.locate_state_folder() / "tunings" / disk.digest_key(family)
-    return folder / (workload or "") / lessons.locate_file(facts).name
+    return folder / (workload or "") / history.locate_lesson(facts).name
 
 
 def read(facts: Facts, workload: Workload | None = None) -> Tuning:

@@ -5,7 +5,8 @@ import pytest
 
 from sparkserve.bench import traffic
 from sparkserve.core.options import Options
-from sparkserve.resolve import past_rates, plans
+from sparkserve.reporting import speeds
+from sparkserve.resolve import plans
 from support.engines import free_port
 
 SMALL = ("--prompt-tokens", 80, "--output-tokens", 10, "--repeats", 2, "--warmup", 0)
@@ -82,7 +83,7 @@ def test_a_healthy_server_that_writes_no_text_is_named_for_what_it_does(cli, ser
 
 def test_one_streams_rate_is_kept_for_the_plan_that_ran(cli, model, engine):
     def recall(*flags):
-        return past_rates.recall_rate(plans.plan_model(str(model()), Options(engine_path=engine, args=flags)).plan)
+        return speeds.recall_rate(plans.plan_model(str(model()), Options(engine_path=engine, args=flags)).plan)
 
     result = cli("bench", model(), "--engine-path", engine, "--port", free_port(), *SMALL, "--streams", "2,1", "--json")
     assert recall().tok_s == pytest.approx(result.json["results"][1]["decode_tok_s"])

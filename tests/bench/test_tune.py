@@ -13,7 +13,7 @@ from sparkserve.core.planned import PlanInputs
 from sparkserve.hardware import detect
 from sparkserve.resolve import plans
 from sparkserve.startup import start_times
-from sparkserve.store import lessons, starts, tunings
+from sparkserve.store import history, tunings
 from support import checkpoints, commands, tuning
 from support.engines import environment, free_port, is_alive, wait_for
 
@@ -61,7 +61,7 @@ def test_the_user_and_a_recovery_outrank_it(cli, model, baseline, search):
     for words in (("--draft", "off"), ("--users", 64), ("--hardware", "h100"), ("--", "--load-format", "dummy")):
         assert "--speculative-config" not in flags(*words)
     changes = Change("batched_tokens", 1024, "It failed."), Change("speculation", None, "It failed.")
-    lessons.write(baseline.plan.facts, lessons.Lesson(changes))
+    history.write_lesson(baseline.plan.facts, history.Lesson(changes))
     assert (flags()["--max-num-batched-tokens"], "--speculative-config" in flags()) == ("1024", False)
 
 
@@ -183,9 +183,11 @@ def test_an_estimate_leaves_out_the_start_that_compiled(baseline):
     plan = baseline.plan
     assert start_times.describe_expectation(plan) is None
     start_times.record_start(plan, {})
-    (start,) = starts.read(baseline.plan.facts)
+    (start,) = history.read_starts(baseline.plan.facts)
     for seconds in (40, 44):
-        starts.add(baseline.plan.facts, replace(start, phases={"loading weights": seconds - 10, "compiling": 10}))
+        history.add_start(
+            baseline.plan.facts, replace(start, phases={"loading weights": seconds - 10, "compiling": 10})
+        )
     assert start_times.describe_expectation(plan) == "Expect about 42 s; last time, 34 s went on loading weights."
     other = replace(plan, settings=replace(plan.settings, context=2048))
     assert start_times.describe_expectation(other) == "With other settings, a start took up to 44 s."
@@ -198,5 +200,5 @@ def test_up_times_its_phases_and_says_what_to_expect(cli, model, child_engine):
         return said
 
     assert ["Expect up to" in start() for _ in range(2)] == [False, True]
-    latest = starts.read(plans.plan_model(str(model()), Options(engine_path=child_engine)).plan.facts)[-1]
+    latest = history.read_starts(plans.plan_model(str(model()), Options(engine_path=child_engine)).plan.facts)[-1]
     assert list(latest.phases)[-3:] == ["answering a first request", "answering a first batch", "checking its answers"]

@@ -12,8 +12,9 @@ from sparkserve.cli.views.plan import summarize_plan
 from sparkserve.core.options import Options
 from sparkserve.core.planned import PlanInputs
 from sparkserve.hardware import named
-from sparkserve.resolve import past_rates, plans, speeds
-from sparkserve.store.rates import Rate
+from sparkserve.reporting import speeds
+from sparkserve.resolve import plans
+from sparkserve.store.history import Rate
 
 H100 = ("--hardware", "h100", "--engine-version", "0.25.1")
 
@@ -44,7 +45,7 @@ def test_a_measurement_replaces_the_estimate_only_for_its_own_settings(model):
     here = PlanInputs(machine=replace(named.load_machine("h100"), detected=True))
     folder, options = str(model("dense-8b")), Options(engine="vllm", engine_version="0.25.1")
     plain = plans.plan_model(folder, options, here).plan
-    past_rates.record_rate(plain, Rate(151.04, 150, 152, "short prompts"))
+    speeds.record_rate(plain, Rate(151.04, 150, 152, "short prompts"))
     assert "151 tok/s (150 to 152), measured here with short prompts" in " ".join(summarize_plan(plain))
     for other in (replace(options, draft="ngram"), replace(options, hardware="h100")):
         assert speeds.expect_speed(plans.plan_model(folder, other, here).plan).basis == "estimated"

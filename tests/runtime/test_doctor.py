@@ -17,7 +17,7 @@ from sparkserve.core.units import GIB
 from sparkserve.hardware import detect, named
 from sparkserve.resolve import plans
 from sparkserve.runtime.doctor import gpu, host, toolchain
-from sparkserve.store import lessons
+from sparkserve.store import history
 from support import engines
 from support.engines import free_port, wait_for
 
@@ -100,7 +100,7 @@ def test_a_shortfall_within_the_error_keeps_the_context(spark, model):
     planned = plans.plan_model(str(model("dense-8b")), options)
     first = planned.plan
     assert first.effective.context < first.facts.checkpoint.shape.context
-    lessons.write(first.facts, lessons.Lesson(overhead_bytes=3 * GIB))
+    history.write_lesson(first.facts, history.Lesson(overhead_bytes=3 * GIB))
     second = plans.replan(planned).plan
     assert second.memory.overhead_bytes == first.memory.overhead_bytes + 3 * GIB
     assert second.memory.error_bytes == GIB // 2  # two like starts still differ by this much

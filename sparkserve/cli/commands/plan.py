@@ -40,14 +40,14 @@ def command(models: tuple[str, ...], together: bool, serve: bool, builds: bool, 
 
 def _compare_models(models: tuple[str, ...], values: dict[str, Any]) -> Result[object]:
     from sparkserve.cli.views.survey import describe_survey
-    from sparkserve.resolve import survey
+    from sparkserve.comparing import survey
 
     return describe_survey(survey.survey_models(models, values))
 
 
 def _rank_builds(models: tuple[str, ...], values: dict[str, Any]) -> Result[object]:
     from sparkserve.cli.views.survey import describe_builds
-    from sparkserve.resolve import builds
+    from sparkserve.comparing import builds
 
     if len(models) != 1:
         raise InputError("--builds takes one MODEL.", "Such as: sparkserve plan Qwen/Qwen3-8B --builds", code="usage")

@@ -11,7 +11,7 @@ from sparkserve.cli.views.plan import EXIT_CODES, format_command, summarize_plan
 from sparkserve.core.finding import Finding
 from sparkserve.launchfiles import checks
 from sparkserve.launchfiles.checks import Checked
-from sparkserve.resolve.reports import CheckReport
+from sparkserve.reporting.reports import CheckReport
 
 
 class _Server(Struct):

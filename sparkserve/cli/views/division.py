@@ -13,7 +13,7 @@ from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.plan import Verdict, find_worst_verdict
 from sparkserve.core.units import size
 from sparkserve.engines import routes
-from sparkserve.resolve import reports
+from sparkserve.reporting import reports
 from sparkserve.sharing.allotments import Allotment, Division
 from sparkserve.sharing.swap_costs import estimate_swaps
 from sparkserve.store.servers import ServerRecord

@@ -24,7 +24,7 @@ from sparkserve.core.units import size
 from sparkserve.placement import nodes, sites
 from sparkserve.planning import fit
 from sparkserve.planning.draft_choice import LEFT_OUT
-from sparkserve.resolve import reports
+from sparkserve.reporting import reports
 from sparkserve.resolve.lineup import DoesNotFit, Lineup, gather_findings, judge_lineup
 
 

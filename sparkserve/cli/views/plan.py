@@ -10,7 +10,7 @@ from sparkserve.core.command import Command
 from sparkserve.core.plan import Decision, Plan, Verdict
 from sparkserve.core.settings import SETTING_NAMES
 from sparkserve.core.units import size
-from sparkserve.resolve import speeds
+from sparkserve.reporting import speeds
 
 EXIT_CODES = {"fits": 0, "tight": 0, "no": 3}
 PLAN_COLUMNS = ("SIZE", "FORMAT", "CONTEXT", "USERS", "TOK/S")

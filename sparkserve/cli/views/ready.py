@@ -21,7 +21,8 @@ from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.plan import Verdict
 from sparkserve.core.units import GIB, size
 from sparkserve.engines import examples
-from sparkserve.resolve import lineup, reports
+from sparkserve.reporting import reports
+from sparkserve.resolve import lineup
 from sparkserve.runtime import api_key
 from sparkserve.runtime.probe import tasks
 from sparkserve.runtime.probe.output_check import OutputCheck

@@ -7,11 +7,11 @@ from msgspec import UNSET, Struct, UnsetType
 from sparkserve.cli import output
 from sparkserve.cli.output import Result
 from sparkserve.cli.views.plan import EXIT_CODES, PLAN_COLUMNS, format_plan_cells
+from sparkserve.comparing.survey import SurveyRow, judge_rows
 from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.plan import Verdict
 from sparkserve.core.planned import PlannedModel
-from sparkserve.resolve import reports
-from sparkserve.resolve.survey import SurveyRow, judge_rows
+from sparkserve.reporting import reports
 
 
 class _Unplanned(Struct):

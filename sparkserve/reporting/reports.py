@@ -11,7 +11,7 @@ from sparkserve.core.plan import Decision, Plan, Verdict
 from sparkserve.core.planned import PlannedModel
 from sparkserve.placement import nodes, sites
 from sparkserve.planning.speed import Speed
-from sparkserve.resolve import speeds
+from sparkserve.reporting import speeds
 
 
 @dataclass(frozen=True)

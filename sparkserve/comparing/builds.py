@@ -9,6 +9,8 @@ from typing import Any
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import builds, reference
 from sparkserve.checkpoint.reference import Repo
+from sparkserve.comparing import survey
+from sparkserve.comparing.survey import SurveyRow
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import DECLARATIONS, Options
@@ -16,9 +18,9 @@ from sparkserve.core.plan import VERDICTS
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import plural
 from sparkserve.planning import quantizing
-from sparkserve.resolve import entries, speeds, survey
+from sparkserve.reporting import speeds
+from sparkserve.resolve import entries
 from sparkserve.resolve.snapshots import unpinned
-from sparkserve.resolve.survey import SurveyRow
 
 _MOST_BUILDS = 16  # each takes a few requests for each of its shards, and the Hub limits those
 _NOT_PASSED_ON = ("name", "aliases", "lora", "quantize")
