@@ -34,7 +34,7 @@ class Ranking:
 
 
 def rank_builds(name: str, values: Mapping[str, Any]) -> Ranking:
-    """An entry's options, such as its context, apply to every build."""
+    """Find a model's builds on the Hub and rank them. An entry's options, such as its context, apply to all."""
     model, options = entries.resolve_model(name, values)
     named = _require_searchable(model, options)
     original = _find_original(named, options)
@@ -95,7 +95,7 @@ def _require_searchable(model: str, options: Options) -> Repo:
 
 
 def _list_unlike(rows: Sequence[SurveyRow]) -> list[str]:
-    """Drafts and pruned models declare the same parent as real builds do. The original comes first."""
+    """List the repos of another shape than the first row, such as drafts, which declare the same parent."""
     shapes = {
         row.name: row.outcome.plan.facts.checkpoint.shape for row in rows if isinstance(row.outcome, PlannedModel)
     }
@@ -104,7 +104,7 @@ def _list_unlike(rows: Sequence[SurveyRow]) -> list[str]:
 
 
 def _rank_row(row: SurveyRow) -> tuple[float, ...]:
-    """Lower is better: by verdict, then freedom from warnings, context, speed and downloads."""
+    """Rank a build by verdict, then warnings, context, speed and downloads. Lower is better."""
     if not isinstance(row.outcome, PlannedModel):
         return (len(VERDICTS),)
     plan = row.outcome.plan

@@ -34,7 +34,7 @@ class SurveyRow:
 
 
 def survey_models(names: Sequence[str], values: Mapping[str, Any]) -> list[SurveyRow]:
-    """One that cannot be planned does not stop the others. No names means those of sparkserve.toml."""
+    """Plan each named model, or each of sparkserve.toml. One that cannot be planned does not stop the others."""
     names = list(dict.fromkeys(lineup.list_names(names, values)))
     with ThreadPool(_AT_ONCE) as pool:  # unlike an executor, it does not make Ctrl-C wait for its threads
         rows = pool.map(lambda name: _plan_row(name, values), names, chunksize=1)
@@ -58,7 +58,7 @@ def _plan_row(name: str, values: Mapping[str, Any]) -> SurveyRow:
 
 
 def _plan_from_cache_first(name: str, values: Mapping[str, Any]) -> PlannedModel:
-    """A cached model would ask the Hub only about a draft, so its row goes without one that is not cached."""
+    """Plan a model offline if it is cached. Its row then goes without any draft that is not cached."""
     try:
         return lineup.plan_models([name], {**values, "offline": True})[0]
     except InputError as error:

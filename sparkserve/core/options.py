@@ -89,7 +89,7 @@ def _make_choice_reader(noun: str, choices: Sequence[str]) -> Callable[[object],
 
 
 def _read_adapters(adapters: Mapping[str, object] | Sequence[str] | str) -> dict[str, str]:
-    """Parse LoRA adapters, by name, from a table or from words of the form NAME=PATH."""
+    """Read adapters from a table, or from words of the form NAME=PATH."""
     fix = "Give each adapter a name of its own and a folder or repo, such as sql=./adapters/sql."
     if isinstance(adapters, Mapping):
         pairs = [(name, str(place)) for name, place in adapters.items()]
@@ -217,7 +217,7 @@ class Options(PlannerOptions):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], source: str | None = None) -> Self:
-        """Parse options from values as people write them, such as `32K` and `60GiB`.
+        """Parse values as people write them, such as `32K` and `60GiB`. None means that one was not given.
 
         None means that one was not given. `source` names the table of a file that they come from.
         """

@@ -61,7 +61,10 @@ def _check_engine(adapter: Adapter, plan: Plan) -> Iterator[Finding]:
 
 
 def _check_base(adapter: Adapter, checkpoint: Checkpoint) -> Iterator[Finding]:
-    """The shapes prove that it is another model's. A name only suggests it, since copies and builds have their own."""
+    """Check that an adapter was trained for this model.
+
+    Its shapes can prove that it was not. A name only suggests it, since copies and builds have their own.
+    """
     fix = f"Serve it on {adapter.base or 'the model that it was trained on'}."
     names = {_simplify_name(checkpoint.name), _simplify_name(str(checkpoint.config.get("_name_or_path")))}
     if misfit := next(_list_misfits(adapter, checkpoint), None):
@@ -88,12 +91,12 @@ def _list_misfits(adapter: Adapter, checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _locate_in_layer(name: str) -> tuple[int, str] | None:
-    """The language model's layer and the module in it. What comes before them varies with the class that saved it."""
+    """Return a tensor's layer and the module in it, without the prefix, which varies with the class that saved it."""
     match = None if _IN_TOWER.search(name) else _IN_LAYER.search(name)
     return (int(match[1]), match[2]) if match else None
 
 
 def _simplify_name(model: str) -> str:
-    """Without its publisher, its folder and how it was quantized."""
+    """Return a model's name without its publisher, its folder and its quantization."""
     last = model.rstrip("/").partition("/snapshots/")[0].rpartition("/")[2].rpartition("--")[2]
     return _BUILD_SUFFIX.sub("", last.lower()).removeprefix("meta-")

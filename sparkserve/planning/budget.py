@@ -26,7 +26,7 @@ _ROUNDING_BYTES = GIB // 4
 
 
 def size_wanted_pool(facts: Facts, request: Request, effective: Settings, memory: Memory) -> int:
-    """The users' requests at full length; with no users given, one of those or four typical ones."""
+    """Return the pool for the users' requests at full length, or with no users, for one such or four typical ones."""
     if facts.checkpoint.is_encoder:  # none, or the one batch that the engine insists on
         return memory.request_bytes * (effective.kv_cache_tokens or 0) // (effective.context or 1)
     sequences = (effective.sequences or 1) * memory.sequence_bytes
@@ -42,7 +42,7 @@ def size_wanted_pool(facts: Facts, request: Request, effective: Settings, memory
 
 
 def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Memory, digits: int) -> Decision | None:
-    """The setting that gives the engine its share. `probe` is an estimate at any share."""
+    """Return the setting that gives the engine its amount of memory. `probe` is an estimate at any amount."""
     machine, engine = facts.machine, facts.engine
     if not _can_limit_memory(facts):
         return None
@@ -65,18 +65,20 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
         limit = int(min(share * usable, free - probe.outside_bytes - GIB // 4))
         why = f"{limit / usable:.0%} of the {size(free)} that is free."
     is_encoder = facts.checkpoint.is_encoder
-    modest = (machine.shares_host_memory or is_encoder) and amount is None and need - probe.outside_bytes < limit
-    if modest:
+    takes_only_need = (
+        (machine.shares_host_memory or is_encoder) and amount is None and need - probe.outside_bytes < limit
+    )
+    if takes_only_need:
         why = _explain_need(facts, request)
 
     if not machine.gpus:
-        pool = min(limit, need if modest else limit) - fixed + probe.outside_bytes
+        pool = min(limit, need if takes_only_need else limit) - fixed + probe.outside_bytes
         value = max(round_up(pool - 64 * MIB + 1, 64 * MIB), 64 * MIB)
         return Decision("kv_cache_bytes", value, why, POLICY)
     scale = 10**digits
     # An idle GPU reports a few MiB in use, which should not cost it a whole step.
     steps = math.floor(limit / base * scale + (1e-6 if machine.shares_host_memory else scale / 2000))
-    if modest:
+    if takes_only_need:
         steps = min(steps, math.ceil((need - probe.outside_bytes) / base * scale))
     fraction = min(max(steps, 1), scale) / scale
     return Decision("memory_fraction", fraction, f"{why} A fraction of {engine.fraction_of}.", POLICY)
@@ -120,7 +122,7 @@ def _can_limit_memory(facts: Facts) -> bool:
 
 
 def _explain_need(facts: Facts, request: Request) -> str:
-    """It gives no size, since the share is rounded after this."""
+    """Say why a plan takes only what it needs. No size is given, since the amount is rounded afterwards."""
     if facts.checkpoint.is_encoder:
         return "Only what it needs, since an encoder has no KV cache."
     if request.users:

@@ -69,7 +69,7 @@ def _add_sleep_flags(facts: Facts, given: Given, sleep: SleepMethod) -> Given:
 
 
 def _apply_rules_on(setting: str, facts: Facts, request: Request, choices: Choices) -> None:
-    """For a setting that is decided after the rules have had their turn."""
+    """Apply the rules that depend on a setting which was decided after the other rules ran."""
     if waiting := tuple(rule for rule in facts.rulebook.rules if setting in rule.when):
         rules.apply_rules(replace(facts, rulebook=replace(facts.rulebook, rules=waiting)), request.given, choices)
 
@@ -81,7 +81,7 @@ def _choose_dspark_tokens(facts: Facts, choices: Choices) -> None:
 
 
 def _drop_settings_without_flags(facts: Facts, request: Request, choices: Choices) -> None:
-    """The arithmetic must not count on a setting that this release has no flag for."""
+    """Drop the settings that this release has no flag for, so that the estimate does not count on them."""
     for setting in choices.settings.chosen().keys() - request.given.settings.chosen().keys():
         if not facts.engine.flag_for(setting, facts.release.table):
             choices.settings = replace(choices.settings, **{setting: None})

@@ -25,7 +25,7 @@ def check_compatibility(facts: Facts, given: Given, settings: Settings) -> Itera
 
 
 def can_split(checkpoint: Checkpoint, ways: int) -> bool:
-    """Whether tensor parallelism can divide the model this many ways."""
+    """Return True if tensor parallelism can divide the model this many ways."""
     shape = checkpoint.shape
     if shape.heads % ways or any(kind.kv_heads % ways and ways % kind.kv_heads for kind in shape.attention):
         return False
@@ -34,7 +34,7 @@ def can_split(checkpoint: Checkpoint, ways: int) -> bool:
 
 
 def list_caveats(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """What could not be read from the checkpoint itself."""
+    """Warn of each fact that could not be read from the checkpoint, and was assumed."""
     for assumption in checkpoint.shape.assumptions:
         yield Finding("warning", "assumed", assumption, "Give --context or --memory if the estimate proves wrong.")
     fix = "The estimate errs on the high side. Run `sparkserve up`, which compares it with what the engine reports."

@@ -67,7 +67,7 @@ def _judge_command(facts: Facts, given: Given) -> Plan:
 
 
 def _resize_memory(facts: Facts, typed: Plan) -> dict[str, Any]:
-    """The fewest kinds of memory setting to change so that the command fits."""
+    """Find the fewest kinds of memory setting to change so that the command fits."""
     released: list[str] = []
     for names in _RELEASED:
         released += names

@@ -20,30 +20,30 @@ _PACKAGING = re.compile(
 
 
 def list_drafts(facts: Facts) -> list[str]:
-    """The repos of the drafts that were trained for this very model and may run here, the best first."""
+    """List the repos of the drafts that were trained for this very model and may run here, the best first."""
     return _list_usable(facts, _list_own(facts))
 
 
 def find_unusable(facts: Facts) -> KnownDraft | None:
-    """For a model that `list_drafts` has nothing for: its best draft for other work or another engine."""
+    """Return the model's best draft for other work or another engine, where `list_drafts` has none."""
     return next((draft for target in _list_own(facts) for draft in target.drafts), None)
 
 
 def list_relatives(facts: Facts) -> dict[str, str]:
-    """By model, the best draft of each that has this shape. The nearest name comes first."""
+    """Return the best draft of each model that has this shape, by model. The nearest name comes first."""
     words = set(_split_name(facts.checkpoint.name))
     like = sorted(_list_like(facts), key=lambda target: len(words ^ set(_split_name(target.model))))
     return {target.model: (_list_usable(facts, [target]) or [target.drafts[0].repo])[0] for target in like}
 
 
 def suits_plan(facts: Facts, repo: str) -> bool:
-    """False for a draft that the catalogue keeps for other work, another engine or another precision."""
+    """Return False for a draft that the catalogue keeps for other work, another engine or another precision."""
     entries = [draft for target in facts.rulebook.draft_targets for draft in target.drafts if draft.repo == repo]
     return not entries or any(rules.meets_conditions(facts, draft.when) for draft in entries)
 
 
 def list_named_targets(rulebook: Rulebook, repo: str | None) -> list[DraftTarget]:
-    """The entries that give no shape, and so hold for one repo whatever is in it."""
+    """List the catalogue's entries for a repo that give no shape, and so hold whatever is in it."""
     return [target for target in rulebook.draft_targets if not target.shape and target.model == repo]
 
 
@@ -81,11 +81,11 @@ def _is_same_training(checkpoint: Checkpoint, target: DraftTarget) -> bool:
 
 
 def _split_name(name: str) -> list[str]:
-    """The words that tell models apart. A full stop parts words, unless it is in a number."""
+    """Split a model's name into the words that tell models apart. A full stop parts words, except in a number."""
     words = re.split(r"[-_ ]|(?<!\d)\.|\.(?!\d)", _strip_owner(name))
     return [word for word in words if word and not _PACKAGING.fullmatch(word)]
 
 
 def _strip_owner(name: str) -> str:
-    """A folder may be called ORG--NAME or NAME@REVISION."""
+    """Return a model's name without its owner or revision. A folder may be called ORG--NAME or NAME@REVISION."""
     return re.split("/|--", name.partition("@")[0])[-1].lower()

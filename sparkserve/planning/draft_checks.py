@@ -36,7 +36,7 @@ def check_separate_draft(facts: Facts, settings: Settings) -> Iterator[Finding]:
 
 
 def describe_mismatch(draft: Checkpoint, target: Checkpoint) -> str | None:
-    """What shows that a draft which reads a model's hidden states was trained for another shape."""
+    """Describe what shows that a draft which reads hidden states was trained for a model of another shape."""
     shape, taps = target.shape, draft_config.list_tapped_layers(draft)
     if draft_config.read_target_hidden(draft) != shape.hidden:
         return f"has another hidden size than {target.name}"
@@ -55,13 +55,16 @@ def describe_mismatch(draft: Checkpoint, target: Checkpoint) -> str | None:
 
 
 def _measure_input(draft: Checkpoint) -> int | None:
-    """The width of the layer that joins the hidden states of the target."""
+    """Return the width of the draft's layer that joins the target's hidden states."""
     joining = (each for each in draft.tensors if each.name.removeprefix("model.") == "fc.weight")
     return next((each.shape[-1] for each in joining if each.shape and each.is_unpacked), None)
 
 
 def _is_registered(facts: Facts, draft: Checkpoint) -> bool:
-    """The engines give the other formats an architecture of their own choosing, so rules judge those."""
+    """Return True unless the release is known to lack the draft's architecture.
+
+    For some formats the engines choose the architecture themselves, so rules judge those.
+    """
     known, mark = facts.release.table.architectures, _CLASS_MARKS.get(draft.draft_method)
     if not known or not mark or draft_config.name_format(draft) != "plain":
         return True

@@ -24,7 +24,7 @@ class Objection(Struct, frozen=True):
 
 
 def is_open(facts: Facts, request: Request) -> bool:
-    """Whether the choice of a draft is left to sparkserve, for work that one could speed up."""
+    """Return True if the choice of a draft is left to sparkserve, for work that one could speed up."""
     given, checkpoint = request.given.settings, facts.checkpoint
     if request.draft or given.speculation or request.workload == "batch" or not facts.machine.gpus:
         return False
@@ -33,7 +33,7 @@ def is_open(facts: Facts, request: Request) -> bool:
 
 
 def list_methods(facts: Facts, request: Request, plain: Plan) -> list[str]:
-    """The best first: a trained draft, the checkpoint's own, and then a look-up if a rule prefers one."""
+    """List the draft methods to try: a trained draft, the checkpoint's own, then a look-up if a rule prefers one."""
     is_decided = any(decision.setting == "speculation" for decision in plain.decisions)
     if is_decided or not is_open(facts, request) or plain.settings.pp > 1:
         return []
@@ -43,7 +43,7 @@ def list_methods(facts: Facts, request: Request, plain: Plan) -> list[str]:
 
 
 def find_objection(drafted: Plan, plain: Plan, has_room: bool) -> Objection | None:
-    """Why a plan is better off without a draft that nobody asked for."""
+    """Return why a plan is better off without a draft that nobody asked for, or None."""
     facts, method = drafted.facts, drafted.settings.speculation
     if (limit := draft_length.find_draft_limit(facts, method)) and limit < (drafted.effective.context or 0):
         return Objection(f"The draft has a context of only {limit:,} tokens.")
@@ -58,7 +58,7 @@ def find_objection(drafted: Plan, plain: Plan, has_room: bool) -> Objection | No
 
 
 def explain_refusals(plan: Plan, refusals: Mapping[str, Objection]) -> Plan:
-    """`refusals` has the reason for each method that was passed over."""
+    """Return the plan with the reason for each draft method that the policy passed over."""
     draft = plan.facts.draft
     if draft and (objection := refusals.get(draft.draft_method)):
         plan = replace(plan, findings=(*plan.findings, explain_omission(draft.name, objection.why, objection.fix)))
@@ -82,6 +82,6 @@ def explain_method(facts: Facts, method: str) -> str:
 
 
 def decide_tokens(draft: Checkpoint) -> Iterator[Decision]:
-    """Rules may lower this."""
+    """Choose as many draft tokens as the draft was trained on. Rules may lower that."""
     if draft.draft_method in ("dflash", "dspark") and (tokens := draft_config.count_trained_tokens(draft)):
         yield Decision("draft_tokens", tokens, "The block that the draft was trained on.", "the checkpoint")

@@ -12,7 +12,7 @@ _STRETCHABLE_ROPES = (None, "default", "linear", "llama3", "ntk", "proportional"
 
 
 def find_draft_limit(facts: Facts, method: str | None) -> int | None:
-    """The longest context that the draft can follow. A separate head with plain RoPE follows any."""
+    """Return the longest context that the draft can follow. A separate head with plain RoPE follows any."""
     draft, checkpoint = facts.draft, facts.checkpoint
     if not draft or method not in (draft.draft_method, "draft_model"):
         return checkpoint.shape.mtp_context or None if method and method == checkpoint.own_draft_method else None

@@ -25,7 +25,7 @@ class Fault(Struct, frozen=True):
 
 
 def find_faults(facts: Facts, given: Given, unknown: Level) -> Iterator[Fault]:
-    """`unknown` is how gravely to take a flag that no release that we know has had."""
+    """Find the faults in typed flags and variables. `unknown` is the level for a flag that no known release has."""
     for wrong in given.misspelt:
         name, value = wrong.argument.flag, wrong.argument.value[:60]
         fix = f"Write {shlex.join(wrong.instead.words)}." if wrong.instead else "Correct its value."
@@ -40,7 +40,7 @@ def find_faults(facts: Facts, given: Given, unknown: Level) -> Iterator[Fault]:
 
 
 def is_known_draft(facts: Facts, method: str) -> bool:
-    """Whether the release has a method of speculation, under whatever name it uses."""
+    """Return True if the release has a method of speculation, under whatever name it uses."""
     table = facts.release.table
     spelled = facts.engine.spell(Settings(speculation=method), table)
     names = {plain(name) for name in table.speculative_methods}
@@ -67,7 +67,7 @@ def _check_variables(facts: Facts, given: Given) -> Iterator[Fault]:
 
 
 def _name_table(facts: Facts) -> str:
-    """What a table lacks is known only of the release that it was made from."""
+    """Name the release that the table was made from, since what the table lacks is known only of that one."""
     return facts.engine_label if facts.release.exact else f"{facts.engine.title} {facts.release.table.release}"
 
 
@@ -133,7 +133,10 @@ def _check_draft(facts: Facts, settings: Settings) -> Iterator[Finding]:
 
 
 def _find_successor(facts: Facts, old: str, value: str) -> tuple[str, ...] | None:
-    """None where no successor is known or this release lacks it; empty where there is known to be none."""
+    """Return what replaces an old flag or variable.
+
+    That is None where no successor is known or this release lacks it, and empty where there is known to be none.
+    """
     for rename in reversed(facts.rulebook.renames):
         if rename.old == old and rename.engine in list_names(facts.engine):
             words = tuple(word.replace("{}", value) for word in rename.new.split())

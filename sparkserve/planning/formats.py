@@ -10,7 +10,7 @@ _GAP_OR_WORD = "|".join((_GAP, NAME, KEY, VALUE, THOUGHT, ANSWER))
 
 
 def match_call(formats: Iterable[WireFormat], call: str, template: str) -> list[WireFormat]:
-    """The formats that explain most of a template's sample call. One that has its white space too comes first."""
+    """List the formats that explain most of a template's sample call, first those that match its white space."""
     scores = [
         (_measure_match(each.example, call, anchored=not each.mark) + len(each.needs), each)
         for each in formats
@@ -22,14 +22,14 @@ def match_call(formats: Iterable[WireFormat], call: str, template: str) -> list[
 
 
 def match_offer(formats: Iterable[WireFormat], offer: str) -> list[WireFormat]:
-    """The format that a prompt asks for, if any."""
+    """Return the format that a prompt asks for, if any."""
     scores = [(_measure_match(prompt, offer), each) for each in formats for prompt in each.prompts]
     score, best = max(scores, key=lambda pair: pair[0], default=(0, None))
     return [best] if score and best else []
 
 
 def find_formats(formats: Iterable[WireFormat], setting: str, text: str) -> list[WireFormat]:
-    """The formats whose shape is in a model's own words, whatever it called or thought. The closest comes first."""
+    """List the formats whose shape is in a model's own output, the closest first."""
     # Where the prompt opened a thought, the model only ends it.
     opened = ((each, each.mark + text if each.end and each.end in text else text) for each in formats)
     scores = [
@@ -41,12 +41,12 @@ def find_formats(formats: Iterable[WireFormat], setting: str, text: str) -> list
 
 
 def spell_example(wire_format: WireFormat) -> str:
-    """As a model would write it."""
+    """Return an example of a format, as a model would write it."""
     return re.sub("[«»]", "", wire_format.example)
 
 
 def _measure_match(pattern: str, text: str, *, anchored: bool = False, gaps: str = _GAP) -> int:
-    """The length of a pattern's fixed pieces if the text has them all in order, or else 0."""
+    """Return the length of a pattern's fixed pieces if the text has them all in order, or else 0."""
     pieces = [_squeeze(piece) for piece in re.split(gaps, pattern)]
     text, position = _squeeze(text), 0
     if anchored and not text.startswith(pieces[0]):

@@ -129,7 +129,7 @@ def _read_reasoning_options(facts: Facts, partners: Sequence[str]) -> _Options:
 
 
 def _drop_unstartable(names: Sequence[str], wire_format: WireFormat, checkpoint: Checkpoint) -> Sequence[str]:
-    """Some parsers stop the engine at its start unless the format's marks are tokens of their own."""
+    """Drop the parsers that stop the engine at its start because the format's marks are not single tokens."""
     tokens, marks = checkpoint.chat.tokens, (wire_format.mark, wire_format.end or wire_format.mark)
     if tokens is None or any(token.startswith(marks) for token in tokens):
         return names
@@ -149,7 +149,7 @@ def _shows_thinking(checkpoint: Checkpoint, wire_format: WireFormat, has_partner
 
 
 def _list_partners(tool_format: WireFormat | None, tool_parser: str) -> list[str]:
-    """The reasoning parsers that go with a tool parser."""
+    """List the reasoning parsers that go with a tool parser."""
     if not tool_format:
         return []
     is_variant = tool_parser not in ("", _DETECTED, *tool_format.parsers)
@@ -157,7 +157,7 @@ def _list_partners(tool_format: WireFormat | None, tool_parser: str) -> list[str
 
 
 def _guess_tool_options(facts: Facts) -> _Options:
-    """With no template to read, by the family's rule or by a parser that is named after the model's type."""
+    """Guess the tool parsers where there is no template: by the family's rule, or by the model's type."""
     checkpoint = facts.checkpoint
     # A tokenizer with no template is a base model's, unless the engine has the template built in.
     is_base = checkpoint.chat_template == ""
@@ -179,7 +179,7 @@ def _guess_reasoning_options(facts: Facts, partners: Sequence[str]) -> _Options:
 
 
 def _name_new_parsers(facts: Facts, setting: str) -> _Options:
-    """A parser that is newer than our formats may still be named after the model's type."""
+    """Find parsers that are newer than our formats by their names, which may follow the model's type."""
     known = _list_formats(facts, setting)
     listed = {name for each in known for name in each.parsers + each.variants}
     listed |= {name for each in facts.rulebook.formats for name in each.reasoning if setting == REASONING}
@@ -188,14 +188,14 @@ def _name_new_parsers(facts: Facts, setting: str) -> _Options:
 
 
 def _list_namesakes(facts: Facts, setting: str) -> list[str]:
-    """The release's parsers whose names begin the model's type, the longest first."""
+    """List the release's parsers whose names begin the model's type, the longest first."""
     types = [_simplify_name(name) for name in facts.checkpoint.families]
     names = [name for name in _list_choices(facts, setting) if any(t.startswith(_simplify_name(name)) for t in types)]
     return sorted(names, key=len, reverse=True)
 
 
 def _rank_by_family(variants: Iterable[str], checkpoint: Checkpoint) -> list[str]:
-    """The variants whose first word begins the model's type, the most alike first: step3p5 for step3p7."""
+    """List the variants whose first word begins the model's type, the most alike first: step3p5 for step3p7."""
     types = [_simplify_name(name) for name in checkpoint.families]
 
     def measure_likeness(name: str) -> int:

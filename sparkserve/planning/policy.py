@@ -28,40 +28,42 @@ _LARGE_GPU_BYTES = 70 * GIB
 
 @dataclass(frozen=True)
 class _Point:
+    """The three things that the search trades against each other."""
+
     context: int
     fp8: bool = False
     draft: str | None = None  # the method
 
 
-def choose_plan(facts: Facts, request: Request, parallel: tuple[Decision, ...]) -> Plan:
-    """The best plan on the GPUs that `facts` has."""
+def choose_plan(facts: Facts, request: Request, settled: tuple[Decision, ...]) -> Plan:
+    """Return the best plan on the GPUs that `facts` has."""
     if request.workload == "batch" and facts.machine.unified:  # the pool sets how many requests share a step
         request = replace(request, memory=request.memory or "max")
-    search = _Search(rules.narrow_rulebook(facts), request, parallel)
+    search = _Search(rules.narrow_rulebook(facts), request, settled)
     plan = search.run()
     return replace(plan, facts=facts)
 
 
 def fits(plan: Plan) -> bool:
-    """Whether memory is no reason for a worse verdict."""
+    """Return True if the plan has no finding about memory."""
     return not any(finding.code in fit.CODES for finding in plan.findings)
 
 
 def judge_memory(plan: Plan) -> Verdict:
-    """The verdict, if memory were all that counted."""
+    """Return the verdict that the plan would have if only memory counted."""
     levels = {finding.level for finding in plan.findings if finding.code in fit.CODES}
     return "no" if "error" in levels else "tight" if levels else "fits"
 
 
 def rank_memory(plan: Plan) -> int:
-    """Lower is better."""
+    """Rank a plan by its verdict on memory. Lower is better."""
     return VERDICTS.index(judge_memory(plan))
 
 
 class _Search(Struct, frozen=True):
     facts: Facts
     request: Request
-    parallel: tuple[Decision, ...]
+    settled: tuple[Decision, ...]
 
     def run(self) -> Plan:
         request, given = self.request, self.request.given.settings
@@ -85,7 +87,7 @@ class _Search(Struct, frozen=True):
         return self._add_draft(point, plan) if fits(plan) else plan
 
     def _trade_context_for_sequences(self, point: _Point, plan: Plan) -> tuple[_Point, Plan]:
-        """Room for one request of a hybrid's full length may leave state for only a few sequences."""
+        """Take a typical context if more sequences then fit, as a hybrid's full length may leave state for few."""
         shorter = replace(point, context=budget.TYPICAL_CONTEXT)
         wider = self._find_best(shorter)
         if not fits(wider) or (wider.effective.sequences or 0) <= (plan.effective.sequences or 0):
@@ -93,7 +95,7 @@ class _Search(Struct, frozen=True):
         return shorter, wider
 
     def _add_draft(self, point: _Point, plain: Plan) -> Plan:
-        """With the first of the drafts that nobody asked for which fits and brings no fault."""
+        """Add the first draft that fits and brings no fault, where the user chose none."""
         refusals: dict[str, draft_choice.Objection] = {}
         for method in draft_choice.list_methods(self.facts, self.request, plain):
             drafted = self._fit_draft(replace(point, draft=method))
@@ -106,7 +108,7 @@ class _Search(Struct, frozen=True):
         return draft_choice.explain_refusals(plain, refusals)
 
     def _fit_draft(self, point: _Point) -> Plan:
-        """For a workload, a draft is worth some of a context that nobody asked for."""
+        """Plan with a draft. With a workload and no context given, shorten the context somewhat to make room."""
         drafted = self._find_best(point)
         if fits(drafted) or not self.request.workload or self.request.context or self.request.given.settings.context:
             return drafted
@@ -114,7 +116,7 @@ class _Search(Struct, frozen=True):
         return self._find_best(shorter) if shorter.context >= min(_AMPLE_CONTEXT, point.context * 2 // 3) else drafted
 
     def _find_longest(self, point: _Point) -> _Point:
-        """The longest context on the ladder that fits, or else the shortest."""
+        """Return the longest context on the ladder that fits, or else the shortest."""
         rungs = [replace(point, context=rung) for rung in LADDER if rung < point.context]
         too_long = bisect.bisect_left(rungs, True, key=lambda rung: not fits(self._find_best(rung)))
         return rungs[max(too_long - 1, 0)] if rungs else point
@@ -127,7 +129,7 @@ class _Search(Struct, frozen=True):
         return plan.memory.kv_bytes - plan.memory.error_bytes >= wanted
 
     def _find_best(self, point: _Point) -> Plan:
-        """The plan that gives up least.
+        """Return the plan for this context, KV dtype and draft that gives up least.
 
         It lowers the sequences until their state fits. Only if that is not enough does it claim the memory to four
         digits, and after that shrink the engine's batch.
@@ -191,7 +193,7 @@ class _Search(Struct, frozen=True):
 
     def _list_asked(self, point: _Point) -> Iterator[Decision]:
         request = self.request
-        yield from self.parallel
+        yield from self.settled
         if request.context:
             yield Decision("context", request.context, "You asked for it.", YOU)
         if request.trust_remote_code:

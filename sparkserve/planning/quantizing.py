@@ -19,7 +19,7 @@ _LEAST_SAVING = 1 / 4  # of the 16-bit layers; a format that reaches them all sa
 
 
 def find_offer(facts: Facts, value: str) -> Offer:
-    """`value` is a format, `head`, or both joined by a plus."""
+    """Return what the release offers for a value of --quantize: a format, `head`, or both joined by a plus."""
     quantizer, words = facts.engine.traits.quantizer, {word.strip() for word in value.split("+")}
     if not quantizer or not facts.machine.gpus:
         return Offer(obstacle="it takes vLLM or SGLang on a GPU")
@@ -56,7 +56,7 @@ def list_findings(request: Request, plan: Plan) -> Iterator[Finding]:
 
 
 def is_open(request: Request) -> bool:
-    """Whether the user has said nothing about quantizing."""
+    """Return True if the user has said nothing about quantizing."""
     return not request.quantize and not _is_typed(request)
 
 

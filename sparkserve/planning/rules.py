@@ -54,7 +54,7 @@ class Choices(Struct):
 
 
 def narrow_rulebook(facts: Facts) -> Facts:
-    """Without the rules that no settings could make hold, so that trying many settings is quick."""
+    """Drop the rules that no settings could make hold, so that trying many settings is quick."""
     subject = _describe_facts(facts)
     possible = (
         rule
@@ -70,19 +70,22 @@ def list_matching(facts: Facts, given: Given, settings: Settings) -> Iterator[Ru
 
 
 def list_preferred(facts: Facts, setting: str) -> list[str]:
-    """The parsers or look-up drafts that rules would choose, a later rule's first."""
+    """List the parsers or look-up drafts that rules would choose, a later rule's first."""
     subject = _describe_facts(facts) | _describe_choices(Given(), Settings())
     holding = (rule for rule in reversed(facts.rulebook.rules) if setting in rule.prefer and _holds(rule, subject))
     return [name for rule in holding for name in rule.prefer[setting]]
 
 
 def meets_conditions(facts: Facts, conditions: Mapping[str, Any]) -> bool:
-    """Before any setting is chosen."""
+    """Return True if the facts meet the conditions, before any setting is chosen."""
     return _matches_all(conditions, _describe_facts(facts) | _describe_choices(Given(), Settings()))
 
 
 def apply_rules(facts: Facts, given: Given, choices: Choices) -> None:
-    """Each rule sees what earlier ones set, and later ones win. What this release does not accept is skipped."""
+    """Apply the rules that hold, in order, and skip values that this release does not accept.
+
+    Each rule sees what earlier ones set, and later ones win.
+    """
     subject = _describe_facts(facts) | _describe_choices(given, choices.settings)
     table = facts.release.table
     for rule in facts.rulebook.rules:
@@ -103,7 +106,7 @@ def apply_rules(facts: Facts, given: Given, choices: Choices) -> None:
 
 
 def _combine_options(choices: Choices, decision: Decision) -> Decision:
-    """Several rules may each have an option for the draft."""
+    """Merge a rule's options with those that earlier rules gave, since several may have one for the draft."""
     earlier = choices.decisions.get(decision.setting)
     if decision.setting != "draft_options" or not earlier or not earlier.value or not decision.value:
         return decision
@@ -111,7 +114,7 @@ def _combine_options(choices: Choices, decision: Decision) -> Decision:
 
 
 def choose_settings(facts: Facts, rule: Rule) -> dict[str, Any]:
-    """What a rule sets. Of a list, the first value that this release accepts."""
+    """Return what a rule sets. From a list, it takes the first value that this release accepts."""
     chosen = {}
     for setting, wanted in rule.set.items():
         for value in wanted if isinstance(wanted, list) else [wanted]:
@@ -134,7 +137,7 @@ def accepts(facts: Facts, setting: str, value: Any) -> bool:
 
 
 def is_dead(variable: str, engine: Engine, table: Table) -> bool:
-    """Whether a variable looks like the engine's, and this release is known not to read it."""
+    """Return True if a variable looks like the engine's, and this release is known not to read it."""
     names = engine.traits.variables
     is_listed = names.all_declared and bool(table.variables)
     return is_listed and variable.startswith(names.prefix) and variable not in table.variables
@@ -224,7 +227,7 @@ class _Template(Struct, frozen=True):
     text: str | None
 
     def __contains__(self, wanted: str | bool) -> bool:
-        """A piece of the chat template; `false` stands for a checkpoint with no tokenizer to ask."""
+        """Return True if the chat template has this piece. `false` matches a checkpoint with no tokenizer."""
         return self.text is None if wanted is False else str(wanted) in (self.text or "")
 
 

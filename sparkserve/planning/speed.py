@@ -27,7 +27,7 @@ def predict_rate(reading_seconds: float, layers: int, efficiency: float, layer_s
 
 
 def estimate_speed(plan: Plan) -> Speed | None:
-    """None where something other than the GPU's memory sets the pace."""
+    """Estimate one stream's decode rate, or return None where the GPU's memory does not set the pace."""
     ceiling, settings, shape = plan.decode_ceiling, plan.settings, plan.facts.checkpoint.shape
     is_demo = not plan.facts.engine.traits.abilities.production
     if not ceiling or is_demo or settings.eager or settings.offload_gib or shape.is_diffusion:

@@ -28,7 +28,7 @@ def decide_settings(facts: Facts) -> Iterator[Decision]:
 
 
 def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memory:
-    """The engine's own arithmetic, which is a decoder's, corrected for encoders."""
+    """Estimate memory by the engine's own arithmetic, which is a decoder's, corrected for encoders."""
     if positions := _count_audio_positions(facts):
         settings = replace(settings, context=(settings.context or 0) + positions)
     memory = facts.engine.estimate(facts, settings, extra_bytes)
@@ -39,7 +39,7 @@ def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memor
 
 
 def list_missing_packages(facts: Facts) -> tuple[str, ...]:
-    """What to add to the installed engine, so that it can read the task's input."""
+    """List the packages that the installed engine lacks for reading the task's input."""
     names, install = facts.engine.traits.tasks, facts.release.install
     if facts.checkpoint.task != "transcribe" or not install or install.packages.keys() >= {*names.audio_readers}:
         return ()
@@ -84,7 +84,7 @@ def _gives_scores(plan: Plan) -> bool:
 
 
 def _count_audio_positions(facts: Facts) -> int:
-    """Whisper's decoder keeps keys and values for each of these, as it does for a token."""
+    """Count the audio positions for which Whisper's decoder keeps keys and values, as it does for tokens."""
     config = facts.checkpoint.config
     positions = config.get("max_source_positions") if config.get("is_encoder_decoder") else None
     return max(positions, 0) if isinstance(positions, int) else 0

@@ -90,7 +90,7 @@ def report_models(models: Sequence[PlannedModel]) -> list[PlanReport]:
 
 
 def report_model(model: PlannedModel) -> PlanReport:
-    """With a command for each node, if it spans machines."""
+    """Report a model's plan, with a command for each node if it spans machines."""
     (report,) = report_models([model])
     if nodes.count_nodes(model.plan) == 1:
         return report
@@ -104,7 +104,7 @@ def report_findings(findings: Iterable[Finding]) -> tuple[FindingReport, ...]:
 
 
 def list_cluster_findings(plan: Plan) -> tuple[Finding, ...]:
-    """For a plan whose machines have not been named."""
+    """Return the findings of a plan for several machines, with a note on what each node must set."""
     if plan.verdict == "no":
         return plan.findings
     message = (

@@ -12,7 +12,7 @@ from sparkserve.resolve.snapshots import pinned
 
 
 def read_adapters(given: Given, options: Options) -> tuple[tuple[Adapter, ...], list[Finding]]:
-    """A fault in the engine's own flags is a finding, so that --force can pass them on all the same."""
+    """Read a model's adapters. A fault in the engine's own flags is a finding, so that --force can pass them on."""
     typed: Mapping[str, str] = given.settings.adapters or {}
     if typed and options.lora:
         raise InputError("Adapters are named both with --lora and after --.", "Give all of them with --lora.")

@@ -43,7 +43,7 @@ def apply_lesson(facts: Facts, request: Request, lesson: Lesson) -> tuple[Facts,
 
 
 def _list_users_choices(request: Request) -> set[str]:
-    """Choices of the user's that the planner would let a lesson override, and that it must not."""
+    """List the settings and variables that the user chose, and that a lesson must not override."""
     given = request.given.settings
     typed = given.memory_fraction or given.kv_cache_bytes or given.kv_cache_tokens
     sized = request.share_bytes or request.memory or typed

@@ -20,7 +20,10 @@ _EMPTY_BYTES = 768 * MIB  # in use; too little to be an engine's
 
 
 def hold_start_lock(plan: Plan, reporter: Reporter) -> contextlib.AbstractContextManager[bool]:
-    """Engines size themselves by the memory that is free, so only one may start at a time. Yields whether we waited."""
+    """Hold the lock that lets one engine start at a time, and yield True if that took a wait.
+
+    Engines size themselves by the memory that is free, so two must not start at once.
+    """
     machine = plan.facts.machine
     if not (machine.gpus and machine.detected):
         return contextlib.nullcontext(False)
@@ -32,7 +35,7 @@ def replan_if_memory_freed(model: PlannedModel, reporter: Reporter) -> PlannedMo
 
 
 def wait_for_memory(model: PlannedModel, reporter: Reporter) -> bool:
-    """True if more memory is free than the plan was made for. A stopped engine gives its memory back slowly."""
+    """Wait while a stopped engine gives its memory back. Return True if more is free than the plan assumed."""
     plan, options, machine = model.plan, model.options, model.plan.facts.machine
     if not machine.gpus or not machine.detected or options.hardware or options.free_memory is not None:
         return False
@@ -55,7 +58,7 @@ def wait_for_memory(model: PlannedModel, reporter: Reporter) -> bool:
 
 
 def wait_while_rising(free: Callable[[], int], start: int, quiet_seconds: float, on_wait: Callable[[], None]) -> bool:
-    """Wait until the figure has not risen for a while. True if it rose."""
+    """Wait until the free memory has not risen for a while. Return True if it rose."""
     began = rose = time.monotonic()
     level, told = start, False
     while (now := time.monotonic()) - rose < quiet_seconds and now - began < _LONGEST_SECONDS:

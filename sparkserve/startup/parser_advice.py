@@ -13,7 +13,7 @@ from sparkserve.runtime.probe.parsing import Parsing, Reply
 
 
 def list_findings(parsing: Parsing, plan: Plan | None) -> Iterator[Finding]:
-    """There is no plan for a server that sparkserve did not start."""
+    """List what to change about a server's parsers. `plan` is None for one that sparkserve did not start."""
     replies = parsing.tool_replies
     if parsing.tools == "raw":
         yield _explain_raw_call(replies, plan)
@@ -47,7 +47,7 @@ def _explain_raw_call(replies: tuple[Reply, ...], plan: Plan | None) -> Finding:
 
 
 def _suggest_parser(setting: str, text: str, plan: Plan | None) -> str:
-    """By the wire format that the text is in."""
+    """Suggest a parser for the wire format that the text is in."""
     flag = _name_flag(setting, plan)
     if plan:
         names = parsers.list_readers(plan.facts, setting, text)

@@ -51,7 +51,7 @@ def explain_dead_draft(acceptance: float) -> Finding:
 
 
 def measure_kv_shortfall(plan: Plan, log: LogReader) -> int | None:
-    """How much less the engine had left for its KV pool than predicted, where it sized the pool itself."""
+    """Return how much smaller the KV pool was than predicted, where the engine sized the pool itself."""
     if plan.settings.kv_cache_bytes or plan.settings.kv_cache_tokens or not plan.facts.machine.gpus:
         return None
     memory, gib, tokens = plan.memory, log.number("kv_gib"), log.number("kv_tokens")
@@ -65,7 +65,7 @@ def measure_kv_shortfall(plan: Plan, log: LogReader) -> int | None:
 
 
 def fetch_acceptance(client: Client, timeout: float = 0.8) -> float | None:
-    """The mean tokens a step, from the server's metrics, if it has drafted enough to tell."""
+    """Fetch the mean tokens a step from the server's metrics, if it has drafted enough to tell."""
     try:
         return Metrics(client.get(routes.METRICS, timeout).text).measure_acceptance(Metrics(), _FEWEST_DRAFTS)
     except httpx.HTTPError:
@@ -89,6 +89,6 @@ def _check_kernel(plan: Plan, setting: str, part: str, used: list[str]) -> Itera
 
 
 def _list_families(text: str) -> set[str]:
-    """Engines, flags and rules each spell a kernel their own way."""
+    """List the kernel families that a text names, since engines, flags and rules spell kernels differently."""
     plain = re.sub(r"[-_]", "", re.sub(r"\bfa\d\b", "flashattn", text.lower()))
     return set(_FAMILIES.findall(plain.replace("attention", "attn")))

@@ -19,7 +19,7 @@ _ENGINE_BYTES = 8 * GIB  # for the engine's own processes and libraries
 
 @contextlib.contextmanager
 def read_ahead(plan: Plan) -> Iterator[None]:
-    """Reads until the block ends."""
+    """Read the weights in the background until the block ends."""
     is_over, pool = threading.Event(), ThreadPoolExecutor(_THREADS, "read-ahead")
     try:
         for path, start in list_pieces(plan, memory_guard.measure_memory()[0]):
@@ -31,7 +31,7 @@ def read_ahead(plan: Plan) -> Iterator[None]:
 
 
 def list_pieces(plan: Plan, available_bytes: int) -> list[tuple[Path, int]]:
-    """In the order in which they load, and no more than the cache can keep until then."""
+    """List the pieces of the weights in the order in which they load, up to what the page cache can keep."""
     # On unified memory CUDA counts the page cache as used, so filling it can shrink the KV pool or stop the start.
     if plan.facts.machine.unified or plan.settings.load_format == "dummy":
         return []
@@ -47,7 +47,7 @@ def list_pieces(plan: Plan, available_bytes: int) -> list[tuple[Path, int]]:
 
 
 def _read_piece(path: Path, start: int, is_over: threading.Event) -> None:
-    """A fault here is left for the engine to meet and report."""
+    """Read one piece of a file. A fault is left for the engine to meet and report."""
     # The kernel reads and discards. Buffers of our own would stay in a gateway's memory after every start.
     with contextlib.suppress(OSError), path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
         for offset in range(start, start + _PIECE_BYTES, _BLOCK_BYTES):

@@ -28,7 +28,7 @@ class Readiness:
 
 
 def check_readiness(process: EngineProcess, ask: bool, on_phase: Callable[[str], None]) -> Readiness:
-    """Raises a Failure for gibberish. Without `ask`, no answer is judged, and only the log is read.
+    """Check a server's log and answers, and raise a Failure for gibberish. Without `ask`, only read the log.
 
     A server that was ready before, and has slept since, has only its output checked again.
     """
@@ -65,7 +65,7 @@ def _prove_fast_path(process: EngineProcess) -> tuple[fast_path.PrefixHit | None
 
 
 def _warm_up(process: EngineProcess, on_phase: Callable[[str], None]) -> Iterator[Finding]:
-    """Sends the requests that may set off a compile: a sampled batch, and one for each adapter."""
+    """Send the requests that may set off a compile: a sampled batch, and one for each adapter."""
     plan, model = process.launch.plan, process.server.served_name
     requests: dict[str, Callable[[float], object]] = {}
     if plan.facts.checkpoint.task == "generate" and plan.facts.engine.traits.abilities.builds_kernels:
@@ -100,7 +100,7 @@ def _check_output(process: EngineProcess) -> output_check.OutputCheck:
 
 
 def _check_parsing(process: EngineProcess, rate: float) -> parsing.Parsing:
-    """It takes a whole answer, so a model that gives no sign of tools or thinking is spared it."""
+    """Check that tool calls and thinking are parsed. It takes a whole answer, so other models are spared it."""
     checkpoint, settings = process.launch.plan.facts.checkpoint, process.launch.plan.settings
     template = settings.chat_template or checkpoint.chat_template
     is_parsed = settings.tool_parser or settings.reasoning_parser

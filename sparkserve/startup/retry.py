@@ -21,7 +21,7 @@ from sparkserve.store import history
 
 
 def find_cause(failure: Failure, failed: PlannedModel, is_last_retry: bool) -> Cause | None:
-    """The cause of a failed start, if anything can be tried against it.
+    """Return the cause of a failed start, if anything can be tried against it.
 
     Whatever went wrong, a draft that sparkserve chose may be to blame. Going without it is the last of the fixes, or
     the first where only one more start is left.
@@ -34,7 +34,7 @@ def find_cause(failure: Failure, failed: PlannedModel, is_last_retry: bool) -> C
 
 
 def plan_retry(failed: PlannedModel, cause: Cause, log: LogReader) -> PlannedModel | None:
-    """The first of the cause's fixes that changes the command, fits, and leaves the user's own settings alone."""
+    """Plan with the cause's first fix that changes the command, fits, and leaves the user's settings alone."""
     lesson, path = _correct_overhead(failed, log), history.locate_lesson(failed.plan.facts)
     for retry in cause.retry:
         values = _compute_values(retry, cause, failed.plan)
@@ -64,7 +64,7 @@ def explain_retry(cause: Cause, failed: PlannedModel, better: PlannedModel, numb
 
 
 def list_costs(model: PlannedModel, since: PlannedModel | None = None) -> list[Finding]:
-    """A recovery that costs speed is named at every start that uses it, so that it is not forgotten."""
+    """Warn of each lesson in use that costs speed. Every start does so, so that none is forgotten."""
     named_already = _recall_lesson(since).changes if since else ()
     fix = f"Once the cause is mended, delete {history.locate_lesson(model.plan.facts)}"
     return [
@@ -92,7 +92,10 @@ def _recall_lesson(model: PlannedModel) -> Lesson:
 
 
 def _correct_overhead(model: PlannedModel, log: LogReader) -> Lesson:
-    """Never below the estimate: on unified memory, one lucky start must not eat the host's reserve."""
+    """Return the lesson with the overhead that the log shows.
+
+    It is never below the estimate: on unified memory, one lucky start must not eat the host's reserve.
+    """
     lesson, shortfall = _recall_lesson(model), plan_vs_log.measure_kv_shortfall(model.plan, log) or 0
     overhead = max(model.plan.facts.overhead_correction + shortfall, 0)
     return replace(lesson, overhead_bytes=overhead) if abs(shortfall) > NOISE_BYTES else lesson
@@ -108,7 +111,7 @@ def _list_differences(old: Plan, new: Plan) -> dict[str, tuple[Any, Any]]:
 
 
 def _compute_values(retry: Retry, cause: Cause, plan: Plan) -> dict[str, Any] | None:
-    """What a fix sets, or None where it does not apply."""
+    """Return the settings and variables that a fix sets, or None where it does not apply."""
     rule = Rule("", when=retry.when, set=retry.set)
     facts = replace(plan.facts, rulebook=Rulebook((rule,)))
     values = rules.choose_settings(facts, rule)

@@ -24,7 +24,7 @@ from sparkserve.startup.readiness import Readiness
 
 @dataclass(frozen=True)
 class StartOptions:
-    """How to start, as opposed to what."""
+    """The options of a start that do not change the plan."""
 
     timeout: float | None = None
     force: bool = False
@@ -46,22 +46,24 @@ class ReadyServer:
 
 
 @contextlib.contextmanager
-def start(models: Sequence[PlannedModel], how: StartOptions, reporter: Reporter) -> Iterator[list[ReadyServer]]:
+def start(
+    models: Sequence[PlannedModel], start_options: StartOptions, reporter: Reporter
+) -> Iterator[list[ReadyServer]]:
     """Start models that were each planned alone, so that they run at once. Yields when all are ready.
 
     Leaving the block stops every server that was not detached. A verdict of no raises DoesNotFit.
     """
     with contextlib.ExitStack() as serving:
-        with contextlib.closing(_take_turns(models, how, reporter)) as turns:
-            ready = [_start_model(serving, model, how, reporter) for model in turns]
+        with contextlib.closing(_take_turns(models, start_options, reporter)) as turns:
+            ready = [_start_model(serving, model, start_options, reporter) for model in turns]
         yield ready
 
 
-def hand_over(model: PlannedModel, how: StartOptions, reporter: Reporter) -> NoReturn:
+def hand_over(model: PlannedModel, start_options: StartOptions, reporter: Reporter) -> NoReturn:
     """Prepare as for a start, and then replace this process with the engine."""
-    with contextlib.closing(_take_turns([model], how, reporter)) as turns:
+    with contextlib.closing(_take_turns([model], start_options, reporter)) as turns:
         prepared = launch.prepare_launch(next(turns))
-    _check_machine(prepared, how, reporter)
+    _check_machine(prepared, start_options, reporter)
     if prepared.floor_bytes:
         message = "With --exec there is no memory guard."
         report_findings(reporter, [Finding("warning", "unguarded", message, "Leave out --exec.")])
@@ -69,31 +71,34 @@ def hand_over(model: PlannedModel, how: StartOptions, reporter: Reporter) -> NoR
 
 
 def _take_turns(
-    alone: Sequence[PlannedModel], how: StartOptions, reporter: Reporter
+    alone: Sequence[PlannedModel], start_options: StartOptions, reporter: Reporter
 ) -> Generator[PlannedModel, None, None]:
     """Provide for the models, then yield each one's final plan when it is its turn. No other start runs meanwhile."""
     for model in alone:
         nodes.require_placed(model)
     alone = [free_memory.replan_if_memory_freed(model, reporter) for model in _separate_ports(alone)]
     models = together.divide_memory(alone)
-    lineup.require_fit(models, force=how.force)
+    lineup.require_fit(models, force=start_options.force)
     for model in models:  # a taken name or port should not wait for a download
         launch.choose_site(model)
-    fetched = [provide.provide_model(model, reporter, install=how.install, force=how.force) for model in models]
+    fetched = [
+        provide.provide_model(model, reporter, install=start_options.install, force=start_options.force)
+        for model in models
+    ]
     with free_memory.hold_start_lock(models[0].plan, reporter) as waited:
         if waited or any(fetched):
             models = together.divide_memory([plans.replan(model) for model in alone])
-            lineup.require_fit(models, force=how.force)
+            lineup.require_fit(models, force=start_options.force)
         for position, model in enumerate(models):
             if position:
                 model = together.replan_in_turn(model)
-                lineup.require_fit([model], force=how.force)
+                lineup.require_fit([model], force=start_options.force)
             reporter.report(Planned(model.plan, model.plan.findings))
             yield model
 
 
 def _separate_ports(models: Sequence[PlannedModel]) -> list[PlannedModel]:
-    """Of those that want the same port, as through [defaults], the later ones take the next."""
+    """Give the later models the next ports, where several want the same one, as through [defaults]."""
     ports = sites.assign_ports([model.options.port for model in models])
     return [
         replace(model, options=replace(model.options, port=port)) if model.options.port else model
@@ -102,13 +107,13 @@ def _separate_ports(models: Sequence[PlannedModel]) -> list[PlannedModel]:
 
 
 def _start_model(
-    serving: contextlib.ExitStack, model: PlannedModel, how: StartOptions, reporter: Reporter
+    serving: contextlib.ExitStack, model: PlannedModel, start_options: StartOptions, reporter: Reporter
 ) -> ReadyServer:
     """Start one model, and keep what the start showed. Closing `serving` stops the server."""
-    findings = _check_machine(launch.prepare_launch(model), how, reporter)
+    findings = _check_machine(launch.prepare_launch(model), start_options, reporter)
     findings += report_findings(reporter, retry.list_costs(model))
-    ready = _start_with_working_parsers(serving, model, how, reporter)
-    if how.learn:
+    ready = _start_with_working_parsers(serving, model, start_options, reporter)
+    if start_options.learn:
         with contextlib.suppress(OSError):  # a server that works matters more than the notes of it
             retry.remember_lesson(ready.model, ready.process.log)
             start_times.record_start(ready.model.plan, ready.phases)
@@ -117,20 +122,20 @@ def _start_model(
 
 
 def _start_with_working_parsers(
-    serving: contextlib.ExitStack, model: PlannedModel, how: StartOptions, reporter: Reporter
+    serving: contextlib.ExitStack, model: PlannedModel, start_options: StartOptions, reporter: Reporter
 ) -> ReadyServer:
     """Start the model, again if its answers call for other parsers, and once more as it was if those do no better."""
     with contextlib.ExitStack() as running:
-        first = _start_with_retries(running, model, how, reporter)
+        first = _start_with_retries(running, model, start_options, reporter)
         model, parsed = first.model, first.readiness.parsed
-        if not how.retries or not (trial := parser_trial.plan_trial(model, parsed)):
+        if not start_options.retries or not (trial := parser_trial.plan_trial(model, parsed)):
             serving.enter_context(running.pop_all())
             return first
         findings = first.findings + report_findings(reporter, [parser_trial.explain_trial(model, trial, parsed)])
     free_memory.wait_for_memory(model, reporter)
     reporter.report(Planned(trial.plan))
     with contextlib.suppress(Failure), contextlib.ExitStack() as running:
-        second = _start_with_retries(running, trial, replace(how, retries=0), reporter)
+        second = _start_with_retries(running, trial, replace(start_options, retries=0), reporter)
         if parser_trial.is_better(second.readiness.parsed, parsed):
             serving.enter_context(running.pop_all())
             return replace(second, findings=findings)
@@ -138,12 +143,12 @@ def _start_with_working_parsers(
     free_memory.wait_for_memory(model, reporter)
     model = parser_trial.plan_return(model, trial)
     reporter.report(Planned(model.plan))
-    last = _start_with_retries(serving, model, how, reporter)
+    last = _start_with_retries(serving, model, start_options, reporter)
     return replace(last, findings=findings + last.findings)
 
 
 def _start_with_retries(
-    serving: contextlib.ExitStack, model: PlannedModel, how: StartOptions, reporter: Reporter
+    serving: contextlib.ExitStack, model: PlannedModel, start_options: StartOptions, reporter: Reporter
 ) -> ReadyServer:
     """Start the model, and after a failure again with each fix that is known for its cause."""
     findings: tuple[Finding, ...] = ()
@@ -152,42 +157,44 @@ def _start_with_retries(
         try:
             with contextlib.ExitStack() as trying:
                 process = trying.enter_context(supervisor.run_engine(model))
-                if how.gateway:
-                    process.amend_record(gateway=how.gateway)
+                if start_options.gateway:
+                    process.amend_record(gateway=start_options.gateway)
                 with usage.record_usage(model, process), read_ahead.read_ahead(model.plan):
-                    checked, phases = _wait_until_ready(process, how, reporter)
+                    checked, phases = _wait_until_ready(process, start_options, reporter)
                 serving.enter_context(trying.pop_all())
                 return ReadyServer(model, process, checked, findings, phases)
         except Failure as failure:
-            cause = retry.find_cause(failure, model, is_last_retry=retries + 1 == how.retries)
-            if not cause or retries == how.retries:
+            cause = retry.find_cause(failure, model, is_last_retry=retries + 1 == start_options.retries)
+            if not cause or retries == start_options.retries:
                 raise
             free_memory.wait_for_memory(model, reporter)
             failed, retries = model, retries + 1
             if not (better := retry.plan_retry(failed, cause, process.log)):
                 raise
             model = better
-            notice = retry.explain_retry(cause, failed, better, retries, how.retries)
+            notice = retry.explain_retry(cause, failed, better, retries, start_options.retries)
             findings += report_findings(reporter, [notice, *retry.list_costs(better, since=failed)])
             reporter.report(Planned(better.plan))
 
 
-def _check_machine(prepared: Launch, how: StartOptions, reporter: Reporter) -> tuple[Finding, ...]:
+def _check_machine(prepared: Launch, start_options: StartOptions, reporter: Reporter) -> tuple[Finding, ...]:
     """Say what is amiss on this machine for a launch, and refuse one that is sure to fail."""
     available = memory_guard.measure_memory()[0]
     if prepared.floor_bytes and available <= prepared.floor_bytes:
         message = f"Only {size(available)} of memory is available; the guard's floor is {size(prepared.floor_bytes)}."
         raise SparkserveError(message, "Free some memory, or give a lower --min-free.", code="memory-guard")
     exposure = api_key.check_exposure(prepared.plan, prepared.site.host, prepared.key)
-    return provide.refuse_errors([*doctor.check_launch(prepared, how.detach), *exposure], reporter, force=how.force)
+    return provide.refuse_errors(
+        [*doctor.check_launch(prepared, start_options.detach), *exposure], reporter, force=start_options.force
+    )
 
 
 def _wait_until_ready(
-    process: EngineProcess, how: StartOptions, reporter: Reporter
+    process: EngineProcess, start_options: StartOptions, reporter: Reporter
 ) -> tuple[Readiness, dict[str, float]]:
     if sentence := start_times.describe_expectation(process.launch.plan):
         reporter.report(Expected(sentence))
     with report_steps(reporter) as step:
         watch = start_times.Stopwatch(step)
-        process.wait_until_answering(watch, how.timeout)
-        return readiness.check_readiness(process, how.verify, watch), watch.read_phases()
+        process.wait_until_answering(watch, start_options.timeout)
+        return readiness.check_readiness(process, start_options.verify, watch), watch.read_phases()

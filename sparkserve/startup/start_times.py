@@ -14,7 +14,7 @@ _RECENT = 3
 
 
 class Stopwatch:
-    """Call it with the current phase, as often as one likes. It passes each call on."""
+    """Times the phases of a start. Call it with the current phase at any time, and it passes the call on."""
 
     def __init__(self, on_phase: Callable[[str], None]) -> None:
         self._on_phase = on_phase

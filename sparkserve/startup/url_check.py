@@ -16,7 +16,7 @@ from sparkserve.startup.readiness import Readiness
 
 
 def check_url(url: str, name: str | None) -> tuple[str, Readiness]:
-    """The model that was asked, and how it did."""
+    """Check the output of the server at a URL. Return the model that was asked, and the result."""
     deadline = time.monotonic() + output_check.SECONDS
     with contextlib.closing(Client(parse_base_url(url), api_key.read_from_environment(), ours=False)) as client:
         model = name or fetch_first_model(client)
@@ -54,7 +54,7 @@ def fetch_first_model(client: Client) -> str:
 
 
 def _check_other_tasks(client: Client, model: str, sample: output_check.Sample) -> Readiness:
-    """A server that refused to write may be made for another task. If it is not, it is broken, and this raises."""
+    """Try the other tasks on a server that refused to generate, and raise if it does none of them."""
     other_tasks = [task for task in TASKS if task != "generate"] if sample.status else []
     for task in other_tasks:
         with contextlib.suppress(SparkserveError):

@@ -14,7 +14,7 @@ from sparkserve.store import ledger
 
 @contextlib.contextmanager
 def record_usage(model: PlannedModel, process: EngineProcess) -> Iterator[None]:
-    """Enter it as soon as the engine is launched. A start that fails may have compiled something too."""
+    """Record what a start uses. Enter it once the engine is launched, since a failed start may compile too."""
     facts, env = model.plan.facts, process.launch.environment
     before = compile_caches.list_folders(env)
     try:
@@ -32,7 +32,7 @@ def record_usage(model: PlannedModel, process: EngineProcess) -> Iterator[None]:
 
 
 def _note_compile_cache(folder: Path, facts: Facts, *, is_new: bool) -> None:
-    """One that something else compiled is not ours, even though our engine read it."""
+    """Record a compile cache as ours, unless something else compiled it and our engine only read it."""
     before = ledger.read(ledger.CompileCache, str(folder))
     install, snapshot = facts.release.install, facts.checkpoint.snapshot
     if install and (is_new or before.key):

@@ -13,12 +13,15 @@ _FIX = "To stop it in place of sleep, set sleep_level = 0."
 
 
 def take_sample(process: EngineProcess, seconds: float = _SECONDS) -> object:
-    """What it answers to one short request."""
+    """Return the engine's answer to one short request."""
     return tasks.ask_first(process.client, process.launch.plan, process.server.served_name, seconds)
 
 
 def require_same_answer(process: EngineProcess, before: object, seconds: float) -> None:
-    """Kernels may round differently from one call to the next, so another answer leads to the whole output check."""
+    """Raise if the engine answers wrongly after a wake.
+
+    Kernels may round differently from one call to the next, so another answer leads to the whole output check.
+    """
     _require_same_name(process, seconds)
     if take_sample(process, seconds) == before:
         return
