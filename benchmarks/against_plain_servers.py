@@ -19,6 +19,7 @@ from sparkserve.core.options import Options, spell_flag
 from sparkserve.resolve import plans
 from sparkserve.runtime import launch
 from sparkserve.store import servers
+from sparkserve.store.config_search import find_current_project
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.engines import free_port
@@ -37,7 +38,7 @@ class Side:
 
     def plan(self):
         values = {**self._list_options(), "args": self.flags, "env": self.env}
-        return plans.plan_model(self.model, Options.parse(values))
+        return plans.plan_model(self.model, Options.parse(values, find_current_project()))
 
     def build_command(self, shares_gpu):
         """Its words and variables. To share the GPU, the plan's own command is run, since `up` would plan anew."""

@@ -20,6 +20,7 @@ import psutil
 import tomlkit
 
 from sparkserve.hardware import detect
+from sparkserve.store.config_search import find_current_project
 
 SWAP_GOALS = {1: 1.5, 2: 4.0}
 RATE_GOAL, ADDED_MS_GOAL, GATEWAY_MB_GOAL = 0.98, 5, 150
@@ -75,7 +76,7 @@ def measure_level(level, given):
     entries = {name: {"model": model} for name, model in zip(("first", "second"), given.model, strict=True)}
     defaults = {"memory": given.memory, "sleep_level": level}
     Path("sparkserve.toml").write_text(tomlkit.dumps({"defaults": defaults, "models": entries}))
-    before = detect.detect_machine()
+    before = detect.detect_machine(find_current_project().visible_gpus)
     served = run_sparkserve("serve", "-d", *given.options)
     try:
         url, http = served["url"], httpx.Client(trust_env=False, timeout=1800)
@@ -95,7 +96,7 @@ def measure_level(level, given):
             found |= measure_overhead(http, url, running["first"]["url"], given)
         found["gateway_mb"] = psutil.Process(running["gateway"]["pid"]).memory_info().rss / 1e6
         http.post(f"{url}/unload", json={"model": "first"})
-        after = detect.detect_machine()
+        after = detect.detect_machine(find_current_project().visible_gpus)
         found["both_asleep_gib"] = {
             "gpu": (before.free_bytes - after.free_bytes) / 2**30,
             "host": (before.host_free_bytes - after.host_free_bytes) / 2**30,

@@ -1,7 +1,7 @@
 """The public functions. Their keywords are the command line's options, and take the same values, such as "32K".
 
 A result has the fields that `--json` prints. An unknown keyword is an error for a type checker, and a SparkserveError
-that names the nearest known one when it runs.
+that names the nearest known one when it runs. Threads may call them at once, each with its own `config`.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from sparkserve.reporting.reports import FindingReport
 from sparkserve.reporting.reports import PlanReport as Plan
 from sparkserve.resolve import lineup
 from sparkserve.sharing import together
+from sparkserve.store import config_search
 
 __all__ = ["Check", "Plan", "RunningServer", "SparkserveError", "check", "plan", "up"]
 PathLike = str | os.PathLike[str]
@@ -68,12 +69,13 @@ def plan(
     gpus: int | None = None,
     nodes: int | None = None,
     offline: bool = False,
+    config: PathLike | None = None,
     **unknown: Never,
 ) -> Plan:
     """Plan a launch. `args` lists flags for the engine, and `env` maps its variables."""
-    values = _collect_options(locals())
+    overrides = _parse_options(locals())
     with _explain_os_errors():
-        (planned,) = together.plan_lineup([os.fspath(model)], values, at_once=False).models
+        (planned,) = together.plan_lineup([os.fspath(model)], overrides, at_once=False).models
         return reports.report_model(planned)
 
 
@@ -90,13 +92,14 @@ def check(
     gpus: int | None = None,
     nodes: int | None = None,
     offline: bool = False,
+    config: PathLike | None = None,
     **unknown: Never,
 ) -> Check:
     """Judge an engine's command: a list of words, shell text, or the path of a launch file.
 
     Of several servers, `name` picks one; by default the result is that of the worst.
     """
-    options = Options.parse(_collect_options(locals()))
+    options = _parse_options(locals())
     with _explain_os_errors():
         return checks.report_check(checks.check_command([command] if isinstance(command, str) else command, options))
 
@@ -131,6 +134,7 @@ def up(
     gpus: int | None = None,
     nodes: int | None = None,
     offline: bool = False,
+    config: PathLike | None = None,
     min_free: Amount | None = None,
     hosts: Sequence[str] = (),
     timeout: float | None = None,
@@ -143,7 +147,7 @@ def up(
 
     With `install`, a missing engine is installed, as with `--yes`.
     """
-    values = _collect_options(locals())
+    overrides = _parse_options(locals())
     from sparkserve.startup import cluster  # a plan need not load the HTTP client
     from sparkserve.startup.start import StartOptions, start
 
@@ -151,19 +155,21 @@ def up(
     with contextlib.ExitStack() as serving:
         with _explain_os_errors():
             if hosts:
-                planned = [cluster.prepare_cluster(os.fspath(model), values, ",".join(hosts), how, silent)]
+                planned = [cluster.prepare_cluster(os.fspath(model), overrides, ",".join(hosts), how, silent)]
             else:
-                planned = lineup.plan_models([os.fspath(model)], values)
+                planned = lineup.plan_models([os.fspath(model)], overrides)
             (ready,) = serving.enter_context(start(planned, how, silent))
         launch, findings = ready.process.launch, reports.report_findings(ready.findings)
         report = reports.report_plan(launch.plan, launch.command)
         yield RunningServer(launch.url, launch.site.served_name, report, findings, serving.close)
 
 
-def _collect_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """From a function's own arguments."""
-    options: dict[str, Any] = {name: value for name, value in arguments.items() if name in DECLARATIONS}
-    return options | dict(arguments["unknown"])
+def _parse_options(arguments: Mapping[str, Any]) -> Options:
+    """Parse the keywords that a public function was called with."""
+    with _explain_os_errors():
+        project = config_search.find_current_project(arguments["config"] and os.fspath(arguments["config"]))
+    written = {name: value for name, value in arguments.items() if name in DECLARATIONS}
+    return Options.parse(written | arguments["unknown"], project)
 
 
 @contextlib.contextmanager

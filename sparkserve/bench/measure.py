@@ -4,7 +4,6 @@ import contextlib
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from sparkserve.bench import fidelity, load, subjects
 from sparkserve.bench.evaluation import Harness
@@ -49,24 +48,24 @@ class Bench:
     # Every model gets the same texts, and a server that stays up gets new ones at the next run.
     _seed: int = field(default_factory=lambda: random.getrandbits(64))
 
-    def measure_url(self, url: str, values: Mapping[str, Any]) -> Measurements:
+    def measure_url(self, url: str, overrides: Options) -> Measurements:
         if self.with_fidelity:
             raise _explain_missing_baseline()
-        subject = subjects.reach_url(url, values.get("name"))
-        result = Measurements(self.sweep, findings=_warn_of_unused(subject.name, {**values, "name": None}))
+        subject = subjects.reach_url(url, overrides.name)
+        result = Measurements(self.sweep, findings=_warn_of_unused(subject.name, replace(overrides, name=None)))
         return self._measure_each({subject.name: subject}, result)
 
-    def measure_models(self, names: Sequence[str], values: Mapping[str, Any]) -> Measurements:
+    def measure_models(self, names: Sequence[str], overrides: Options) -> Measurements:
         """Measure each named model. One that is up is measured as it runs; any other is started, then stopped."""
         result = Measurements(self.sweep)
         # All are planned first, so that a slip in the last name does not wait for the first model.
         found: dict[str, Subject | PlannedModel] = {}
         for name in names:
-            if server := servers.find_running(name):
-                found[name] = subjects.reach_running(name, server)
-                result.findings += _warn_of_unused(name, values)
+            if server := servers.find_running(name, overrides.project):
+                found[name] = subjects.reach_running(name, server, overrides.project)
+                result.findings += _warn_of_unused(name, overrides)
             else:
-                found[name] = model = plans.plan_model(*entries.resolve_model(name, values))
+                found[name] = model = plans.plan_model(*entries.resolve_model(name, overrides))
                 subjects.require_measurable(model, self.reporter, force=self.how.force)
         if self.with_fidelity and len(found) == 1:
             baseline = _plan_without_loss(found[names[0]])
@@ -130,11 +129,11 @@ class Bench:
                 subject.scores += self.harness.run(subject.endpoint, subject.tokenizer)
 
 
-def find_workload(names: Sequence[str], values: Mapping[str, Any]) -> Workload | None:
+def find_workload(names: Sequence[str], overrides: Options) -> Workload | None:
     """Return the workload whose traffic every model gets: --workload, or else the first entry's that has one."""
-    known = entries.list_names()
-    of_entries = (entries.resolve_model(name, {})[1].workload for name in names if name in known)
-    return Options.parse({"workload": values.get("workload")}).workload or next(filter(None, of_entries), None)
+    known = entries.list_names(overrides.project)
+    of_entries = (entries.resolve_model(name, overrides)[1].workload for name in names if name in known)
+    return overrides.workload or next(filter(None, of_entries), None)
 
 
 def _plan_without_loss(variant: Subject | PlannedModel) -> PlannedModel:
@@ -169,8 +168,8 @@ def _name_finding(name: str, finding: Finding) -> Finding:
     return replace(finding, message=f"{name}: {finding.message}")
 
 
-def _warn_of_unused(name: str, values: Mapping[str, Any]) -> list[Finding]:
-    unused = [key for key, value in values.items() if value and key != "workload"]  # which chose the traffic
+def _warn_of_unused(name: str, overrides: Options) -> list[Finding]:
+    unused = [key for key in overrides.given if key != "workload"]  # which chose the traffic
     given = ["-- FLAGS" if key == "args" else spell_flag(key) for key in unused]
     message = f"{name} is measured as it runs, so {', '.join(given)} did not apply to it."
     return [Finding("warning", "options-ignored", message, "Stop it first to measure it with them.")] if given else []

@@ -16,8 +16,10 @@ from sparkserve.core.engine import list_key_variables
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Planned, Reporter
 from sparkserve.core.fidelity import PassageScores
+from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE, PlannedModel
+from sparkserve.core.project import Project
 from sparkserve.engines import registry
 from sparkserve.reporting import speeds
 from sparkserve.resolve import entries, lineup, plans
@@ -72,7 +74,7 @@ def find_only_server() -> str:
     return names[0]
 
 
-def reach_running(name: str, server: ServerRecord) -> Subject:
+def reach_running(name: str, server: ServerRecord, project: Project) -> Subject:
     """Return the subject for one of our servers that is already up."""
     if server.state != "ready":
         fix = f"Measure it through its gateway: bench --url {server.gateway} --name {shlex.quote(server.name)}"
@@ -80,7 +82,7 @@ def reach_running(name: str, server: ServerRecord) -> Subject:
         raise SparkserveError(message, fix if server.gateway else "Wait until it is ready.", code="not-ready")
     if server.task not in (None, "generate"):
         raise prompts.explain_other_task(name, str(server.task))
-    plan, engine = _replan_server(server), registry.load_engines().get(server.engine)
+    plan, engine = _replan_server(server, project), registry.load_engines().get(server.engine)
     variables = list_key_variables(engine) if engine else []
     keys = [plan.given.value(plan.flags.api_key), *map(plan.env.get, variables)] if plan else []
     keys += [api_key.read_from_environment(), *map(os.environ.get, variables)]
@@ -119,14 +121,15 @@ def record_rate(plan: Plan, results: Sequence[CellResult]) -> None:
             speeds.record_rate(plan, Rate(statistics.fmean(values), min(values), max(values), str(shortest.cell)))
 
 
-def _replan_server(server: ServerRecord) -> Plan | None:
+def _replan_server(server: ServerRecord, project: Project) -> Plan | None:
     """Plan a running server again for an idle machine, to get its size and decode ceiling.
 
     Return None if that fails, since a server can be measured without them.
     """
     model = f"{server.model}@{server.commit}" if server.commit else server.model
     with contextlib.suppress(SparkserveError):
-        _, options = entries.resolve_model(server.name if server.name in entries.list_names() else model, {})
+        name = server.name if server.name in entries.list_names(project) else model
+        _, options = entries.resolve_model(name, Options(project=project))
         return plans.plan_model(model, replace(options, engine=server.engine, offline=True), IDLE).plan
     return None
 

@@ -12,7 +12,7 @@ from sparkserve.bench.trials import Budget, TrialRunner
 from sparkserve.bench.tuner import SearchOutcome, Tuner
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Event, Reporter, Waiting
-from sparkserve.core.options import Workload
+from sparkserve.core.options import Options, Workload
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlanInputs, PlannedModel
 from sparkserve.diagnosis.causes import Failure
@@ -65,26 +65,26 @@ class SearchBroke(Event):
     baseline_failed: bool
 
 
-def list_offers(name: str, values: Mapping[str, Any], how: TuneOptions) -> Offers:
+def list_offers(name: str, overrides: Options, how: TuneOptions) -> Offers:
     """Return the settings that `tune` would try first, without starting anything."""
-    baseline = _plan_baseline(name, values, any_machine=True)
+    baseline = _plan_baseline(name, overrides, any_machine=True)
     return _find_offers(baseline, _choose_aim(baseline, how))
 
 
-def forget_tuning(name: str, values: Mapping[str, Any]) -> str:
+def forget_tuning(name: str, overrides: Options) -> str:
     """Delete a model's stored tuning, and return what was deleted, in words.
 
     Only a --workload that was typed narrows it.
     """
-    baseline = _plan_baseline(name, values)
-    facts, workload = baseline.plan.facts, baseline.options.workload if values.get("workload") else None
+    baseline = _plan_baseline(name, overrides)
+    facts, workload = baseline.plan.facts, baseline.options.workload if overrides.workload else None
     tunings.forget(facts, workload)
     return f"{facts.checkpoint.name} with --workload {workload}" if workload else facts.checkpoint.name
 
 
-def tune_model(name: str, values: Mapping[str, Any], how: TuneOptions, reporter: Reporter) -> Tuned | Offers:
+def tune_model(name: str, overrides: Options, how: TuneOptions, reporter: Reporter) -> Tuned | Offers:
     """Search for faster settings for a model. With nothing to try, start nothing and return the empty offers."""
-    baseline = free_memory.replan_if_memory_freed(_plan_baseline(name, values), reporter)
+    baseline = free_memory.replan_if_memory_freed(_plan_baseline(name, overrides), reporter)
     subjects.require_measurable(baseline, reporter)
     aim = _choose_aim(baseline, how)
     if not (offers := _find_offers(baseline, aim)).steps:
@@ -105,8 +105,8 @@ def tune_model(name: str, values: Mapping[str, Any], how: TuneOptions, reporter:
     return Tuned(aim.goal, sweep.cells[0], outcome, offers, baseline.options.workload)
 
 
-def _plan_baseline(name: str, values: Mapping[str, Any], *, any_machine: bool = False) -> PlannedModel:
-    name, options = entries.resolve_model(name, values)
+def _plan_baseline(name: str, overrides: Options, *, any_machine: bool = False) -> PlannedModel:
+    name, options = entries.resolve_model(name, overrides)
     if options.hardware and not any_machine:
         raise InputError("tune measures this machine, so --hardware goes only with --dry-run.", "Leave it out.")
     return plans.plan_model(name, options, PlanInputs(tuning={}))

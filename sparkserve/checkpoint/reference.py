@@ -29,12 +29,12 @@ def is_commit(revision: str | None) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))
 
 
-def parse(text: str, base: Path | None = None) -> Path | Repo:
+def parse(text: str, base: Path) -> Path | Repo:
     """Return the folder or the Hub repo that a MODEL argument names.
 
     A folder that exists wins over a repo of the same name. Relative paths start from `base`.
     """
-    path = Path(os.path.normpath((base or Path.cwd()) / os.path.expanduser(text)))
+    path = Path(os.path.normpath(base / os.path.expanduser(text)))
     if text and os.path.isdir(path):
         return path
     if text.lower().endswith(".gguf"):

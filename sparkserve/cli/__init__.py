@@ -65,11 +65,10 @@ COMMANDS = {name: summary for commands in _JOBS.values() for name, summary in co
 INTERRUPTED = 130
 
 
-def _use_config(ctx: click.Context, _: click.Parameter, path: str | None) -> None:
+def _keep_config(ctx: click.Context, _: click.Parameter, path: str | None) -> None:
+    """Keep --config for `parameters.find_project`, whether it stands before the command's name or after it."""
     if path is not None:
-        from sparkserve.store import config  # --help need not load it
-
-        ctx.find_root().with_resource(config.use_file(path))
+        ctx.meta["config"] = path
 
 
 _CONFIG = click.Option(
@@ -77,7 +76,7 @@ _CONFIG = click.Option(
     type=click.Path(readable=False),
     metavar="FILE",
     expose_value=False,
-    callback=_use_config,
+    callback=_keep_config,
     help="Use this sparkserve.toml, and the lock beside it. By default, SPARKSERVE_CONFIG or the nearest.",
 )
 

@@ -10,18 +10,19 @@ from sparkserve.catalog import plugins
 from sparkserve.core.errors import SparkserveError
 
 if TYPE_CHECKING:
+    from click import Context
     from click.shell_completion import CompletionItem
 
 
-def complete_model(_context: object, _parameter: object, typed: str) -> list[CompletionItem]:
+def complete_model(context: Context, _parameter: object, typed: str) -> list[CompletionItem]:
     """The names in sparkserve.toml and the repos in the cache; failing those, folders."""
     from sparkserve.checkpoint import cache
     from sparkserve.core.checkpoint import name_repo
-    from sparkserve.store import config
+    from sparkserve.store import config, config_search
 
     names: list[str] = []
     with contextlib.suppress(SparkserveError, OSError):
-        found = config.load()
+        found = config.load(config_search.find_current_project(context.meta.get("config")))
         names += (name for key in found.models for name in (key, *found.list_names(key)))
     with contextlib.suppress(OSError):
         names += sorted(name_repo(path.name) for path in cache.locate_root().glob("models--*"))

@@ -1,32 +1,21 @@
-"""The options that commands share. Their values stay text here; `Options.parse` reads and checks them."""
+"""The options that commands share. A command passes their text to `parse_options`, once."""
 
 import os
-import textwrap
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import click
 
 from sparkserve.cli import completion
 from sparkserve.cli.help_sections import SectionedCommand
-from sparkserve.core.options import DECLARATIONS, Group, spell_flag
+from sparkserve.core.options import DECLARATIONS, Group, Options, spell_flag
+from sparkserve.core.project import Project
+from sparkserve.store import config_search
 
 F = TypeVar("F", bound=Callable[..., Any])
 _PLANNING: tuple[Group, ...] = ("planner", "server", "engine", "machine", "spread", "offline")
 _ADDRESS = ("name", "aliases", "host", "port")
-_SIZING = (
-    "context",
-    "users",
-    "memory",
-    "quantize",
-    "text_only",
-    "trust_remote_code",
-    "task",
-    "total_memory",
-    "free_memory",
-    "gpus",
-    "nodes",
-)
+_SIZING = ("context", "users", "memory", "quantize", "text_only", "trust_remote_code", "task")
 _COMPLETERS = {"hardware": completion.complete_hardware, "engine": completion.complete_plugin("engines")}
 
 
@@ -43,16 +32,6 @@ class WithModels(SectionedCommand):
         return [*super().collect_usage_pieces(ctx), "[-- ENGINE FLAGS]"]
 
 
-class Tolerant(SectionedCommand):
-    """A command that takes options which seldom matter to it. Its help only names them, below the others."""
-
-    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        flags = (each.opts[0] for each in self.params if isinstance(each, click.Option) and each.hidden)
-        text = f"These options of plan are accepted too: {' '.join(flags)}"
-        lines = textwrap.wrap(text, formatter.width, break_on_hyphens=False)
-        formatter.write("".join(f"\n{line}" for line in lines) + "\n")
-
-
 class Seconds(click.FloatRange):
     """A time above zero."""
 
@@ -63,6 +42,16 @@ class Seconds(click.FloatRange):
 
     def _describe_range(self) -> str:
         return ""  # click would end the help with [x>0]
+
+
+def find_project() -> Project:
+    """Return the running command's project."""
+    return config_search.find_current_project(click.get_current_context().meta.get("config"))
+
+
+def parse_options(written: Mapping[str, Any]) -> Options:
+    """Parse the options that the running command was given."""
+    return Options.parse(written, find_project())
 
 
 def require_one(models: tuple[str, ...]) -> None:
@@ -92,23 +81,19 @@ def combine_decorators(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def declare_options(*groups: Group, hidden: Collection[str] = ()) -> Callable[[Any], Any]:
-    """The options of these groups, as core/options.py declares them.
-
-    The `hidden` ones seldom matter to the command; see `Tolerant`.
-    """
+def declare_options(*groups: Group, without: Collection[str] = ()) -> Callable[[Any], Any]:
+    """Return a decorator that adds the options of these groups, as core/options.py declares them."""
     names = (name for group in groups for name, declaration in DECLARATIONS.items() if declaration.group == group)
-    return combine_decorators(*(_build_option(name, name in hidden) for name in names))
+    return combine_decorators(*(_build_option(name) for name in names if name not in without))
 
 
-def _build_option(name: str, hidden: bool) -> Callable[[Any], Any]:
+def _build_option(name: str) -> Callable[[Any], Any]:
     declaration = DECLARATIONS[name]
     return click.option(
         spell_flag(name),
         name,
         metavar=declaration.metavar or None,
         help=declaration.help,
-        hidden=hidden,
         is_flag=declaration.form == "switch" or None,
         multiple=declaration.form in ("names", "variables", "named paths"),
         callback=_parse_variables if declaration.form == "variables" else None,
@@ -136,5 +121,5 @@ machine = declare_options("machine")
 swapping = declare_options("swapping")
 where = declare_options("engine", "machine", "spread", "offline")
 planning = declare_options(*_PLANNING)
-judging = declare_options(*_PLANNING, hidden=_ADDRESS)
-fetching = declare_options(*_PLANNING, hidden=(*_ADDRESS, *_SIZING))
+judging = declare_options(*_PLANNING, without=_ADDRESS)
+fetching = declare_options(*_PLANNING, without=(*_ADDRESS, *_SIZING, "total_memory", "free_memory", "gpus", "nodes"))

@@ -3,24 +3,24 @@
 import contextlib
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import httpx
 
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.events import Happened, Reporter, report_findings
 from sparkserve.core.finding import Finding
-from sparkserve.core.options import Workload, spell_flag
+from sparkserve.core.options import Options, Workload, spell_flag
 from sparkserve.core.planned import PlannedModel
+from sparkserve.core.project import Project
 from sparkserve.engines import routes
 from sparkserve.gateway import orders
 from sparkserve.placement import sites
-from sparkserve.resolve import entries, lineup, origins
+from sparkserve.resolve import entries, lineup
 from sparkserve.runtime import api_key, launch
 from sparkserve.runtime.probe.client import Client
-from sparkserve.startup import restart
+from sparkserve.startup import origins, up
 from sparkserve.startup.start import StartOptions
 from sparkserve.store import config, servers
 from sparkserve.store.origins import Origin
@@ -44,20 +44,20 @@ class Connection:
 
 
 def find_connection(
-    name: str | None, values: Mapping[str, Any], reporter: Reporter, workload: Workload | None = None
+    name: str | None, overrides: Options, reporter: Reporter, workload: Workload | None = None
 ) -> Connection:
     """Return the connection to a model, without starting anything.
 
-    `values`, and `workload` if the entry has none, shape the plan of a model that is not up.
+    `overrides`, and `workload` if the entry has none, shape the plan of a model that is not up.
     """
-    name = name or _choose_model(values, workload)
-    if not (found := _find_served(name, reporter)):
-        is_unset = not entries.resolve_model(name, values)[1].workload
-        chosen = {**values, "workload": workload} if is_unset else values
+    name = name or _choose_model(overrides, workload)
+    if not (found := _find_served(name, overrides.project, reporter)):
+        is_unset = not entries.resolve_model(name, overrides)[1].workload
+        chosen = replace(overrides, workload=workload) if is_unset else overrides
         (model,) = lineup.plan_models([name], chosen)
         if not (found := _find_same_model(model, reporter)):
             return _forecast_connection(model, origins.capture_origin([name], chosen))
-    if unused := [spell_flag(key) for key in config.drop_unset(values) if key != "offline"]:
+    if unused := [spell_flag(key) for key in overrides.given if key != "offline"]:
         message = f"{found.name} is served already, so {', '.join(unused)} changes nothing."
         report_findings(reporter, [Finding("warning", "already-running", message, advise_change(found, "OPTIONS"))])
     return found
@@ -66,7 +66,7 @@ def find_connection(
 def open_connection(found: Connection, how: StartOptions, reporter: Reporter) -> Connection:
     """Start or load the model if need be, and return once it answers. A server that this starts is left running."""
     if found.unstarted:
-        process = restart.start_detached(*found.unstarted, how, reporter).process
+        process = up.start_detached(*found.unstarted, how, reporter).process
         server, name = process.server, shlex.quote(found.name)
         reporter.report(Happened(f"{server.name} is ready at {server.url}/v1, until: sparkserve down {name}"))
         return _describe_server(server, process.launch.key)
@@ -84,7 +84,7 @@ def advise_change(connection: Connection, options: str) -> str:
     return f"Run `sparkserve {command} {shlex.quote(connection.name)} {options}`."
 
 
-def _choose_model(values: Mapping[str, Any], workload: Workload | None) -> str:
+def _choose_model(overrides: Options, workload: Workload | None) -> str:
     """Choose a model that writes text: the one meant for the workload, else the one that is up, else the only one."""
     meant, loaded, known = set(), set(), set()
     for server in servers.list_running():
@@ -94,8 +94,8 @@ def _choose_model(values: Mapping[str, Any], workload: Workload | None) -> str:
             meant |= {each["root"] for each in listed if each["workload"] == (workload or "chat")}
         elif server.task in ("generate", None) and server.state != "asleep":
             loaded.add(server.name)
-    if not (loaded or known) and entries.list_names():
-        planned = lineup.plan_entries((), values).models
+    if not (loaded or known) and entries.list_names(overrides.project):
+        planned = lineup.plan_entries((), overrides).models
         writers = [model for model in planned if model.plan.facts.checkpoint.task == "generate"]
         known = {model.name for model in writers}
         meant = {model.name for model in writers if model.options.workload == (workload or "chat")}
@@ -115,17 +115,19 @@ def _find_same_model(model: PlannedModel, reporter: Reporter) -> Connection | No
     if gateway and not model.options.name:
         listed = orders.list_models(gateway).values()
         names += [each["root"] for each in listed if each.get("folder") == str(snapshot.folder)]
-    return _find_served(names[0], reporter) if names else None
+    return _find_served(names[0], model.options.project, reporter) if names else None
 
 
-def _find_served(name: str, reporter: Reporter) -> Connection | None:
+def _find_served(name: str, project: Project, reporter: Reporter) -> Connection | None:
     """Return the connection to a model that a running server or the gateway serves under this name."""
-    server = servers.find_running(name)
+    server = servers.find_running(name, project)
     if server and not server.gateway and not server.is_gateway:
         return _reach_server(_wait_until_ready(server, reporter), reporter)
     gateway = servers.find_gateway()
     listed = orders.list_models(gateway) if gateway else {}
-    word = next((each for each in (name, server and server.name, config.expand_alias(name)) if each in listed), None)
+    word = next(
+        (each for each in (name, server and server.name, config.expand_alias(name, project)) if each in listed), None
+    )
     if not gateway or not word:
         return None
     model, key = listed[word], api_key.read_from_environment()

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import builds, reference
@@ -13,7 +12,7 @@ from sparkserve.comparing import survey
 from sparkserve.comparing.survey import SurveyRow
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
-from sparkserve.core.options import DECLARATIONS, Options
+from sparkserve.core.options import Options
 from sparkserve.core.plan import VERDICTS
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import plural
@@ -23,7 +22,6 @@ from sparkserve.resolve import entries
 from sparkserve.resolve.snapshots import unpinned
 
 _MOST_BUILDS = 16  # each takes a few requests for each of its shards, and the Hub limits those
-_NOT_PASSED_ON = ("name", "aliases", "lora", "quantize")
 
 
 @dataclass(frozen=True)
@@ -33,15 +31,15 @@ class Ranking:
     findings: tuple[Finding, ...]  # of the search
 
 
-def rank_builds(name: str, values: Mapping[str, Any]) -> Ranking:
+def rank_builds(name: str, overrides: Options) -> Ranking:
     """Find a model's builds on the Hub and rank them. An entry's options, such as its context, apply to all."""
-    model, options = entries.resolve_model(name, values)
+    model, options = entries.resolve_model(name, overrides)
     named = _require_searchable(model, options)
     original = _find_original(named, options)
     found = builds.list_builds(original)
     usable = [each for each in found if not builds.is_for_other_runtime(each)]
     read = {each.id: each for each in usable[:_MOST_BUILDS]}
-    shared = {key: getattr(options, key) for key in DECLARATIONS if key not in _NOT_PASSED_ON}
+    shared = replace(options, name=None, aliases=(), lora={}, quantize=None)
     rows = survey.survey_models([original.id, named.id, *read], shared)
     rows = [replace(row, downloads=read[row.name].downloads) if row.name in read else row for row in rows]
     absent = [row.name for row in rows if _is_absent(row) and row.name != named.id]
@@ -85,7 +83,7 @@ def _is_absent(row: SurveyRow) -> bool:
 
 
 def _require_searchable(model: str, options: Options) -> Repo:
-    repo = reference.parse(model)
+    repo = reference.parse(model, options.project.folder)
     if isinstance(repo, Path):
         raise InputError(f"{model} is a folder, and builds are found on the Hub.", "Give the model's org/name there.")
     if unpinned.is_offline(options):

@@ -1,12 +1,12 @@
 """Plans several models, each as if it ran alone, so that they can be compared."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.pool import ThreadPool
-from typing import Any
 
 from sparkserve.core.errors import InputError, SparkserveError, explain_os_error
 from sparkserve.core.finding import Finding
+from sparkserve.core.options import Options
 from sparkserve.core.plan import VERDICTS, Verdict
 from sparkserve.core.planned import PlannedModel
 from sparkserve.resolve import lineup
@@ -33,11 +33,11 @@ class SurveyRow:
         )
 
 
-def survey_models(names: Sequence[str], values: Mapping[str, Any]) -> list[SurveyRow]:
+def survey_models(names: Sequence[str], overrides: Options) -> list[SurveyRow]:
     """Plan each named model, or each of sparkserve.toml. One that cannot be planned does not stop the others."""
-    names = list(dict.fromkeys(lineup.list_names(names, values)))
+    names = list(dict.fromkeys(lineup.list_names(names, overrides)))
     with ThreadPool(_AT_ONCE) as pool:  # unlike an executor, it does not make Ctrl-C wait for its threads
-        rows = pool.map(lambda name: _plan_row(name, values), names, chunksize=1)
+        rows = pool.map(lambda name: _plan_row(name, overrides), names, chunksize=1)
     faults = [row.outcome for row in rows if isinstance(row.outcome, SparkserveError)]
     if len(faults) == len(rows) and len({fault.message for fault in faults}) == 1:  # such as an unknown --hardware
         raise faults[0]
@@ -48,20 +48,20 @@ def judge_rows(rows: Sequence[SurveyRow]) -> Verdict:
     return max((row.verdict for row in rows), key=VERDICTS.index)
 
 
-def _plan_row(name: str, values: Mapping[str, Any]) -> SurveyRow:
+def _plan_row(name: str, overrides: Options) -> SurveyRow:
     try:
-        return SurveyRow(name, _plan_from_cache_first(name, values))
+        return SurveyRow(name, _plan_from_cache_first(name, overrides))
     except SparkserveError as error:
         return SurveyRow(name, error)
     except OSError as error:
         return SurveyRow(name, explain_os_error(error))
 
 
-def _plan_from_cache_first(name: str, values: Mapping[str, Any]) -> PlannedModel:
+def _plan_from_cache_first(name: str, overrides: Options) -> PlannedModel:
     """Plan a model offline if it is cached. Its row then goes without any draft that is not cached."""
     try:
-        return lineup.plan_models([name], {**values, "offline": True})[0]
+        return lineup.plan_models([name], replace(overrides, offline=True))[0]
     except InputError as error:
         if error.code != "not-cached":
             raise
-    return lineup.plan_models([name], values)[0]
+    return lineup.plan_models([name], overrides)[0]

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from sparkserve.core.checkpoint import TASKS, Task
 from sparkserve.core.errors import InputError, suggest
+from sparkserve.core.project import Project
 from sparkserve.core.units import parse_size, parse_tokens
 
 DRAFT_METHODS = ("mtp", "ngram", "ngram_gpu", "suffix", "off")  # the values of `draft` that name no model
@@ -152,6 +153,9 @@ class PlannerOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Options(PlannerOptions):
+    """A command's own options, called `overrides`, or a model's: those on top of its entry and the defaults."""
+
+    project: Project = field(repr=False)  # it says what the names and paths here mean
     task: Task | None = _declare(
         "planner",
         "text",
@@ -216,28 +220,44 @@ class Options(PlannerOptions):
     args: tuple[str, ...] = _declare("args", "words", "", "Flags for the engine.", _read_words, guarded=False)
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any], source: str | None = None) -> Self:
-        """Parse values as people write them, such as `32K` and `60GiB`. None means that one was not given.
+    def parse(cls, written: Mapping[str, Any], project: Project) -> Self:
+        return cls(project=project, **parse_values(written))
 
-        None means that one was not given. `source` names the table of a file that they come from.
-        """
-        parsed: dict[str, Any] = {}
-        for name, value in values.items():
-            if name not in DECLARATIONS:
-                raise InputError(f"{name} is not an option.", suggest(name, DECLARATIONS))
-            try:
-                parsed |= {} if value is None else {name: DECLARATIONS[name].read(value)}
-            except InputError as error:
-                place = f"{source}.{name}" if source else spell_flag(name)
-                raise InputError(f"{place}: {error.message}", error.fix) from None
-        return cls(**parsed)
+    @property
+    def given(self) -> dict[str, Any]:
+        """Return the options that are set, by name."""
+        return drop_unset({name: getattr(self, name) for name in DECLARATIONS})
 
     @property
     def planner_options(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(PlannerOptions)}
 
 
-DECLARATIONS: Mapping[str, Declaration] = {each.name: each.metadata["declaration"] for each in fields(Options)}
+DECLARATIONS: Mapping[str, Declaration] = {
+    each.name: each.metadata["declaration"] for each in fields(Options) if each.metadata
+}
+
+
+def parse_values(written: Mapping[str, Any], source: str | None = None) -> dict[str, Any]:
+    """Parse options as people write them, such as `32K` and `60GiB`. None means that one was not given.
+
+    `source` names the table of a file that they come from.
+    """
+    parsed: dict[str, Any] = {}
+    for name, value in written.items():
+        if name not in DECLARATIONS:
+            raise InputError(f"{name} is not an option.", suggest(name, DECLARATIONS))
+        try:
+            parsed |= {} if value is None else {name: DECLARATIONS[name].read(value)}
+        except InputError as error:
+            place = f"{source}.{name}" if source else spell_flag(name)
+            raise InputError(f"{place}: {error.message}", error.fix) from None
+    return parsed
+
+
+def drop_unset(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the table without the options that are None, off or empty."""
+    return {key: v for key, v in table.items() if v is not None and v is not False and v not in ((), [], {})}
 
 
 def spell_flag(name: str) -> str:

@@ -12,6 +12,7 @@ from sparkserve.core.checkpoint import Adapter, Checkpoint, Snapshot
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import VISIBLE, Machine
 from sparkserve.core.options import PlannerOptions
+from sparkserve.core.project import Project
 from sparkserve.core.release import Release
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given, Settings
@@ -41,6 +42,7 @@ class Facts:
     adapters: tuple[Adapter, ...] = ()
     workload: str | None = None  # as the user gave it, for rules to go by
     runnable_release: str | None = None  # the newest that the driver can run, if it cannot run all of this one
+    project: Project = field(kw_only=True, repr=False)
     image: str | None = None  # the container image that the plan runs the engine in
 
     @property

@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding, sort_findings
+from sparkserve.core.options import Options
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.emit import installed_units, serve_command, systemd, targets, writing
 from sparkserve.emit.job import Job
@@ -53,12 +53,12 @@ class Emission:
     exit_code: int = 0  # not 0 where an entry was left out
 
 
-def emit_models(name: str, model_names: Sequence[str], values: Mapping[str, Any], how: EmitOptions) -> Emission:
+def emit_models(name: str, model_names: Sequence[str], overrides: Options, how: EmitOptions) -> Emission:
     """Plan the models, emit them for the target called `name`, and write the files where they were asked for."""
     target = targets.find_target(name)
     _check_options(name, how)
     prepare = _prepare_gateway if how.serve or how.sleep else _prepare_servers
-    planned, job, notes = prepare(target, model_names, values, how)
+    planned, job, notes = prepare(target, model_names, overrides, how)
     models, texts = planned.models, target.emit(job)
     if how.install:
         installed = installed_units.list_installed(system=how.system)
@@ -74,10 +74,10 @@ def emit_models(name: str, model_names: Sequence[str], values: Mapping[str, Any]
 
 
 def _prepare_servers(
-    target: Target, names: Sequence[str], values: Mapping[str, Any], how: EmitOptions
+    target: Target, names: Sequence[str], overrides: Options, how: EmitOptions
 ) -> tuple[lineup.Lineup, Job, list[Finding]]:
     """Plan the models, and build a job with a server for each."""
-    planned = target.plan_models(names, values, at_once=how.together, force=how.force)
+    planned = target.plan_models(names, overrides, at_once=how.together, force=how.force)
     if how.install and nodes.count_nodes(planned.models[0].plan) > 1:
         raise InputError("--install is for one machine.", "Write the units with -o FOLDER, and copy each to its node.")
     lineup.require_fit(planned.models, force=how.force)
@@ -88,18 +88,18 @@ def _prepare_servers(
 
 
 def _prepare_gateway(
-    target: Target, names: Sequence[str], values: Mapping[str, Any], how: EmitOptions
+    target: Target, names: Sequence[str], overrides: Options, how: EmitOptions
 ) -> tuple[lineup.Lineup, Job, list[Finding]]:
     """Plan the models as the gateway would, and build the job for --serve or --sleep."""
-    seating = swapping.plan_division(names, values, IDLE)
+    seating = swapping.plan_division(names, overrides, IDLE)
     if seating.faults and (names or not seating.allotments):
         raise next(iter(seating.faults.values()))
     if how.serve:
-        job = serve_command.build_gateway_job(names, values, system=how.system)
+        job = serve_command.build_gateway_job(names, overrides, system=how.system)
     else:
-        job = serve_command.build_holding_job(seating, names, values)
+        job = serve_command.build_holding_job(seating, names, overrides)
     planned = lineup.Lineup([seat.model for seat in seating.allotments.values()], seating.faults)
-    return planned, job, serve_command.check_job_exposure(job, values)
+    return planned, job, serve_command.check_job_exposure(job, overrides)
 
 
 def _check_options(name: str, how: EmitOptions) -> None:

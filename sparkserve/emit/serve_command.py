@@ -1,9 +1,7 @@
 """Jobs that run sparkserve's own gateway: one systemd unit, or llama-swap entries that swap by sleep."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from sparkserve.checkpoint import cache
 from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, format_url
@@ -15,61 +13,61 @@ from sparkserve.emit.job import Job, Server
 from sparkserve.emit.up_command import locate_program, spell_option
 from sparkserve.placement import containers, environment, keys, sites
 from sparkserve.sharing.allotments import Allotment, Division
-from sparkserve.store import config, config_search
+from sparkserve.store import config_search
 
 _BEHIND_LLAMA_SWAP_PORT = 5799  # just below those that llama-swap gives out
 _STOP_SECONDS = containers.STOP_SECONDS + 30
 
 
-def build_gateway_job(names: Sequence[str], values: Mapping[str, Any], *, system: bool) -> Job:
+def build_gateway_job(names: Sequence[str], overrides: Options, *, system: bool) -> Job:
     """Return the job for one unit that runs the gateway.
 
     The gateway reads sparkserve.toml itself, so the unit need not change with it.
     """
     notes = (
-        f"Every model of {config.locate_file()} on one address." if not names else "Several models on one address.",
+        f"Every model of {overrides.project.config} on one address." if not names else "Several models on one address.",
     )
-    server = _describe_gateway(names, values, DEFAULT_PORT)
+    server = _describe_gateway(names, overrides, DEFAULT_PORT)
     if keys.KEY_VARIABLE in systemd.list_stored(server.slug, system=system):
         server = replace(server, secrets=(keys.KEY_VARIABLE,))
     return Job((replace(server, notes=notes),), system=system)
 
 
-def build_holding_job(seating: Division, names: Sequence[str], values: Mapping[str, Any]) -> Job:
+def build_holding_job(seating: Division, names: Sequence[str], overrides: Options) -> Job:
     """Return the job for llama-swap entries that swap by sleep.
 
     Each entry's command wakes its model in a shared gateway, and puts it to sleep when llama-swap stops it.
     """
-    gateway = _describe_gateway(names, values, _BEHIND_LLAMA_SWAP_PORT)
+    gateway = _describe_gateway(names, overrides, _BEHIND_LLAMA_SWAP_PORT)
     return Job(tuple(_describe_holder(gateway, seat) for seat in seating.allotments.values()))
 
 
-def check_job_exposure(job: Job, values: Mapping[str, Any]) -> list[Finding]:
+def check_job_exposure(job: Job, overrides: Options) -> list[Finding]:
     """Return findings on the gateway's key, or on who can reach it without one."""
     if any(server.secrets for server in job.servers):
         message = f"Secrets are left out. The gateway needs {keys.KEY_VARIABLE} set when it starts."
         return [Finding("note", "secrets", message)]
-    return keys.check_address("The gateway", values.get("host") or LOOPBACK, key_variables.FIX)
+    return keys.check_address("The gateway", overrides.host or LOOPBACK, key_variables.FIX)
 
 
-def _describe_gateway(names: Sequence[str], values: Mapping[str, Any], port: int) -> Server:
+def _describe_gateway(names: Sequence[str], overrides: Options, port: int) -> Server:
     """Return the Server that runs `sparkserve serve` with these models and options."""
-    given = config.drop_unset(values)
+    given, project = overrides.given, overrides.project
     if given.keys() & {"env", "args"}:
         message = "Variables and engine flags may hold secrets, so they are not written into the gateway's command."
         raise InputError(message, "Put them in sparkserve.toml, under env and args.")
-    options = Options.parse({"port": port} | given)
+    options = replace(overrides, port=overrides.port or port)
     words = [
         word
         for name in ("port", *sorted(given.keys() - {"port"}))
         for word in spell_option(name, getattr(options, name))
     ]
     # Any relative path in the command starts from this folder.
-    argv = ("/usr/bin/env", "-C", str(Path.cwd()), *locate_program(), "serve", *names, *words)
+    argv = ("/usr/bin/env", "-C", str(project.folder), *locate_program(), "serve", *names, *words)
     url = format_url(options.host or LOOPBACK, options.port or port)
     env = {"HF_HUB_CACHE": str(cache.locate_root())}
-    if (path := config.locate_file()).exists():  # so that another one cannot come to lie nearer
-        env[config_search.VARIABLE] = str(path)
+    if project.config.exists():  # so that another one cannot come to lie nearer
+        env[config_search.VARIABLE] = str(project.config)
     return Server(
         "gateway",
         "gateway",

@@ -6,7 +6,7 @@ cannot run sparkserve, and `ON_DEMAND` where the target picks the ports and star
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from sparkserve.catalog import plugins
 from sparkserve.core.command import LOOPBACK, Site
 from sparkserve.core.errors import InputError, SparkserveError, suggest
 from sparkserve.core.finding import Finding
+from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.emit import key_variables, servers, systemd
@@ -36,10 +37,8 @@ class Target:
     def _on_demand(self) -> bool:
         return getattr(self.emitter, "ON_DEMAND", False)
 
-    def plan_models(
-        self, names: Sequence[str], values: Mapping[str, Any], *, at_once: bool, force: bool
-    ) -> lineup.Lineup:
-        alone = lineup.plan_entries(names, values, IDLE, contained=hasattr(self.emitter, "CONTAINER"))
+    def plan_models(self, names: Sequence[str], overrides: Options, *, at_once: bool, force: bool) -> lineup.Lineup:
+        alone = lineup.plan_entries(names, overrides, IDLE, contained=hasattr(self.emitter, "CONTAINER"))
         if not (names or at_once or force):
             alone = lineup.leave_out_misfits(alone)
         return replace(alone, models=self._share_memory(alone.models, at_once))

@@ -44,7 +44,7 @@ def _list_values(model: PlannedModel, site: Site) -> dict[str, object]:
         "engine": plan.facts.engine.name,
         "engine_path": install and install.executable,
         "engine_version": options.engine_version,
-        "hardware": Path(hardware).absolute() if hardware and Path(hardware).is_file() else hardware,
+        "hardware": file if hardware and (file := options.project.locate(hardware)).is_file() else hardware,
         "draft": options.draft if options.draft in DRAFT_METHODS else draft,
         "lora": {each.name: _name_snapshot(each.snapshot) for each in plan.facts.adapters if each.name in options.lora},
     }

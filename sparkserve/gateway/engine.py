@@ -16,11 +16,11 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
 from sparkserve.core.sleep import SleepCall
 from sparkserve.engines import routes
-from sparkserve.resolve import origins, plans
+from sparkserve.resolve import plans
 from sparkserve.runtime import api_key, exits, ports
 from sparkserve.sharing import swap_costs
 from sparkserve.sharing.allotments import Allotment
-from sparkserve.startup import wake_check
+from sparkserve.startup import origins, wake_check
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sparkserve.core.errors import SparkserveError, explain_os_error, suggest
+from sparkserve.core.project import Project
 from sparkserve.gateway import watchdog
 from sparkserve.gateway.engine import run_in_thread
 from sparkserve.gateway.errors import Refusal
@@ -14,7 +15,6 @@ from sparkserve.gateway.models import Model, Surroundings
 from sparkserve.gateway.scheduler import Scheduler
 from sparkserve.sharing import allotting, swapping
 from sparkserve.sharing.allotments import Allotment, Division
-from sparkserve.store import config, pins
 
 _POLL_SECONDS = 0.5
 _RETRY_SECONDS = 60  # for an entry that could not be planned, since the Hub may only have been out of reach
@@ -23,12 +23,12 @@ Replan = Callable[[Mapping[str, Allotment]], Division]  # from the seats of the 
 
 
 class Roster:
-    def __init__(self, scheduler: Scheduler, around: Surroundings) -> None:
+    def __init__(self, scheduler: Scheduler, around: Surroundings, project: Project) -> None:
         self.scheduler = scheduler
         self.names: dict[str, tuple[Model, str | None]] = {}  # an adapter's has the name that the engine knows it by
         self.faults: Mapping[str, SparkserveError] = {}
         self.config_fault: SparkserveError | None = None
-        self._around = around
+        self._around, self._project = around, project
         self._watchdogs: dict[Model, asyncio.Task[None]] = {}
 
     def find_model(self, name: str) -> tuple[Model, str | None]:
@@ -71,7 +71,7 @@ class Roster:
         seen, planned_at = applied, time.monotonic()
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            before, seen = seen, read_config()
+            before, seen = seen, read_config(self._project)
             # An editor may be halfway through writing, so the files must read the same twice.
             is_changed = seen != applied and seen == before
             is_due = self.faults and not self.config_fault and time.monotonic() - planned_at > _RETRY_SECONDS
@@ -86,7 +86,7 @@ class Roster:
         running = {name: model.seat for name, model in models.items() if model.engine or model.state == "starting"}
         try:
             seating = await run_in_thread(lambda: replan(running))
-            if read_config() != seen:
+            if read_config(self._project) != seen:
                 return False
             self.apply(seating)
             self.config_fault = None
@@ -96,10 +96,10 @@ class Roster:
         return True
 
 
-def read_config() -> list[bytes | None]:
-    def read(locate: Callable[[], Path]) -> bytes | None:
+def read_config(project: Project) -> list[bytes | None]:
+    def read(path: Path) -> bytes | None:
         with contextlib.suppress(OSError):
-            return locate().read_bytes()
+            return path.read_bytes()
         return None
 
-    return [read(config.locate_file), read(pins.locate_lock)]
+    return [read(project.config), read(project.lock)]

@@ -28,11 +28,10 @@ from sparkserve.gateway.models import Surroundings
 from sparkserve.gateway.scheduler import Scheduler
 from sparkserve.hardware import detect
 from sparkserve.placement import keys
-from sparkserve.resolve import origins
 from sparkserve.runtime import api_key, ports, supervisor
 from sparkserve.sharing import swapping
 from sparkserve.sharing.allotments import Allotment, Division
-from sparkserve.startup import provide
+from sparkserve.startup import origins, provide
 from sparkserve.startup.start import StartOptions
 from sparkserve.store import origins as stored
 from sparkserve.store import servers
@@ -56,22 +55,19 @@ class ServeOptions:
 class Gateway:
     """Making one plans the models and opens the port, so that whatever can be refused is refused before `run`."""
 
-    def __init__(
-        self, names: Sequence[str], values: Mapping[str, Any], options: ServeOptions, reporter: Reporter
-    ) -> None:
+    def __init__(self, names: Sequence[str], overrides: Options, options: ServeOptions, reporter: Reporter) -> None:
         _refuse_second_gateway()
-        asked = Options.parse(values)
         self._names, self._options, self._key = names, options, api_key.read_from_environment()
-        self._values = {name: value for name, value in values.items() if name not in ("host", "port")}
-        self._conditions = PlanInputs(machine=detect.detect_machine())
-        self._config = roster.read_config()
+        self._overrides = replace(overrides, host=None, port=None)
+        self._conditions = PlanInputs(machine=detect.detect_machine(overrides.project.visible_gpus))
+        self._config = roster.read_config(overrides.project)
         self.seating = self._plan_first(reporter)
-        origin, host = _capture_origin(names, values, options), asked.host or LOOPBACK
+        origin, host = _capture_origin(names, overrides, options), overrides.host or LOOPBACK
         fix = f"Set {keys.KEY_VARIABLE}, or leave out --host."
         self.findings = () if self._key else tuple(keys.check_address("The gateway", host, fix))
         with servers.hold_lock():
             _refuse_second_gateway()
-            port = ports.choose_port(host, asked.port)
+            port = ports.choose_port(host, overrides.port)
             self._socket = socket.create_server(
                 (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
             )
@@ -109,10 +105,10 @@ class Gateway:
         os.close(self._pipe)
 
     def _plan(self, running: Mapping[str, Allotment]) -> Division:
-        return swapping.plan_division(self._names, self._values, self._conditions, running)
+        return swapping.plan_division(self._names, self._overrides, self._conditions, running)
 
     def _plan_first(self, reporter: Reporter) -> Division:
-        """A missing engine is installed now, while someone is there to be asked."""
+        """A missing engine is installed now, while someone is there to be overrides."""
         seating = self._plan({})
         if seating.faults and (self._names or not seating.allotments):
             raise next(iter(seating.faults.values()))
@@ -134,7 +130,7 @@ class Gateway:
                 options.queue_limit,
                 options.hang_seconds,
             )
-            models = roster.Roster(scheduler, around)
+            models = roster.Roster(scheduler, around, self._overrides.project)
             models.apply(self.seating)
             server = _Server(App(models, around, self._key))
             stopping = self._listen_for_stop()
@@ -193,10 +189,10 @@ class _Server(uvicorn.Server):
         yield
 
 
-def _capture_origin(names: Sequence[str], values: Mapping[str, Any], options: ServeOptions) -> Origin:
+def _capture_origin(names: Sequence[str], overrides: Options, options: ServeOptions) -> Origin:
     return origins.capture_origin(
         names,
-        values,
+        overrides,
         is_managed=options.is_managed,
         timeout=options.how.timeout,
         verify=options.how.verify,

@@ -1,7 +1,6 @@
 """This machine, as NVML and the kernel report it now."""
 
 import contextlib
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,7 @@ import psutil
 import pynvml
 
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.machine import VISIBLE, Gpu, GpuProcess, Machine
+from sparkserve.core.machine import Gpu, GpuProcess, Machine
 from sparkserve.hardware import named
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
@@ -21,11 +20,11 @@ def detect_host() -> Machine:
     return Machine("CPU", (), memory.total, memory.available, profile="cpu", detected=True)
 
 
-def detect_machine() -> Machine:
+def detect_machine(visible_gpus: str | None) -> Machine:
     try:
         pynvml.nvmlInit()
         try:
-            return _add_gpus(detect_host())
+            return _add_gpus(detect_host(), visible_gpus)
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -51,9 +50,8 @@ def select_visible(uuids: list[str], setting: str | None) -> list[int]:
     return chosen
 
 
-def _add_gpus(host: Machine) -> Machine:
+def _add_gpus(host: Machine, setting: str | None) -> Machine:
     handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    setting = os.environ.get(VISIBLE)
     if setting and setting.startswith("MIG-"):
         fix = "Describe the slice with --hardware NAME --total-memory SIZE."
         raise SparkserveError("sparkserve cannot measure a MIG slice.", fix, code="mig")

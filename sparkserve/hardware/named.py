@@ -76,12 +76,12 @@ def match_profile(gpu_name: str, sm: int) -> Profile | None:
     return next((p for p in known if p.matches and p.sm == sm and re.search(p.matches, gpu_name)), None)
 
 
-def load_machine(name: str) -> Machine:
+def load_machine(name: str, folder: Path = Path()) -> Machine:
     """Return the machine that a profile's name, or the path of a saved description, stands for."""
     known = load_profiles()
     if name.lower() in known:
         return known[name.lower()].build_machine()
-    path = Path(os.path.expanduser(name))
+    path = folder / os.path.expanduser(name)
     if not path.exists():
         raise InputError(f"{name} is neither a hardware profile nor a file.", suggest(name, known))
     fix = "Write it again with: sparkserve hardware --json > FILE"

@@ -15,9 +15,10 @@ from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.machine import Machine
-from sparkserve.core.options import DECLARATIONS, Options
+from sparkserve.core.options import Options
 from sparkserve.core.plan import VERDICTS, Facts, Plan
 from sparkserve.core.planned import IDLE
+from sparkserve.core.project import Project
 from sparkserve.core.settings import Given
 from sparkserve.engines.installed import images, releases
 from sparkserve.launchfiles import check_unknowns, reading
@@ -68,7 +69,7 @@ def check_servers(words: Sequence[str], options: Options) -> list[Checked]:
 
     A server that cannot be judged becomes a warning on the others, or the error if there are none.
     """
-    file = _read_input(words)
+    file = _read_input(words, options.project.folder)
     others = [source for source in file.sources if not source.invocation]
     if len(others) == len(file.sources):
         reasons = [f"{f'{each.name}: ' if each.name else ''}{reason}" for each in others for reason in each.lost]
@@ -98,14 +99,14 @@ def _extend_error(error: SparkserveError, lines: Iterable[str]) -> SparkserveErr
     return error
 
 
-def _read_input(words: Sequence[str]) -> reading.LaunchFile:
+def _read_input(words: Sequence[str], folder: Path) -> reading.LaunchFile:
     """Read the arguments of `check` as a command's words, a file's path, or a command in one string."""
-    call = Call((), {}, {**os.environ, "HOME": str(Path.home()), "PWD": str(Path.cwd())}, str(Path.cwd()))
+    call = Call((), {}, {**os.environ, "HOME": str(Path.home()), "PWD": str(folder)}, str(folder))
     if len(words) != 1:
         return reading.read_words(words, call)
     if os.path.exists(words[0]) or not re.search(r"\s", words[0]):
-        return reading.read_file(Path(words[0]), call.inherited, Path.cwd())
-    return reading.read_text(words[0].replace("\r\n", "\n"), Path.cwd() / "the command", call)
+        return reading.read_file(Path(words[0]), call.inherited, folder)
+    return reading.read_text(words[0].replace("\r\n", "\n"), folder / "the command", call)
 
 
 def _describe_others(count: int, others: Sequence[Source]) -> Iterator[Finding]:
@@ -180,8 +181,8 @@ def _needs_ray_cluster(engine: Engine, given: Given, machine: Machine) -> bool:
 def _check_own_command(found: Invocation, options: Options) -> Checked:
     """Review a `sparkserve up` command by planning it, as `up` does at each start."""
     model, values, _ = own_commands.read_options(found)
-    where = {name: value for name in DECLARATIONS if (value := getattr(options, name))}
-    (planned,) = lineup.plan_models([model], values | where, IDLE)
+    overrides = replace(Options.parse(values, options.project), **options.given)
+    (planned,) = lineup.plan_models([model], overrides, IDLE)
     return Checked(planned.plan, planned.plan, sites.build_commands([planned])[0])
 
 
@@ -189,16 +190,18 @@ def _collect_facts(
     launch: ParsedLaunch, given: Given, is_spread: bool, machine: Machine, choice: engines.Choice, options: Options
 ) -> Facts:
     rulebook, settings = profiles.load_rulebook(), given.settings
-    model = _locate_model(launch, launch.find_model(), given.value(launch.engine.traits.flags.revision))
+    model = _locate_model(
+        launch, launch.find_model(), given.value(launch.engine.traits.flags.revision), options.project
+    )
     checkpoint = unpinned.load_checkpoint(model, options, rulebook)
     nodes = settings.nodes or options.nodes or (settings.gpus if is_spread and machine.unified else 1)
     machine = machine.using(options.gpus or (1 if machine.unified else max(settings.gpus // nodes, 1)))
     if nodes > 1 and not settings.nodes:  # as under Ray, the command does not say that its GPUs are on several machines
         machine = replace(machine, gpus=machine.gpus * min(nodes, 64))
-    facts = gather.collect_facts(checkpoint, machine, choice, rulebook)
+    facts = gather.collect_facts(checkpoint, machine, choice, rulebook, options.project)
     if not settings.draft_model:
         return facts
-    draft = _locate_model(launch, settings.draft_model, drafts.get_revision(given))
+    draft = _locate_model(launch, settings.draft_model, drafts.get_revision(given), options.project)
     try:
         return replace(facts, draft=unpinned.load_checkpoint(draft, options, rulebook))
     except SparkserveError as error:
@@ -219,16 +222,16 @@ def _choose_release(engine: Engine, found: Invocation, options: Options, machine
     return engines.list_choices(options, machine)[0]
 
 
-def _locate_model(launch: ParsedLaunch, text: str, revision: object) -> str:
+def _locate_model(launch: ParsedLaunch, text: str, revision: object, project: Project) -> str:
     """Return the folder or `repo@revision` that a command names as a model.
 
     A snapshot in another machine's cache stands for its repo.
     """
     model = launch.locate_path(text)
-    if not os.path.isdir(model) and (snapshot := name_snapshot(model)):
+    if not os.path.isdir(project.folder / model) and (snapshot := name_snapshot(model)):
         return snapshot
     model = unknowns.show(model)
-    return f"{model}@{revision}" if revision and not isinstance(reference.parse(model), Path) else model
+    return f"{model}@{revision}" if revision and not isinstance(reference.parse(model, project.folder), Path) else model
 
 
 def _check_pin_and_host(launch: ParsedLaunch, given: Given, model: str, commit: str | None) -> Iterator[Finding]:

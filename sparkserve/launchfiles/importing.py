@@ -9,7 +9,8 @@ from pathlib import Path
 from sparkserve.core.command import LOOPBACK
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
-from sparkserve.core.options import Options
+from sparkserve.core.options import drop_unset, parse_values
+from sparkserve.core.project import Project
 from sparkserve.launchfiles import import_entry, reading
 from sparkserve.launchfiles.shell import caveats
 from sparkserve.store import config
@@ -26,7 +27,7 @@ class Imported:
     findings: list[Finding]
 
 
-def import_file(path: Path, name: str | None) -> Imported:
+def import_file(path: Path, name: str | None, project: Project) -> Imported:
     """Add a file's launches to sparkserve.toml as entries.
 
     `name` picks one of several launches, or else names the only one.
@@ -38,14 +39,14 @@ def import_file(path: Path, name: str | None) -> Imported:
     has_several = sum(bool(source.invocation) for source in file.sources) > 1
     made, omissions = [], []
     # An entry with no host of its own would take that of [defaults].
-    closed = {"host": LOOPBACK} if config.load(config.locate_file()).defaults.get("host", LOOPBACK) != LOOPBACK else {}
+    closed = {"host": LOOPBACK} if config.load_file(project.config).defaults.get("host", LOOPBACK) != LOOPBACK else {}
     for source in [file.pick_source(name)] if name and has_several else file.sources:
         try:
             one = import_entry.build_entry(source, file.reading)
-            one.name, one.values = name or one.name, config.drop_unset(one.values)
+            one.name, one.values = name or one.name, drop_unset(one.values)
             one.values |= {} if "host" in one.values else closed
             options = {key: value for key, value in one.values.items() if key != "model"}
-            Options.parse(options | {"name": one.name}, one.name)
+            parse_values(options | {"name": one.name}, one.name)
             made.append(one)
         except InputError as error:
             message = f"{source.name or path.name} was left out. {error.message}"
@@ -53,7 +54,9 @@ def import_file(path: Path, name: str | None) -> Imported:
     if not made:
         reasons = "".join(f"\n{finding.message}" for finding in omissions)
         raise InputError(f"Nothing in {path} can be imported.{reasons}", reading.FORMATS, code="nothing-to-import")
-    for one, stored in zip(made, config.add_new_entries([(one.name, one.values) for one in made]), strict=True):
+    for one, stored in zip(
+        made, config.add_new_entries(project.config, [(one.name, one.values) for one in made]), strict=True
+    ):
         one.name, one.lost = stored, list(dict.fromkeys(map(file.redact, one.lost)))
     # The entry is what the author meant, so damage to the file is no error here.
     noted = caveats.list_findings(caveat for one in made for caveat in one.caveats)

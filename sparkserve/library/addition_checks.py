@@ -74,7 +74,7 @@ def _doubt_word(word: str, fault: str, known: Iterable[str] = ()) -> Finding:
 def _check_flags(addition: Addition) -> dict[str, Finding]:
     """By the word that is at fault."""
     table = {**addition.before.defaults, **addition.table}
-    options, words = entries.read_table(table, addition.before.path), [*map(str, table["args"])]
+    options, words = entries.read_table(table, addition.project), [*map(str, table["args"])]
     shipped = [
         (engine, releases.load_table(engine, version))
         for engine, _ in entries.list_flag_readers(options.engine)
@@ -127,7 +127,7 @@ def _check_clashes(addition: Addition) -> Iterator[Finding]:
     for word in (word for word in after.list_names(name) if word not in had):
         if (other := before.find_entry(word)) not in (None, name):
             message = f"{other} answers to {word} already, so {name} and {other} cannot be served side by side."
-            yield Finding("warning", "name-taken", message, entries.advise_on_clash(word))
+            yield Finding("warning", "name-taken", message, entries.advise_on_clash(word, addition.project))
     if addition.source and (lost := [key for key, (old, _) in addition.changes.items() if old is not None]):
         message = f"{name} exists, and the copy of {addition.source} changes its {', '.join(lost)}."
         yield Finding("warning", "overwrites", message, "To keep both, give the copy a --name that no entry has.")

@@ -10,6 +10,7 @@ from typing import Any
 from sparkserve.checkpoint import files, reference
 from sparkserve.core.errors import InputError, suggest
 from sparkserve.core.options import DECLARATIONS, DRAFT_METHODS, Options, list_options, spell_flag
+from sparkserve.core.project import Project
 from sparkserve.engines import registry
 from sparkserve.library import replacements
 from sparkserve.resolve import entries
@@ -23,6 +24,7 @@ _OWN_NAMES = ("name", "aliases")  # only one entry can answer to each, so a copy
 @dataclass(frozen=True)
 class Addition:
     name: str | None  # of the entry; None for [defaults]
+    project: Project
     before: ConfigFile
     table: Table  # the whole of it, as it is to be
     source: str | None = None  # the entry that it is a copy of
@@ -52,13 +54,17 @@ class Addition:
 
 
 def prepare_addition(
-    found: ConfigFile, model: str | None, values: Mapping[str, Any], unset: Sequence[str] = ()
+    found: ConfigFile, model: str | None, options: Options, written: Mapping[str, Any], unset: Sequence[str] = ()
 ) -> Addition:
-    """With no model, the defaults are changed. Nothing is written."""
-    options = Options.parse(config.drop_unset(values))
+    """With no model, the defaults are changed. `written` has the options as typed, such as 32K, for the file."""
+    project = options.project
     _require_no_secret(options)
-    given = _make_portable(config.convert_values({**values, "lora": options.lora}), found.path.parent)
-    addition = _prepare_defaults(found, given) if model is None else _prepare_entry(found, model, options.name)
+    given = _make_portable(config.convert_values({**written, "lora": options.lora}), project)
+    addition = (
+        _prepare_defaults(found, given, project)
+        if model is None
+        else _prepare_entry(found, model, options.name, project)
+    )
     given.pop("name", None)
     kept = addition.old_table
     if addition.replaced_model:
@@ -81,23 +87,23 @@ def hide_secrets(key: str, value: Any) -> Any:
     return value
 
 
-def _prepare_defaults(found: ConfigFile, given: Table) -> Addition:
+def _prepare_defaults(found: ConfigFile, given: Table, project: Project) -> Addition:
     if own := next((key for key in given if DECLARATIONS[key].per_model), None):
         raise InputError(f"{spell_flag(own)} is each model's own, so it has no default.", "Give it to one MODEL.")
-    return Addition(None, found, {})
+    return Addition(None, project, found, {})
 
 
-def _prepare_entry(found: ConfigFile, model: str, name: str | None) -> Addition:
+def _prepare_entry(found: ConfigFile, model: str, name: str | None, project: Project) -> Addition:
     """The table has only what MODEL itself brings."""
     is_named = name is not None
-    if source := entries.find_entry(model, found):
+    if source := entries.find_entry(model, found, project):
         name = name or source
         table = {key: v for key, v in found.models[source].items() if name == source or key not in _OWN_NAMES}
     else:
-        named = reference.parse(model)
+        named = reference.parse(model, project.folder)
         own = files.read_folder(named).name if isinstance(named, Path) else named.id
         name = name or own.rpartition("/")[2]
-        table = _make_portable({"model": model if isinstance(named, Path) else str(named)}, found.path.parent)
+        table = _make_portable({"model": model if isinstance(named, Path) else str(named)}, project)
     held = found.models.get(name, table)["model"]
     if entries.anchor_path(held, found.path.parent) == entries.anchor_path(table["model"], found.path.parent):
         table["model"] = held
@@ -105,7 +111,7 @@ def _prepare_entry(found: ConfigFile, model: str, name: str | None) -> Addition:
         message = f"{found.path} already has a model called {name}, which is {held}."
         fix = f"Give this one another --name. To replace that model, add: --name {shlex.quote(name)}"
         raise InputError(message, fix, code="name-taken")
-    return Addition(name, found, table, None if source == name else source)
+    return Addition(name, project, found, table, None if source == name else source)
 
 
 def _merge_tables(old: Mapping[str, Any], new: Table, found: ConfigFile) -> Table:
@@ -148,26 +154,26 @@ def _find_engine(table: Table, found: ConfigFile) -> str | None:
     return engine
 
 
-def _make_portable(entry: Mapping[str, Any], base: Path) -> dict[str, Any]:
+def _make_portable(entry: Mapping[str, Any], project: Project) -> dict[str, Any]:
     """Numbers as numbers, and paths as they must be to mean the same from the file's folder."""
     written = dict(entry)
     for key, value in entry.items():
         if key in list_options("number") and str(value).isascii() and str(value).isdigit():
             written[key] = int(value)
         elif key in entries.PATHS and value not in DRAFT_METHODS:
-            written[key] = _rebase_path(value, base)
-        elif key == "args" and base in Path.cwd().parents:
-            written[key] = entries.map_flag_files(value, lambda text: _rebase_path(text, base))
+            written[key] = _rebase_path(value, project)
+        elif key == "args" and project.config.parent in project.folder.parents:
+            written[key] = entries.map_flag_files(value, lambda text: _rebase_path(text, project))
         elif key == "lora":
-            written[key] = {name: _rebase_path(place, base) for name, place in value.items()}
+            written[key] = {name: _rebase_path(place, project) for name, place in value.items()}
     return written
 
 
-def _rebase_path(text: str, base: Path) -> str:
+def _rebase_path(text: str, project: Project) -> str:
     """Text that names no file or folder is a repo or a profile, and stays as it is."""
-    if not os.path.exists(text):
+    if not (text and os.path.exists(project.folder / text)):
         return text
-    path = Path(os.path.abspath(text))  # abspath keeps links
+    path, base = Path(os.path.normpath(project.folder / text)), project.config.parent  # abspath keeps links
     is_near = not Path(text).is_absolute() and path.is_relative_to(base)
     return f"./{path.relative_to(base)}" if is_near else str(path)
 

@@ -33,7 +33,7 @@ def name_draft(subject: SelectedModel, role: Role, snapshot: Resolved) -> Resolv
 def _choose_draft(subject: SelectedModel, anew: bool) -> SelectedModel:
     """With the draft that a plan for an idle machine takes. A pinned model keeps what it has, unless `anew` is set."""
     repo = subject.repos.get("model")
-    if not subject.is_draft_open or (repo and pins.find(repo) and not anew):
+    if not subject.is_draft_open or (repo and pins.find(repo, subject.options.project.lock) and not anew):
         return subject
     # Whatever is wrong with the model itself is reported by the work on it.
     with contextlib.suppress(SparkserveError):
@@ -64,6 +64,6 @@ def _find_unpinned(subject: SelectedModel, anew: bool) -> Snapshot:
 
 
 def _set_draft(subject: SelectedModel, name: str) -> SelectedModel:
-    repo = reference.parse(name)
+    repo = reference.parse(name, subject.options.project.folder)
     repos = {**subject.repos, "known draft": repo} if isinstance(repo, Repo) else subject.repos
     return replace(subject, repos=repos, known_draft=name)

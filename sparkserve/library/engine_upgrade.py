@@ -3,10 +3,9 @@
 import contextlib
 import itertools
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from sparkserve.checkpoint import adapter
 from sparkserve.core.engine import Engine
@@ -16,6 +15,7 @@ from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import DEFAULT_INPUTS, PlanInputs, PlannedModel
+from sparkserve.core.project import Project
 from sparkserve.core.release import Install, parse_version
 from sparkserve.engines import registry
 from sparkserve.engines.installed import install, releases
@@ -23,8 +23,8 @@ from sparkserve.library import selection
 from sparkserve.library.losses import list_losses
 from sparkserve.library.selection import SelectedModel
 from sparkserve.placement import sites
-from sparkserve.resolve import engines, machines, origins, pinned_engines, plans
-from sparkserve.store import config, ledger, pins, servers
+from sparkserve.resolve import engines, machines, pinned_engines, plans
+from sparkserve.store import ledger, pins
 from sparkserve.store.pins import EnginePin
 
 Say = Callable[[str], None]
@@ -62,12 +62,12 @@ class Upgrade:
 
 
 def prepare_upgrade(
-    name: str | None, version: str | None, values: Mapping[str, Any], say: Say, *, undo: bool, force: bool = False
+    name: str | None, version: str | None, overrides: Options, say: Say, *, undo: bool, force: bool = False
 ) -> Upgrade:
     """No pin moves yet. For another machine than this one, nothing is installed."""
-    machine = machines.describe_machine(Options.parse(values))
-    engine = registry.find_engine(name) if name else _choose_engine(machine, values)
-    pin = pinned_engines.load_pins().get(engine.name)
+    machine = machines.describe_machine(overrides)
+    engine = registry.find_engine(name) if name else _choose_engine(machine, overrides)
+    pin = pinned_engines.load_pins(overrides.project).get(engine.name)
     here = [pinned_engines.name_release(each.version) for each in engines.list_suitable(engine, machine)]
     old = pin.release if pin else next(iter(here), None)
     if undo and not (version := pin.previous if pin else None):
@@ -96,7 +96,7 @@ def prepare_upgrade(
         fault = _check_driver(engine, new, machine)[0]
         fix = f"{fault.fix} To move the pin all the same, add --force."
         raise SparkserveError(f"{fault.message} So the pin stays.", fix, code=fault.code)
-    changes = [_compare_plans(model, engine, old, new) for model in _select_models(values)]
+    changes = [_compare_plans(model, engine, old, new) for model in _select_models(overrides)]
     return Upgrade(
         engine,
         old,
@@ -107,31 +107,31 @@ def prepare_upgrade(
     )
 
 
-def drop_unused_pin(name: str | None, values: Mapping[str, Any]) -> tuple[Engine, Path] | None:
+def drop_unused_pin(name: str | None, overrides: Options) -> tuple[Engine, Path] | None:
     """Undo an engine's first pin, which has no release to go back to, unless a model follows it.
 
     Return the engine and the file that had the pin. With no name, it must be the only pin.
     """
-    pinned = pinned_engines.load_pins()
+    pinned = pinned_engines.load_pins(overrides.project)
     named = [registry.find_engine(each) for each in ([name] if name else pinned)]
     if len(named) != 1 or (engine := named[0]).name not in pinned or pinned[engine.name].previous:
         return None
-    models = _select_models(values)
-    if engine in _list_followed(models, machines.describe_machine(Options.parse(values))):
+    models = _select_models(overrides)
+    if engine in _list_followed(models, machines.describe_machine(overrides)):
         return None
-    is_locked = engine.name in pins.load_engines(pins.locate_lock())
-    path = pins.locate_lock() if is_locked else pins.locate_remembered_engines()
+    is_locked = engine.name in pins.load_engines(overrides.project.lock)
+    path = overrides.project.lock if is_locked else pins.locate_remembered_engines()
     pins.remove(path, engines=[engine.name])
     return engine, path
 
 
-def move_pin(upgrade: Upgrade) -> Path:
+def move_pin(upgrade: Upgrade, project: Project) -> Path:
     """In the lock, unless there is neither a lock nor a sparkserve.toml. Returns the file."""
     engine, machine = upgrade.engine, upgrade.machine
-    if is_locked := _is_in_project():
-        pinned_engines.lock_releases(machine)
-    path = pins.locate_lock() if is_locked else pins.locate_remembered_engines()
-    before = pinned_engines.load_pins().get(engine.name)
+    if is_locked := project.config.exists() or project.lock.exists():
+        pinned_engines.lock_releases(machine, project)
+    path = project.lock if is_locked else pins.locate_remembered_engines()
+    before = pinned_engines.load_pins(project).get(engine.name)
     found = None if is_locked else pinned_engines.find_install(engine, EnginePin(upgrade.new), machine)
     on_request = before.on_request if before else not engine.traits.abilities.production
     pin = EnginePin(upgrade.new, upgrade.old, on_request, str(found.executable) if found else None)
@@ -140,9 +140,8 @@ def move_pin(upgrade: Upgrade) -> Path:
 
 
 def list_next_steps(upgrade: Upgrade) -> Iterator[Finding]:
-    """Once the pin has moved: what still runs the old release, or names it."""
+    """Once the pin has moved: a driver that is too old for it, and the files that name the old release."""
     yield from _check_driver(upgrade.engine, upgrade.new, upgrade.machine)
-    yield from filter(None, map(origins.check_server, servers.list_running()))
     old = upgrade.old_install
     for path in ledger.list_emitted_with(str(old.executable.parent)) if old else ():
         message = f"{path} still names {upgrade.engine.title} {upgrade.old}."
@@ -155,14 +154,12 @@ def _check_driver(engine: Engine, version: str, machine: Machine) -> list[Findin
     return list(releases.check_driver(engine, release, machine, "warning"))
 
 
-def _is_in_project() -> bool:
-    return config.locate_file().exists() or pins.locate_lock().exists()
-
-
-def _choose_engine(machine: Machine, values: Mapping[str, Any]) -> Engine:
+def _choose_engine(machine: Machine, overrides: Options) -> Engine:
     """Return the engine that plans get, if an entry uses it. The demo engine counts only once it is here."""
-    choices = [engine for engine, _ in pinned_engines.list_choices(Options(), machine, DEFAULT_INPUTS)]
-    if entries := selection.select_entries(values):
+    choices = [
+        engine for engine, _ in pinned_engines.list_choices(Options(project=overrides.project), machine, DEFAULT_INPUTS)
+    ]
+    if entries := selection.select_entries(overrides):
         followed = _list_followed(entries, machine)
         choices = [engine for engine in choices if engine in followed] or followed
     if not choices:
@@ -172,7 +169,7 @@ def _choose_engine(machine: Machine, values: Mapping[str, Any]) -> Engine:
         names = " or ".join(engine.name for engine in choices)
         raise InputError("Plans choose among several engines.", f"Name the one to upgrade: {names}.")
     engine = choices[0]
-    is_here = engine.name in pinned_engines.load_pins() or engines.list_suitable(engine, machine)
+    is_here = engine.name in pinned_engines.load_pins(overrides.project) or engines.list_suitable(engine, machine)
     if not (engine.traits.abilities.production or is_here):
         fix = "Install one with `sparkserve engine install`, or name the one to pin."
         raise InputError("No engine is installed or pinned, so there is none to upgrade.", fix, code="no-upgrade")
@@ -195,13 +192,13 @@ def _install_release(engine: Engine, version: str | None, machine: Machine, say:
     return pinned_engines.name_release(pinned_engines.install_beside(engine, version, machine, say).version)
 
 
-def _select_models(values: Mapping[str, Any]) -> list[SelectedModel]:
+def _select_models(overrides: Options) -> list[SelectedModel]:
     """Every entry; with no entries, every model that is pinned."""
-    if found := selection.select_entries(values):
+    if found := selection.select_entries(overrides):
         return found
-    pinned = pins.load(pins.locate_lock()) or pins.load(pins.locate_remembered())
+    pinned = pins.load(overrides.project.lock) or pins.load(pins.locate_remembered())
     models = [name for name, pin in pinned.items() if not adapter.is_adapter(pin.files)]
-    return selection.select_models([], values, models) if models else []
+    return selection.select_models([], overrides, models) if models else []
 
 
 def _compare_plans(model: SelectedModel, engine: Engine, old: str | None, new: str) -> PlanChange:

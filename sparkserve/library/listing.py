@@ -10,6 +10,8 @@ from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
+from sparkserve.core.options import Options
+from sparkserve.core.project import Project
 from sparkserve.library import selection
 from sparkserve.library.cleanup import snapshots
 from sparkserve.library.cleanup.items import Item
@@ -35,23 +37,23 @@ class Row:
     is_ours: bool = False  # sparkserve alone downloaded it, so `rm` may delete it
 
 
-def list_models() -> tuple[list[Row], list[Finding]]:
+def list_models(project: Project) -> tuple[list[Row], list[Finding]]:
     """The entries in their order, and then each snapshot that is no entry's model."""
     running, cached = servers.list_running(), {item.path: item for item in snapshots.list_snapshots()}
     rows, findings = [], []
-    for model in selection.select_entries({}):
+    for model in selection.select_entries(Options(project=project)):
         if model.error:
             findings.append(model.error.finding(f"{model.name}: ", "warning"))
         else:
             rows.append(_add_use(_describe_entry(model, cached), model.options.name, running))
     shown = {row.folder for row in rows}
-    others = (_describe_cached(item) for path, item in cached.items() if path not in shown)
+    others = (_describe_cached(item, project) for path, item in cached.items() if path not in shown)
     return [*rows, *(_add_use(row, None, running) for row in others if row)], findings
 
 
 def _describe_entry(model: SelectedModel, cached: dict[Path, Item]) -> Row:
     """Its size and whether it is pulled take in its draft and adapters."""
-    found = {role: pinned.find_known(repo) for role, repo in model.repos.items()}
+    found = {role: pinned.find_known(repo, model.options.project) for role, repo in model.repos.items()}
     if not (repo := model.repos.get("model")):
         return _describe_folder(model.name, Path(model.model))
     if not (own := found["model"]):
@@ -60,7 +62,7 @@ def _describe_entry(model: SelectedModel, cached: dict[Path, Item]) -> Row:
     total = sum(file.size for each in found.values() if each for file in each.files.values())
     item = cached.get(folder := own.folder.resolve())
     pulled = states.pop() if len(states) == 1 else "partly"
-    pin = _find_pin_kind(repo.id, str(own.commit))
+    pin = _find_pin_kind(repo.id, str(own.commit), model.options.project)
     return Row(
         model.name, repo.id, pulled, total, own.commit, pin, folder=folder, is_ours=bool(item and not item.spared)
     )
@@ -74,15 +76,15 @@ def _describe_folder(entry: str, folder: Path) -> Row:
     return Row(entry, str(folder), "folder", total, folder=folder.resolve())
 
 
-def _describe_cached(item: Item) -> Row | None:
+def _describe_cached(item: Item, project: Project) -> Row | None:
     """None for what no engine could load, such as a tokenizer alone or GGUF files."""
-    found = pinned.find_known(Repo(item.owner, item.version))
+    found = pinned.find_known(Repo(item.owner, item.version), project)
     pulled = _describe_progress(found) if found else "partly"
     here = cache.read_partial(item.owner, item.version).files
     is_model = (files.has_config(here) or adapter.is_adapter(here)) and any(map(files.is_weights, here))
     if item.spared and not is_model:
         return None
-    pin = _find_pin_kind(item.owner, item.version)
+    pin = _find_pin_kind(item.owner, item.version, project)
     return Row(None, item.owner, pulled, item.bytes, item.version, pin, folder=item.path, is_ours=not item.spared)
 
 
@@ -92,9 +94,9 @@ def _describe_progress(snapshot: Snapshot) -> Pulled:
     return "partly" if snapshot.folder.is_dir() else "no"
 
 
-def _find_pin_kind(repo: str, commit: str) -> Literal["locked", "remembered"] | None:
+def _find_pin_kind(repo: str, commit: str, project: Project) -> Literal["locked", "remembered"] | None:
     """A remembered pin that the lock outranks does not count."""
-    locked = pins.load(pins.locate_lock())
+    locked = pins.load(project.lock)
     in_force = pins.load(pins.locate_remembered()) | locked
     keys = [key for key, pin in in_force.items() if key.partition("@")[0] == repo and pin.commit == commit]
     if not keys:

@@ -7,7 +7,6 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import adapter, diff, download, files, read
@@ -17,13 +16,14 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE
+from sparkserve.core.project import Project
 from sparkserve.library import aftermath, draft_pins, selection
 from sparkserve.library.losses import list_losses
 from sparkserve.library.selection import Outcome, Role, SelectedModel
-from sparkserve.resolve import drafts, entries, machines, origins, pinned_engines, plans
+from sparkserve.resolve import drafts, entries, machines, pinned_engines, plans
 from sparkserve.resolve.snapshots import pinned, unpinned
 from sparkserve.resolve.snapshots.pinned import Resolved
-from sparkserve.store import config, ledger, pins
+from sparkserve.store import ledger, pins
 
 _LOSS = "smaller-plan"
 
@@ -67,18 +67,18 @@ class Pinning:
     outcomes: Sequence[Outcome[Update]]
     path: Path
     engines: Mapping[str, str]  # the releases that were newly pinned, by the engine's name
-    findings: Sequence[Finding]  # why no pin moved, or the servers that still run what was pinned before
+    findings: Sequence[Finding] = ()  # why no pin moved
 
 
-def find_updates(names: Sequence[str], values: Mapping[str, Any]) -> list[Outcome[Update]]:
+def find_updates(names: Sequence[str], overrides: Options) -> list[Outcome[Update]]:
     """What would change if each model moved to what the Hub has now. By default, every entry and every pin."""
-    movable = pins.list_movable(pins.locate_lock()) + pins.list_movable(pins.locate_remembered())
-    return _prepare_updates(selection.select_models(names, values, movable), values, move=True)
+    movable = pins.list_movable(overrides.project.lock) + pins.list_movable(pins.locate_remembered())
+    return _prepare_updates(selection.select_models(names, overrides, movable), overrides, move=True)
 
 
 def pin_models(
     names: Sequence[str],
-    values: Mapping[str, Any],
+    overrides: Options,
     *,
     move: bool,
     force: bool,
@@ -89,11 +89,12 @@ def pin_models(
     A move that is not safe is not saved, unless it is forced. `confirm` is asked about those that cost something.
     If there are any, and nobody to ask, no pin is saved.
     """
-    locked = pins.list_movable(pins.locate_lock())
-    others = [] if entries.list_names() else locked or pins.list_movable(pins.locate_remembered())
-    subjects = selection.select_models(names, values, others)
-    outcomes = _prepare_updates(subjects, values if move else {}, move=move)
-    path = _locate_pins(move)
+    project = overrides.project
+    locked = pins.list_movable(project.lock)
+    others = [] if entries.list_names(project) else locked or pins.list_movable(pins.locate_remembered())
+    subjects = selection.select_models(names, overrides, others)
+    outcomes = _prepare_updates(subjects, overrides if move else Options(project=project), move=move)
+    path = _locate_pins(move, project)
     costly = {each.name: each.result for each in outcomes if each.result and each.result.is_safe and each.result.losses}
     if costly and not confirm:
         message = f"No pin was moved, since the plan of {' and '.join(costly)} would be worse."
@@ -106,28 +107,27 @@ def pin_models(
     after = pins.save(path, changes, move=move) if changes else {}
     for step in (step for update in updates.values() for step in update.steps):
         download.protect_snapshot(step.new)
-        if path != pins.locate_lock():
-            ledger.note_asker(pins.make_key(step.repo), pins.locate_lock())
+        if path != project.lock:
+            ledger.note_asker(pins.make_key(step.repo), project.lock)
     outcomes = [_mark_as_saved(updates[each.name], after, path) if each.name in updates else each for each in outcomes]
     if len(outcomes) == 1 and outcomes[0].error:
         raise outcomes[0].error
     done = {each.name for each in outcomes if not each.error and (not each.result or each.result.saved_to)}
-    engines = _lock_engines([each for each in subjects if each.name in done], path)
-    return Pinning(outcomes, path, engines, origins.list_outdated() if move else ())
+    engines = _lock_engines([each for each in subjects if each.name in done], path, project)
+    return Pinning(outcomes, path, engines)
 
 
-def _lock_engines(subjects: Sequence[SelectedModel], path: Path) -> dict[str, str]:
-    if path != pins.locate_lock() or all(pinned_engines.names_release(each.options) for each in subjects):
+def _lock_engines(subjects: Sequence[SelectedModel], path: Path, project: Project) -> dict[str, str]:
+    if path != project.lock or all(pinned_engines.names_release(each.options) for each in subjects):
         return {}
-    return {
-        name: pin.release for name, pin in pinned_engines.lock_releases(machines.describe_machine(Options())).items()
-    }
+    machine = machines.describe_machine(Options(project=project))
+    return {name: pin.release for name, pin in pinned_engines.lock_releases(machine, project).items()}
 
 
-def _locate_pins(move: bool) -> Path:
+def _locate_pins(move: bool, project: Project) -> Path:
     """A pin that was only remembered moves in place, unless there is a sparkserve.toml or a lock to hold it."""
-    path = pins.locate_lock()
-    return pins.locate_remembered() if move and not path.exists() and not config.locate_file().exists() else path
+    path = project.lock
+    return pins.locate_remembered() if move and not path.exists() and not project.config.exists() else path
 
 
 def _mark_as_saved(update: Update, saved: Mapping[str, pins.Pin], path: Path) -> Outcome[Update]:
@@ -157,10 +157,8 @@ def _list_findings_after_move(update: Update) -> Iterator[Finding]:
         yield from aftermath.list_next_steps(name, old, new)
 
 
-def _prepare_updates(
-    subjects: Sequence[SelectedModel], values: Mapping[str, Any], *, move: bool
-) -> list[Outcome[Update]]:
-    everyone = functools.cache(lambda: selection.select_entries(values))
+def _prepare_updates(subjects: Sequence[SelectedModel], overrides: Options, *, move: bool) -> list[Outcome[Update]]:
+    everyone = functools.cache(lambda: selection.select_entries(overrides))
     subjects = draft_pins.choose_drafts(subjects, anew=move)
     return selection.work_on_each(subjects, lambda subject: _prepare_update(subject, everyone, move))
 
@@ -168,7 +166,9 @@ def _prepare_updates(
 def _prepare_update(subject: SelectedModel, list_entries: Callable[[], list[SelectedModel]], move: bool) -> Update:
     steps: list[Step] = []
     findings = list(subject.notes)
-    is_aimed = "@" in subject.name and subject.name not in entries.list_names()  # then the draft stays where it is
+    is_aimed = "@" in subject.name and subject.name not in entries.list_names(
+        subject.options.project
+    )  # then the draft stays where it is
     for role, repo in subject.repos.items():
         try:
             steps.append(_prepare_step(subject, role, repo, move and (role == "model" or not is_aimed)))
@@ -193,12 +193,12 @@ def _prepare_step(subject: SelectedModel, role: Role, repo: Repo, move: bool) ->
     new = draft_pins.name_draft(subject, role, new)
     if selection.is_adapter(role):
         adapter.read_adapter(role, new)  # only a sound adapter is pinned
-        return Step(role, repo, pinned.find_known(repo), new, move)
+        return Step(role, repo, pinned.find_known(repo, options.project), new, move)
     if new.from_cache:
         read.read_checkpoint(new, defaults)  # the size of a truncated file must not become the pinned one
     if role == "model" and repo.is_at(new.commit):
         repo = _find_held_name(subject, repo, new.commit)
-    step = Step(role, repo, pinned.find_known(repo), new, move)
+    step = Step(role, repo, pinned.find_known(repo, options.project), new, move)
     if move and step.old and step.moves and not (unpinned.is_offline(options) and files.list_missing(step.old)):
         with contextlib.suppress(InputError):
             return replace(step, changes=diff.compare(step.old, new, defaults))
@@ -206,7 +206,7 @@ def _prepare_step(subject: SelectedModel, role: Role, repo: Repo, move: bool) ->
 
 
 def _find_latest(repo: Repo, options: Options) -> Resolved:
-    if (found := pinned.find_known(repo)) and repo.is_at(found.commit):
+    if (found := pinned.find_known(repo, options.project)) and repo.is_at(found.commit):
         return found
     if unpinned.is_offline(options):
         fix = "Run this with a network, and without --offline and HF_HUB_OFFLINE."
@@ -217,11 +217,11 @@ def _find_latest(repo: Repo, options: Options) -> Resolved:
 def _find_held_name(subject: SelectedModel, repo: Repo, commit: str) -> Repo:
     """`NAME@COMMIT` on the command line holds NAME at that commit."""
     name, _, revision = subject.name.partition("@")
-    if not revision or subject.name in entries.list_names():
+    if not revision or subject.name in entries.list_names(subject.options.project):
         return repo
-    held = selection.select_model(name, {}).repos.get("model", repo)
+    held = selection.select_model(name, Options(project=subject.options.project)).repos.get("model", repo)
     if re.fullmatch(r"[0-9a-f]{7,40}", held.revision or "") and not held.is_at(commit):
-        raise InputError(f"{name} names its own commit in {config.locate_file()}.", "Change it there.")
+        raise InputError(f"{name} names its own commit in {subject.options.project.config}.", "Change it there.")
     return held
 
 

@@ -1,8 +1,7 @@
 """Downloads models at their pinned commits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from sparkserve.checkpoint import download, files, outages
 from sparkserve.checkpoint.reference import Repo
@@ -10,6 +9,8 @@ from sparkserve.checkpoint.verify import integrity
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter, report_transfer
 from sparkserve.core.finding import Finding
+from sparkserve.core.options import Options
+from sparkserve.core.project import Project
 from sparkserve.library import offline_notes, selection
 from sparkserve.library.draft_pins import choose_drafts, name_draft
 from sparkserve.library.selection import Outcome, Role, SelectedModel
@@ -33,17 +34,17 @@ class Pulled:
     findings: tuple[Finding, ...]
 
 
-def pull_models(names: Sequence[str], values: Mapping[str, Any], reporter: Reporter) -> list[Outcome[Pulled]]:
+def pull_models(names: Sequence[str], overrides: Options, reporter: Reporter) -> list[Outcome[Pulled]]:
     """By default, every entry; with no entries, all that the lock has."""
-    locked = [] if entries.list_names() else pins.load(pins.locate_lock())
+    locked = [] if entries.list_names(overrides.project) else pins.load(overrides.project.lock)
     with outages.wait_patiently():
-        chosen = choose_drafts(selection.select_models(names, values, locked), anew=False)
+        chosen = choose_drafts(selection.select_models(names, overrides, locked), anew=False)
         return selection.work_on_each(chosen, lambda model: _pull_model(model, reporter))
 
 
-def fetch_snapshot(snapshot: Resolved, reporter: Reporter) -> int:
+def fetch_snapshot(snapshot: Resolved, project: Project, reporter: Reporter) -> int:
     """Returns the size of the files that were missing."""
-    pinned.remember_commit(snapshot)  # first, so that a download that is cut resumes at the same commit
+    pinned.remember_commit(snapshot, project)  # first, so that a download that is cut resumes at the same commit
     if missing := files.list_missing(snapshot):
         title, total = f"Downloading {snapshot.label}", download.count_bytes_left(snapshot)
         with ledger.record_download(snapshot, missing), report_transfer(reporter, title, total) as advance:
@@ -60,7 +61,7 @@ def _pull_model(model: SelectedModel, reporter: Reporter) -> Pulled:
             snapshot = name_draft(model, role, snapshot)
             if unpinned.is_offline(options):
                 pinned.require_whole(snapshot)
-            repos.append(PulledRepo(role, repo, snapshot, fetch_snapshot(snapshot, reporter)))
+            repos.append(PulledRepo(role, repo, snapshot, fetch_snapshot(snapshot, options.project, reporter)))
             findings += [*snapshot.notes, *integrity.survey_headers(snapshot).findings]
         except SparkserveError as error:
             if role != "known draft":

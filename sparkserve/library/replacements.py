@@ -7,6 +7,8 @@ from typing import Any
 
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.finding import Finding
+from sparkserve.core.options import Options
+from sparkserve.core.project import Project
 from sparkserve.library import selection
 from sparkserve.library.cleanup import removal
 from sparkserve.resolve import entries
@@ -44,20 +46,21 @@ def keep_general_options(table: Mapping[str, Any], model: str, engine: str | Non
     return {key: value for key, value in kept.items() if value != []}
 
 
-def list_repos(name: str) -> list[Repo]:
+def list_repos(name: str, project: Project) -> list[Repo]:
     """Return the repos that an entry uses: its model, draft and adapters."""
-    return [repo for model in selection.select_entries({}) if model.name == name for repo in model.repos.values()]
+    models = selection.select_entries(Options(project=project))
+    return [repo for model in models if model.name == name for repo in model.repos.values()]
 
 
-def release_pins(name: str, old_repos: Collection[Repo]) -> Iterator[Finding]:
+def release_pins(name: str, old_repos: Collection[Repo], project: Project) -> Iterator[Finding]:
     """Remove the pins that only an entry's old model needed, and yield what is left to do. No download is deleted."""
-    commits = {repo: pin.commit for repo in old_repos if (pin := pins.find(repo))}
-    locked = set(pins.load(pins.locate_lock()))
-    removal.remove_unused_pins(old_repos)
+    commits = {repo: pin.commit for repo in old_repos if (pin := pins.find(repo, project.lock))}
+    locked = set(pins.load(project.lock))
+    removal.remove_unused_pins(old_repos, project)
     for repo, commit in commits.items():
-        if not pins.find(repo):
+        if not pins.find(repo, project.lock):
             message = f"Removed the pin of {repo.id}@{commit}, which nothing uses now. Its download stays."
             yield Finding("note", "pin-removed", message, "To delete that, run: sparkserve prune")
-    if locked & set(map(pins.make_key, old_repos)) and set(map(pins.make_key, list_repos(name))) - locked:
+    if locked & set(map(pins.make_key, old_repos)) and set(map(pins.make_key, list_repos(name, project))) - locked:
         fix = f"Run: {shlex.join(['sparkserve', 'pin', name])}"
         yield Finding("warning", "not-pinned", f"The old model of {name} was pinned, and the new one is not yet.", fix)

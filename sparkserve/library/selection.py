@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import reference
@@ -62,12 +62,13 @@ def work_on_each(models: Sequence[SelectedModel], work: Callable[[SelectedModel]
     return outcomes
 
 
-def select_model(name: str, values: Mapping[str, Any]) -> SelectedModel:
-    model, options = entries.resolve_model(name, values)
+def select_model(name: str, overrides: Options) -> SelectedModel:
+    model, options = entries.resolve_model(name, overrides)
+    project = options.project
     typed = (engine.read(options.args, {}, table) for engine, table in entries.list_flag_readers(options.engine))
     given = next((each for each in typed if each.settings.speculation), Given()) if options.args else Given()
-    repo = None if model.startswith("/") else reference.parse(model)
-    held = known_drafts.find_held(repo, profiles.load_rulebook()) if isinstance(repo, Repo) else None
+    repo = None if model.startswith("/") else reference.parse(model, project.folder)
+    held = known_drafts.find_held(repo, profiles.load_rulebook(), project) if isinstance(repo, Repo) else None
     is_open = not (given.settings.speculation or options.draft)
     wanted: dict[Role, str | None] = {
         "model": model,
@@ -76,32 +77,35 @@ def select_model(name: str, values: Mapping[str, Any]) -> SelectedModel:
         **{f"adapter {label}": place for label, place in options.lora.items()},
     }
     # A folder has nothing to pin or fetch, and may be on a disk that is not mounted now.
-    named = {role: reference.parse(text) for role, text in wanted.items() if text and not text.startswith("/")}
+    named = {
+        role: reference.parse(text, project.folder)
+        for role, text in wanted.items()
+        if text and not text.startswith("/")
+    }
     repos = {role: repo for role, repo in named.items() if isinstance(repo, Repo)}
     return SelectedModel(name, model, options, repos, is_draft_open=is_open, known_draft=held or "")
 
 
-def select_entries(values: Mapping[str, Any]) -> list[SelectedModel]:
+def select_entries(overrides: Options) -> list[SelectedModel]:
     """Every entry of sparkserve.toml. One that cannot be read has its error, and no repos."""
-    Options.parse(values)  # a fault of the command line is no entry's
     found = []
-    for name in entries.list_names():
+    for name in entries.list_names(overrides.project):
         try:
-            found.append(select_model(name, values))
+            found.append(select_model(name, overrides))
         except SparkserveError as error:
-            found.append(SelectedModel(name, name, Options(), {}, error))
+            found.append(SelectedModel(name, name, Options(project=overrides.project), {}, error))
     return found
 
 
-def select_models(names: Sequence[str], values: Mapping[str, Any], pinned: Iterable[str] = ()) -> list[SelectedModel]:
+def select_models(names: Sequence[str], overrides: Options, pinned: Iterable[str] = ()) -> list[SelectedModel]:
     """Those named. By default, every entry, and each of `pinned` that no other model needs."""
     if names:
-        return [select_model(name, values) for name in dict.fromkeys(names)]
-    found = select_entries(values)
-    others = [select_model(name, values) for name in dict.fromkeys(pinned)]
+        return [select_model(name, overrides) for name in dict.fromkeys(names)]
+    found = select_entries(overrides)
+    others = [select_model(name, overrides) for name in dict.fromkeys(pinned)]
     needed = {key for subject in found for key in subject.keys}
     needed |= {key for subject in others for key in subject.keys - {subject.name}}
     found += [subject for subject in others if subject.name not in needed]
     if not found:
-        raise entries.explain_no_models()
+        raise entries.explain_no_models(overrides.project)
     return found

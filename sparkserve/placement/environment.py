@@ -17,7 +17,8 @@ _NAMES_A_FILE = re.compile(r"^TIKTOKEN_ENCODINGS_BASE$|_CONFIG_(FOLDER|PATH|DIR)
 def list_shell_variables(plan: Plan) -> dict[str, str]:
     """Return the variables that carry this shell's choice of GPUs and Hub cache, where the plan rests on them."""
     machine, found = plan.facts.machine, dict[str, str]()
-    if machine.detected and machine.gpus and VISIBLE in os.environ and VISIBLE not in plan.env:
+    is_limited = plan.facts.project.visible_gpus is not None
+    if machine.detected and machine.gpus and is_limited and VISIBLE not in plan.env:
         found |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", VISIBLE: ",".join(str(gpu.index) for gpu in machine.gpus)}
     if plan.given.settings.draft_model and plan.draft and plan.draft.snapshot.repo:  # the engine looks it up itself
         found["HF_HUB_CACHE"] = str(cache.locate_root())
@@ -33,7 +34,7 @@ def list_named_files(plan: Plan) -> Iterator[tuple[str, Path]]:
     named += [(adapter_flag, path) for path in (plan.given.settings.adapters or {}).values()]
     named += [(name, value) for name, value in plan.given.env.items() if _NAMES_A_FILE.search(name)]
     for flag, text in [*named, *([("The draft", draft)] if draft else [])]:
-        if text and os.path.exists(text):
+        if text and os.path.exists(plan.facts.project.folder / text):
             yield flag, Path(os.path.normpath(text))
 
 

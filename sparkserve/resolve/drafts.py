@@ -44,7 +44,7 @@ def pin_typed_draft(facts: Facts, given: Given) -> Given:
     else:
         change = {"draft_options": {**(given.settings.draft_options or {}), "revision": commit}}
         words = [word for each in engine.rewrite(given, change, table) for word in each.words]
-    return gather.read_given(engine, facts.release, words, given.env)
+    return gather.read_given(engine, facts.release, words, given.env, facts.project.folder)
 
 
 def get_revision(given: Given) -> object:

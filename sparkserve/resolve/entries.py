@@ -10,7 +10,8 @@ from typing import Any
 from sparkserve.checkpoint import cache
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, closest
-from sparkserve.core.options import DRAFT_METHODS, Options, list_options
+from sparkserve.core.options import DRAFT_METHODS, Options, list_options, parse_values
+from sparkserve.core.project import Project
 from sparkserve.core.settings import Argument
 from sparkserve.core.table import Table
 from sparkserve.engines import registry
@@ -20,57 +21,58 @@ from sparkserve.store import config
 PATHS = ("model", *list_options("path"))
 
 
-def list_names() -> list[str]:
-    return list(config.load().models)
+def list_names(project: Project) -> list[str]:
+    return list(config.load(project).models)
 
 
-def choose_names(named: Sequence[str]) -> Sequence[str]:
+def choose_names(named: Sequence[str], project: Project) -> Sequence[str]:
     """A command that is given no MODEL takes every entry."""
-    if not (names := named or list_names()):
-        raise explain_no_models()
+    if not (names := named or list_names(project)):
+        raise explain_no_models(project)
     return names
 
 
-def explain_no_models() -> InputError:
-    message = f"No model was named, and there is none in {config.locate_file()}."
+def explain_no_models(project: Project) -> InputError:
+    message = f"No model was named, and there is none in {project.config}."
     return InputError(message, "Name one, or add one with: sparkserve add MODEL", code="no-models")
 
 
-def resolve_model(model: str, values: Mapping[str, Any]) -> tuple[str, Options]:
-    """The folder or repo that `model` stands for, and its options: the defaults, its entry, then `values`."""
-    found = config.load()
-    word, _, revision = (model, "", "") if find_entry(model, found) else model.partition("@")
-    layers = [_read_layer(found.defaults, "defaults", found.path)]
-    if name := find_entry(word, found):
-        layers.append(_read_layer({"name": name, **found.models[name]}, f"models.{name}", found.path))
-        model = _set_revision(layers[-1].pop("model"), revision)
+def resolve_model(model: str, overrides: Options) -> tuple[str, Options]:
+    """Return the folder or repo that `model` stands for, and its options: the defaults, its entry, then `overrides`."""
+    project = overrides.project
+    found = config.load(project)
+    word, _, revision = (model, "", "") if find_entry(model, found, project) else model.partition("@")
+    layers = [_read_layer(found.defaults, "defaults", project)]
+    if name := find_entry(word, found, project):
+        layers.append(_read_layer({"name": name, **found.models[name]}, f"models.{name}", project))
+        model = _set_revision(anchor_path(found.models[name]["model"], found.path.parent), revision)
     else:
-        _refuse_misspelt_name(word, found)
-    layers.append(config.drop_unset({**values, "lora": Options.parse(values).lora}))
+        _refuse_misspelt_name(word, found, project)
+    layers.append(overrides.given)
     merged: dict[str, Any] = {key: value for layer in layers for key, value in layer.items()}
     for table in ("env", "lora"):
         merged[table] = {key: value for layer in layers for key, value in layer.get(table, {}).items()}
-    merged["args"] = []
+    merged["args"] = ()
     for layer in layers:
-        merged["args"] = overlay_flags(merged["args"], [*map(str, layer.get("args", ()))], merged.get("engine"))
-    return model, Options.parse(merged)
+        merged["args"] = tuple(overlay_flags(merged["args"], layer.get("args", ()), merged.get("engine")))
+    return model, Options(project=project, **merged)
 
 
-def find_entry(word: str, found: config.ConfigFile | None = None) -> str | None:
+def find_entry(word: str, found: config.ConfigFile, project: Project) -> str | None:
     """The key of the entry that a MODEL argument stands for. A key outranks a folder or a repo; an alias does not."""
-    key = (found or config.load()).find_entry(word)
-    is_other = key and key != word and ("/" in word or os.path.isdir(word) or cache.list_commits(word))
+    key = found.find_entry(word)
+    is_other = key and key != word and ("/" in word or os.path.isdir(project.folder / word) or cache.list_commits(word))
     return None if is_other else key
 
 
-def read_table(table: Mapping[str, Any], path: Path) -> Options:
-    """The options in a table of the file at `path`."""
-    return Options.parse({key: value for key, value in _read_layer(table, "", path).items() if key != "model"})
+def read_table(table: Mapping[str, Any], project: Project) -> Options:
+    """Parse a table of the project's config."""
+    return Options(project=project, **_read_layer(table, "", project))
 
 
-def advise_on_clash(word: str) -> str:
+def advise_on_clash(word: str, project: Project) -> str:
     """What to do about two models that answer to `word`."""
-    found = config.load(config.locate_file())
+    found = config.load_file(project.config)
     if key := next((key for key in reversed([*found.models]) if word in found.list_names(key)[1:]), None):
         return f"Take the alias from one: {shlex.join(['sparkserve', 'add', key, '--unset', f'alias.{word}'])}"
     return f"Name each model once, or give each a name of its own in {found.path}."
@@ -78,7 +80,7 @@ def advise_on_clash(word: str) -> str:
 
 def find_name(repo: str, options: Options) -> str:
     """What to type for this repo with these options: the entry that they came from, if any."""
-    entry = config.load().models.get(options.name or "", {})
+    entry = config.load(options.project).models.get(options.name or "", {})
     return str(options.name) if entry.get("model", "").partition("@")[0] == repo else repo
 
 
@@ -89,12 +91,14 @@ def list_flag_readers(engine: str | None) -> Iterator[tuple[Engine, Table]]:
             yield each, releases.load_newest_table(each)
 
 
-def _read_layer(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
-    Options.parse({key: value for key, value in table.items() if key != "model"}, f"{path}: {place}")
-    layer = {key: anchor_path(value, path.parent) if key in PATHS else value for key, value in table.items()}
+def _read_layer(table: Mapping[str, Any], place: str, project: Project) -> dict[str, Any]:
+    """Parse the options in a table of the config, with its paths made whole."""
+    base = project.config.parent
+    layer = {key: anchor_path(v, base) if key in PATHS else v for key, v in table.items() if key != "model"}
     if "args" in table:
-        layer["args"] = map_flag_files(table["args"], lambda text: _anchor_flag_file(text, path.parent))
-    return layer | {"lora": {name: anchor_path(place, path.parent) for name, place in table.get("lora", {}).items()}}
+        layer["args"] = map_flag_files(table["args"], lambda text: _anchor_flag_file(text, project))
+    parsed = parse_values(layer, f"{project.config}: {place}")
+    return parsed | {"lora": {name: anchor_path(path, base) for name, path in parsed.get("lora", {}).items()}}
 
 
 def anchor_path(text: str, base: Path) -> str:
@@ -110,10 +114,11 @@ def map_flag_files(words: Sequence[object], change: Callable[[str], str]) -> lis
     return [re.sub(pattern, lambda match: (match[1] or "") + change(match[2]), str(word)) for word in words]
 
 
-def _anchor_flag_file(text: str, base: Path) -> str:
-    """The engine looks from the current folder, which need not be the file's."""
-    here, path = Path.cwd(), os.path.normpath(base / text)
-    is_meant_here = base not in here.parents and os.path.lexists(text)
+def _anchor_flag_file(text: str, project: Project) -> str:
+    """Make a flag's path whole if needed, since the engine runs in the command's folder and not the config's."""
+    base, here = project.config.parent, project.folder
+    path = os.path.normpath(base / text)
+    is_meant_here = base not in here.parents and os.path.lexists(here / text)
     return path if os.path.lexists(path) and not is_meant_here else text
 
 
@@ -123,10 +128,10 @@ def _set_revision(model: str, revision: str) -> str:
     return f"{model.partition('@')[0]}@{revision}" if revision else model
 
 
-def _refuse_misspelt_name(name: str, found: config.ConfigFile) -> None:
+def _refuse_misspelt_name(name: str, found: config.ConfigFile, project: Project) -> None:
     """A few old repos have no organisation, but beside a sparkserve.toml a bare word means an entry."""
     is_word = re.fullmatch(r"\w[\w.-]*(?<!\.gguf)", name)
-    if is_word and found.path.exists() and not os.path.lexists(name) and not cache.list_commits(name):
+    if is_word and found.path.exists() and not os.path.lexists(project.folder / name) and not cache.list_commits(name):
         meant = closest(name, (each for key in found.models for each in (key, *found.list_names(key))))
         fix = f"Did you mean {meant}?" if meant else "Give a folder or org/name, or name it with: sparkserve add MODEL"
         raise InputError(f"{found.path} has no model called {name}.", fix, code="no-such-model")

@@ -1,13 +1,14 @@
 """Gathers the facts and the user's flags that planning and checking both start from."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.engine import Engine
 from sparkserve.core.machine import Machine
 from sparkserve.core.plan import Facts
+from sparkserve.core.project import Project
 from sparkserve.core.release import Release
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
@@ -17,7 +18,9 @@ from sparkserve.hardware import named
 from sparkserve.resolve import engines
 
 
-def collect_facts(checkpoint: Checkpoint, machine: Machine, choice: engines.Choice, rulebook: Rulebook) -> Facts:
+def collect_facts(
+    checkpoint: Checkpoint, machine: Machine, choice: engines.Choice, rulebook: Rulebook, project: Project
+) -> Facts:
     engine, release = choice
     shortfall = release.build.find_shortfall(machine)
     return Facts(
@@ -26,6 +29,7 @@ def collect_facts(checkpoint: Checkpoint, machine: Machine, choice: engines.Choi
         engine=engine,
         release=release,
         rulebook=rulebook,
+        project=project,
         library_model_types=releases.list_library_model_types(release) if checkpoint.own_code else (),
         first_release=engines.find_first_release(engine, release, checkpoint.architecture),
         is_too_old=engines.is_too_old(engine, release, checkpoint.architecture),
@@ -34,16 +38,14 @@ def collect_facts(checkpoint: Checkpoint, machine: Machine, choice: engines.Choi
     )
 
 
-def read_given(
-    engine: Engine, release: Release, words: Sequence[str], env: Mapping[str, str], locate: Callable[[str], str] = str
-) -> Given:
+def read_given(engine: Engine, release: Release, words: Sequence[str], env: Mapping[str, str], folder: Path) -> Given:
     """The flags, with those of the engine's own config file, which count towards memory too."""
     typed = engine.read(words, env, release.table)
     if not (path := typed.value(engine.traits.flags.config_file)):
         return typed
     from sparkserve.engines import config_file  # most plans need no YAML
 
-    return engine.read(words, env, release.table, config_file.read_words(Path(locate(path))))
+    return engine.read(words, env, release.table, config_file.read_words(folder / path))
 
 
 def list_inherited_variables(rulebook: Rulebook) -> dict[str, str]:

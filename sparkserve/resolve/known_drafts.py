@@ -11,6 +11,7 @@ from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Facts, Plan, Request
+from sparkserve.core.project import Project
 from sparkserve.core.rules import KnownDraft, Rulebook
 from sparkserve.core.units import size
 from sparkserve.planning import draft_catalogue, draft_choice, rules
@@ -30,7 +31,7 @@ def plan_with_known_draft(
         return plan(facts, [])
     repos, snapshot = draft_catalogue.list_drafts(facts), facts.checkpoint.snapshot
     if isinstance(snapshot, Resolved) and snapshot.pinned:
-        if not (held := find_held(snapshot.asked, facts.rulebook)) and repos:
+        if not (held := find_held(snapshot.asked, facts.rulebook, options.project)) and repos:
             return plan(facts, [_explain_pinned(snapshot, repos[0])])
         if held and not draft_catalogue.suits_plan(facts, held):
             return plan(facts, [])
@@ -49,13 +50,13 @@ def plan_with_known_draft(
     return plan(facts, [*refused[:1], *unread[:1]] if repos else _tell_of_others(facts))
 
 
-def find_held(model: Repo, rulebook: Rulebook) -> str | None:
+def find_held(model: Repo, rulebook: Rulebook, project: Project) -> str | None:
     """The draft that a model was pinned with."""
-    if not (pin := pins.find(model)):
+    if not (pin := pins.find(model, project.lock)):
         return None
     # Pins of the first release name no draft. It knew drafts only by the model's repo, and pinned each on its own.
     named = (draft.repo for each in draft_catalogue.list_named_targets(rulebook, model.id) for draft in each.drafts)
-    return pin.draft or next((repo for repo in named if _is_pinned(repo)), None)
+    return pin.draft or next((repo for repo in named if _is_pinned(repo, project)), None)
 
 
 def get_chosen(plan: Plan, options: Options) -> Checkpoint | None:
@@ -70,14 +71,14 @@ def name_chosen(plan: Plan, options: Options) -> str:
     return str(draft.snapshot.asked if isinstance(draft.snapshot, Resolved) else draft.snapshot.folder)
 
 
-def _is_pinned(name: str) -> bool:
-    return isinstance(repo := reference.parse(name), Repo) and pins.find(repo) is not None
+def _is_pinned(name: str, project: Project) -> bool:
+    return isinstance(repo := reference.parse(name, project.folder), Repo) and pins.find(repo, project.lock) is not None
 
 
 def _read_draft(name: str, facts: Facts, options: Options) -> Checkpoint:
     """A draft that nobody asked for must not make a plan wait for the Hub."""
-    repo, model = reference.parse(name), facts.checkpoint.snapshot
-    if isinstance(repo, Repo) and (not (here := pinned.find_known(repo)) or files.list_missing(here)):
+    repo, model = reference.parse(name, options.project.folder), facts.checkpoint.snapshot
+    if isinstance(repo, Repo) and (not (here := pinned.find_known(repo, options.project)) or files.list_missing(here)):
         # A model that is cached at a fixed commit calls the Hub only for a draft that was pinned with it.
         is_pinned_too = isinstance(model, Resolved) and model.draft and here and here.pinned
         if unpinned.is_offline(options) or (pinned.is_settled(model) and not is_pinned_too):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding, sort_findings
@@ -44,27 +43,27 @@ class Lineup:
 
 
 def plan_models(
-    names: Sequence[str], values: Mapping[str, Any], inputs: PlanInputs = DEFAULT_INPUTS, *, contained: bool = False
+    names: Sequence[str], overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS, *, contained: bool = False
 ) -> list[PlannedModel]:
     """Each is planned as if it ran alone. No names means those of sparkserve.toml.
 
     With `contained`, one that names no image gets the image of the hardware profile.
     """
-    models = [_plan_entry(name, values, inputs, contained) for name in list_names(names, values)]
+    models = [_plan_entry(name, overrides, inputs, contained) for name in list_names(names, overrides)]
     _require_own_names(models)
     return models
 
 
 def plan_entries(
-    names: Sequence[str], values: Mapping[str, Any], inputs: PlanInputs = DEFAULT_INPUTS, *, contained: bool = False
+    names: Sequence[str], overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS, *, contained: bool = False
 ) -> Lineup:
     """As `plan_models`, except that with no names an entry that cannot be planned does not stop the others."""
     if names:
-        return Lineup(plan_models(names, values, inputs, contained=contained))
+        return Lineup(plan_models(names, overrides, inputs, contained=contained))
     models, faults = [], {}
-    for name in list_names(names, values):
+    for name in list_names(names, overrides):
         try:
-            models.append(_plan_entry(name, values, inputs, contained))
+            models.append(_plan_entry(name, overrides, inputs, contained))
         except SparkserveError as error:
             faults[name] = error
     if not models:
@@ -81,9 +80,9 @@ def leave_out_misfits(planned: Lineup) -> Lineup:
     return Lineup(kept, faults, misfits) if kept else planned
 
 
-def list_names(names: Sequence[str], values: Mapping[str, Any]) -> Sequence[str]:
-    names = entries.choose_names(names)
-    if single := next((key for key in _UNSHARED if values.get(key) and len(names) > 1), None):
+def list_names(names: Sequence[str], overrides: Options) -> Sequence[str]:
+    names = entries.choose_names(names, overrides.project)
+    if single := next((key for key in _UNSHARED if key in overrides.given and len(names) > 1), None):
         fix = f"Give each model its own {single} in sparkserve.toml."
         raise InputError(f"Several models cannot share one {single.removesuffix('es')}.", fix)
     return names
@@ -95,7 +94,8 @@ def _require_own_names(models: Sequence[PlannedModel]) -> None:
         for word in dict.fromkeys((model.name, *model.options.aliases)):
             if (first := owners.setdefault(word, model)) is not model:
                 who = "Two of the models" if first.name == model.name else f"{first.name} and {model.name} both"
-                raise InputError(f"{who} answer to {word}.", entries.advise_on_clash(word), code="name-taken")
+                fix = entries.advise_on_clash(word, model.options.project)
+                raise InputError(f"{who} answer to {word}.", fix, code="name-taken")
 
 
 def judge_lineup(models: Sequence[PlannedModel]) -> Verdict:
@@ -124,9 +124,9 @@ def require_fit(models: Sequence[PlannedModel], *, force: bool) -> None:
         raise DoesNotFit(models)
 
 
-def _plan_entry(name: str, values: Mapping[str, Any], inputs: PlanInputs, contained: bool) -> PlannedModel:
-    name, options = entries.resolve_model(name, values)
-    if values.get("engine_path") and not values.get("image"):  # it outranks an image in sparkserve.toml
+def _plan_entry(name: str, overrides: Options, inputs: PlanInputs, contained: bool) -> PlannedModel:
+    name, options = entries.resolve_model(name, overrides)
+    if overrides.engine_path and not overrides.image:  # it outranks an image in sparkserve.toml
         options = replace(options, image=None)
     takes_default = contained and not options.image
     if takes_default:

@@ -12,13 +12,13 @@ from sparkserve.hardware import named
 
 def describe_machine(options: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> Machine:
     if options.hardware:
-        found = named.load_machine(options.hardware)
+        found = named.load_machine(options.hardware, options.project.folder)
     elif inputs.machine:
         found = inputs.machine
     else:
         from sparkserve.hardware import detect
 
-        found = detect.detect_machine()
+        found = detect.detect_machine(options.project.visible_gpus)
     visible = {**(inputs.share.variables if inputs.share else {}), **options.env}.get(VISIBLE, "").split(",")
     chosen = tuple(gpu for gpu in found.gpus if str(gpu.index) in visible)
     if found.detected and chosen:  # the engine will see only these

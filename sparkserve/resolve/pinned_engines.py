@@ -14,6 +14,7 @@ from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Facts
 from sparkserve.core.planned import PlanInputs
+from sparkserve.core.project import Project
 from sparkserve.core.release import Install
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find, releases
@@ -27,13 +28,13 @@ _PUBLISHED = re.compile(r"\d+(\.\d+)+(rc\d+)?(\.post\d+)?")  # as opposed to a n
 
 def list_choices(options: Options, machine: Machine, inputs: PlanInputs) -> list[Choice]:
     """As `engines.list_choices`, but of the pinned engines, each at its release even where that is not installed."""
-    pinned = load_pins()
+    pinned = load_pins(options.project)
     pinned |= {name: replace(pinned.get(name) or EnginePin(v), release=v) for name, v in inputs.releases.items()}
     if names_release(options) or not pinned:
         return engines.list_choices(options, machine)
 
     def choose(engine: Engine) -> Choice | None:
-        is_firm = engine.name in inputs.releases or engine.name in pins.load_engines(pins.locate_lock())
+        is_firm = engine.name in inputs.releases or engine.name in pins.load_engines(options.project.lock)
         return _choose_release(engine, pinned[engine.name], machine, is_firm) if engine.name in pinned else None
 
     usual = [each for each in registry.load_engines().values() if each.name in pinned]
@@ -42,9 +43,9 @@ def list_choices(options: Options, machine: Machine, inputs: PlanInputs) -> list
     return found or [choose(engine) or (engine, release) for engine, release in engines.list_choices(options, machine)]
 
 
-def load_pins(lock: Path | None = None) -> dict[str, EnginePin]:
+def load_pins(project: Project) -> dict[str, EnginePin]:
     """The lock outranks what is remembered, also in which engines a plan may choose from."""
-    locked = pins.load_engines(lock or pins.locate_lock())
+    locked = pins.load_engines(project.lock)
     found = pins.load_engines(pins.locate_remembered_engines())
     if any(not pin.on_request for pin in locked.values()):
         found = {name: replace(pin, on_request=True) for name, pin in found.items()}
@@ -72,11 +73,11 @@ def find_install(engine: Engine, pin: EnginePin, machine: Machine) -> Install | 
     return next((each for each in same if engines.suits_machine(engine, each, machine)), None)
 
 
-def list_pinned_installs() -> list[Install]:
+def list_pinned_installs(project: Project) -> list[Install]:
     """Return the installs that pins hold this machine's plans to."""
-    pinned, known = load_pins(), registry.load_engines()
+    pinned, known = load_pins(project), registry.load_engines()
     try:
-        machine = machines.describe_machine(Options())
+        machine = machines.describe_machine(Options(project=project))
     except SparkserveError:  # the driver does not answer
         return []
     return [found for name in pinned if name in known and (found := find_install(known[name], pinned[name], machine))]
@@ -84,27 +85,27 @@ def list_pinned_installs() -> list[Install]:
 
 def find_pinned_release(facts: Facts, options: Options) -> str | None:
     """The plan's release, if a pin chose it."""
-    pin = None if names_release(options) else load_pins().get(facts.engine.name)
+    pin = None if names_release(options) else load_pins(options.project).get(facts.engine.name)
     return pin.release if pin and pin.release == name_release(facts.release.version) else None
 
 
 def explain_pin(facts: Facts, options: Options) -> str | None:
     if not find_pinned_release(facts, options):
         return None
-    where = "by sparkserve.lock" if facts.engine.name in pins.load_engines(pins.locate_lock()) else "on this machine"
+    where = "by sparkserve.lock" if facts.engine.name in pins.load_engines(options.project.lock) else "on this machine"
     return f"Pinned {where}; `sparkserve engine upgrade` moves it."
 
 
-def find_pin_kind(install: Install) -> Literal["locked", "remembered"] | None:
-    pin = load_pins().get(install.engine)
+def find_pin_kind(install: Install, project: Project) -> Literal["locked", "remembered"] | None:
+    pin = load_pins(project).get(install.engine)
     if not pin or pin.release != name_release(install.version):
         return None
-    return "locked" if install.engine in pins.load_engines(pins.locate_lock()) else "remembered"
+    return "locked" if install.engine in pins.load_engines(project.lock) else "remembered"
 
 
-def explain_unused(engine: Engine, install: Install) -> list[Finding]:
+def explain_unused(engine: Engine, install: Install, project: Project) -> list[Finding]:
     """For a release that has just been installed, if pins keep plans away from it."""
-    pinned = load_pins()
+    pinned = load_pins(project)
     pin = pinned.get(engine.name)
     if pin and pin.release != name_release(install.version):
         fix = f"To see what would change, and to move them, run: {_spell_move(engine, install.version)}"
@@ -118,7 +119,7 @@ def explain_unused(engine: Engine, install: Install) -> list[Finding]:
 
 def check_pin(facts: Facts, options: Options) -> list[Finding]:
     """Says so if the pinned release is not here."""
-    engine, pin = facts.engine, None if names_release(options) else load_pins().get(facts.engine.name)
+    engine, pin = facts.engine, None if names_release(options) else load_pins(options.project).get(facts.engine.name)
     if not pin or not facts.machine.detected:
         return []
     if pin.release != name_release(facts.release.version):
@@ -145,7 +146,7 @@ def remember_releases(machine: Machine) -> None:
 
 
 def remember_start(facts: Facts, options: Options) -> None:
-    lock = pins.locate_lock()
+    lock = options.project.lock
     if facts.machine.detected and not names_release(options) and facts.engine.name not in pins.load_engines(lock):
         remember_releases(facts.machine)
         ledger.note_asker(make_key(facts.engine.name), lock)
@@ -159,9 +160,9 @@ def install_beside(engine: Engine, version: str | None, machine: Machine, say: C
     return install.install_engine(engine, version, machine, say)
 
 
-def lock_releases(machine: Machine) -> dict[str, EnginePin]:
+def lock_releases(machine: Machine, project: Project) -> dict[str, EnginePin]:
     """Write to the lock the releases that plans get now. Returns those that it lacked."""
-    lock, pinned = pins.locate_lock(), load_pins()
+    lock, pinned = project.lock, load_pins(project)
     pinned |= _propose_pins(pinned, machine)
     new = {name: replace(pin, path=None) for name, pin in pinned.items() if name not in pins.load_engines(lock)}
     if new:

@@ -104,9 +104,11 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
         else:
             message = f"No NVIDIA GPU is visible, and this {engine.title} is a build for one."
             notes.append(Finding("warning", "no-gpu", message, "To plan for a GPU, pass --hardware NAME."))
-    given = gather.read_given(engine, release, options.args, _collect_variables(setup))
+    given = gather.read_given(engine, release, options.args, _collect_variables(setup), options.project.folder)
     _require_only_flags(given, engine)
-    facts = gather.collect_facts(_settle_task(checkpoint, options, given), machine, choice, setup.rulebook)
+    facts = gather.collect_facts(
+        _settle_task(checkpoint, options, given), machine, choice, setup.rulebook, options.project
+    )
     found, faults = adapters.read_adapters(given, options)
     facts = replace(facts, adapters=found, workload=options.workload, image=options.image)
     snapshots = [checkpoint.snapshot, *(each.snapshot for each in found)]
@@ -117,7 +119,9 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
     given = drafts.pin_typed_draft(facts, given)
     if whole := rope.complete_overrides(facts, given):
         arguments = engine.rewrite(given, {"config_overrides": whole}, release.table)
-        given = gather.read_given(engine, release, [word for each in arguments for word in each.words], given.env)
+        given = gather.read_given(
+            engine, release, [word for each in arguments for word in each.words], given.env, options.project.folder
+        )
         message = f"The model's other RoPE settings were added to your override, since {engine.title} would drop them."
         notes.append(Finding("note", "rope-kept", message))
     notes += [note for each in snapshots for note in known_drafts.list_notes(each)]

@@ -16,6 +16,7 @@ from sparkserve import disk
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
+from sparkserve.core.project import Project
 from sparkserve.diagnosis.causes import Cause, Failure, diagnose_file
 from sparkserve.diagnosis.search import UNKNOWN
 from sparkserve.runtime.keeper.messages import ENDING_VERSION, Ending
@@ -93,13 +94,13 @@ def list_recent_deaths(running: Sequence[ServerRecord]) -> Iterator[Finding]:
                 yield _describe_death(log, ending)
 
 
-def dismiss_deaths(names: Sequence[str] | None) -> list[str]:
+def dismiss_deaths(names: Sequence[str] | None, project: Project) -> list[str]:
     """Stop reporting the deaths of the named servers, or of all. Return the names of those that had died."""
     dead = {log for log, _ in _list_deaths(servers.list_running())}
     found = {log.stem: log for log in dead}
     if names is not None:
-        ended = (name for name in names if not servers.find_running(name))
-        found = {name: log for name in ended for log in servers.list_possible_logs(name) if log in dead}
+        ended = (name for name in names if not servers.find_running(name, project))
+        found = {name: log for name in ended for log in servers.list_possible_logs(name, project) if log in dead}
     for log in found.values():
         with contextlib.suppress(OSError):
             servers.locate_ending(log).unlink()

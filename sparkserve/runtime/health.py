@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sparkserve.core.errors import InputError, explain_unreadable
 from sparkserve.core.finding import Finding
+from sparkserve.core.project import Project
 from sparkserve.diagnosis.causes import Cause, diagnose_file
 from sparkserve.engines import routes
 from sparkserve.runtime import api_key, exits
@@ -41,11 +42,11 @@ def check_servers() -> tuple[list[CheckedServer], list[Finding]]:
     return checked, [*hangs, *damaged, *exits.list_recent_deaths(running)]
 
 
-def diagnose_named(name: str | None) -> list[Cause]:
+def diagnose_named(name: str | None, project: Project) -> list[Cause]:
     """Return the causes of failure for a log file or a server. With no name, take the latest server."""
     is_file = name is not None and os.path.exists(name)
     try:
-        path = Path(name) if name and is_file else servers.find_log(name)
+        path = Path(name) if name and is_file else servers.find_log(name, project)
     except InputError as error:
         if name is None:
             raise

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sparkserve.core.command import LOOPBACK, Command, Site, bypass_proxy, format_url
 from sparkserve.core.errors import SparkserveError
+from sparkserve.core.machine import VISIBLE
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
@@ -62,7 +63,11 @@ class Launch:
 
     @property
     def environment(self) -> dict[str, str]:
-        env = build_environment(self.install, {**self.command.env, **self.command.secret_env})
+        variables, visible = {**self.command.env, **self.command.secret_env}, self.plan.facts.project.visible_gpus
+        env = build_environment(self.install, variables)
+        if VISIBLE not in variables:  # a restart keeps the GPUs of the first start, whatever this shell sees
+            env.pop(VISIBLE, None)
+            env |= {} if visible is None else {VISIBLE: visible}
         # SGLang warms up by calling itself, which no proxy can do for it. Podman hands these variables on.
         return env | bypass_proxy(format_url(LOOPBACK, self.site.port) if self.image else self.url, env)
 

@@ -19,6 +19,7 @@ from sparkserve import disk
 from sparkserve.core import background
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.planned import Node, PlannedModel
+from sparkserve.core.project import Project
 from sparkserve.engines import log_lines
 from sparkserve.placement import nodes
 from sparkserve.runtime import exits, launch, log_reader, start_clock
@@ -211,7 +212,7 @@ def stop_servers(targets: list[ServerRecord]) -> None:
         time.sleep(_POLL_SECONDS / 2)
 
 
-def stop_named(names: Sequence[str], *, everything: bool) -> tuple[list[ServerRecord], list[str]]:
+def stop_named(names: Sequence[str], project: Project, *, everything: bool) -> tuple[list[ServerRecord], list[str]]:
     """Stop the named servers, and return them with the names of those that had already died.
 
     With no names, stop the only server that is running; with `everything`, all. One that died is only dismissed.
@@ -219,8 +220,8 @@ def stop_named(names: Sequence[str], *, everything: bool) -> tuple[list[ServerRe
     with contextlib.suppress(OSError), servers.hold_lock():  # a read-only folder must not keep a server running
         servers.sweep()
     running = servers.list_running()
-    dead = exits.dismiss_deaths(None if everything or not (names or running) else names)
-    targets = [servers.require_running(name) for name in names if name not in dead] if names else running
+    dead = exits.dismiss_deaths(None if everything or not (names or running) else names, project)
+    targets = [servers.require_running(name, project) for name in names if name not in dead] if names else running
     separate = [server.name for server in targets if not server.gateway]
     if len(separate) > 1 and not names and not everything:
         raise InputError(f"{len(separate)} servers are running.", f"Name one ({', '.join(separate)}), or pass --all.")
@@ -281,6 +282,7 @@ def _spawn_keeper(server: ServerRecord, prepared: Launch) -> "subprocess.Popen[b
         pipe = servers.register(server)
         stack.callback(os.close, pipe)
         exits.presume_lost(server.log)
+        folder = prepared.plan.facts.project.folder
         script = leader.__file__ if server.hosts else Path(leader.__file__).with_name("engine_keeper.py")
         return subprocess.Popen(
             [sys.executable, "-I", "-S", script, str(pipe), *prepared.private_files, server.pipe, server.record],
@@ -288,6 +290,7 @@ def _spawn_keeper(server: ServerRecord, prepared: Launch) -> "subprocess.Popen[b
             stdout=subprocess.PIPE,
             stderr=log,
             bufsize=0,
+            cwd=folder if os.path.isdir(folder) else "/",  # a gateway may outlive its folder
             pass_fds=[pipe],
             start_new_session=True,  # out of reach of the terminal's signals
         )

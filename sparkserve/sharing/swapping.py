@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from sparkserve.core.command import LOOPBACK, is_loopback
 from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.options import Options
 from sparkserve.core.planned import DEFAULT_INPUTS, IDLE, PlanInputs, PlannedModel
 from sparkserve.placement import nodes, sites
 from sparkserve.resolve import entries, gather, lineup
@@ -16,7 +16,7 @@ from sparkserve.store import servers
 
 def plan_division(
     names: Sequence[str],
-    values: Mapping[str, Any],
+    overrides: Options,
     inputs: PlanInputs = DEFAULT_INPUTS,
     running: Mapping[str, Allotment] | None = None,
 ) -> Division:
@@ -26,9 +26,9 @@ def plan_division(
     """
     served = ModelList()
     faults: dict[str, SparkserveError] = {}
-    for name in entries.choose_names(names):
+    for name in entries.choose_names(names, overrides.project):
         try:
-            served.admit(plan_alone(name, values, inputs))
+            served.admit(plan_alone(name, overrides, inputs))
         except SparkserveError as error:
             faults[name] = error
             if allotment := (running or {}).get(name):
@@ -37,18 +37,18 @@ def plan_division(
     return replace(division, faults=faults | dict(division.faults))
 
 
-def preview_division(names: Sequence[str], values: Mapping[str, Any]) -> Division:
+def preview_division(names: Sequence[str], overrides: Options) -> Division:
     """Plan as a new gateway would, which could give out the memory that a running one's engines hold."""
-    division = plan_division(names, values, IDLE if servers.find_gateway() else DEFAULT_INPUTS)
+    division = plan_division(names, overrides, IDLE if servers.find_gateway() else DEFAULT_INPUTS)
     mistakes = [error for error in division.faults.values() if isinstance(error, InputError)]
     if mistakes and not division.allotments:
         raise mistakes[0]
     return division
 
 
-def plan_alone(name: str, values: Mapping[str, Any], inputs: PlanInputs = DEFAULT_INPUTS) -> PlannedModel:
+def plan_alone(name: str, overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> PlannedModel:
     """Plan one entry with the machine to itself. Raises if no gateway could serve it."""
-    (model,) = lineup.plan_models([name], values, inputs)
+    (model,) = lineup.plan_models([name], overrides, inputs)
     lineup.require_fit([model], force=False)
     if nodes.count_nodes(model.plan) > 1:
         raise InputError(f"{model.name} spans several machines.", "Serve it by itself: sparkserve up MODEL --hosts")
@@ -92,7 +92,7 @@ def _drop_address(model: PlannedModel) -> PlannedModel:
     """Take the host and port out of a model's options, since the gateway gives each engine a private address."""
     plan = model.plan
     args = tuple(word for each in sites.drop_host_and_port(plan).given.arguments for word in each.words)
-    given = gather.read_given(plan.facts.engine, plan.facts.release, args, {})
+    given = gather.read_given(plan.facts.engine, plan.facts.release, args, {}, plan.facts.project.folder)
     if not is_loopback(given.value(plan.flags.host) or LOOPBACK):
         raise InputError(f"The engine's config file would put {model.name} on the network.", "Take its host out.")
     return replace(model, options=replace(model.options, host=None, port=None, args=args))

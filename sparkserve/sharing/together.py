@@ -1,11 +1,11 @@
 """Plans models that are to run at once. Each is planned within its share, and that verdict is the one that counts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
+from sparkserve.core.options import Options
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import MIB, size
 from sparkserve.placement import nodes
@@ -15,9 +15,9 @@ from sparkserve.sharing import division, needs, room
 from sparkserve.sharing.division import Claim
 
 
-def plan_lineup(names: Sequence[str], values: Mapping[str, Any], *, at_once: bool) -> lineup.Lineup:
+def plan_lineup(names: Sequence[str], overrides: Options, *, at_once: bool) -> lineup.Lineup:
     """Plan what `plan` shows: one model, which may span machines, or several that share this one."""
-    alone = lineup.plan_entries(names, values)
+    alone = lineup.plan_entries(names, overrides)
     if nodes.is_spread(alone.models, at_once) or len(alone.models) == 1:
         return alone
     return replace(alone, models=divide_memory(alone.models))

@@ -1,12 +1,12 @@
 """What `up --hosts` does first: look at every node, plan for the one with least memory, and copy the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from sparkserve.core.errors import InputError
 from sparkserve.core.events import Copying, NodeFound, Reporter
+from sparkserve.core.options import Options
 from sparkserve.core.planned import PlannedModel
 from sparkserve.placement import nodes
 from sparkserve.resolve import lineup, plans
@@ -17,11 +17,11 @@ from sparkserve.startup.start import StartOptions
 
 
 def prepare_cluster(
-    name: str, values: Mapping[str, Any], host_list: str, how: StartOptions, reporter: Reporter
+    name: str, overrides: Options, host_list: str, how: StartOptions, reporter: Reporter
 ) -> PlannedModel:
     """`host_list` is as the user typed it, such as `a,b`."""
     hosts = ssh.order_hosts(host_list)
-    (model,) = lineup.plan_models([name], {**values, "nodes": values.get("nodes") or len(hosts)})
+    (model,) = lineup.plan_models([name], replace(overrides, nodes=overrides.nodes or len(hosts)))
     model = free_memory.replan_if_memory_freed(model, reporter)
     if not nodes.is_spread([model], together=False) or nodes.count_nodes(model.plan) != len(hosts):
         count_flag = model.plan.facts.engine.flag_for("nodes", model.plan.facts.release.table)

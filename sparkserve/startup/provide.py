@@ -75,7 +75,10 @@ def _provide_engine(model: PlannedModel, install: bool, reporter: Reporter) -> b
         # A release that nobody named may give way to an older one, if the index lacks what it needs.
         is_named = model.options.engine_version or pinned_engines.find_pinned_release(facts, model.options)
         pinned_engines.install_beside(
-            facts.engine, facts.release.version if is_named else None, detect.detect_machine(), step
+            facts.engine,
+            facts.release.version if is_named else None,
+            detect.detect_machine(facts.project.visible_gpus),
+            step,
         )
     return True
 
@@ -122,6 +125,6 @@ def _provide_snapshot(snapshot: Snapshot, model: PlannedModel, force: bool, repo
             snapshot = pinned.complete_listing(snapshot, model.options)
         if is_model and not snapshot.pinned:
             snapshot = replace(snapshot, draft=known_drafts.name_chosen(model.plan, model.options))
-        downloaded = bool(pull.fetch_snapshot(snapshot, reporter))
+        downloaded = bool(pull.fetch_snapshot(snapshot, model.options.project, reporter))
     refuse_errors(integrity.survey_headers(snapshot).findings, reporter, force=force)
     return downloaded

@@ -1,47 +1,42 @@
-"""Starts servers so that they can be started again, and does that."""
+"""Starts a server again, as the command that first started it would today."""
 
-import contextlib
+import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
-from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.errors import InputError
 from sparkserve.core.events import Happened, Reporter
-from sparkserve.core.options import spell_flag
+from sparkserve.core.options import Options, spell_flag
 from sparkserve.core.planned import IDLE, PlannedModel
-from sparkserve.resolve import lineup, origins
+from sparkserve.core.project import Project
+from sparkserve.resolve import lineup
 from sparkserve.runtime import api_key, supervisor
-from sparkserve.startup import cluster, provide
-from sparkserve.startup.start import ReadyServer, StartOptions, start
+from sparkserve.startup import cluster, origins, provide, up
+from sparkserve.startup.start import ReadyServer, StartOptions
+from sparkserve.store import config, servers
 from sparkserve.store import origins as stored
-from sparkserve.store import servers
 from sparkserve.store.origins import Origin
 from sparkserve.store.servers import ServerRecord
 
 
-@contextlib.contextmanager
-def start_from_origin(
-    models: Sequence[PlannedModel], origin: Origin, how: StartOptions, reporter: Reporter, port: int | None = None
-) -> Iterator[list[ReadyServer]]:
-    """As `start`, and keeps what `restart` and `ps` need. `port` is for a model that asks for none."""
-    placed = [replace(each, options=replace(each.options, port=each.options.port or port)) for each in models]
-    origin = msgspec.structs.replace(origin, timeout=how.timeout, verify=how.verify, force=how.force)
-    with start(placed, how, reporter) as ready:
-        for model, each in zip(models, ready, strict=True):
-            each.process.amend_record(options=origins.digest_options(model))
-            stored.save(each.process.server, origin)
-        yield ready
+def choose_running(*, everything: bool) -> list[ServerRecord]:
+    """Return the only server that is running; with `everything`, all. A gateway stands for its models."""
+    separate = [server for server in servers.list_running() if not server.gateway]
+    if not separate and not everything:
+        raise InputError("No server is running.", "Name one that has ended, or start one with: sparkserve up MODEL")
+    if len(separate) > 1 and not everything:
+        fix = f"Name one ({', '.join(server.name for server in separate)}), or pass --all."
+        raise InputError(f"{len(separate)} servers are running.", fix)
+    return separate
 
 
-def start_detached(
-    model: PlannedModel, origin: Origin, how: StartOptions, reporter: Reporter, port: int | None = None
-) -> ReadyServer:
-    with start_from_origin([model], origin, replace(how, detach=True), reporter, port) as (ready,):
-        ready.process.detach()
-    return ready
+def find_ended(name: str, project: Project) -> ServerRecord:
+    """Return the record of the last server that ran under this name or alias."""
+    if last := stored.load_last(name) or stored.load_last(config.expand_alias(name, project)):
+        return last[0]
+    raise servers.explain_unknown(name)
 
 
 def recall_origin(server: ServerRecord, *, force: bool) -> Origin:
@@ -58,43 +53,47 @@ def recall_origin(server: ServerRecord, *, force: bool) -> Origin:
         message = f"Another program, such as systemd or llama-swap, runs {server.name} and would lose track of it."
         fix = "Restart it there, as with `systemctl --user restart UNIT`. To take it over, add --force."
         raise InputError(message, fix, code="managed")
+    if not os.path.isdir(origin.folder):
+        fix = "Stop it with `sparkserve down`, and start it from another folder."
+        raise InputError(f"The folder that it was started in is gone: {origin.folder}.", fix, code="no-origin")
     return msgspec.structs.replace(origin, is_managed=False)
 
 
-def restart_server(
-    server: ServerRecord, origin: Origin, values: Mapping[str, Any], how: StartOptions, reporter: Reporter
-) -> ReadyServer:
-    """With `values` over the options that it was given. Whatever can be refused is refused while it still runs."""
+def restart_server(server: ServerRecord, changes: Options, how: StartOptions, reporter: Reporter) -> ReadyServer:
+    """Restart a server with `changes` on top of its options. Any refusal comes while it still runs."""
+    origin = recall_origin(server, force=how.force)
     if kept := [
-        spell_flag(name) if name != "args" else "the flags after --" for name in origin.values if name not in values
+        spell_flag(name) if name != "args" else "the flags after --"
+        for name in origin.values
+        if name not in changes.given
     ]:
         reporter.report(Happened(f"These stay as they were typed, whatever its entry says: {', '.join(kept)}."))
-    origin = msgspec.structs.replace(origin, values={**origin.values, **values})
+    overrides = replace(origins.recall_overrides(origin), **changes.given)
+    origin = msgspec.structs.replace(origin, values=config.convert_values(overrides.given))
     how = replace(how, timeout=how.timeout or origin.timeout, verify=how.verify and origin.verify)
     how = replace(how, force=how.force or origin.force)
-    with origins.revisit(origin):
-        word = origins.find_typed_name(origin, server.name)
-        make_way(server, word, origin.values, how, reporter)
-        if server.hosts:
-            model = cluster.prepare_cluster(word, origin.values, ",".join(server.hosts), how, reporter)
-        else:
-            (model,) = lineup.plan_models([word], origin.values)
-        return start_detached(model, origin, how, reporter, _find_spare_port(server))
+    word = origins.find_typed_name(origin, overrides, server.name)
+    make_way(server, word, overrides, how, reporter)
+    if server.hosts:
+        model = cluster.prepare_cluster(word, overrides, ",".join(server.hosts), how, reporter)
+    else:
+        (model,) = lineup.plan_models([word], overrides)
+    return up.start_detached(model, origin, how, reporter, _find_spare_port(server))
 
 
-def make_way(server: ServerRecord, word: str, values: Mapping[str, Any], how: StartOptions, reporter: Reporter) -> None:
+def make_way(server: ServerRecord, word: str, overrides: Options, how: StartOptions, reporter: Reporter) -> None:
     """Stop a server, once the model that is to take its place is known to fit and is on this machine."""
-    (preview,) = lineup.plan_models([word], {**values, "nodes": len(server.hosts)} if server.hosts else values, IDLE)
+    (preview,) = lineup.plan_models([word], replace(overrides, nodes=len(server.hosts) or overrides.nodes), IDLE)
     lineup.require_fit([preview], force=how.force)
     require_key(server, bool(api_key.find_own_key(preview.plan)))
     provide.provide_model(preview, reporter, install=how.install, force=how.force)
-    stop_for_restart(server, reporter)
+    stop_for_restart(server, overrides.project, reporter)
 
 
-def stop_for_restart(server: ServerRecord, reporter: Reporter) -> None:
+def stop_for_restart(server: ServerRecord, project: Project, reporter: Reporter) -> None:
     if servers.is_running(server):
         reporter.report(Happened(f"Stopping {server.name}."))
-        supervisor.stop_named([server.name], everything=False)
+        supervisor.stop_named([server.name], project, everything=False)
 
 
 def require_key(server: ServerRecord, has_own: bool = False) -> None:
@@ -111,24 +110,6 @@ def find_replaceable(model: PlannedModel) -> tuple[ServerRecord, list[str]] | No
     if not server or not (origin := stored.find(server)) or origin.is_managed or server.hosts or server.is_gateway:
         return None
     return (server, changes) if (changes := origins.list_changes(server, model)) else None
-
-
-def refuse_twins(models: Sequence[PlannedModel]) -> None:
-    """Ahead of the verdict, which a model's own server may spoil by the memory that it holds."""
-    running = {server.name: server for server in servers.list_running()}
-    if model := next((model for model in models if model.name in running), None):
-        raise _explain_twin(running[model.name], model)
-
-
-def _explain_twin(server: ServerRecord, model: PlannedModel) -> SparkserveError:
-    name, changes = shlex.quote(server.name), origins.list_changes(server, model)
-    differs = f", with other settings: {', '.join(changes)}" if changes else ""
-    message = f"{server.name} is already {server.state} at {server.gateway or server.url}{differs}."
-    fix = (
-        f"To take up changes to its entry: sparkserve restart {name}. To stop it: sparkserve down {name}. "
-        "To run a second, give it another --name."
-    )
-    return SparkserveError(message, fix, code="already-running")
 
 
 def _find_spare_port(server: ServerRecord) -> int | None:

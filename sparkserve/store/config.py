@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from sparkserve import disk
 from sparkserve.catalog import documents
 from sparkserve.checkpoint import cache
 from sparkserve.core.errors import InputError, SparkserveError
+from sparkserve.core.options import drop_unset
+from sparkserve.core.project import Project
 from sparkserve.store import config_search, formats, ledger
 from sparkserve.store.config_schema import VERSION, build_schema
 
@@ -44,59 +46,42 @@ class ConfigFile(Struct, frozen=True):
         return [entry.get("name", key), *entry.get("aliases", ())]
 
 
-def locate_file() -> Path:
-    return config_search.find_named() or config_search.find_nearest()
-
-
-@contextlib.contextmanager
-def use_file(path: str | Path) -> Iterator[None]:
-    """Within the block this is the config, for this process and for those that it starts."""
-    before = os.environ.get(config_search.VARIABLE)
-    os.environ[config_search.VARIABLE] = str(path)
-    try:
-        if named := config_search.find_named():  # in full, since a child may run in another folder
-            os.environ[config_search.VARIABLE] = str(named)
-        yield
-    finally:
-        del os.environ[config_search.VARIABLE]
-        os.environ.update({} if before is None else {config_search.VARIABLE: before})
-
-
-def load(path: Path | None = None) -> ConfigFile:
-    """The file at `path` need not exist yet. One that the user named must."""
-    place = path or locate_file()
-    if os.path.lexists(place):
-        return _load_version(place, documents.stamp_file(place))
-    if not path and config_search.find_named():
+def load(project: Project) -> ConfigFile:
+    """Read the project's config. It need not exist, unless the user named it."""
+    if project.is_named and not os.path.lexists(project.config):
         fix = f"Correct --config or {config_search.VARIABLE}, or begin the file with: sparkserve add MODEL"
-        raise InputError(f"The config {place} does not exist.", fix, code="no-config")
-    return ConfigFile(place)
+        raise InputError(f"The config {project.config} does not exist.", fix, code="no-config")
+    return load_file(project.config)
 
 
-def expand_alias(word: str) -> str:
+def load_file(path: Path) -> ConfigFile:
+    """Read a config. One that does not exist yet is empty."""
+    return _load_version(path, documents.stamp_file(path)) if os.path.lexists(path) else ConfigFile(path)
+
+
+def expand_alias(word: str, project: Project) -> str:
     """The name of the server of the entry that answers to `word`. A broken config must not keep one from stopping."""
     with contextlib.suppress(SparkserveError, OSError):
-        found = load()
+        found = load(project)
         if key := found.find_entry(word):
             return found.list_names(key)[0]
     return word
 
 
-def edit_file(change: Callable[[ConfigFile], ConfigFile]) -> ConfigFile:
+def edit_file(path: Path, change: Callable[[ConfigFile], ConfigFile]) -> ConfigFile:
     """Write what `change` makes of the file, which no other sparkserve alters meanwhile. Returns it as it was."""
-    path = locate_file()
     with disk.hold_lock(path.resolve()):
-        before = load(path)
+        before = load_file(path)
         if (after := change(before)) != before:
             _write_changes(before, after)
     return before
 
 
-def remove_entry(name: str) -> None:
-    edit_file(lambda old: ConfigFile(old.path, old.defaults, {k: v for k, v in old.models.items() if k != name}))
+def remove_entry(path: Path, name: str) -> None:
+    edit_file(path, lambda old: ConfigFile(old.path, old.defaults, {k: v for k, v in old.models.items() if k != name}))
 
 
-def add_new_entries(entries: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
+def add_new_entries(path: Path, entries: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
     """An entry that is there is never changed: the same one is kept, and a different one gets a number.
 
     Returns the names. They are chosen under the lock, so that two imports at once cannot choose the same.
@@ -111,18 +96,13 @@ def add_new_entries(entries: Sequence[tuple[str, Mapping[str, Any]]]) -> list[st
             names.append(next(name for name in numbered if models.setdefault(name, values) == values))
         return ConfigFile(before.path, before.defaults, models)
 
-    edit_file(add)
+    edit_file(path, add)
     return names
 
 
-def drop_unset(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the options that were left unset."""
-    return {key: v for key, v in values.items() if v is not None and v is not False and v not in ((), [], {})}
-
-
-def convert_values(values: Mapping[str, Any]) -> dict[str, Any]:
+def convert_values(table: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are set, as they would be read back from the file."""
-    return {key: _convert_value(value) for key, value in drop_unset(values).items()}
+    return {key: _convert_value(value) for key, value in drop_unset(table).items()}
 
 
 @functools.lru_cache(maxsize=4)

@@ -18,8 +18,8 @@ from sparkserve import disk
 from sparkserve.checkpoint import cache, links
 from sparkserve.core.checkpoint import File, Snapshot
 from sparkserve.core.errors import InputError
+from sparkserve.core.project import locate_lock
 from sparkserve.store import formats
-from sparkserve.store.config_search import LOCK_NAME
 
 _VERSION = 1
 _LONGEST_TEXT = 2**23
@@ -104,7 +104,7 @@ def _note_file(kind: FileKind, path: Path, describe: Callable[[Path, str], Seen]
             if other.stamp == stamp and not os.path.lexists(other.key):  # this is that file, renamed
                 forget_file(kind, other.key)
                 if kind != "emitted":
-                    move_asker(Path(other.key).with_name(LOCK_NAME), path.with_name(LOCK_NAME))
+                    move_asker(locate_lock(Path(other.key)), locate_lock(path))
 
 
 def read_start(path: Path) -> str:

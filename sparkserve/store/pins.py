@@ -15,7 +15,7 @@ from sparkserve.checkpoint import adapter, files
 from sparkserve.checkpoint.reference import Repo, is_commit
 from sparkserve.core.checkpoint import File
 from sparkserve.core.errors import InputError
-from sparkserve.store import config, formats, ledger
+from sparkserve.store import formats, ledger
 
 VERSION = 2
 _RELEASE = re.compile(r"[0-9][\w.!-]*", re.ASCII)
@@ -41,10 +41,6 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     engines: dict[str, EnginePin] = {}
 
 
-def locate_lock(config_file: Path | None = None) -> Path:
-    return (config_file or config.locate_file()).with_name("sparkserve.lock")
-
-
 def locate_remembered() -> Path:
     return disk.locate_state_folder() / "pins.toml"
 
@@ -57,9 +53,9 @@ def make_key(repo: Repo) -> str:
     return repo.id if repo.revision == "main" else str(repo)
 
 
-def find(repo: Repo, lock: Path | None = None) -> Pin | None:
+def find(repo: Repo, lock: Path) -> Pin | None:
     """The lock outranks what is remembered. A commit, or its first digits, finds any pin that is at that commit."""
-    for path in (lock or locate_lock(), locate_remembered()):
+    for path in (lock, locate_remembered()):
         pins = load(path)
         same = (pin for name, pin in pins.items() if name.partition("@")[0] == repo.id and repo.is_at(pin.commit))
         if pin := pins.get(make_key(repo)) or next(same, None):

@@ -16,6 +16,7 @@ import msgspec
 
 from sparkserve import disk
 from sparkserve.core.errors import InputError, SparkserveError, suggest
+from sparkserve.core.project import Project
 from sparkserve.store import config
 
 
@@ -123,12 +124,15 @@ def tell_keeper(pipe: Path, message: bytes) -> bool:
     return pipe.is_fifo()
 
 
-def find_running(name: str) -> ServerRecord | None:
-    """By its name, or else by a name that it serves under, its model or its entry."""
-    servers, spellings = list_running(), {name, os.path.abspath(name)}
+def find_running(name: str, project: Project | None = None) -> ServerRecord | None:
+    """Find a server by its name, else by a name that it serves under or its model.
+
+    With a project, `name` may also be a relative path, or an alias of an entry.
+    """
+    servers, spellings = list_running(), {name, os.path.normpath(project.folder / name) if project else name}
     matches = [server for server in servers if server.name == name]
     matches = matches or [each for each in servers if spellings & {each.served_name, each.model, *each.aliases}]
-    matches = matches or [server for server in servers if server.name == config.expand_alias(name)]
+    matches = matches or [each for each in servers if project and each.name == config.expand_alias(name, project)]
     if len(matches) > 1:
         raise InputError(f"Several servers run {name}.", f"Name one: {', '.join(server.name for server in matches)}.")
     return next(iter(matches), None)
@@ -143,8 +147,8 @@ def is_running(server: ServerRecord) -> bool:
     return any((each.name, each.started) == (server.name, server.started) for each in list_running())
 
 
-def require_running(name: str) -> ServerRecord:
-    if server := find_running(name):
+def require_running(name: str, project: Project | None = None) -> ServerRecord:
+    if server := find_running(name, project):
         return server
     raise explain_unknown(name)
 
@@ -155,23 +159,23 @@ def explain_unknown(name: str) -> InputError:
     return InputError(f"No server is called {name}.", fix, code="no-such-server")
 
 
-def find_log(name: str | None) -> Path:
+def find_log(name: str | None, project: Project) -> Path:
     """Of a server that has ended too. With no name, the latest."""
     if name is None:
         paths = [server.log for server in sorted(list_running(), key=lambda s: s.started)] or list_logs()
         if not paths:
             raise InputError("There is no log yet.", "Start a server with: sparkserve up MODEL")
         return paths[-1]
-    server = find_running(name)
-    for path in [server.log] if server else list_possible_logs(name):
+    server = find_running(name, project)
+    for path in [server.log] if server else list_possible_logs(name, project):
         if path.exists():
             return path
     raise explain_unknown(name)
 
 
-def list_possible_logs(name: str) -> list[Path]:
+def list_possible_logs(name: str, project: Project) -> list[Path]:
     """Of a server that has ended, which may be named by its model or an alias."""
-    return [locate_log(each) for each in (name, Path(name).name, config.expand_alias(name))]
+    return [locate_log(each) for each in (name, Path(name).name, config.expand_alias(name, project))]
 
 
 def locate_log(name: str) -> Path:

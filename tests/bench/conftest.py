@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from sparkserve.core.options import Options
 from sparkserve.hardware import detect, named
 from sparkserve.resolve import plans
 from support import paced_server, tuning
+from support.projects import make_options
 
 
 @pytest.fixture
@@ -32,5 +32,5 @@ def engine(tmp_path_factory):
 def baseline(model, monkeypatch):
     """The plan on a machine that passes for an H100."""
     machine = replace(named.load_machine("h100"), detected=True)
-    monkeypatch.setattr(detect, "detect_machine", lambda: machine)
-    return plans.plan_model(str(model("dense-8b")), Options(engine="vllm", engine_version="0.35.0"))
+    monkeypatch.setattr(detect, "detect_machine", lambda _: machine)
+    return plans.plan_model(str(model("dense-8b")), make_options(engine="vllm", engine_version="0.35.0"))

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from sparkserve.bench import traffic
-from sparkserve.core.options import Options
 from sparkserve.reporting import speeds
 from sparkserve.resolve import plans
 from support.engines import free_port
+from support.projects import make_options
 
 SMALL = ("--prompt-tokens", 80, "--output-tokens", 10, "--repeats", 2, "--warmup", 0)
 CALIBRATION = 2  # requests
@@ -83,7 +83,7 @@ def test_a_healthy_server_that_writes_no_text_is_named_for_what_it_does(cli, ser
 
 def test_one_streams_rate_is_kept_for_the_plan_that_ran(cli, model, engine):
     def recall(*flags):
-        return speeds.recall_rate(plans.plan_model(str(model()), Options(engine_path=engine, args=flags)).plan)
+        return speeds.recall_rate(plans.plan_model(str(model()), make_options(engine_path=engine, args=flags)).plan)
 
     result = cli("bench", model(), "--engine-path", engine, "--port", free_port(), *SMALL, "--streams", "2,1", "--json")
     assert recall().tok_s == pytest.approx(result.json["results"][1]["decode_tok_s"])

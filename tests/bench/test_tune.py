@@ -8,7 +8,6 @@ from sparkserve.bench.sweep import Sweep
 from sparkserve.bench.trials import Budget
 from sparkserve.bench.tuner import Tuner
 from sparkserve.core.lesson import Change
-from sparkserve.core.options import Options
 from sparkserve.core.planned import PlanInputs
 from sparkserve.hardware import detect
 from sparkserve.resolve import plans
@@ -16,9 +15,10 @@ from sparkserve.startup import start_times
 from sparkserve.store import history, tunings
 from support import checkpoints, commands, tuning
 from support.engines import environment, free_port, is_alive, wait_for
+from support.projects import make_options
 
 RELEASE = ("--engine", "vllm", "--engine-version", "0.35.0")
-OPTIONS = Options(engine="vllm", engine_version="0.35.0")
+OPTIONS = make_options(engine="vllm", engine_version="0.35.0")
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_an_upgrade_outdates_it(cli, model, search):
 
 
 def test_memory_that_is_not_back_yet_drops_no_candidate(baseline, search, monkeypatch):
-    monkeypatch.setattr(detect, "detect_machine", lambda: baseline.plan.facts.machine.with_memory(free=2**30))
+    monkeypatch.setattr(detect, "detect_machine", lambda _: baseline.plan.facts.machine.with_memory(free=2**30))
     assert search(faster_with(batched_tokens=2048))[0].winner.changes == {"batched_tokens": 2048}
 
 
@@ -200,5 +200,5 @@ def test_up_times_its_phases_and_says_what_to_expect(cli, model, child_engine):
         return said
 
     assert ["Expect up to" in start() for _ in range(2)] == [False, True]
-    latest = history.read_starts(plans.plan_model(str(model()), Options(engine_path=child_engine)).plan.facts)[-1]
+    latest = history.read_starts(plans.plan_model(str(model()), make_options(engine_path=child_engine)).plan.facts)[-1]
     assert list(latest.phases)[-3:] == ["answering a first request", "answering a first batch", "checking its answers"]

@@ -11,11 +11,11 @@ from sparkserve.bench.candidates import Aim
 from sparkserve.bench.sweep import choose_sweep
 from sparkserve.bench.trials import Budget
 from sparkserve.bench.tuner import Tuner
-from sparkserve.core.options import Options
 from sparkserve.resolve import plans
 from sparkserve.store import tunings
 from support import tuning
 from support.engines import free_port, is_alive
+from support.projects import make_options
 
 RELEASE = ("--engine", "vllm", "--engine-version", "0.35.0")
 SMALL = ("--prompt-tokens", 50, "--output-tokens", 10, "--repeats", 4, "--warmup", 0)
@@ -107,7 +107,7 @@ def test_the_budget_ends_a_start_that_hangs(cli, model, engine, children, monkey
 def test_what_the_first_release_stored_is_used_and_not_measured_again(cli, model, engine, children):
     """The file is from that release's own `tune`, with this model, engine, rule and load."""
     tuning.offer("try = { sequences = [11, 13] }")
-    path = tunings.locate_file(plans.plan_model(str(model()), Options(engine_path=engine)).plan.facts)
+    path = tunings.locate_file(plans.plan_model(str(model()), make_options(engine_path=engine)).plan.facts)
     path.parent.mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("released_tuning.json"), path)
     assert cli("plan", model(), "--engine-path", engine, "--json").flags["--max-num-seqs"] == "13"

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from sparkserve.core.checkpoint import Quantization
-from sparkserve.core.options import Options
 from sparkserve.engines import registry
 from sparkserve.engines.behaviours import read_behaviours, read_defaults
 from sparkserve.engines.installed import releases
@@ -13,6 +12,7 @@ from sparkserve.engines.sglang import behaviours as sglang
 from sparkserve.engines.vllm import behaviours as vllm
 from sparkserve.resolve import plans
 from support import checkpoints
+from support.projects import make_options
 
 CACHE_CONFIG = """
 class CacheConfig:
@@ -42,7 +42,7 @@ def write_source(package, name, text):
 @pytest.fixture
 def plan_for(model):
     def plan(name, engine, version, *args, hardware="h100", **more):
-        options = Options(hardware=hardware, engine=engine, engine_version=version, args=args, **more)
+        options = make_options(hardware=hardware, engine=engine, engine_version=version, args=args, **more)
         return plans.plan_model(str(model(name) if isinstance(name, str) else name), options).plan
 
     return plan

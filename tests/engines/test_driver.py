@@ -39,7 +39,7 @@ def find_fault(result):
 
 @pytest.fixture
 def hopper(monkeypatch):
-    monkeypatch.setattr(detect, "detect_machine", lambda: make_machine("h100"))
+    monkeypatch.setattr(detect, "detect_machine", lambda _: make_machine("h100"))
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_a_default_whose_fresh_install_cannot_run_is_not_kept(publish):
 @pytest.mark.parametrize(("ptx", "code", "codes"), [((9, 0), 0, []), ((9, 2), 1, ["driver-too-old"])])
 def test_an_upgrade_to_a_release_with_no_table_goes_by_its_binaries(publish, cli, monkeypatch, ptx, code, codes):
     machine = replace(named.load_machine("dgx-spark"), detected=True)
-    monkeypatch.setattr(detect, "detect_machine", lambda: machine)
+    monkeypatch.setattr(detect, "detect_machine", lambda _: machine)
     publish("vllm", "0.99.0", library=build_library(ptx=ptx))
     result = cli("engine", "upgrade", "vllm==0.99.0", "--yes", "--json")
     assert (result.code, result.codes) == (code, codes)

@@ -4,19 +4,19 @@ from dataclasses import replace
 
 import pytest
 
-from sparkserve.core.options import Options
 from sparkserve.engines.behaviours import read_behaviours
 from sparkserve.engines.vllm import behaviours
 from sparkserve.engines.vllm.sleep import find_sleep_method
 from sparkserve.resolve import plans
 from support import checkpoints
+from support.projects import make_options
 
 FP8 = ("--kv-cache-dtype", "fp8")
 SCALES = {"model.layers.0.self_attn.k_scale": ("F32", [1])}
 
 
 def plan_for(folder, version, *args):
-    options = Options(hardware="h100", engine="vllm", engine_version=version, args=args)
+    options = make_options(hardware="h100", engine="vllm", engine_version=version, args=args)
     return plans.plan_model(str(folder), options).plan
 
 

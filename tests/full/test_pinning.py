@@ -10,6 +10,7 @@ import pytest
 
 from sparkserve.store import config, pins
 from support.commands import ASK, TEST_MODEL, finish, run, spawn
+from support.projects import here
 
 pytestmark = pytest.mark.full
 
@@ -19,8 +20,9 @@ from sparkserve.core.checkpoint import File
 from sparkserve.store import config, pins
 files = {"config.json": File(1)} | {f"{n}.safetensors": File(n, "a" * 64) for n in range(50)}
 for n in itertools.count(1):
-    config.edit_file(lambda old: config.ConfigFile(old.path, {}, {"a": {"model": "org/a", "users": n, "context": n}}))
-    pins.save(pins.locate_lock(), {"org/a": pins.Pin(os.urandom(20).hex(), files)}, move=True)
+    models = {"a": {"model": "org/a", "users": n, "context": n}}
+    config.edit_file(here().config, lambda old: config.ConfigFile(old.path, {}, models))
+    pins.save(here().lock, {"org/a": pins.Pin(os.urandom(20).hex(), files)}, move=True)
     print(flush=True)
 """
 
@@ -51,17 +53,17 @@ def test_a_kill_leaves_whole_files():
             assert writer.stdout.readline()
             time.sleep(delays.uniform(0, 0.05))
             writer.kill()
-        entry = config.load().models["a"]
+        entry = config.load(here()).models["a"]
         assert entry["users"] == entry["context"]
-        assert len(pins.load(pins.locate_lock())["org/a"].files) == 51
+        assert len(pins.load(here().lock)["org/a"].files) == 51
 
 
 def test_a_kill_just_before_the_rename_leaves_the_old_file():
     run("add", "org/old")
-    before = config.locate_file().read_bytes()
+    before = here().config.read_bytes()
     dying = f"import os; os.fsync = lambda _: os.kill(os.getpid(), 9)\n{WRITER}"
     assert subprocess.run([sys.executable, "-c", dying], check=False).returncode == -9
-    assert config.locate_file().read_bytes() == before
+    assert here().config.read_bytes() == before
     assert run("add", "org/new").code == 0  # the lock died with its holder
 
 
@@ -69,4 +71,4 @@ def test_writers_at_once_lose_nothing():
     names = [f"model{number}" for number in range(6)]
     for process in [spawn("add", f"org/{name}") for name in names]:
         assert finish(process).code == 0
-    assert sorted(config.load().models) == names
+    assert sorted(config.load(here()).models) == names

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from sparkserve.core.checkpoint import Quantization
-from sparkserve.core.options import Options
 from sparkserve.engines.sglang.sleep import find_sleep_method
 from sparkserve.resolve import plans
 from sparkserve.runtime import api_key
 from sparkserve.store import servers
 from support import engines, gateways
+from support.projects import make_options
 
 SWAPPED = ["started", "/release_memory_occupation", "/resume_memory_occupation"]
 
@@ -28,7 +28,7 @@ def sleepy_engine(tmp_path_factory):
 @pytest.fixture
 def plan_for(model):
     options = {"hardware": "h100", "engine": "sglang", "engine_version": "1.0.1"}
-    return lambda *args: plans.plan_model(str(model()), Options(**options, args=args)).plan
+    return lambda *args: plans.plan_model(str(model()), make_options(**options, args=args)).plan
 
 
 def swap(gateway):

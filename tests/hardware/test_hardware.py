@@ -8,6 +8,7 @@ import pytest
 
 from sparkserve.core.units import GIB, MIB
 from sparkserve.hardware import detect, named
+from support.projects import here
 
 H100 = SimpleNamespace(total=81559 * MIB, reserved=480 * MIB, free=70000 * MIB)
 
@@ -45,7 +46,7 @@ def nvml(monkeypatch):
 
 def test_discrete_gpu(nvml):
     nvml("NVIDIA H100 80GB HBM3", (9, 0), H100)
-    machine = detect.detect_machine()
+    machine = detect.detect_machine(here().visible_gpus)
     assert (machine.profile, machine.sm, machine.unified, machine.cuda) == ("h100", 90, False, "13.0")
     assert (machine.total_bytes, machine.free_bytes) == (81079 * MIB, 70000 * MIB)
     assert machine.gpus[0].processes[0].used_bytes == 10 * GIB
@@ -55,7 +56,7 @@ def test_discrete_gpu(nvml):
 @pytest.mark.parametrize(("name", "capability"), [("NVIDIA GB10", (12, 1)), ("Thor", (11, 0))])
 def test_unified_is_known_by_chip(nvml, name, capability, memory):
     nvml(name, capability, memory)
-    machine = detect.detect_machine()
+    machine = detect.detect_machine(here().visible_gpus)
     assert (machine.unified, machine.total_bytes) == (True, psutil.virtual_memory().total)
 
 
@@ -65,7 +66,7 @@ def test_unified_is_known_by_chip(nvml, name, capability, memory):
 def test_visible_devices(nvml, monkeypatch, setting, indices):
     nvml("NVIDIA H100 80GB HBM3", (9, 0), H100, count=3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
-    assert [gpu.index for gpu in detect.detect_machine().gpus] == indices
+    assert [gpu.index for gpu in detect.detect_machine(here().visible_gpus).gpus] == indices
 
 
 def test_broken_driver_is_not_taken_for_no_gpu(cli, monkeypatch):

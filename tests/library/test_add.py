@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from sparkserve.cli import output
+from sparkserve.core.options import drop_unset
 from sparkserve.store import config
+from support.projects import here
 
 FILE = Path("sparkserve.toml")
 TEXT = """\
@@ -35,7 +37,7 @@ def file(isolated):
 
 
 def read(name="coder"):
-    return config.load().models[name]
+    return config.load(here()).models[name]
 
 
 def test_flags_and_aliases_are_added_to_and_the_change_is_shown(cli):
@@ -62,14 +64,14 @@ def test_an_option_is_unset(cli, word, key, left):
     before = read()
     for _ in range(2):
         assert cli("add", "coder", "--unset", word).code == 0
-    assert read() == config.drop_unset({**before, key: left})
+    assert read() == drop_unset({**before, key: left})
     assert "# For long talks\n[models.long]" in FILE.read_text()
 
 
 def test_the_defaults_are_set_and_unset(cli):
     assert cli("add", "--defaults", "--users", 2, "--engine", "vllm", "--", "--seed", 1).code == 0
     assert cli("add", "--defaults", "--unset", "engine").code == 0
-    assert config.load().defaults == {"users": 2, "args": ["--seed", "1"]}
+    assert config.load(here()).defaults == {"users": 2, "args": ["--seed", "1"]}
     assert FILE.read_text().startswith(TEXT)
 
 
@@ -146,7 +148,7 @@ def test_a_key_that_was_written_by_hand_is_not_shown(cli, form):
 
 
 def test_removing_an_entry_keeps_the_comments_of_the_others():
-    config.remove_entry("coder")
+    config.remove_entry(here().config, "coder")
     assert FILE.read_text() == "# My models\n" + TEXT[TEXT.index("# For long") :]
 
 
@@ -161,7 +163,7 @@ def test_removing_an_entry_keeps_the_comments_of_the_others():
 )
 def test_an_entry_is_removed_from_any_layout(text):
     FILE.write_text(text)
-    config.remove_entry("a")
+    config.remove_entry(here().config, "a")
     assert tomllib.loads(FILE.read_text())["models"] == {"b": {"model": "org/b"}}
-    config.remove_entry("b")
-    assert not config.load().models
+    config.remove_entry(here().config, "b")
+    assert not config.load(here()).models

@@ -20,6 +20,7 @@ from sparkserve.startup import provide
 from sparkserve.store import pins
 from support import engines
 from support.commands import run
+from support.projects import here, make_options
 from support.repos import REPO, publish
 from support.stock import install_own
 
@@ -32,9 +33,9 @@ FIRST_RELEASE = Path(__file__).parents[1] / "store/written-by-0.1.0"
 def gpu(monkeypatch):
     """This machine is an H100, and an install takes no download. Gives the versions that were installed."""
     machine, built = replace(named.load_machine("h100"), detected=True), []
-    monkeypatch.setattr(detect, "detect_machine", lambda: machine)
+    monkeypatch.setattr(detect, "detect_machine", lambda _: machine)
 
-    def install_release(engine, version, *_, whole):
+    def install_release(engine, version, *_, all_kernels):
         built.append(version)
         return find.find_at(engine, install_own(version, engine.name), find.OWN)
 
@@ -99,13 +100,15 @@ def test_a_pinned_release_that_is_missing_is_offered_and_no_other_is_taken(locke
     assert f"engine upgrade vllm=={NEW}" in cli("plan", "chat", "--json").advice
     refused = cli("up", "chat", "--json")
     assert (refused.code, f"engine install vllm=={OLD}" in refused.advice, gpu) == (1, True, [])
-    provide.provide_model(plans.plan_model(*entries.resolve_model("chat", {})), Reporter(), install=True, force=False)
+    provide.provide_model(
+        plans.plan_model(*entries.resolve_model("chat", make_options())), Reporter(), install=True, force=False
+    )
     assert gpu == [OLD]
 
 
 def test_an_engine_that_pip_replaced_still_starts_where_no_lock_holds_it(gpu, cli, model):
     install_own(OLD)
-    pinned_engines.remember_releases(detect.detect_machine())
+    pinned_engines.remember_releases(detect.detect_machine(here().visible_gpus))
     shutil.rmtree(find.locate_own_folder())
     install_own(NEW)
     result = cli("plan", model(), "--json")
@@ -184,7 +187,7 @@ def test_upgrade_installs_no_engine_that_is_neither_named_nor_used(request, cli,
     if has_entry:
         request.getfixturevalue("by_path")
     assert cli("engine", "upgrade", "--json").codes == ["no-upgrade"]
-    assert pinned_engines.load_pins() == {}
+    assert pinned_engines.load_pins(here()) == {}
 
 
 def test_upgrade_takes_the_engine_that_the_entries_use(gpu, cli, model):
@@ -207,7 +210,7 @@ def test_a_pin_that_no_entry_follows_can_be_taken_back(gpu, by_path, cli, words)
     cli("engine", "upgrade", f"vllm=={NEW}")
     assert pins.load_engines(LOCK)["vllm"].release == NEW
     assert cli("engine", *words).code == 0
-    assert pinned_engines.load_pins() == {}
+    assert pinned_engines.load_pins(here()) == {}
 
 
 def test_a_pin_that_an_entry_follows_outlives_its_engine(locked, cli):
@@ -308,7 +311,7 @@ def test_files_of_the_first_release_open_whole_and_reading_them_changes_nothing(
         place.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(FIRST_RELEASE / name, place)
     install_own("0.32.0+cpu")
-    assert [pins.find(Repo(repo)).commit for repo in (REPO, "org/draft", "org/other")] == commits
+    assert [pins.find(Repo(repo), here().lock).commit for repo in (REPO, "org/draft", "org/other")] == commits
     assert cli("plan", "chat", "--json").json["commit"] == commits[0]
     for words in (["list"], ["pull"], ["outdated"], ["emit", "shell"], ["prune", "--yes"], ["engine", "list"]):
         assert cli(*words).code == 0

@@ -14,6 +14,7 @@ import pytest
 from sparkserve import disk
 from sparkserve.checkpoint import cache, download
 from sparkserve.store import config, pins
+from support.projects import here
 from support.repos import REPO, SPARK, cached, publish, weight_bytes
 from support.stock import install_own, survey
 
@@ -184,7 +185,7 @@ def test_rm_makes_room_on_a_full_disk(cli, commit, monkeypatch):
     monkeypatch.setattr(disk, "write", write_if_room)
     assert cli("rm", "chat", "--yes").code == 0
     assert not cached(commit).exists()
-    assert (config.load().models, pins.load(pins.locate_lock())) == ({}, {})
+    assert (config.load(here()).models, pins.load(here().lock)) == ({}, {})
 
 
 def test_the_librarys_prune_takes_no_snapshot_that_was_pinned_or_pulled(hub, cli, commit):

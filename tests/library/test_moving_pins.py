@@ -10,6 +10,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.library.losses import list_losses
 from sparkserve.resolve import entries, plans
 from sparkserve.store import pins
+from support.projects import here, make_options
 from support.repos import REPO, SPARK, cached, publish
 
 
@@ -29,7 +30,7 @@ def test_a_loss_needs_a_yes(cli, commits, monkeypatch, answer, words, moves):
     monkeypatch.setattr(output, "can_ask", lambda: answer is not None)
     monkeypatch.setattr(output, "confirm", lambda _: answer)
     result = cli("pin", "--update", "gpt", *words, *SPARK)
-    assert pins.load(pins.locate_lock())[REPO].commit == commits[1 if moves else 0]
+    assert pins.load(here().lock)[REPO].commit == commits[1 if moves else 0]
     assert (result.code == 0, "The way back" in result.out) == (moves, moves)
     assert "falls from 2,048 to 1,024" in result.out + result.err
 
@@ -39,15 +40,15 @@ def test_with_nobody_to_ask_a_loss_keeps_every_pin(hub, cli, commits):
     cli("add", "org/other")
     cli("pin")
     publish(hub, "org/other", width=512)
-    before = pins.locate_lock().read_bytes()
+    before = here().lock.read_bytes()
     result = cli("pin", "--update", *SPARK, "--json")
     assert result.code == 1
     assert "--yes" in result.advice
-    assert pins.locate_lock().read_bytes() == before
+    assert here().lock.read_bytes() == before
 
 
 def test_a_tighter_fit_at_the_same_context_is_a_loss(model):
-    plan = plans.plan_model(*entries.resolve_model(str(model()), {"hardware": "h100"})).plan
+    plan = plans.plan_model(*entries.resolve_model(str(model()), make_options(hardware="h100"))).plan
     tight = replace(plan, findings=(Finding("warning", "tight", "", tight=True),))
     assert list_losses(plan, tight) == ["its verdict goes from fits to tight"]
     assert list_losses(tight, plan) == []
@@ -82,7 +83,6 @@ def test_verify_takes_every_entry_or_several(hub, cli, model):
     assert (cli("verify", "model", "own").code, cli("verify", "own", "--json").json["intact"]) == (1, True)
 
 
-def test_pull_hides_the_options_that_it_only_tolerates(cli, model):
-    listed, _, ignored = cli("pull", "--help").out.partition("accepted too:")
-    assert {"--port", "--users"} <= {*ignored.split()} - {*listed.split()}
-    assert cli("pull", model(), "--port", 8001, "--users", 2).code == 0
+@pytest.mark.parametrize("words", [("pull", "--users", 2), ("pin", "--port", 8001), ("outdated", "--name", "a")])
+def test_an_option_that_cannot_matter_is_refused(cli, model, words):
+    assert cli(*words, model(), "--json").codes == ["usage"]

@@ -20,6 +20,7 @@ from support import checkpoints
 from support.adapters import write_adapter
 from support.commands import run
 from support.engines import free_port
+from support.projects import here
 from support.repos import REPO, SPARK, cached, publish
 from support.stock import survey
 
@@ -138,7 +139,7 @@ def test_list_shows_entries_and_then_the_other_snapshots(hub, do, cli, mixed):
 def test_rm_takes_the_entry_its_pins_and_its_download_and_nothing_else(do, mixed):
     theirs = survey(cache.locate_repo(OTHER), cached(mixed.theirs), mixed.folder)
     assert list_deleted(do("rm", "chat", "--yes")) == sorted(map(label, (mixed.old, mixed.new)))
-    assert (pins.load(pins.locate_lock()), pins.load(pins.locate_remembered())) == ({}, {})
+    assert (pins.load(here().lock), pins.load(pins.locate_remembered())) == ({}, {})
     blobs = {*(cache.locate_repo(REPO) / "blobs").iterdir()}
     assert blobs == {link.resolve() for link in cached(mixed.theirs).iterdir()}
     check_sound(do, "mine", "other", f"{REPO}@{mixed.theirs}")
@@ -168,7 +169,7 @@ def test_an_interruption_at_any_step_loses_nothing_and_the_work_can_be_finished(
                 break
         assert code == 130
         assert survey(cache.locate_root(), mixed.folder).items() >= finished.items()
-        names = config.load().models
+        names = config.load(here()).models
         assert {"mine", "other"} <= names.keys()
         for commit in (mixed.old, mixed.new):  # each is whole, or is no entry's and does not pass for whole
             is_whole = all((cached(commit) / name).is_file() for name in hub.commits[REPO, commit])

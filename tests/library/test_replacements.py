@@ -6,6 +6,7 @@ import pytest
 
 from sparkserve.cli import output
 from sparkserve.store import config, pins
+from support.projects import here
 from support.repos import cached, publish
 
 FILE = Path("sparkserve.toml")
@@ -28,11 +29,11 @@ def file(isolated):
 
 
 def read():
-    return config.load().models["chat"]
+    return config.load(here()).models["chat"]
 
 
 def list_pinned():
-    return list(pins.load(pins.locate_lock()))
+    return list(pins.load(here().lock))
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,11 @@
 
 import pytest
 
-from sparkserve.core.options import Options
 from sparkserve.resolve import plans
 from sparkserve.runtime.log_reader import LogReader
 from sparkserve.startup import plan_vs_log
 from support import checkpoints
+from support.projects import make_options
 
 FAMILIES = {
     "gpt_oss": "GptOssForCausalLM",
@@ -31,7 +31,7 @@ def read_log(folder, plan, *lines):
 
 
 def plan_for(folder, hardware="dgx-spark", **options):
-    return plans.plan_model(str(folder), Options(hardware=hardware, **options)).plan
+    return plans.plan_model(str(folder), make_options(hardware=hardware, **options)).plan
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ import pytest
 
 import sparkserve
 from sparkserve.cli.views.plan import summarize_plan
-from sparkserve.core.options import Options
 from sparkserve.core.planned import PlanInputs
 from sparkserve.hardware import named
 from sparkserve.reporting import speeds
 from sparkserve.resolve import plans
 from sparkserve.store.history import Rate
+from support.projects import make_options
 
 H100 = ("--hardware", "h100", "--engine-version", "0.25.1")
 
@@ -42,10 +42,10 @@ def test_there_is_no_estimate_where_bandwidth_does_not_set_the_pace(cli, model, 
 
 
 def test_a_measurement_replaces_the_estimate_only_for_its_own_settings(model):
-    here = PlanInputs(machine=replace(named.load_machine("h100"), detected=True))
-    folder, options = str(model("dense-8b")), Options(engine="vllm", engine_version="0.25.1")
-    plain = plans.plan_model(folder, options, here).plan
+    detected = PlanInputs(machine=replace(named.load_machine("h100"), detected=True))
+    folder, options = str(model("dense-8b")), make_options(engine="vllm", engine_version="0.25.1")
+    plain = plans.plan_model(folder, options, detected).plan
     speeds.record_rate(plain, Rate(151.04, 150, 152, "short prompts"))
     assert "151 tok/s (150 to 152), measured here with short prompts" in " ".join(summarize_plan(plain))
     for other in (replace(options, draft="ngram"), replace(options, hardware="h100")):
-        assert speeds.expect_speed(plans.plan_model(folder, other, here).plan).basis == "estimated"
+        assert speeds.expect_speed(plans.plan_model(folder, other, detected).plan).basis == "estimated"

@@ -18,6 +18,7 @@ from sparkserve.hardware import named
 from sparkserve.planning import planner
 from sparkserve.planning.correction import review_command
 from support.checkpoints import MODELS
+from support.projects import here
 
 RELEASES = [
     (name, version) for name in ("vllm", "sglang") for version in releases.list_versions(registry.find_engine(name))
@@ -47,7 +48,12 @@ def facts_of(model):
         engine = registry.find_engine(release[0])
         checkpoint = read.read_checkpoint(files.read_folder(model(name)), rulebook.config_defaults)
         return Facts(
-            checkpoint, named.load_machine(hardware), engine, releases.describe_version(engine, release[1]), rulebook
+            checkpoint,
+            named.load_machine(hardware),
+            engine,
+            releases.describe_version(engine, release[1]),
+            rulebook,
+            project=here(),
         )
 
     return make

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.options import Options
 from sparkserve.resolve import plans
 from sparkserve.runtime.cluster import network, ranks, ssh, survey
 from sparkserve.runtime.cluster.network import Interface
 from support.engines import is_alive, wait_for
+from support.projects import make_options
 
 SPARKS = ("--hardware", "dgx-spark", "--nodes", "2")
 LINK = {"NCCL_SOCKET_IFNAME": "eth7", "GLOO_SOCKET_IFNAME": "eth7", "VLLM_HOST_IP": "192.0.2.2"}
@@ -111,7 +111,7 @@ def test_dockers_bridge_joins_nothing():
 
 
 def test_a_nodes_gpus_must_be_the_same_and_its_fullest_counts(model):
-    plan = plans.plan_model(str(model()), Options(hardware="h100", gpus=2)).plan
+    plan = plans.plan_model(str(model()), make_options(hardware="h100", gpus=2)).plan
     plan = replace(plan, facts=replace(plan.facts, machine=replace(plan.facts.machine, detected=True)))
     ours = {"gpus": [["0", "H100", "80000"], ["1", "H100", "80000"]]}
     theirs = {"gpus": [["0", "H100", "70000"], ["1", "H100", "500"], ["2", "T4", "1"]]}

@@ -12,7 +12,6 @@ import pynvml
 import pytest
 
 from sparkserve import disk
-from sparkserve.core.options import Options
 from sparkserve.core.units import GIB
 from sparkserve.hardware import detect, named
 from sparkserve.resolve import plans
@@ -20,6 +19,7 @@ from sparkserve.runtime.doctor import gpu, host, toolchain
 from sparkserve.store import history
 from support import engines
 from support.engines import free_port, wait_for
+from support.projects import make_options
 
 
 def codes(findings):
@@ -34,7 +34,7 @@ def tool(folder, name, script):
 def spark(monkeypatch, tmp_path):
     """This machine passes for a Spark, with nothing on PATH but what a test puts in tmp_path/bin."""
     machine = replace(named.load_machine("dgx-spark"), detected=True, driver="570.1", cuda="12.8")
-    monkeypatch.setattr(detect, "detect_machine", lambda: machine)
+    monkeypatch.setattr(detect, "detect_machine", lambda _: machine)
     monkeypatch.setattr(gpu, "_CDI_FOLDERS", ())
     for name, value in {"PATH": tmp_path / "bin", "CUDA_HOME": tmp_path, "HOME": tmp_path / "home"}.items():
         monkeypatch.setenv(name, str(value))
@@ -96,7 +96,7 @@ def test_a_pool_sized_by_hand_on_a_busy_gpu_teaches_nothing(cli, spark, model, t
 
 
 def test_a_shortfall_within_the_error_keeps_the_context(spark, model):
-    options = Options(free_memory=36 * GIB, engine_version="0.25.1+cu129")
+    options = make_options(free_memory=36 * GIB, engine_version="0.25.1+cu129")
     planned = plans.plan_model(str(model("dense-8b")), options)
     first = planned.plan
     assert first.effective.context < first.facts.checkpoint.shape.context

@@ -6,11 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from sparkserve.core.options import Options
 from sparkserve.resolve import plans
 from sparkserve.runtime.log_reader import LogReader
 from sparkserve.runtime.probe import fast_path
 from sparkserve.runtime.probe.client import Client
+from support.projects import make_options
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -59,7 +59,7 @@ def server(tmp_path, monkeypatch):
 def check(server, model):
     def run(name="dense-8b", engine="vllm", **values):
         version = {"vllm": "0.25.1", "sglang": "0.5.23"}[engine]
-        options = Options.parse({"hardware": "h100", "engine": engine, "engine_version": version, **values})
+        options = make_options(**{"hardware": "h100", "engine": engine, "engine_version": version, **values})
         plan = plans.plan_model(str(model(name)), options).plan
         return fast_path.check_prefix_cache(server.client, "m", plan, LogReader(server.log, plan.facts.engine))
 

@@ -5,19 +5,19 @@ from dataclasses import replace
 import pytest
 
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.options import Options
 from sparkserve.core.units import GIB
 from sparkserve.hardware import named
 from sparkserve.resolve import plans
 from sparkserve.sharing import allotting, room, together
 from sparkserve.sharing.evictions import Eviction, choose_evictions
 from sparkserve.sharing.swap_costs import estimate_swaps
+from support.projects import make_options
 
 
 @pytest.fixture
 def alone(model):
     def plan(name, kind="dense-8b", hardware="h100", **options):
-        return plans.plan_model(str(model(kind)), Options(name=name, hardware=hardware, **options))
+        return plans.plan_model(str(model(kind)), make_options(name=name, hardware=hardware, **options))
 
     return plan
 

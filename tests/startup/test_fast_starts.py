@@ -7,11 +7,11 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from sparkserve.core.options import Options
 from sparkserve.core.units import GIB, MIB
 from sparkserve.resolve import plans
 from sparkserve.startup import read_ahead
 from support import checkpoints
+from support.projects import make_options
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def plan_for(tmp_path):
     def plan(hardware, version, *args, shards=4, name="dense-8b", **more):
         folder = checkpoints.write(tmp_path / f"{name}-{shards}", name, shards=shards)
         engine = "sglang" if version.startswith("0.5") else "vllm"
-        options = Options(hardware=hardware, engine=engine, engine_version=version, args=args, **more)
+        options = make_options(hardware=hardware, engine=engine, engine_version=version, args=args, **more)
         return plans.plan_model(str(folder), options).plan
 
     return plan

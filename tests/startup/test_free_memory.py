@@ -6,12 +6,12 @@ import pytest
 
 from sparkserve import disk
 from sparkserve.core.events import Reporter
-from sparkserve.core.options import Options
 from sparkserve.core.units import GIB
 from sparkserve.hardware import detect, named
 from sparkserve.resolve import plans
 from sparkserve.startup import free_memory
 from sparkserve.store import servers
+from support.projects import make_options
 
 
 def test_it_waits_while_memory_comes_back():
@@ -26,9 +26,9 @@ def test_it_waits_while_memory_comes_back():
 @pytest.mark.parametrize(("held", "waits"), [(GIB // 2, False), (10 * GIB, True)])
 def test_a_restart_waits_only_if_there_is_memory_to_come_back(model, monkeypatch, held, waits):
     machine = replace(named.load_machine("h100"), detected=True)
-    monkeypatch.setattr(detect, "detect_machine", lambda: machine.with_memory(free=machine.total_bytes - held))
-    planned = plans.plan_model(str(model("dense-8b")), Options(engine="vllm", engine_version="0.35.0"))
+    monkeypatch.setattr(detect, "detect_machine", lambda _: machine.with_memory(free=machine.total_bytes - held))
+    planned = plans.plan_model(str(model("dense-8b")), make_options(engine="vllm", engine_version="0.35.0"))
     disk.write(servers.locate_log("stopped"), "")
-    monkeypatch.setattr(detect, "detect_machine", lambda: machine)
+    monkeypatch.setattr(detect, "detect_machine", lambda _: machine)
     again = free_memory.replan_if_memory_freed(planned, Reporter())
     assert again.plan.facts.machine.free_bytes == (machine if waits else planned.plan.facts.machine).free_bytes

@@ -7,6 +7,7 @@ from sparkserve.engines import middleware
 from sparkserve.resolve import lineup
 from sparkserve.runtime import api_key, launch
 from support.engines import free_port
+from support.projects import make_options
 
 SGLANG = {"engine": "sglang", "engine_version": "0.5.23"}
 OPEN_ENGINES = [
@@ -21,7 +22,9 @@ OPEN_ENGINES = [
 @pytest.fixture
 def prepare(model, monkeypatch):
     def prepare_launch(**values):
-        (planned,) = lineup.plan_models([str(model())], {"hardware": "h100", "port": free_port()} | values)
+        (planned,) = lineup.plan_models(
+            [str(model())], make_options(**{"hardware": "h100", "port": free_port()} | values)
+        )
         return launch.prepare_launch(planned)
 
     monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame")

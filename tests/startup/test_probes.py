@@ -12,6 +12,7 @@ from sparkserve.resolve import lineup
 from sparkserve.runtime.probe import output_check, parsing
 from support import checkpoints
 from support.engines import free_port
+from support.projects import make_options
 
 CALL = {"tool_calls": [{"function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}]}
 HERMES = {"content": '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'}
@@ -115,7 +116,7 @@ def test_sampling_is_warmed_up_even_with_no_check(up):
 
 @pytest.mark.parametrize(("engine", "route"), [("vllm", "/classify"), ("sglang", "/v1/classify")])
 def test_each_engine_classifies_on_its_own_route(model, engine, route):
-    (planned,) = lineup.plan_models([str(model())], {"hardware": "h100", "engine": engine, "task": "classify"})
+    (planned,) = lineup.plan_models([str(model())], make_options(hardware="h100", engine=engine, task="classify"))
     assert examples.build_example(planned.plan.facts, "m").route == route
 
 

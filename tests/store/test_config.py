@@ -8,10 +8,10 @@ import pytest
 
 from sparkserve import disk
 from sparkserve.catalog import folders
-from sparkserve.core.options import Options
 from sparkserve.core.units import GIB
 from sparkserve.resolve import entries
 from support import checkpoints
+from support.projects import here, make_options
 from support.repos import SPARK
 
 FILE = Path("sparkserve.toml")
@@ -40,18 +40,18 @@ model = "org/code@v2"
 
 def test_options_lie_over_the_entry_over_the_defaults():
     FILE.write_text(CLEAN)
-    model, options = entries.resolve_model("chat", {"users": "4", "context": None, "text_only": False, "args": ()})
+    model, options = entries.resolve_model("chat", make_options(users="4", context=None, text_only=False, args=()))
     assert (model, options.name, options.users, options.context) == ("org/chat", "chat", 4, 32768)
     assert (options.text_only, options.min_free, options.env) == (True, 4 * GIB, {"A": "1", "B": "2"})
     assert options.args == ("--enable-prefix-caching", "--seed", "7", "-tp", "2")
-    assert entries.resolve_model("org/other", {})[1].users == 2
-    assert entries.resolve_model("code@abcd", {})[0] == "org/code@abcd"
+    assert entries.resolve_model("org/other", make_options())[1].users == 2
+    assert entries.resolve_model("code@abcd", make_options())[0] == "org/code@abcd"
 
 
 def test_a_typed_flag_replaces_the_entrys_however_it_is_spelled():
     FILE.write_text(CLEAN)
     typed = ("--tensor_parallel_size=4", "--no-enable-prefix-caching")
-    assert entries.resolve_model("chat", {"args": typed})[1].args == ("--seed", "7", *typed)
+    assert entries.resolve_model("chat", make_options(args=typed))[1].args == ("--seed", "7", *typed)
 
 
 def test_paths_start_from_the_files_folder(cli):
@@ -59,7 +59,7 @@ def test_paths_start_from_the_files_folder(cli):
     disk.write(disk.locate_config_folder() / FILE, '[models.mine]\nmodel = "weights/tiny"\n')
     assert cli("plan", "mine", *SPARK, "--json").flags["--served-model-name"] == "mine"
     FILE.write_text(CLEAN)
-    assert entries.list_names() == ["chat", "code"]
+    assert entries.list_names(here()) == ["chat", "code"]
 
 
 @pytest.mark.parametrize(
@@ -79,15 +79,15 @@ def test_paths_start_from_the_files_folder(cli):
 )
 def test_reads_as_people_save_it(saved):
     FILE.write_text(CLEAN)
-    clean = entries.resolve_model("chat", {})
+    clean = entries.resolve_model("chat", make_options())
     FILE.write_bytes(saved)
-    assert entries.resolve_model("chat", {}) == clean
+    assert entries.resolve_model("chat", make_options()) == clean
 
 
 def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     FILE.write_text('[models.a]\nmodel = "~/a"\nengine-path = "~/env"\n')
-    model, options = entries.resolve_model("a", {})
+    model, options = entries.resolve_model("a", make_options())
     assert (model, options.engine_path) == (str(tmp_path / "a"), tmp_path / "env")
 
 
@@ -138,7 +138,7 @@ def test_the_schema_is_valid_and_has_every_option():
     schema = json.loads((folders.locate_shipped("profiles") / "schemas/config.json").read_text())
     jsonschema.Draft202012Validator.check_schema(schema)
     keys = schema["properties"]["models"]["additionalProperties"]["properties"]
-    assert keys.keys() - {"model"} == vars(Options()).keys() - {"idle", "cluster"}
+    assert keys.keys() - {"model"} == vars(make_options()).keys() - {"project"}
 
 
 @pytest.mark.parametrize(("start", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
@@ -149,7 +149,7 @@ def test_add_keeps_what_is_there(cli, start, newline):
     assert cli("add", "org/New-3.5", "--context", "32K", "--users", "8", "--env", "C=a=b", "--", *words).code == 0
     assert FILE.read_bytes().startswith(before)
     assert FILE.read_bytes().count(b"\n") == FILE.read_bytes().count(newline.encode())
-    model, options = entries.resolve_model("New-3.5", {})
+    model, options = entries.resolve_model("New-3.5", make_options())
     assert (model, options.context, options.users) == ("org/New-3.5", 32768, 8)
     assert (options.args[-2:], options.env["C"]) == (words, "a=b")
 
@@ -184,7 +184,7 @@ def test_add_writes_a_folder_so_that_it_is_found_from_anywhere(cli, monkeypatch,
     disk.write(disk.locate_config_folder() / FILE, "")
     assert cli("add", "tiny").code == 0
     monkeypatch.chdir(tmp_path / "home")
-    assert entries.resolve_model("tiny", {})[0] == str(tmp_path / "tiny")
+    assert entries.resolve_model("tiny", make_options())[0] == str(tmp_path / "tiny")
 
 
 @pytest.mark.parametrize(

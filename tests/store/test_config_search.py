@@ -7,7 +7,8 @@ import pytest
 
 from sparkserve import disk
 from sparkserve.resolve import entries
-from sparkserve.store import config, pins
+from sparkserve.store import config
+from support.projects import here, make_options
 from support.repos import SPARK
 
 
@@ -22,8 +23,8 @@ def project(isolated, tmp_path, model, monkeypatch):
 
 
 def test_a_sub_folder_has_the_config_its_paths_and_its_lock(cli, project, model):
-    assert entries.resolve_model("chat", {})[0] == str(model())
-    assert pins.locate_lock() == project / "sparkserve.lock"
+    assert entries.resolve_model("chat", make_options())[0] == str(model())
+    assert here().lock == project / "sparkserve.lock"
     assert cli("add", "chat", "--users", 2, "--json").json["path"] == str(project / "sparkserve.toml")
     assert not [*Path().iterdir()]
 
@@ -37,25 +38,28 @@ def test_a_file_among_the_engines_flags_is_found_from_any_folder(cli, project, m
     Path("chat.jinja").write_text("{{ messages }}")
     cli("add", "chat", "--", "--chat-template", "chat.jinja", "--seed=7")
     monkeypatch.chdir(project / "src")
-    assert entries.resolve_model("chat", {})[1].args[1:] == (str(project / "src/deep/chat.jinja"), "--seed=7")
+    assert entries.resolve_model("chat", make_options())[1].args[1:] == (
+        str(project / "src/deep/chat.jinja"),
+        "--seed=7",
+    )
     monkeypatch.chdir(project)
-    assert entries.resolve_model("chat", {})[1].args[1] == "./src/deep/chat.jinja"
+    assert entries.resolve_model("chat", make_options())[1].args[1] == "./src/deep/chat.jinja"
 
 
 def test_the_nearest_outranks_a_further_one_and_the_users(project):
     disk.write(disk.locate_config_folder() / "sparkserve.toml", "")
-    assert config.locate_file() == project / "sparkserve.toml"
+    assert here().config == project / "sparkserve.toml"
     disk.write(project / "src/sparkserve.toml", "")
-    assert config.locate_file() == project / "src/sparkserve.toml"
+    assert here().config == project / "src/sparkserve.toml"
 
 
 def test_a_lock_alone_marks_a_project_unless_the_user_has_a_config(tmp_path, monkeypatch):
     disk.write(tmp_path / "sparkserve.lock", "version = 1\n")
     (tmp_path / "below").mkdir()
     monkeypatch.chdir(tmp_path / "below")
-    assert pins.locate_lock() == tmp_path / "sparkserve.lock"
+    assert here().lock == tmp_path / "sparkserve.lock"
     disk.write(disk.locate_config_folder() / "sparkserve.toml", "")
-    assert pins.locate_lock().parent == disk.locate_config_folder()
+    assert here().lock.parent == disk.locate_config_folder()
 
 
 @pytest.mark.parametrize("where", ["before", "after", "folder", "variable"])
@@ -68,9 +72,8 @@ def test_another_is_named(cli, project, tmp_path, monkeypatch, where):
     assert os.environ["SPARKSERVE_CONFIG"] == before
 
 
-def test_a_child_inherits_the_whole_path(project):
-    with config.use_file("../.."):
-        assert os.environ["SPARKSERVE_CONFIG"] == str(project / "sparkserve.toml")
+def test_a_named_config_keeps_its_meaning_in_another_folder(project):
+    assert here("../..").config == project / "sparkserve.toml"
     assert "SPARKSERVE_CONFIG" not in os.environ
 
 
@@ -87,7 +90,7 @@ def test_after_the_dashes_it_is_the_engines(cli, project):
 def test_a_named_file_must_exist_unless_it_is_being_begun(cli, model):
     assert cli("plan", model(), "--config", "new.toml", "--json").codes == ["no-config"]
     assert cli("add", "org/a", "--config", "new.toml").code == 0
-    assert [*config.load(Path("new.toml")).models] == ["a"]
+    assert [*config.load_file(Path("new.toml")).models] == ["a"]
 
 
 def test_another_users_is_passed_over_in_a_parent_folder(cli, project, monkeypatch):
@@ -96,7 +99,7 @@ def test_another_users_is_passed_over_in_a_parent_folder(cli, project, monkeypat
     assert (result.codes, result.err.count("belongs to another user")) == (["no-models", "foreign-config"], 1)
     assert cli("plan", "chat", *SPARK, "--config", project).code == 0
     monkeypatch.chdir(project)
-    assert entries.list_names() == ["chat"]
+    assert entries.list_names(here()) == ["chat"]
 
 
 def test_sudo_trusts_the_user_who_ran_it(project, monkeypatch):
@@ -104,11 +107,11 @@ def test_sudo_trusts_the_user_who_ran_it(project, monkeypatch):
     os.chown(project / "sparkserve.toml", owner, -1)
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     monkeypatch.setenv("SUDO_UID", str(owner))
-    assert entries.list_names() == ["chat"]
+    assert entries.list_names(here()) == ["chat"]
 
 
 def test_an_alias_names_its_entry_but_hides_no_folder(project):
-    assert entries.resolve_model("gpt", {}) == entries.resolve_model("chat", {})
-    assert (config.expand_alias("gpt"), config.expand_alias("other")) == ("chat", "other")
+    assert entries.resolve_model("gpt", make_options()) == entries.resolve_model("chat", make_options())
+    assert (config.expand_alias("gpt", here()), config.expand_alias("other", here())) == ("chat", "other")
     Path("gpt").mkdir()
-    assert entries.resolve_model("gpt", {})[0] == "gpt"
+    assert entries.resolve_model("gpt", make_options())[0] == "gpt"

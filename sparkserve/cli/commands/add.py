@@ -8,7 +8,7 @@ from sparkserve.cli.views.additions import describe_addition, format_changes
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.library import additions, replacements
 from sparkserve.library.addition_checks import check_addition
-from sparkserve.resolve import origins
+from sparkserve.startup import origins
 from sparkserve.store import config
 
 
@@ -43,14 +43,17 @@ def command(
     if (defaults and models) or not (defaults or model):
         raise click.UsageError("Give either a MODEL or --defaults.")
 
+    options = parameters.parse_options(values)
+    path = options.project.config
+
     def prepare(found: config.ConfigFile) -> additions.Addition:
-        addition = additions.prepare_addition(found, model, values, unset)
+        addition = additions.prepare_addition(found, model, options, values, unset)
         if addition.replaced_model and addition.replaced_model != agreed:
             message = f"{addition.name} is {addition.replaced_model} now, and was left as it is."
             raise InputError(message, "To replace its model, add --yes. Or give another --name.", code="name-taken")
         return addition
 
-    proposed = additions.prepare_addition(config.load(config.locate_file()), model, values, unset)
+    proposed = additions.prepare_addition(config.load_file(path), model, options, values, unset)
     agreed = proposed.replaced_model if yes or output.can_ask() else None
     findings = check_addition(proposed)
     if findings and findings[0].level == "error" and not force:
@@ -61,8 +64,8 @@ def command(
         if not output.confirm(question):
             raise SparkserveError(f"{proposed.before.path} was left as it is.", "", code="declined")
         findings = ()
-    old_repos = replacements.list_repos(str(proposed.name)) if agreed else []
+    old_repos = replacements.list_repos(str(proposed.name), options.project) if agreed else []
     # Prepared again under the lock, since another command may have changed the file meanwhile.
-    added = prepare(config.edit_file(lambda found: prepare(found).after))
-    next_steps = replacements.release_pins(str(added.name), old_repos) if old_repos else ()
+    added = prepare(config.edit_file(path, lambda found: prepare(found).after))
+    next_steps = replacements.release_pins(str(added.name), old_repos, options.project) if old_repos else ()
     return describe_addition(added, [*findings, *next_steps, *origins.list_outdated()])

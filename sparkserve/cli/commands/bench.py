@@ -57,10 +57,11 @@ def command(
         raise click.UsageError("Give either a MODEL or --url.")
     if not models and url is None:
         models = (subjects.find_only_server(),)
-    load = sweep.choose_sweep(find_workload(models, values), sizes)
+    overrides = parameters.parse_options(values)
+    load = sweep.choose_sweep(find_workload(models, overrides), sizes)
     paths, harness = [_parse_output_file(file) for file in files], _parse_harness(tasks, eval_args)
     bench = Bench(load, harness, StartOptions(timeout, force, verify=not no_verify), TerminalReporter(), fidelity)
-    measured = bench.measure_models(models, values) if url is None else bench.measure_url(url, values)
+    measured = bench.measure_models(models, overrides) if url is None else bench.measure_url(url, overrides)
     result = describe_measurements(measured, form)
     output.render(result)  # before the files, so that a full disk does not lose it
     write_measurements(result.data, measured.findings, paths)

@@ -11,6 +11,7 @@ from sparkserve.cli.views.lineup import show_refusal
 from sparkserve.clients import connection
 from sparkserve.clients.conversation import Conversation
 from sparkserve.core.errors import InputError
+from sparkserve.core.project import Project
 from sparkserve.store import config, servers
 
 
@@ -31,7 +32,8 @@ def command(
     With a PROMPT, text from a pipe or both, print one answer and end. Only the answer goes to standard output.
     """
     how, reporter = start_parameters.take_start_options(values), TerminalReporter()
-    if model and _is_prompt(model):
+    overrides = parameters.parse_options(values)
+    if model and _is_prompt(model, overrides.project):
         prompt, model = (model, *prompt), None
     is_typing = sys.stdin is not None and sys.stdin.isatty()
     piped = "" if is_typing or sys.stdin is None else disk.decode(sys.stdin.buffer.read(), "The standard input")
@@ -39,7 +41,7 @@ def command(
     if not question and (not is_typing or output.wants_json()):
         raise InputError("There is nothing to ask.", "Give a PROMPT, or pipe text in.", code="no-prompt")
     with show_refusal(listed=False):
-        opened = connection.open_connection(connection.find_connection(model, values, reporter), how, reporter)
+        opened = connection.open_connection(connection.find_connection(model, overrides, reporter), how, reporter)
     conversation = Conversation(opened, system, max_tokens)
     if not question:
         chat_session.talk(conversation)
@@ -47,8 +49,8 @@ def command(
         raise click.Abort
 
 
-def _is_prompt(word: str) -> bool:
+def _is_prompt(word: str, project: Project) -> bool:
     """A first word with a space in it is the prompt, unless it names something."""
     if len(word.split()) < 2 or word.startswith(("./", "../", "/", "~/")) or os.path.isdir(word):
         return False
-    return not (servers.find_running(word) or config.load().find_entry(word))
+    return not (servers.find_running(word, project) or config.load(project).find_entry(word))

@@ -21,7 +21,10 @@ def command(old: str, new: str, **values: Any) -> Result[object]:
     Each is a name in sparkserve.toml, a folder or a repo id. NAME is what up would serve, and NAME@main is what the
     Hub has now.
     """
+    overrides = parameters.parse_options(values)
     found = diff.compare(
-        lookups.find_as_typed(old, values), lookups.find_as_typed(new, values), profiles.load_rulebook().config_defaults
+        lookups.find_as_typed(old, overrides),
+        lookups.find_as_typed(new, overrides),
+        profiles.load_rulebook().config_defaults,
     )
     return describe_diff(found)

@@ -22,7 +22,7 @@ def command(url: str | None, **values: Any) -> Result[object]:
 
     With --url, run the output check on any server. SPARKSERVE_API_KEY holds its key.
     """
-    chosen = Options.parse(values)
+    chosen = parameters.parse_options(values)
     if (chosen.engine or chosen.engine_path) if url is not None else chosen.name:
         raise InputError("--name goes with --url; --engine and --engine-path go without it.", "Leave one out.")
     if url is None:
@@ -34,9 +34,10 @@ def command(url: str | None, **values: Any) -> Result[object]:
 
 def _examine_machine(chosen: Options) -> list[doctor.HostCheck]:
     """A broken config is one more finding, and does not keep the machine from being checked."""
+    project = chosen.project
     try:
-        listed = [entries.resolve_model(name, {})[1] for name in entries.list_names()]
-        pinned, broken = pinned_engines.list_pinned_installs(), []
+        listed = [entries.resolve_model(name, Options(project=project))[1] for name in entries.list_names(project)]
+        pinned, broken = pinned_engines.list_pinned_installs(project), []
     except SparkserveError as error:
         listed, pinned, broken = [], [], [doctor.HostCheck("config", (error.finding(level="warning"),))]
-    return [*broken, *doctor.examine_machine(chosen.engine, chosen.engine_path, listed, pinned)]
+    return [*broken, *doctor.examine_machine(chosen, listed, pinned)]

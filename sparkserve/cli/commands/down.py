@@ -19,7 +19,7 @@ class _Report(Struct):
 @parameters.as_json
 def command(names: tuple[str, ...], everything: bool) -> Result[object]:
     """Stop a server and all of its processes. With one running, NAME may be left out."""
-    targets, dead = supervisor.stop_named(names, everything=everything)
+    targets, dead = supervisor.stop_named(names, parameters.find_project(), everything=everything)
     stopped = [server.name for server in targets]
     lines = [*(f"Stopped {name}." for name in stopped), *(f"{name} had died already." for name in dead)]
     return Result(_Report(stopped, dead), map(output.sanitize, lines or ["No server is running."]))

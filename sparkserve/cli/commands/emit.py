@@ -46,5 +46,5 @@ def command(
     """
     how = EmitOptions(place, merge, install, system, guard, together, force, serve, sleep)
     with show_refusal(listed=True):
-        made = emit_models(target, models, values, how)
+        made = emit_models(target, models, parameters.parse_options(values), how)
     return describe_emission(made)

@@ -19,6 +19,8 @@ from sparkserve.hardware import detect
 from sparkserve.library import engine_upgrade
 from sparkserve.library.cleanup import engines, removal
 from sparkserve.resolve import pinned_engines
+from sparkserve.startup import origins
+from sparkserve.store import servers
 
 _REQUIREMENT = "vllm|sglang[==VERSION]"
 
@@ -44,8 +46,9 @@ def command() -> None:
 @parameters.as_json
 def list_engines() -> Result[object]:
     """List the engines that were found. Plans get the pinned one, or else the first of its kind."""
-    found = engines.list_installs()
-    installs = [_report_install(each, pinned_engines.find_pin_kind(each)) for each in found]
+    project = parameters.find_project()
+    found = engines.list_installs(project)
+    installs = [_report_install(each, pinned_engines.find_pin_kind(each, project)) for each in found]
     rows = ([value or "-" for value in structs.astuple(each)] for each in installs)
     table = output.format_table(("ENGINE", "VERSION", "PATH", "FOUND THROUGH", "PIN"), rows)
     none = ["No engine was found. Install one with: sparkserve engine install vllm"]
@@ -61,12 +64,13 @@ def install_engine(requirement: str) -> Result[object]:
     Plans stay on the engine that they had. To move them, use `engine upgrade`.
     """
     name, version = _split_requirement(requirement)
-    engine, machine = registry.find_engine(name), detect.detect_machine()
+    project = parameters.find_project()
+    engine, machine = registry.find_engine(name), detect.detect_machine(project.visible_gpus)
     with report_steps(TerminalReporter()) as say:
         built = pinned_engines.install_beside(engine, version, machine, say)
     line = f"{engine.title} {built.version} is installed: {built.executable}"
     unrunnable = releases.check_driver(engine, releases.describe_build(engine, built), machine, "warning")
-    return Result(_report_install(built), [line], [*unrunnable, *pinned_engines.explain_unused(engine, built)])
+    return Result(_report_install(built), [line], [*unrunnable, *pinned_engines.explain_unused(engine, built, project)])
 
 
 @command.command("upgrade")
@@ -85,12 +89,13 @@ def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **value
     name, version = _split_requirement(requirement)
     if undo and version:
         raise click.UsageError("--undo takes no version.")
-    if undo and (dropped := engine_upgrade.drop_unused_pin(name, values)):
+    overrides = parameters.parse_options(values)
+    if undo and (dropped := engine_upgrade.drop_unused_pin(name, overrides)):
         engine, path = dropped
         line = output.sanitize(f"Removed the pin of {engine.title} from {path}. No model followed it.")
         return Result(upgrade_view.UpgradeReport(engine.name, UNSET, None, [], path), [line])
     with report_steps(TerminalReporter()) as say:
-        upgrade = engine_upgrade.prepare_upgrade(name, version, values, say, undo=undo, force=force)
+        upgrade = engine_upgrade.prepare_upgrade(name, version, overrides, say, undo=undo, force=force)
     unmoved, label = upgrade_view.report_upgrade(upgrade), f"{upgrade.engine.title} {upgrade.new}"
     if upgrade.new == upgrade.old:
         return Result(unmoved, [f"Plans have {label} already."])
@@ -108,11 +113,12 @@ def upgrade_engine(requirement: str, undo: bool, yes: bool, force: bool, **value
         return Result(unmoved, [], [refusal, *findings], 1)
     if not yes and output.can_ask() and not output.confirm(f"Move the pin to {label}?"):
         return Result(unmoved, ["The pin stays."], exit_code=1)
-    path = engine_upgrade.move_pin(upgrade)
+    path = engine_upgrade.move_pin(upgrade, overrides.project)
+    outdated = filter(None, map(origins.check_server, servers.list_running()))
     back = f" To go back to {upgrade.old}, run: sparkserve engine upgrade {upgrade.engine.name} --undo"
     line = output.sanitize(f"Pinned {label} in {path}.{back if upgrade.old else ''}")
     next_steps = engine_upgrade.list_next_steps(upgrade)
-    return Result(upgrade_view.report_upgrade(upgrade, path), [line], [*findings, *next_steps])
+    return Result(upgrade_view.report_upgrade(upgrade, path), [line], [*findings, *next_steps, *outdated])
 
 
 @command.command("rm")
@@ -125,7 +131,7 @@ def remove_engine(requirement: str, yes: bool, force: bool) -> Result[object]:
 
     Its pin goes with it, unless an entry follows that.
     """
-    planned = removal.plan_engine_removal(*_split_requirement(requirement), force=force)
+    planned = removal.plan_engine_removal(*_split_requirement(requirement), parameters.find_project(), force=force)
     done = removal.delete_items(planned) if confirm_deletions(planned, yes=yes) else None
     return describe_removal(planned, done, 0 if done and done.deletions else 1)
 

@@ -4,7 +4,6 @@ import click
 
 from sparkserve.cli import output, parameters
 from sparkserve.cli.output import Result
-from sparkserve.core.options import Options
 from sparkserve.core.units import size
 from sparkserve.hardware import named
 from sparkserve.resolve import machines
@@ -15,7 +14,7 @@ from sparkserve.resolve import machines
 @parameters.as_json
 def command(**values: Any) -> Result[object]:
     """Show this machine, or a profile. Saved to a file, the JSON is accepted by --hardware FILE."""
-    machine = machines.describe_machine(Options.parse(values))
+    machine = machines.describe_machine(parameters.parse_options(values))
     driver = f", driver {machine.driver} (CUDA {machine.cuda})" if machine.driver else ""
     lines = [f"{machine.name}{driver}" if machine.gpus else "No NVIDIA GPU is visible."]
     for gpu in machine.gpus:

@@ -8,7 +8,6 @@ from msgspec import Struct
 from sparkserve.cli import output, parameters
 from sparkserve.cli.output import Result
 from sparkserve.launchfiles import importing
-from sparkserve.store import config
 
 
 class _Entry(Struct):
@@ -32,7 +31,8 @@ def command(file: Path, name: str | None) -> Result[object]:
     FILE is a script, pasted text, a Dockerfile, a Compose file, a systemd unit, a Kubernetes manifest, an engine's YAML
     config, a llama-swap config, or an eugr or sparkrun recipe.
     """
-    imported, path = importing.import_file(file, name), config.locate_file()
+    project = parameters.find_project()
+    imported, path = importing.import_file(file, name, project), project.config
     entries = [_Entry(each.name, each.values, each.lost) for each in imported.entries]
     lines = [
         f"{each.name} is in {path}. See its plan with: sparkserve plan {shlex.quote(each.name)}"

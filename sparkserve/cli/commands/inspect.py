@@ -16,5 +16,5 @@ from sparkserve.resolve.snapshots import lookups
 @parameters.as_json
 def command(model: str, **values: Any) -> Result[object]:
     """Show what MODEL holds, from its config and tensor headers. No weights are downloaded."""
-    snapshot = lookups.find_as_typed(model, values)
+    snapshot = lookups.find_as_typed(model, parameters.parse_options(values))
     return describe_checkpoint(read.read_checkpoint(snapshot, profiles.load_rulebook().config_defaults))

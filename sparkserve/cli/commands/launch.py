@@ -41,7 +41,7 @@ def command(client: str, model: str | None, only_print: bool, args: tuple[str, .
         if output.wants_json():
             raise InputError("launch hands the process over, so --json goes only with --print.", "Add --print.")
         agents.require_installed(chosen)
-    found = connection.find_connection(model, values, reporter, "code")
+    found = connection.find_connection(model, parameters.parse_options(values), reporter, "code")
     agents.require_direct_route(chosen, found.url)
     setup, findings = agents.build_setup(chosen, found, args), list(agents.check_model(chosen, found))
     if only_print:

@@ -18,7 +18,7 @@ class _Report(Struct):
 @parameters.as_json
 def command() -> Result[object]:
     """List the entries of sparkserve.toml, and then the other models in the cache. It never asks the Hub."""
-    rows, findings = listing.list_models()
+    rows, findings = listing.list_models(parameters.find_project())
     table = output.format_table(
         ("NAME", "MODEL", "SIZE", "PIN", "PULLED", "STATE", "LAST USED"), map(_format_row, rows)
     )

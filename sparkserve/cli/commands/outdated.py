@@ -8,7 +8,7 @@ from sparkserve.cli.views.pins import describe_updates
 from sparkserve.library import pin_updates
 
 
-@click.command("outdated", cls=parameters.Tolerant)
+@click.command("outdated")
 @parameters.models
 @parameters.judging
 @parameters.as_json
@@ -17,4 +17,4 @@ def command(models: tuple[str, ...], **values: Any) -> Result[object]:
 
     By default, every entry and every pin. Only headers are fetched, and nothing is changed.
     """
-    return describe_updates(pin_updates.find_updates(models, values))
+    return describe_updates(pin_updates.find_updates(models, parameters.parse_options(values)))

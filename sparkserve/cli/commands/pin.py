@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -6,9 +7,10 @@ from sparkserve.cli import completion, output, parameters
 from sparkserve.cli.output import Result
 from sparkserve.cli.views.pins import confirm_losses, describe_pins
 from sparkserve.library import pin_updates
+from sparkserve.startup import origins
 
 
-@click.command("pin", cls=parameters.Tolerant)
+@click.command("pin")
 @click.argument("models", nargs=-1, metavar="[MODEL[@COMMIT]]...", shell_complete=completion.complete_model)
 @click.option("--update", is_flag=True, help="Move pins to what the Hub has now, or to COMMIT.")
 @parameters.force
@@ -22,6 +24,7 @@ def command(models: tuple[str, ...], update: bool, force: bool, yes: bool, **val
     worsens the verdict, or costs context or the draft, needs a yes. The engines' releases are pinned too.
     """
     confirm = (lambda _: True) if yes or force else confirm_losses if output.can_ask() else None
-    return describe_pins(
-        pin_updates.pin_models(models, values, move=update, force=force, confirm=confirm), moved=update
-    )
+    done = pin_updates.pin_models(models, parameters.parse_options(values), move=update, force=force, confirm=confirm)
+    if update and not done.findings:
+        done = replace(done, findings=origins.list_outdated())
+    return describe_pins(done, moved=update)

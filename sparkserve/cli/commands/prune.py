@@ -26,6 +26,6 @@ def command(forget: tuple[Path, ...], yes: bool) -> Result[object]:
     """
     for folder in forget:
         missing.forget_project(folder)
-    planned = removal.plan_prune()
+    planned = removal.plan_prune(parameters.find_project())
     done = removal.delete_items(planned) if confirm_deletions(planned, yes=yes) else None
     return describe_removal(planned, done)

@@ -35,7 +35,7 @@ def command() -> Result[object]:
     checked, findings = health.check_servers()
     outdated = {}
     if checked:
-        from sparkserve.resolve import origins  # with no server, the planner need not load
+        from sparkserve.startup import origins  # with no server, the planner need not load
 
         outdated = {each.server.name: found for each in checked if (found := origins.check_server(each.server))}
     return _describe_servers(checked, outdated, findings)

@@ -9,10 +9,10 @@ from sparkserve.cli.views.pins import describe_pulls
 from sparkserve.library import pull
 
 
-@click.command("pull", cls=parameters.Tolerant)
+@click.command("pull")
 @parameters.models
 @parameters.fetching
 @parameters.as_json
 def command(models: tuple[str, ...], **values: Any) -> Result[object]:
     """Download each MODEL and its draft as pinned, so that it starts with no network. By default, every entry."""
-    return describe_pulls(pull.pull_models(models, values, TerminalReporter()))
+    return describe_pulls(pull.pull_models(models, parameters.parse_options(values), TerminalReporter()))

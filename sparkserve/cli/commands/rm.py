@@ -18,7 +18,7 @@ def command(names: tuple[str, ...], yes: bool) -> Result[object]:
     It never deletes a folder of yours, your edits, or files that something else uses. With no terminal it deletes
     files only with --yes.
     """
-    planned = removal.plan_model_removal(names)
+    planned = removal.plan_model_removal(names, parameters.find_project())
     agreed = confirm_deletions(planned, yes=yes)
     if planned.deletions and not agreed and not planned.entries:  # a repo that stays in the cache keeps its pin
         planned = replace(planned, pins=())

@@ -42,10 +42,11 @@ def command(
 
     is_managed = start_parameters.is_managed(detach=detach or bool(hold))
     options = ServeOptions(start_parameters.take_start_options(values), queue, hang_timeout, is_managed)
+    overrides = parameters.parse_options(values)
     if hold:
-        detaching.hold_model(hold, lambda: Gateway(models, values, options, TerminalReporter()))
+        detaching.hold_model(hold, lambda: Gateway(models, overrides, options, TerminalReporter()))
         return
-    gateway = Gateway(models, values, options, TerminalReporter())
+    gateway = Gateway(models, overrides, options, TerminalReporter())
     output.render(describe_gateway(gateway.record, gateway.seating, gateway.findings, detached=detach))
     if detach:
         detaching.run_detached(gateway)

@@ -45,11 +45,14 @@ def command(
     how = tuning.TuneOptions(goal, _parse_budget(budget), sweep_parameters.take_sizes(values), timeout, lossy)
     if dry_run and forget:
         raise click.UsageError("--dry-run and --forget do not go together.")
+    overrides = parameters.parse_options(values)
     if forget:
-        return Result(None, [f"No tuned settings are kept for {output.sanitize(tuning.forget_tuning(model, values))}."])
+        return Result(
+            None, [f"No tuned settings are kept for {output.sanitize(tuning.forget_tuning(model, overrides))}."]
+        )
     if dry_run:
-        return describe_offers(tuning.list_offers(model, values, how))
-    tuned = tuning.tune_model(model, values, how, TuneReporter())
+        return describe_offers(tuning.list_offers(model, overrides, how))
+    tuned = tuning.tune_model(model, overrides, how, TuneReporter())
     return describe_offers(tuned) if isinstance(tuned, tuning.Offers) else describe_search(tuned)
 
 

@@ -10,9 +10,9 @@ from sparkserve.cli.views.ready import describe_ready
 from sparkserve.core.errors import InputError
 from sparkserve.core.events import report_findings
 from sparkserve.core.planned import PlannedModel
-from sparkserve.resolve import lineup, origins
+from sparkserve.resolve import lineup
 from sparkserve.runtime import supervisor
-from sparkserve.startup import cluster, restart
+from sparkserve.startup import cluster, origins, restart, up
 from sparkserve.startup.start import hand_over
 from sparkserve.store.servers import ServerRecord
 
@@ -50,22 +50,23 @@ def command(
     if hosts is not None and (become or together):
         raise InputError("--hosts goes with neither --exec nor --together.", "Leave one out.")
     how, reporter = start_parameters.take_start_options(values, detach=detach), TerminalReporter()
-    origin = origins.capture_origin(models, values, is_managed=start_parameters.is_managed(detach=detach))
+    overrides = parameters.parse_options(values)
+    origin = origins.capture_origin(models, overrides, is_managed=start_parameters.is_managed(detach=detach))
     port = None
     with show_refusal(listed=together):
         if hosts is None:
-            planned = lineup.plan_entries(models, values)
+            planned = lineup.plan_entries(models, overrides)
             if not together and (old := _ask_to_replace(planned.models[0])):
-                restart.make_way(old, models[0], values, how, reporter)
-                planned, port = lineup.plan_entries(models, values), old.port
+                restart.make_way(old, models[0], overrides, how, reporter)
+                planned, port = lineup.plan_entries(models, overrides), old.port
         else:
-            planned = lineup.Lineup([cluster.prepare_cluster(models[0], values, hosts, how, reporter)])
+            planned = lineup.Lineup([cluster.prepare_cluster(models[0], overrides, hosts, how, reporter)])
         report_findings(reporter, planned.findings)
-        restart.refuse_twins(planned.models)
+        up.refuse_twins(planned.models)
         if become:
             hand_over(planned.models[0], how, reporter)
         # Once the servers are ready, Ctrl-C is the ordinary way to stop them.
-        starting = restart.start_from_origin(planned.models, origin, how, reporter, port)
+        starting = up.start_from_origin(planned.models, origin, how, reporter, port)
         with starting as ready, contextlib.suppress(KeyboardInterrupt):
             output.render(describe_ready(ready, listed=together, detached=detach, left_out=planned.findings))
             if detach:

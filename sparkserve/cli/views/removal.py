@@ -11,7 +11,6 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.units import GIB, join_first, size
 from sparkserve.library.cleanup.items import Item
 from sparkserve.library.cleanup.removal import Kept, Removal
-from sparkserve.store import config
 
 _MOST_SPARED = 3
 
@@ -71,7 +70,7 @@ def describe_removal(planned: Removal, done: Removal | None, exit_code: int = 0)
         [_Kept(*_identify_item(each.item), each.users, each.item.spared or None) for each in kept],
         sum(item.bytes for item in deleted),
     )
-    lines = [f"Removed the entry {name} from {config.locate_file()}." for name in planned.entries]
+    lines = [f"Removed the entry {name} from {planned.project.config}." for name in planned.entries]
     lines += [f"Removed the pin of {name} from {path}." for path, name in unpinned]
     lines += _format_kept(kept)
     lines.append(f"Freed {_total(deleted)}." if deleted else "No file was deleted.")

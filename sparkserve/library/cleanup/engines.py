@@ -10,6 +10,8 @@ from pathlib import Path
 from sparkserve import disk
 from sparkserve.checkpoint import cache, files
 from sparkserve.core.errors import InputError
+from sparkserve.core.options import Options
+from sparkserve.core.project import Project
 from sparkserve.core.release import Install
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find, install
@@ -21,12 +23,12 @@ from sparkserve.store import ledger
 from sparkserve.store.ledger import CompileCache
 
 
-def list_installs() -> list[Install]:
+def list_installs(project: Project) -> list[Install]:
     """Return the engines that plans can get, and then those that only an entry's engine_path leads to."""
     known = registry.load_engines().values()
     found = {each.executable: each for engine in known for each in find.list_installs(engine)}
     with contextlib.suppress(InputError):  # a broken config hides only its own engines
-        paths = {model.options.engine_path for model in selection.select_entries({})}
+        paths = {model.options.engine_path for model in selection.select_entries(Options(project=project))}
         named = (find.find_at(engine, path) for path in sorted(filter(None, paths)) for engine in known)
         found |= {each.executable: each for each in named if each and each.executable not in found}
     return list(found.values())

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sparkserve.core.errors import InputError
+from sparkserve.core.project import locate_lock
 from sparkserve.core.units import join_first
 from sparkserve.engines import registry
 from sparkserve.library.cleanup.holder import Holder, locate_pinned, locate_place
@@ -40,7 +41,7 @@ def forget_project(folder: Path) -> None:
         raise InputError(f"No project is missing from {folder}.", fix, code="no-such-project")
     for kind, record in gone:
         if kind != "emitted":
-            ledger.move_asker(pins.locate_lock(Path(record.key)), None)
+            ledger.move_asker(locate_lock(Path(record.key)), None)
         ledger.forget_file(kind, record.key)
 
 
@@ -68,7 +69,7 @@ def _add_entries(holder: Holder, record: Seen) -> Holder:
         return replace(holder, holds_all=True)
     locked, engines = dict[str, pins.Pin](), dict[str, pins.EnginePin]()
     with contextlib.suppress(InputError):  # it may have had no lock
-        locked, engines = pins.load_last_seen(pins.locate_lock(Path(record.key)))
+        locked, engines = pins.load_last_seen(locate_lock(Path(record.key)))
     names = {name.removesuffix("@main") for name in record.text.splitlines()} - locked.keys()
     remembered = pins.load_engines(pins.locate_remembered_engines()) if record.text else {}
     releases = {(name, pin.release) for name, pin in remembered.items() if name not in engines}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,7 @@ from sparkserve.checkpoint.links import follow_folder, follow_links, follow_text
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import Options
+from sparkserve.core.project import CONFIG_NAME, Project, locate_lock
 from sparkserve.core.release import parse_version
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find
@@ -19,45 +21,42 @@ from sparkserve.library.cleanup.holder import Holder, locate_pinned, locate_plac
 from sparkserve.library.selection import SelectedModel
 from sparkserve.resolve import pinned_engines
 from sparkserve.store import config, ledger, pins
-from sparkserve.store.config_search import NAME
 
 
-def list_holders() -> list[Holder]:
+def list_holders(project: Project) -> list[Holder]:
     """A config or a lock that cannot be read is an error, since it could refer to anything."""
-    configs = _list_present([config.load().path, *ledger.list_files("config")])
-    locks = _list_present([pins.locate_lock(), *map(pins.locate_lock, configs), *ledger.list_files("lock")])
+    configs = _list_present([config.load(project).path, *ledger.list_files("config")])
+    locks = _list_present([project.lock, *map(locate_lock, configs), *ledger.list_files("lock")])
     try:
-        in_projects = [*(each for path in configs for each in _list_entries(path)), *_list_locked(locks)]
+        in_projects = [*(each for path in configs for each in _list_entries(path, project)), *_list_locked(locks)]
     except InputError as error:
         message = f"Nothing was deleted, since sparkserve cannot tell what is in use. {error.message}"
         raise InputError(message, error.fix, code=error.code) from None
     return [*in_projects, *_list_remembered_models(), *_list_remembered_engines(locks)]
 
 
-def is_asked_elsewhere(key: str) -> bool:
+def is_asked_elsewhere(key: str, project: Project) -> bool:
     """Return True if a remembered pin serves another folder that has no config, and so no entry to keep it."""
     locks = (Path(lock) for lock in ledger.read(ledger.Askers, key).locks)
-    others = (lock for lock in locks if resolve_parents(lock) != resolve_parents(pins.locate_lock()))
-    return any(not os.path.lexists(lock.with_name(NAME)) and key not in pins.load(lock) for lock in others)
+    others = (lock for lock in locks if resolve_parents(lock) != resolve_parents(project.lock))
+    return any(not os.path.lexists(lock.with_name(CONFIG_NAME)) and key not in pins.load(lock) for lock in others)
 
 
 def _list_present(paths: Iterable[Path]) -> list[Path]:
     return [path for path in dict.fromkeys(map(resolve_parents, paths)) if os.path.lexists(path)]
 
 
-def _list_entries(path: Path) -> list[Holder]:
-    where = "" if path == resolve_parents(config.locate_file()) else f" of {path}"
-    with config.use_file(path):
-        found = config.load()
-        return [
-            _describe_entry(model, found, f"the entry {model.name}{where}") for model in selection.select_entries({})
-        ]
+def _list_entries(path: Path, own: Project) -> list[Holder]:
+    where = "" if path == resolve_parents(own.config) else f" of {path}"
+    project = replace(own, folder=path.parent, config=path)
+    found, models = config.load(project), selection.select_entries(Options(project=project))
+    return [_describe_entry(model, found, f"the entry {model.name}{where}") for model in models]
 
 
 def _describe_entry(model: SelectedModel, found: config.ConfigFile, label: str) -> Holder:
-    options, lock, remembered = model.options, pins.locate_lock(), pins.locate_remembered()
+    options, lock, remembered = model.options, model.options.project.lock, pins.locate_remembered()
     named = [model.model, options.draft, *options.lora.values()]
-    paths = {folder for repo in model.repos.values() for folder in _locate_snapshots(repo)}
+    paths = {folder for repo in model.repos.values() for folder in _locate_snapshots(repo, options.project)}
     paths |= {each for text in named if text and text.startswith("/") for each in follow_folder(Path(text))}
     paths |= set(follow_links(options.engine_path)) if options.engine_path else set()
     # Flags can name a repo in ways that only the engine knows, and a broken entry may be repaired.
@@ -73,13 +72,13 @@ def _describe_entry(model: SelectedModel, found: config.ConfigFile, label: str) 
         frozenset(_list_releases(options)),
         text,
         frozenset(relied),
-        tuple(locate_pinned(repo.id, pin) for repo in model.repos.values() if (pin := pins.find(repo))),
+        tuple(locate_pinned(repo.id, pin) for repo in model.repos.values() if (pin := pins.find(repo, lock))),
     )
 
 
-def _locate_snapshots(repo: Repo) -> list[Path]:
+def _locate_snapshots(repo: Repo, project: Project) -> list[Path]:
     """The snapshots that a name may mean in this project."""
-    commits = [pin.commit] if (pin := pins.find(repo)) else cache.list_candidates(repo)
+    commits = [pin.commit] if (pin := pins.find(repo, project.lock)) else cache.list_candidates(repo)
     return [cache.locate_snapshot(repo.id, commit).resolve() for commit in commits]
 
 
@@ -94,7 +93,7 @@ def _list_releases(options: Options) -> Iterator[tuple[str, str]]:
                     if parse_version(install.version) == parse_version(options.engine_version):
                         yield engine.name, pinned_engines.name_release(install.version)
         return
-    pinned = pinned_engines.load_pins()
+    pinned = pinned_engines.load_pins(options.project)
     usual = [name for name, pin in pinned.items() if not pin.on_request] or list(pinned)
     yield from ((name, pinned[name].release) for name in ([named] if named else usual) if name in pinned)
 

@@ -12,6 +12,8 @@ from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError, SparkserveError, closest
 from sparkserve.core.finding import Finding
+from sparkserve.core.options import Options
+from sparkserve.core.project import Project, locate_lock
 from sparkserve.core.units import join_first
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find
@@ -31,6 +33,7 @@ class Kept:
 
 @dataclass(frozen=True)
 class Removal:
+    project: Project
     deletions: Sequence[Item] = ()
     kept: Sequence[Kept] = ()
     entries: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # as they were written
@@ -40,29 +43,33 @@ class Removal:
     findings: Sequence[Finding] = ()
 
 
-def plan_prune() -> Removal:
-    everyone = _list_holders()
-    made = _sort_items([*snapshots.list_snapshots(), *engines.list_engines()], everyone)
+def plan_prune(project: Project) -> Removal:
+    everyone = _list_holders(project)
+    made = _sort_items([*snapshots.list_snapshots(), *engines.list_engines()], everyone, project)
     caches = map(engines.measure_item, engines.list_compile_caches([item.path for item in made.deletions]))
     return replace(made, deletions=[*caches, *made.deletions])
 
 
-def plan_model_removal(names: Sequence[str]) -> Removal:
+def plan_model_removal(names: Sequence[str], project: Project) -> Removal:
     """Each name is an entry's, or else a repo's with or without a commit."""
-    found, everyone = config.load(), _list_holders()
+    found, everyone = config.load(project), _list_holders(project)
     keys = {key: found.models[key] for name in names if (key := found.find_entry(name))}
-    typed = [_parse_repo(name, found) for name in names if not found.find_entry(name)]
+    typed = [_parse_repo(name, found, project) for name in names if not found.find_entry(name)]
     # A repo's draft goes with it, as an entry's does.
-    chosen = [model for model in selection.select_entries({}) if model.name in keys]
+    chosen = [model for model in selection.select_entries(Options(project=project)) if model.name in keys]
     repos = [repo for model in chosen for repo in model.repos.values()]
-    repos += [Repo(pin.draft) for repo in typed if (pin := pins.find(repo)) and pin.draft]
+    repos += [Repo(pin.draft) for repo in typed if (pin := pins.find(repo, project.lock)) and pin.draft]
     gone = {locate_place(found.path, key) for key in keys}
-    dropped = _choose_pins(repos, typed, [each for each in everyone if each.place not in gone])
+    dropped = _choose_pins(repos, typed, [each for each in everyone if each.place not in gone], project)
     ids = {repo.id for repo in repos}
     listed = snapshots.list_snapshots(ids | {repo.id for repo in typed})
-    listed = [each for each in listed if each.owner in ids or any(_covers(r, each.owner, each.version) for r in typed)]
+    listed = [
+        each
+        for each in listed
+        if each.owner in ids or any(_covers(r, each.owner, each.version, project) for r in typed)
+    ]
     going = [each for each in everyone if each.place in {*gone, *dropped}]
-    made = _sort_items(listed, [each for each in everyone if each not in going])
+    made = _sort_items(listed, [each for each in everyone if each not in going], project)
     folders = (model for model in chosen if model.model.startswith("/"))
     notes = [Finding("note", "own-folder", f"{model.model} is your own folder, and stays.") for model in folders]
     if theirs := [each.item for each in made.kept if each.item.spared and not each.users]:
@@ -72,15 +79,15 @@ def plan_model_removal(names: Sequence[str]) -> Removal:
     return replace(made, entries=keys, pins=dropped, overruled=going, findings=[*made.findings, *notes])
 
 
-def plan_engine_removal(name: str, release: str | None, *, force: bool) -> Removal:
+def plan_engine_removal(name: str, release: str | None, project: Project, *, force: bool) -> Removal:
     """With `force`, only a running engine stays."""
     item = _choose_engine(name, release)
-    users = [each for each in _list_holders() if each.holds(item)]
-    pin = _find_unfollowed_pin(item, users)
+    users = [each for each in _list_holders(project) if each.holds(item)]
+    pin = _find_unfollowed_pin(item, users, project)
     passed = ("default", "remembered", *(("entry", "pin", "file", "missing") if force else ()))
     # With no entries, any model that is started here would follow the pin.
     others = [each for each in users if each is not pin]
-    if firm := [each for each in (others if config.load().models else users) if each.kind not in passed]:
+    if firm := [each for each in (others if config.load(project).models else users) if each.kind not in passed]:
         is_running = any(each.kind == "running" for each in firm)
         other = "Move them with `sparkserve engine upgrade`, and emit any files again. Or add --force."
         other = " ".join([other, *(note.fix for note in _explain_missing([Kept(item)], firm))])
@@ -90,8 +97,8 @@ def plan_engine_removal(name: str, release: str | None, *, force: bool) -> Remov
     caches = set(engines.list_compile_caches([item.path])) - set(engines.list_compile_caches([]))
     deletions = [engines.measure_item(each) for each in (*sorted(caches, key=lambda each: each.path), item)]
     findings = [Finding("warning", "in-use", note) for note in notes]
-    unpinned = [(pins.locate_lock(), item.owner)] if pin else []
-    return Removal(deletions, engine_pins=unpinned, overruled=users, findings=findings)
+    unpinned = [(project.lock, item.owner)] if pin else []
+    return Removal(project, deletions, engine_pins=unpinned, overruled=users, findings=findings)
 
 
 def remove_models(removal: Removal, *, with_files: bool) -> Removal | None:
@@ -112,7 +119,7 @@ def remove_models(removal: Removal, *, with_files: bool) -> Removal | None:
 
 def delete_items(removal: Removal) -> Removal:
     """Delete the files, and return what was done. Anything that came into use while the question was open is kept."""
-    everyone = [each for each in _list_holders() if each not in removal.overruled]
+    everyone = [each for each in _list_holders(removal.project) if each not in removal.overruled]
     late = [Kept(item, users) for item in removal.deletions if (users := _list_users(item, everyone))]
     deletions = [item for item in removal.deletions if all(item is not each.item for each in late)]
     for item in deletions:
@@ -130,21 +137,21 @@ def delete_items(removal: Removal) -> Removal:
     return replace(removal, deletions=deletions, kept=[*removal.kept, *late], engine_pins=unpinned)
 
 
-def remove_unused_pins(repos: Collection[Repo]) -> None:
+def remove_unused_pins(repos: Collection[Repo], project: Project) -> None:
     """Remove the pins of these repos, except those that an entry or another pin relies on."""
-    _remove_entries(Removal(pins=_choose_pins(repos, (), _list_holders())))
+    _remove_entries(Removal(project, pins=_choose_pins(repos, (), _list_holders(project), project)))
 
 
 def _remove_entries(removal: Removal) -> None:
     for key in removal.entries:
-        config.remove_entry(key)
+        config.remove_entry(removal.project.config, key)
     for path in dict.fromkeys(path for path, _ in removal.pins):
         pins.remove(path, models=[key for other, key in removal.pins if other == path])
 
 
-def _list_holders() -> list[Holder]:
+def _list_holders(project: Project) -> list[Holder]:
     """Projects are read before the missing ones are listed, since that finds out one that was renamed."""
-    present = [*projects.list_holders(), *in_use.list_files()]
+    present = [*projects.list_holders(project), *in_use.list_files()]
     return [*in_use.list_running(), *present, *missing.list_holders()]
 
 
@@ -152,7 +159,7 @@ def _list_pinned(everyone: Iterable[Holder]) -> list[Snapshot]:
     return [snapshot for each in everyone for snapshot in each.pinned]
 
 
-def _sort_items(items: Iterable[Item], everyone: Sequence[Holder]) -> Removal:
+def _sort_items(items: Iterable[Item], everyone: Sequence[Holder], project: Project) -> Removal:
     unused, kept = [], []
     for item in items:
         if (users := _list_users(item, everyone)) or item.spared:
@@ -162,7 +169,7 @@ def _sort_items(items: Iterable[Item], everyone: Sequence[Holder]) -> Removal:
     pinned = _list_pinned(everyone)
     deletions = snapshots.measure_deletions([item for item in unused if item.kind == "snapshot"], pinned)
     deletions += [engines.measure_item(item) for item in unused if item.kind == "engine"]
-    return Removal(deletions, kept, findings=_explain_missing(kept, everyone))
+    return Removal(project, deletions, kept, findings=_explain_missing(kept, everyone))
 
 
 def _list_users(item: Item, everyone: Iterable[Holder]) -> tuple[str, ...]:
@@ -184,40 +191,42 @@ def _explain_missing(kept: Sequence[Kept], everyone: Sequence[Holder]) -> list[F
     ]
 
 
-def _parse_repo(name: str, found: config.ConfigFile) -> Repo:
-    named = reference.parse(name)
+def _parse_repo(name: str, found: config.ConfigFile, project: Project) -> Repo:
+    named = reference.parse(name, project.folder)
     if isinstance(named, Path):
         message = f"{name} is your own folder, and sparkserve never deletes one."
         raise InputError(
             message, "To remove an entry, give its name. See them with: sparkserve list", code="own-folder"
         )
-    commits = [*cache.list_commits(named.id), *([pin.commit] if (pin := pins.find(named)) else [])]
-    if not any(_covers(named, named.id, commit) for commit in commits):
+    commits = [*cache.list_commits(named.id), *([pin.commit] if (pin := pins.find(named, project.lock)) else [])]
+    if not any(_covers(named, named.id, commit, project) for commit in commits):
         meant = closest(name, [*found.models, *cache.list_repos()])
         fix = f"Did you mean {meant}?" if meant else "See what there is with: sparkserve list"
         raise InputError(f"{name} is no entry, and is neither pinned nor cached.", fix, code="no-such-model")
     return named
 
 
-def _covers(typed: Repo, repo: str, commit: str) -> bool:
+def _covers(typed: Repo, repo: str, commit: str, project: Project) -> bool:
     """A bare name stands for every commit of its repo."""
     if typed.id != repo or not typed.revision:
         return typed.id == repo
-    return commit == (pin.commit if (pin := pins.find(typed)) else cache.find_commit(typed))
+    return commit == (pin.commit if (pin := pins.find(typed, project.lock)) else cache.find_commit(typed))
 
 
-def _choose_pins(repos: Collection[Repo], typed: Collection[Repo], others: Sequence[Holder]) -> list[Place]:
+def _choose_pins(
+    repos: Collection[Repo], typed: Collection[Repo], others: Sequence[Holder], project: Project
+) -> list[Place]:
     """Those of this project and those remembered, unless an entry or a pin that stays relies on them."""
     keys = set(map(pins.make_key, repos))
     keys_by_file = {
-        pins.locate_lock(): keys,
-        pins.locate_remembered(): {key for key in keys if not projects.is_asked_elsewhere(key)},
+        project.lock: keys,
+        pins.locate_remembered(): {key for key in keys if not projects.is_asked_elsewhere(key, project)},
     }
     named = [
         locate_place(path, key)
         for path, wanted in keys_by_file.items()
         for key, pin in pins.load(path).items()
-        if key in wanted or any(_covers(repo, key.partition("@")[0], pin.commit) for repo in typed)
+        if key in wanted or any(_covers(repo, key.partition("@")[0], pin.commit, project) for repo in typed)
     ]
     relied = {place for each in others if each.place not in named for place in each.relies_on}
     return [place for place in named if place not in relied]
@@ -240,10 +249,10 @@ def _choose_engine(name: str, release: str | None) -> Item:
     raise InputError(f"{engine.title} {f'{release} ' if release else ''}is not installed.", fix, code="no-engine")
 
 
-def _find_unfollowed_pin(engine: Item, users: Sequence[Holder]) -> Holder | None:
+def _find_unfollowed_pin(engine: Item, users: Sequence[Holder], project: Project) -> Holder | None:
     """Return the engine's pin in this project's lock, unless an entry follows it."""
-    place = locate_place(pins.locate_lock(), pinned_engines.make_key(engine.owner))
-    if any(each.kind == "entry" and each.place and pins.locate_lock(each.place[0]) == place[0] for each in users):
+    place = locate_place(project.lock, pinned_engines.make_key(engine.owner))
+    if any(each.kind == "entry" and each.place and locate_lock(each.place[0]) == place[0] for each in users):
         return None
     return next((each for each in users if each.place == place), None)
 

@@ -1,42 +1,41 @@
 """The snapshots that inspect, diff and verify look at."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from sparkserve.checkpoint import cache, files, reference
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import Options
+from sparkserve.core.project import Project
 from sparkserve.resolve import entries
 from sparkserve.resolve.snapshots import pinned, unpinned
 
 
-def find_as_typed(name: str, values: Mapping[str, Any]) -> Snapshot:
+def find_as_typed(name: str, overrides: Options) -> Snapshot:
     """What `up` would serve, except that a branch or tag after the name means what the Hub has there now."""
-    model, options = entries.resolve_model(name, values)
-    repo = reference.parse(model)
+    model, options = entries.resolve_model(name, overrides)
+    repo = reference.parse(model, options.project.folder)
     if isinstance(repo, Path):
         return files.read_folder(repo)
     return unpinned.refuse_adapter(_find_repo_as_typed(name, repo, options))
 
 
 def _find_repo_as_typed(name: str, repo: Repo, options: Options) -> Snapshot:
-    found, offline = pinned.find_known(repo), unpinned.is_offline(options)
-    if "@" in name and name not in entries.list_names() and not (found and repo.is_at(found.commit)):
+    found, offline = pinned.find_known(repo, options.project), unpinned.is_offline(options)
+    if "@" in name and name not in entries.list_names(options.project) and not (found and repo.is_at(found.commit)):
         return unpinned.find_snapshot(str(repo), options) if offline else unpinned.fetch_upstream(repo, options)
     if found and offline:
         pinned.require_whole(found)
     return found or unpinned.fetch_upstream(repo, options)
 
 
-def find_on_disk(name: str) -> Snapshot:
+def find_on_disk(name: str, project: Project) -> Snapshot:
     """What `up` would serve, however little of it is here."""
-    repo = reference.parse(entries.resolve_model(name, {})[0])
+    repo = reference.parse(entries.resolve_model(name, Options(project=project))[0], project.folder)
     if isinstance(repo, Path):
         return files.read_folder(repo)
-    return pinned.find_known(repo) or _find_partial(repo)
+    return pinned.find_known(repo, project) or _find_partial(repo)
 
 
 def _find_partial(repo: Repo) -> Snapshot:

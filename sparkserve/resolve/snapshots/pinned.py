@@ -13,6 +13,7 @@ from sparkserve.core.checkpoint import Checkpoint, Snapshot
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
+from sparkserve.core.project import Project
 from sparkserve.core.rules import Rulebook
 from sparkserve.resolve.snapshots import unpinned
 from sparkserve.store import ledger, pins
@@ -49,16 +50,16 @@ def load_checkpoint(model: str, options: Options, rulebook: Rulebook) -> Checkpo
 
 
 def find_snapshot(model: str, options: Options) -> Snapshot:
-    named = reference.parse(model)
+    named = reference.parse(model, options.project.folder)
     if isinstance(named, Path):
         return files.read_folder(named)
     return unpinned.refuse_adapter(_resolve_usable(named, options))
 
 
 def find_adapter(place: str, options: Options) -> Snapshot:
-    if place.startswith((".", "~", "/")) and not os.path.exists(os.path.expanduser(place)):
+    if place.startswith((".", "~", "/")) and not os.path.exists(options.project.locate(place)):
         raise InputError(f"There is no folder {place}.", "Correct the path.", code="no-adapter")
-    named = reference.parse(place)
+    named = reference.parse(place, options.project.folder)
     if isinstance(named, Path):
         return Snapshot(named, files.select_wanted(files.list_folder(named)))
     return _resolve_usable(named, options)
@@ -73,7 +74,7 @@ def _resolve_usable(repo: Repo, options: Options) -> Resolved:
 
 
 def resolve_repo(repo: Repo, options: Options) -> Resolved:
-    found = find_known(repo)
+    found = find_known(repo, options.project)
     if not found:
         return fetch_upstream(repo, options)
     found = replace(found, notes=tuple(files.describe_edits(found)))
@@ -84,9 +85,9 @@ def resolve_repo(repo: Repo, options: Options) -> Resolved:
     return replace(found, notes=(*found.notes, Finding("note", "upstream-moved", message, fix)))
 
 
-def find_known(repo: Repo) -> Resolved | None:
+def find_known(repo: Repo, project: Project) -> Resolved | None:
     """What this machine has for a name, without asking the Hub."""
-    if pin := pins.find(repo):
+    if pin := pins.find(repo, project.lock):
         folder = cache.locate_snapshot(repo.id, pin.commit)
         held = Resolved(folder, pin.files, repo.id, pin.commit, asked=repo, pinned=True)
         return replace(held, from_cache=pin.from_cache, draft=pin.draft)
@@ -108,18 +109,18 @@ def complete_listing(found: Resolved, options: Options) -> Resolved:
     return found
 
 
-def remember_commit(found: Resolved) -> None:
+def remember_commit(found: Resolved, project: Project) -> None:
     """Keep a name at this commit from now on. A pin that exists only ever gains a better list of files."""
     from sparkserve.checkpoint.verify import integrity  # a plan need not load the downloader
 
     if found.from_cache and not integrity.survey_headers(found).readable:
         return  # the size of a truncated file must not become the pinned one
-    key, lock = pins.make_key(found.asked), pins.locate_lock()
+    key, lock = pins.make_key(found.asked), project.lock
     if not found.pinned:
         pins.save(pins.locate_remembered(), {key: found.pin}, move=False)
     if key not in pins.load(lock):
         ledger.note_asker(key, lock)
-    for path in () if found.from_cache else (pins.locate_lock(), pins.locate_remembered()):
+    for path in () if found.from_cache else (lock, pins.locate_remembered()):
         names = [name for name, pin in pins.load(path).items() if pin.from_cache and pin.commit == found.commit]
         if better := {name: found.pin for name in names if name.partition("@")[0] == found.repo}:
             pins.save(path, better, move=False)

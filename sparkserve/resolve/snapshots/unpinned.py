@@ -16,7 +16,7 @@ def load_checkpoint(model: str, options: Options, rulebook: Rulebook) -> Checkpo
 
 def find_snapshot(model: str, options: Options) -> Snapshot:
     """A repo resolves to one commit: a complete one in the cache, or else the Hub's."""
-    named = reference.parse(model)
+    named = reference.parse(model, options.project.folder)
     if isinstance(named, Path):
         return files.read_folder(named)
     return refuse_adapter(cache.find_complete(named) or fetch_upstream(named, options))

@@ -25,14 +25,15 @@ class HostCheck:
 
 
 def examine_machine(
-    engine: str | None, engine_path: Path | None, entries: Sequence[Options] = (), pinned: Sequence[Install] = ()
+    overrides: Options, entries: Sequence[Options] = (), pinned: Sequence[Install] = ()
 ) -> list[HostCheck]:
     """Run every check of `doctor`.
 
     The engines and images that `entries` name count too, unless one path is asked for.
     """
+    engine, engine_path = overrides.engine, overrides.engine_path
     try:
-        machine, broken = detect.detect_machine(), []
+        machine, broken = detect.detect_machine(overrides.project.visible_gpus), []
     except SparkserveError as error:
         machine, broken = detect.detect_host(), [HostCheck("driver", (error.finding(),))]
     installs, entries = _find_installs(engine, engine_path, pinned), () if engine_path else entries

@@ -1,9 +1,10 @@
 """What the command that started a server would start today, and how that differs from what runs."""
 
 import contextlib
-import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sparkserve import disk
@@ -11,7 +12,7 @@ from sparkserve.core import secrets
 from sparkserve.core.errors import InputError, SparkserveError, explain_os_error
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import VISIBLE
-from sparkserve.core.options import DECLARATIONS
+from sparkserve.core.options import DECLARATIONS, Options
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.resolve import entries, lineup
 from sparkserve.store import config, config_search, origins, servers
@@ -23,51 +24,41 @@ _OF_A_GATEWAY = ("host", "port", "aliases")  # it acts on these itself
 _OF_A_CLUSTER = ("nodes",)  # `up --hosts` fills it in
 
 
-def capture_origin(models: Sequence[str], values: Mapping[str, Any], **more: Any) -> Origin:
-    """Of the command that is running now. `more` holds the fields that only the command knows."""
-    typed = config.drop_unset(values)
+def capture_origin(models: Sequence[str], overrides: Options, **more: Any) -> Origin:
+    """Describe the running command, for `restart`. `more` holds the fields that only the command knows."""
+    typed, project = config.convert_values(overrides.given), overrides.project
     texts = {
         "args": " ".join(typed.get("args", ())),
         "env": "\n".join(f"{name}={value}" for name, value in typed.get("env", {}).items()),
     }
     withheld = tuple(name for name, text in texts.items() if secrets.redact_document(text) != text)
     return Origin(
-        folder=os.getcwd(),
-        config=os.environ.get(config_search.VARIABLE) or None,
+        folder=str(project.folder),
+        config=str(project.config) if project.is_named else None,
         models=tuple(models),
         values={name: value for name, value in typed.items() if name not in withheld},
         withheld=withheld,
-        variables={name: value for name, value in os.environ.items() if name == VISIBLE},
+        variables={} if project.visible_gpus is None else {VISIBLE: project.visible_gpus},
         **more,
     )
 
 
-@contextlib.contextmanager
-def revisit(origin: Origin) -> Iterator[None]:
-    """Within the block, names and paths mean what they meant to that command."""
-    if not os.path.isdir(origin.folder):
-        fix = "Stop it with `sparkserve down`, and start it from another folder."
-        raise InputError(f"The folder that it was started in is gone: {origin.folder}.", fix, code="no-origin")
-    wanted = {config_search.VARIABLE: origin.config, VISIBLE: origin.variables.get(VISIBLE)}
-    before = {name: os.environ.get(name) for name in wanted}
-    _set_variables(wanted)
-    try:
-        with contextlib.chdir(origin.folder):
-            yield
-    finally:
-        _set_variables(before)
+def recall_overrides(origin: Origin) -> Options:
+    """Return the command's options, in its own project: names and paths mean what they meant to it."""
+    project = config_search.find_project(Path(origin.folder), origin.config, origin.variables.get(VISIBLE))
+    return Options.parse(origin.values, project)
 
 
-def find_typed_name(origin: Origin, name: str) -> str:
-    """Which of the command's models stands for the server of this name. Call it within `revisit`."""
+def find_typed_name(origin: Origin, overrides: Options, name: str) -> str:
+    """Return the MODEL argument of the command that stands for the server of this name."""
     if len(origin.models) == 1:
         return origin.models[0]
-    found = config.load()
+    found = config.load(overrides.project)
     words = origin.models or found.models
     if (key := found.find_entry(name)) and key in words:
         return key
     for word in words:
-        if (entries.resolve_model(word, origin.values)[1].name or _plan_idle(word, origin).name) == name:
+        if (entries.resolve_model(word, overrides)[1].name or _plan_idle(word, overrides).name) == name:
             return word
     raise InputError(f"{found.path} no longer has {name}.", f"Stop it with: sparkserve down {shlex.quote(name)}")
 
@@ -100,8 +91,8 @@ def plan_again(server: ServerRecord) -> PlannedModel | None:
     if not (origin := _find_origin(server)):
         return None
     try:
-        with revisit(origin):
-            return _plan_idle(find_typed_name(origin, server.name), origin)
+        overrides = recall_overrides(origin)
+        return _plan_idle(find_typed_name(origin, overrides, server.name), overrides)
     except OSError as error:
         raise explain_os_error(error) from error
 
@@ -133,13 +124,5 @@ def _find_origin(server: ServerRecord) -> Origin | None:
     return origins.find(owner) if owner else None
 
 
-def _plan_idle(word: str, origin: Origin) -> PlannedModel:
-    return lineup.plan_models([word], {**origin.values, "offline": True}, IDLE)[0]
-
-
-def _set_variables(variables: Mapping[str, str | None]) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+def _plan_idle(word: str, overrides: Options) -> PlannedModel:
+    return lineup.plan_models([word], replace(overrides, offline=True), IDLE)[0]
