@@ -13,7 +13,7 @@ from typing import Any, Never
 from sparkserve.core.errors import SparkserveError, explain_os_error
 from sparkserve.core.events import Reporter
 from sparkserve.core.options import DECLARATIONS, Options
-from sparkserve.launchfiles import checks
+from sparkserve.launchfiles.check import check_command, report_check
 from sparkserve.reporting import reports
 from sparkserve.reporting.reports import CheckReport as Check
 from sparkserve.reporting.reports import FindingReport
@@ -101,7 +101,7 @@ def check(
     """
     options = _parse_options(locals())
     with _explain_os_errors():
-        return checks.report_check(checks.check_command([command] if isinstance(command, str) else command, options))
+        return report_check(check_command([command] if isinstance(command, str) else command, options))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import click
 from sparkserve.cli import parameters
 from sparkserve.cli.output import Result
 from sparkserve.cli.views.check import describe_check
-from sparkserve.launchfiles import checks
+from sparkserve.launchfiles.check import check_servers
 
 
 @click.command("check")
@@ -20,4 +20,4 @@ def command(words: tuple[str, ...], **values: Any) -> Result[object]:
     script, pasted text, a Compose file, a systemd unit, a Kubernetes manifest, an engine's YAML config, a llama-swap
     config or a recipe. Nothing is run.
     """
-    return describe_check(checks.check_servers(words, parameters.parse_options(values)))
+    return describe_check(check_servers(words, parameters.parse_options(values)))

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from sparkserve.cli import output, parameters
 from sparkserve.cli.output import Result
-from sparkserve.launchfiles import importing
+from sparkserve.launchfiles import import_
 
 
 class _Entry(Struct):
@@ -32,7 +32,7 @@ def command(file: Path, name: str | None) -> Result[object]:
     config, a llama-swap config, or an eugr or sparkrun recipe.
     """
     project = parameters.find_project()
-    imported, path = importing.import_file(file, name, project), project.config
+    imported, path = import_.import_file(file, name, project), project.config
     entries = [_Entry(each.name, each.values, each.lost) for each in imported.entries]
     lines = [
         f"{each.name} is in {path}. See its plan with: sparkserve plan {shlex.quote(each.name)}"

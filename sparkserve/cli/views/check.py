@@ -9,8 +9,7 @@ from sparkserve.cli import output
 from sparkserve.cli.output import Result
 from sparkserve.cli.views.plan import EXIT_CODES, format_command, summarize_plan
 from sparkserve.core.finding import Finding
-from sparkserve.launchfiles import checks
-from sparkserve.launchfiles.checks import Checked
+from sparkserve.launchfiles.check import Checked, choose_worst, report_check
 from sparkserve.reporting.reports import CheckReport
 
 
@@ -27,10 +26,10 @@ class FileReport(Struct):
 
 
 def describe_check(servers: Sequence[Checked]) -> Result[CheckReport | FileReport]:
-    worst = checks.report_check(checks.choose_worst(servers))
+    worst = report_check(choose_worst(servers))
     if len(servers) == 1:
         return Result(worst, _format_check(servers[0], ()), exit_code=EXIT_CODES[worst.verdict])
-    report = FileReport(worst, [_Server(server.name, checks.report_check(server)) for server in servers])
+    report = FileReport(worst, [_Server(server.name, report_check(server)) for server in servers])
     first, *others = (server.typed.findings for server in servers)
     common = [each for each in first if each.level != "error" and all(each in found for found in others)]
     lines = [
