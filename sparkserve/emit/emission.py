@@ -53,20 +53,24 @@ class Emission:
     exit_code: int = 0  # not 0 where an entry was left out
 
 
-def emit_models(name: str, model_names: Sequence[str], overrides: Options, how: EmitOptions) -> Emission:
+def emit_models(name: str, model_names: Sequence[str], overrides: Options, emit_options: EmitOptions) -> Emission:
     """Plan the models, emit them for the target called `name`, and write the files where they were asked for."""
     target = targets.find_target(name)
-    _check_options(name, how)
-    prepare = _prepare_gateway if how.serve or how.sleep else _prepare_servers
-    planned, job, notes = prepare(target, model_names, overrides, how)
+    _check_options(name, emit_options)
+    prepare = _prepare_gateway if emit_options.serve or emit_options.sleep else _prepare_servers
+    planned, job, notes = prepare(target, model_names, overrides, emit_options)
     models, texts = planned.models, target.emit(job)
-    if how.install:
-        installed = installed_units.list_installed(system=how.system)
+    if emit_options.install:
+        installed = installed_units.list_installed(system=emit_options.system)
         texts, rivalries = installed_units.emit_among(job, installed, models[0].plan.facts.machine)
         notes += [*rivalries, *systemd.check_secret_files(job)]
-    _require_no_entry_lost(planned, texts, job, how)
-    written = _write_texts(texts, job, how)
-    steps = systemd.list_next_steps(job, [each.path.name for each in written if each.backup]) if how.install else []
+    _require_no_entry_lost(planned, texts, job, emit_options)
+    written = _write_texts(texts, job, emit_options)
+    steps = (
+        systemd.list_next_steps(job, [each.path.name for each in written if each.backup])
+        if emit_options.install
+        else []
+    )
     # `prune` spares what these name. Printed text is followed too, where the shell sends it to a file.
     ledger.note_files("emitted", [each.path for each in written] or [Path("/dev/stdout")])
     findings = sort_findings([*planned.findings, *lineup.gather_findings(models), *notes])
@@ -74,54 +78,58 @@ def emit_models(name: str, model_names: Sequence[str], overrides: Options, how: 
 
 
 def _prepare_servers(
-    target: Target, names: Sequence[str], overrides: Options, how: EmitOptions
+    target: Target, names: Sequence[str], overrides: Options, emit_options: EmitOptions
 ) -> tuple[lineup.Lineup, Job, list[Finding]]:
     """Plan the models, and build a job with a server for each."""
-    planned = target.plan_models(names, overrides, at_once=how.together, force=how.force)
-    if how.install and nodes.count_nodes(planned.models[0].plan) > 1:
+    planned = target.plan_models(names, overrides, at_once=emit_options.together, force=emit_options.force)
+    if emit_options.install and nodes.count_nodes(planned.models[0].plan) > 1:
         raise InputError("--install is for one machine.", "Write the units with -o FOLDER, and copy each to its node.")
-    lineup.require_fit(planned.models, force=how.force)
-    if how.install:
-        installed = installed_units.list_installed(system=how.system)
+    lineup.require_fit(planned.models, force=emit_options.force)
+    if emit_options.install:
+        installed = installed_units.list_installed(system=emit_options.system)
         planned = replace(planned, models=installed_units.settle_ports(planned.models, installed))
-    return planned, *target.build_job(planned.models, at_once=how.together, guard=how.guard, system=how.system)
+    return planned, *target.build_job(
+        planned.models, at_once=emit_options.together, guard=emit_options.guard, system=emit_options.system
+    )
 
 
 def _prepare_gateway(
-    target: Target, names: Sequence[str], overrides: Options, how: EmitOptions
+    target: Target, names: Sequence[str], overrides: Options, emit_options: EmitOptions
 ) -> tuple[lineup.Lineup, Job, list[Finding]]:
     """Plan the models as the gateway would, and build the job for --serve or --sleep."""
     seating = swapping.plan_division(names, overrides, IDLE)
     if seating.faults and (names or not seating.allotments):
         raise next(iter(seating.faults.values()))
-    if how.serve:
-        job = serve_command.build_gateway_job(names, overrides, system=how.system)
+    if emit_options.serve:
+        job = serve_command.build_gateway_job(names, overrides, system=emit_options.system)
     else:
         job = serve_command.build_holding_job(seating, names, overrides)
     planned = lineup.Lineup([seat.model for seat in seating.allotments.values()], seating.faults)
     return planned, job, serve_command.check_job_exposure(job, overrides)
 
 
-def _check_options(name: str, how: EmitOptions) -> None:
+def _check_options(name: str, emit_options: EmitOptions) -> None:
     for option, meant in _ONLY_FOR.items():
-        if getattr(how, option) and name != meant:
+        if getattr(emit_options, option) and name != meant:
             raise InputError(f"--{option} is only for the {meant} target.", "Leave it out.")
-    if (how.serve or how.sleep) and (how.guard or how.together):
+    if (emit_options.serve or emit_options.sleep) and (emit_options.guard or emit_options.together):
         raise InputError(
             "The gateway guards its models and divides their memory itself.", "Leave out --guard and --together."
         )
-    if how.place and (how.merge or how.install):
+    if emit_options.place and (emit_options.merge or emit_options.install):
         raise InputError("-o goes with neither --merge nor --install, which say where to write.", "Leave one out.")
 
 
-def _require_no_entry_lost(planned: lineup.Lineup, texts: Mapping[str, str], job: Job, how: EmitOptions) -> None:
+def _require_no_entry_lost(
+    planned: lineup.Lineup, texts: Mapping[str, str], job: Job, emit_options: EmitOptions
+) -> None:
     """Raise if a file for all the models would be overwritten without one that could not be planned.
 
     A model's own file may be replaced, and so may its part of a merged config.
     """
-    if not planned.faults or not how.place or how.place == "-":
+    if not planned.faults or not emit_options.place or emit_options.place == "-":
         return
-    place, own = Path(os.path.expanduser(how.place)), {server.slug for server in job.servers}
+    place, own = Path(os.path.expanduser(emit_options.place)), {server.slug for server in job.servers}
     shared = [place / name for name in texts if Path(name).stem.removeprefix("sparkserve-") not in own]
     if old := next((path for path in (place, *shared) if path.is_file()), None):
         if planned.misfits:
@@ -132,9 +140,9 @@ def _require_no_entry_lost(planned: lineup.Lineup, texts: Mapping[str, str], job
         raise InputError(f"{old} was left as it is. {faults}", f"{first.fix}\n{fix}", code=first.code)
 
 
-def _write_texts(texts: Mapping[str, str], job: Job, how: EmitOptions) -> list[Written]:
-    if how.merge:
-        return [writing.merge_file(texts["llama-swap.yaml"], how.merge)]
-    if how.install:
+def _write_texts(texts: Mapping[str, str], job: Job, emit_options: EmitOptions) -> list[Written]:
+    if emit_options.merge:
+        return [writing.merge_file(texts["llama-swap.yaml"], emit_options.merge)]
+    if emit_options.install:
         return writing.write_files(texts, f"{systemd.locate_unit_folder(system=job.system)}/")
-    return writing.write_files(texts, how.place) if how.place and how.place != "-" else []
+    return writing.write_files(texts, emit_options.place) if emit_options.place and emit_options.place != "-" else []
