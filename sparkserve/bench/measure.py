@@ -42,7 +42,7 @@ class Bench:
 
     sweep: Sweep
     harness: Harness | None
-    how: StartOptions
+    start_options: StartOptions
     reporter: Reporter
     with_fidelity: bool = False
     # Every model gets the same texts, and a server that stays up gets new ones at the next run.
@@ -66,10 +66,10 @@ class Bench:
                 result.findings += _warn_of_unused(name, overrides)
             else:
                 found[name] = model = plans.plan_model(*entries.resolve_model(name, overrides))
-                subjects.require_measurable(model, self.reporter, force=self.how.force)
+                subjects.require_measurable(model, self.reporter, force=self.start_options.force)
         if self.with_fidelity and len(found) == 1:
             baseline = _plan_without_loss(found[names[0]])
-            subjects.require_measurable(baseline, self.reporter, force=self.how.force)
+            subjects.require_measurable(baseline, self.reporter, force=self.start_options.force)
             found = {f"{names[0]} (baseline)": baseline, **found}
         return self._measure_each(found, result)
 
@@ -104,7 +104,7 @@ class Bench:
         if isinstance(found, Subject):
             yield found
             return
-        with start([plans.replan(found)], self.how, self.reporter) as (ready,):
+        with start([plans.replan(found)], self.start_options, self.reporter) as (ready,):
             findings += [_name_finding(name, finding) for finding in ready.readiness.findings]
             yield subjects.reach_started(name, ready)
 

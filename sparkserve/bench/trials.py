@@ -104,13 +104,13 @@ class TrialRunner:
     def _start_and_load(self, trial: Trial) -> Trial:
         model = plans.replan(self.baseline, inputs=replace(self.baseline.inputs, tuning=trial.changes))
         # A retry would measure other settings than the trial's, and a candidate must not teach later plans.
-        how = StartOptions(timeout=self.timeout, retries=0, learn=False)
+        start_options = StartOptions(timeout=self.timeout, retries=0, learn=False)
         is_first = not trial.changes and trial.start == 1
         try:
             # In this order, so that the end of the budget cannot break into the stopping of the server.
             with contextlib.ExitStack() as serving, self.budget.enforce():
                 reporter = self.reporter if is_first else _StepsOnly(self.reporter)
-                (ready,) = serving.enter_context(start([model], how, reporter))
+                (ready,) = serving.enter_context(start([model], start_options, reporter))
                 if ready.model.plan.tuned == trial.changes.keys():
                     return self._apply_load(trial, ready)
         except DoesNotFit:

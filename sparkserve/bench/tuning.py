@@ -65,10 +65,10 @@ class SearchBroke(Event):
     baseline_failed: bool
 
 
-def list_offers(name: str, overrides: Options, how: TuneOptions) -> Offers:
+def list_offers(name: str, overrides: Options, tune_options: TuneOptions) -> Offers:
     """Return the settings that `tune` would try first, without starting anything."""
     baseline = _plan_baseline(name, overrides, any_machine=True)
-    return _find_offers(baseline, _choose_aim(baseline, how))
+    return _find_offers(baseline, _choose_aim(baseline, tune_options))
 
 
 def forget_tuning(name: str, overrides: Options) -> str:
@@ -82,22 +82,22 @@ def forget_tuning(name: str, overrides: Options) -> str:
     return f"{facts.checkpoint.name} with --workload {workload}" if workload else facts.checkpoint.name
 
 
-def tune_model(name: str, overrides: Options, how: TuneOptions, reporter: Reporter) -> Tuned | Offers:
+def tune_model(name: str, overrides: Options, tune_options: TuneOptions, reporter: Reporter) -> Tuned | Offers:
     """Search for faster settings for a model. With nothing to try, start nothing and return the empty offers."""
     baseline = free_memory.replan_if_memory_freed(_plan_baseline(name, overrides), reporter)
     subjects.require_measurable(baseline, reporter)
-    aim = _choose_aim(baseline, how)
+    aim = _choose_aim(baseline, tune_options)
     if not (offers := _find_offers(baseline, aim)).steps:
         return offers
     launch.choose_site(baseline)  # a taken name or port should not wait for a download
     if provide.provide_model(baseline, reporter, install=False, force=False):
         baseline = plans.replan(baseline)
-    sweep = _choose_sweep(baseline, aim, how)
+    sweep = _choose_sweep(baseline, aim, tune_options)
     reporter.report(SearchBegan(aim.goal, sweep.cells[0]))
     try:
         with disk.hold_lock(tunings.locate_file(baseline.plan.facts), lambda: reporter.report(Waiting("tune"))):
-            budget = Budget(how.budget - min(_STOP_SECONDS, how.budget / 4))
-            runner = TrialRunner(baseline, sweep, budget, aim.lossy, how.timeout, reporter)
+            budget = Budget(tune_options.budget - min(_STOP_SECONDS, tune_options.budget / 4))
+            runner = TrialRunner(baseline, sweep, budget, aim.lossy, tune_options.timeout, reporter)
             outcome = Tuner(baseline, aim, sweep, budget, runner.measure).run()
     except (SparkserveError, KeyboardInterrupt) as error:
         reporter.report(SearchBroke(baseline_failed=isinstance(error, Failure)))
@@ -112,8 +112,10 @@ def _plan_baseline(name: str, overrides: Options, *, any_machine: bool = False) 
     return plans.plan_model(name, options, PlanInputs(tuning={}))
 
 
-def _choose_aim(baseline: PlannedModel, how: TuneOptions) -> Aim:
-    return Aim(how.goal or ("throughput" if baseline.options.workload == "batch" else "latency"), how.lossy)
+def _choose_aim(baseline: PlannedModel, tune_options: TuneOptions) -> Aim:
+    return Aim(
+        tune_options.goal or ("throughput" if baseline.options.workload == "batch" else "latency"), tune_options.lossy
+    )
 
 
 def _find_offers(baseline: PlannedModel, aim: Aim) -> Offers:
@@ -123,10 +125,12 @@ def _find_offers(baseline: PlannedModel, aim: Aim) -> Offers:
     return Offers(baseline.plan, tuple(step for step in steps if step not in withheld), tuple(withheld))
 
 
-def _choose_sweep(baseline: PlannedModel, aim: Aim, how: TuneOptions) -> Sweep:
+def _choose_sweep(baseline: PlannedModel, aim: Aim, tune_options: TuneOptions) -> Sweep:
     settings = baseline.plan.effective
     many = min(baseline.options.users or _THROUGHPUT_STREAMS, settings.sequences or _THROUGHPUT_STREAMS, MOST_STREAMS)
-    sweep = choose_sweep(baseline.options.workload, {"streams": (1 if aim.goal == "latency" else many,), **how.load})
+    sweep = choose_sweep(
+        baseline.options.workload, {"streams": (1 if aim.goal == "latency" else many,), **tune_options.load}
+    )
     if (length := sweep.cells[0].length) > (settings.context or length):
         message = f"A request takes {length:,} tokens, and the context is {settings.context:,}."
         raise InputError(

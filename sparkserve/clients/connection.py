@@ -63,10 +63,10 @@ def find_connection(
     return found
 
 
-def open_connection(found: Connection, how: StartOptions, reporter: Reporter) -> Connection:
+def open_connection(found: Connection, start_options: StartOptions, reporter: Reporter) -> Connection:
     """Start or load the model if need be, and return once it answers. A server that this starts is left running."""
     if found.unstarted:
-        process = up.start_detached(*found.unstarted, how, reporter).process
+        process = up.start_detached(*found.unstarted, start_options, reporter).process
         server, name = process.server, shlex.quote(found.name)
         reporter.report(Happened(f"{server.name} is ready at {server.url}/v1, until: sparkserve down {name}"))
         return _describe_server(server, process.launch.key)
