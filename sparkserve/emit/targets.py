@@ -30,6 +30,8 @@ _FOR_NODES = ("shell", "systemd", "docker", "podman")
 
 @dataclass(frozen=True)
 class Target:
+    """An output format of `emit`, with its emitter."""
+
     name: str
     emitter: Any
 
@@ -38,6 +40,7 @@ class Target:
         return getattr(self.emitter, "ON_DEMAND", False)
 
     def plan_models(self, names: Sequence[str], overrides: Options, *, at_once: bool, force: bool) -> lineup.Lineup:
+        """Plan the models for this target, sharing the memory among those that will run at once."""
         alone = lineup.plan_entries(names, overrides, IDLE, contained=hasattr(self.emitter, "CONTAINER"))
         if not (names or at_once or force):
             alone = lineup.leave_out_misfits(alone)
@@ -57,6 +60,7 @@ class Target:
     def build_job(
         self, models: Sequence[PlannedModel], *, at_once: bool, guard: bool, system: bool
     ) -> tuple[Job, list[Finding]]:
+        """Return the emitter's job for these models, and findings on what must be done before it runs."""
         if guard and not getattr(self.emitter, "GUARD", True):
             fix = "Use --guard with shell, systemd or llama-swap, and name the container with --image."
             raise InputError(f"The {self.name} target cannot run sparkserve, so it cannot be guarded.", fix)
