@@ -1,6 +1,5 @@
 """Where a command runs: its folder, its sparkserve.toml and lock, and the GPUs that its shell lets it see."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,10 +19,6 @@ class Project:
     @property
     def lock(self) -> Path:
         return locate_lock(self.config)
-
-    def locate(self, path: str | Path) -> Path:
-        """Return the full form of a path that the user typed."""
-        return self.folder / os.path.expanduser(path)
 
 
 def locate_lock(config: Path) -> Path:

@@ -1,5 +1,6 @@
 """Builds the `sparkserve up` command that serves a planned model, for output that keeps the memory guard."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -44,7 +45,9 @@ def _list_values(model: PlannedModel, site: Site) -> dict[str, object]:
         "engine": plan.facts.engine.name,
         "engine_path": install and install.executable,
         "engine_version": options.engine_version,
-        "hardware": file if hardware and (file := options.project.locate(hardware)).is_file() else hardware,
+        "hardware": file
+        if hardware and (file := options.project.folder / os.path.expanduser(hardware)).is_file()
+        else hardware,
         "draft": options.draft if options.draft in DRAFT_METHODS else draft,
         "lora": {each.name: _name_snapshot(each.snapshot) for each in plan.facts.adapters if each.name in options.lora},
     }

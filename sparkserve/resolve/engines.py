@@ -1,5 +1,6 @@
 """The engine releases that a plan may be made for."""
 
+import os
 from dataclasses import replace
 
 from sparkserve.core.engine import Engine
@@ -85,7 +86,7 @@ def _find_in_image(engines: list[Engine], image: str, version: str | None, machi
 def _find_at_path(engines: list[Engine], options: Options, machine: Machine) -> Choice:
     assert options.engine_path
     for engine in engines:
-        if install := find.find_at(engine, options.project.locate(options.engine_path)):
+        if install := find.find_at(engine, options.project.folder / os.path.expanduser(options.engine_path)):
             if options.engine_version:  # for a build that misreports itself
                 install = replace(install, version=label_build(options.engine_version, cpu=install.cpu_only))
             release = releases.describe_install(engine, install)

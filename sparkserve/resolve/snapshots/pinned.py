@@ -57,7 +57,7 @@ def find_snapshot(model: str, options: Options) -> Snapshot:
 
 
 def find_adapter(place: str, options: Options) -> Snapshot:
-    if place.startswith((".", "~", "/")) and not os.path.exists(options.project.locate(place)):
+    if place.startswith((".", "~", "/")) and not os.path.exists(options.project.folder / os.path.expanduser(place)):
         raise InputError(f"There is no folder {place}.", "Correct the path.", code="no-adapter")
     named = reference.parse(place, options.project.folder)
     if isinstance(named, Path):
