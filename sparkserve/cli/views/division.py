@@ -108,10 +108,11 @@ def _format_division(division: Division) -> Iterator[str]:
         return
     allotments = list(division.allotments.values())
     machine = allotments[0].model.plan.facts.machine
-    yield from [f"{machine.name}: models may take {' and '.join(map(size, division.room.values()))}.", ""]
-    yield from output.format_table(
-        ("MODEL", "CONTEXT", "AWAKE", "ASLEEP", "GIVES WAY BY"), map(_format_row, allotments)
-    )
+    yield f"{machine.name}: models that are loaded together share {' and '.join(map(size, division.room.values()))}."
+    if large := [each.name for each in allotments if each.awake_bytes > max(division.room.values())]:
+        yield f"A model that runs alone may take more: {', '.join(large)}."
+    yield ""
+    yield from output.format_table(("MODEL", "CONTEXT", "AWAKE", "ASLEEP", "UNLOADS BY"), map(_format_row, allotments))
     names_by_reason: dict[str, list[str]] = {}
     swapped = [each for each in allotments if not each.resident]
     for each in swapped:
@@ -126,18 +127,27 @@ def _format_division(division: Division) -> Iterator[str]:
 
 
 def _format_row(allotment: Allotment) -> tuple[str, ...]:
-    way = (
-        "never: resident" if allotment.resident else f"sleep, level {allotment.level}" if allotment.level else "a stop"
-    )
+    way = f"sleep, level {allotment.level}" if allotment.level else "stopping"
     context, asleep = (
         f"{allotment.model.plan.effective.context or 0:,}",
         size(allotment.asleep_bytes) if allotment.level else "-",
     )
-    return allotment.name, context, size(allotment.awake_bytes), asleep, way
+    return (
+        allotment.name,
+        context,
+        size(allotment.awake_bytes),
+        asleep,
+        "never: resident" if allotment.resident else way,
+    )
 
 
 def _describe_swaps(division: Division, allotment: Allotment) -> Iterator[str]:
     swaps = estimate_swaps(division, allotment)
     yield f"It fits beside {', '.join(swaps.beside) or 'no other model'}."
-    if costs := [f"{seconds:g} s from {name}" for name, seconds in swaps.swap_seconds.items()]:
-        yield f"A swap to it takes about {', '.join(costs)}."
+    if seconds := sorted(swaps.swap_seconds.values()):
+        yield f"A swap to it takes about {' to '.join(dict.fromkeys(map(_round_time, (seconds[0], seconds[-1]))))}."
+
+
+def _round_time(seconds: float) -> str:
+    """Format an estimate no more finely than it is known."""
+    return f"{max(seconds, 1):.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
