@@ -48,7 +48,7 @@ class Cell:
 
     @property
     def sizes(self) -> dict[str, Any]:
-        """The cell's fields, as JSON and CSV have them."""
+        """Return the cell's fields, as JSON and CSV have them."""
         return asdict(self)
 
     def __str__(self) -> str:
