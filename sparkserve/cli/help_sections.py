@@ -37,6 +37,6 @@ class SectionedCommand(click.Command):
 
 
 def _choose_title(name: str | None) -> str:
-    if name in DECLARATIONS:
+    if name and name in DECLARATIONS:
         return _TITLES.get(DECLARATIONS[name].group, _OWN)
     return _LOAD if name in _LOAD_OPTIONS else _OWN
