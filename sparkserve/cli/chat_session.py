@@ -30,7 +30,7 @@ class _Report(Struct):
 
 
 class _Printer:
-    """The answer goes to standard output, and thinking to standard error, dimmed."""
+    """Prints the answer on standard output, and thinking on standard error, dimmed."""
 
     def __init__(self) -> None:
         self._part: Part | None = None
@@ -73,7 +73,7 @@ def answer_question(conversation: Conversation, question: str) -> Answer:
 
 
 def talk(conversation: Conversation) -> None:
-    """Until /bye or Ctrl-D."""
+    """Hold a conversation on the terminal, until /bye or Ctrl-D."""
     with contextlib.suppress(ImportError):
         import readline  # it gives `input` editing and the arrow keys
 
@@ -117,7 +117,7 @@ def _read_line(prompt: str) -> str:
 
 
 def _obey_command(conversation: Conversation, message: str) -> bool:
-    """False for a message that is no command, such as one that begins with a path."""
+    """Carry out a /command. Return False for a message that is none, such as one that begins with a path."""
     word, _, rest = message.partition(" ")
     if word == "/clear":
         conversation.exchanges = []

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def complete_model(context: Context, _parameter: object, typed: str) -> list[CompletionItem]:
-    """The names in sparkserve.toml and the repos in the cache; failing those, folders."""
+    """Offer the names in sparkserve.toml and the repos in the cache; failing those, folders."""
     from sparkserve.checkpoint import cache
     from sparkserve.core.checkpoint import name_repo
     from sparkserve.store import config, config_search

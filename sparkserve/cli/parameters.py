@@ -55,7 +55,7 @@ def parse_options(written: Mapping[str, Any]) -> Options:
 
 
 def require_one(models: tuple[str, ...]) -> None:
-    """For a command that takes several models only with --together."""
+    """Require exactly one MODEL, for a command that takes several only with --together."""
     if not models:
         raise click.UsageError("Missing argument 'MODEL'.")
     if len(models) > 1:

@@ -17,11 +17,11 @@ starting = parameters.combine_decorators(
 
 
 def take_start_options(values: dict[str, Any], *, detach: bool = False) -> StartOptions:
-    """Removes the values of `starting`, and of --force if the command has it."""
+    """Remove the values of `starting` and --force from a command's, and return them typed."""
     force, verify = values.pop("force", False), not values.pop("no_verify")
     return StartOptions(values.pop("timeout"), force, verify=verify, detach=detach, install=values.pop("yes"))
 
 
 def is_managed(*, detach: bool) -> bool:
-    """Whether a program waits for this command, as systemd and llama-swap do."""
+    """Return True if a program waits for this command, as systemd and llama-swap do."""
     return not detach and not sys.stderr.isatty()

@@ -15,7 +15,7 @@ MOST_TOKENS = 2**24
 
 
 class Counts(click.ParamType[tuple[int, ...]]):
-    """Such as 1,16 or 0,32K."""
+    """A list of counts, such as 1,16 or 0,32K."""
 
     name = "counts"
 
@@ -37,7 +37,7 @@ class Counts(click.ParamType[tuple[int, ...]]):
 
 
 def add_options(several: bool, streams: str) -> Callable[[Any], Any]:
-    """With `several`, each takes a list to sweep. `streams` is the default in words."""
+    """Return a decorator that adds a sweep's options, as lists with `several`. `streams` words their default."""
     metavar = "N[,N...]" if several else "N"
 
     def counts(name: str, least: int, most: int, text: str) -> Callable[[Any], Any]:
@@ -66,6 +66,6 @@ def add_options(several: bool, streams: str) -> Callable[[Any], Any]:
 
 
 def take_sizes(values: dict[str, Any]) -> dict[str, Any]:
-    """Removes a sweep's fields from a command's values, and returns those that were given."""
+    """Remove a sweep's fields from a command's values, and return those that were given."""
     names = ("prompt_tokens", "output_tokens", "depth", "streams", "turns", "repeats", "warmup", "corpus")
     return {name: value for name in names if (value := values.pop(name)) is not None}

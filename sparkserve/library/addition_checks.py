@@ -28,7 +28,7 @@ _TYPO_LIKENESS = 0.85  # flags that only begin alike, as many do, stay below it
 
 
 def check_addition(addition: Addition) -> tuple[Finding, ...]:
-    """Only what changes is judged, so that an old fault does not stand in the way of mending another."""
+    """Return the faults in what `add` changes. Old faults are ignored, so that they do not block an edit."""
     copied = addition.before.models.get(addition.source or "", {})
     typed = {key: new for key, (_, new) in addition.changes.items() if new not in (None, copied.get(key))}
     old_words = {*addition.old_table.get("args", ()), *copied.get("args", ())}
@@ -59,7 +59,7 @@ def _check_names(typed: dict[str, Any], found: ConfigFile) -> Iterator[Finding]:
 
 
 def _is_unknown_word(text: str) -> bool:
-    """A few old repos have no organisation."""
+    """Return True for a bare word that is no cached repo. A few old repos have no organisation."""
     return "/" not in text and not cache.list_commits(text.partition("@")[0])
 
 
@@ -72,7 +72,7 @@ def _doubt_word(word: str, fault: str, known: Iterable[str] = ()) -> Finding:
 
 
 def _check_flags(addition: Addition) -> dict[str, Finding]:
-    """By the word that is at fault."""
+    """Return the faults in an entry's engine flags, by the word that is at fault."""
     table = {**addition.before.defaults, **addition.table}
     options, words = entries.read_table(table, addition.project), [*map(str, table["args"])]
     shipped = [
@@ -92,7 +92,7 @@ def _list_installed(options: Options) -> list[tuple[Engine, Table]]:
 
 
 def _find_common_faults(readers: list[tuple[Engine, Table]], words: list[str]) -> dict[str, Finding]:
-    """What none of these releases would accept."""
+    """Return the faults of the flags that none of these releases would accept."""
     faults: dict[str, Finding] = {}
     readings = [(engine.read(words, {}, table), table) for engine, table in readers if table.flags]
     for word in words:

@@ -41,7 +41,7 @@ class Addition:
 
     @property
     def changes(self) -> dict[str, tuple[Any, Any]]:
-        """The old value and the new, by key. None is unset."""
+        """Return the old and the new value of each key that changes. None means unset."""
         old, new = self.old_table, self.table
         return {key: (old.get(key), new.get(key)) for key in {**new, **old} if old.get(key) != new.get(key)}
 
@@ -56,7 +56,10 @@ class Addition:
 def prepare_addition(
     found: ConfigFile, model: str | None, options: Options, written: Mapping[str, Any], unset: Sequence[str] = ()
 ) -> Addition:
-    """With no model, the defaults are changed. `written` has the options as typed, such as 32K, for the file."""
+    """Work out what `add` would write for a model, or with no model for the defaults.
+
+    `written` has the options as they were typed, such as 32K, which is how the file keeps them.
+    """
     project = options.project
     _require_no_secret(options)
     given = _make_portable(config.convert_values({**written, "lora": options.lora}), project)
@@ -76,7 +79,7 @@ def prepare_addition(
 
 
 def hide_secrets(key: str, value: Any) -> Any:
-    """A file that was written by hand may hold a key."""
+    """Return an entry's value with its secrets masked, since a file written by hand may hold a key."""
     if key not in ("args", "env") or not value:
         return value
     for engine, table in entries.list_flag_readers(None):
@@ -94,7 +97,7 @@ def _prepare_defaults(found: ConfigFile, given: Table, project: Project) -> Addi
 
 
 def _prepare_entry(found: ConfigFile, model: str, name: str | None, project: Project) -> Addition:
-    """The table has only what MODEL itself brings."""
+    """Begin the addition of an entry, with only what MODEL itself brings."""
     is_named = name is not None
     if source := entries.find_entry(model, found, project):
         name = name or source
@@ -115,7 +118,7 @@ def _prepare_entry(found: ConfigFile, model: str, name: str | None, project: Pro
 
 
 def _merge_tables(old: Mapping[str, Any], new: Table, found: ConfigFile) -> Table:
-    """A value is replaced. A list or a table keeps the flags, names and variables that `new` does not have."""
+    """Put `new` on top of `old`. Single values are replaced; flags, names and variables are merged."""
     merged = {**old, **new}
     for key in (key for key in old.keys() & new.keys() if old[key] != new[key]):
         if key == "args":
@@ -130,7 +133,7 @@ def _merge_tables(old: Mapping[str, Any], new: Table, found: ConfigFile) -> Tabl
 
 
 def _unset_option(table: Table, word: str, found: ConfigFile) -> Table:
-    """`word` is an option, one part of it such as env.NAME, or a flag of the engine. It need not be set."""
+    """Remove an option from a table, or a part of one such as env.NAME, or an engine flag. It need not be set."""
     spellings = {each: name for name in DECLARATIONS for each in (name.replace("_", "-"), spell_flag(name)[2:])}
     head, _, part = word.partition(".")
     key = spellings.get(head.removeprefix("--").replace("_", "-"))
@@ -155,7 +158,7 @@ def _find_engine(table: Table, found: ConfigFile) -> str | None:
 
 
 def _make_portable(entry: Mapping[str, Any], project: Project) -> dict[str, Any]:
-    """Numbers as numbers, and paths as they must be to mean the same from the file's folder."""
+    """Return an entry with numbers as numbers, and with paths that mean the same from the config's folder."""
     written = dict(entry)
     for key, value in entry.items():
         if key in list_options("number") and str(value).isascii() and str(value).isdigit():
@@ -170,7 +173,7 @@ def _make_portable(entry: Mapping[str, Any], project: Project) -> dict[str, Any]
 
 
 def _rebase_path(text: str, project: Project) -> str:
-    """Text that names no file or folder is a repo or a profile, and stays as it is."""
+    """Rewrite a typed path to start from the config's folder. A repo or a profile stays as it is."""
     if not (text and os.path.exists(project.folder / text)):
         return text
     path, base = Path(os.path.normpath(project.folder / text)), project.config.parent  # abspath keeps links

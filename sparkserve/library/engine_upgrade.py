@@ -20,7 +20,7 @@ from sparkserve.core.release import Install, parse_version
 from sparkserve.engines import registry
 from sparkserve.engines.installed import install, releases
 from sparkserve.library import selection
-from sparkserve.library.losses import list_losses
+from sparkserve.library.pin_moves import list_losses
 from sparkserve.library.selection import SelectedModel
 from sparkserve.placement import sites
 from sparkserve.resolve import engines, machines, pinned_engines, plans
@@ -41,7 +41,10 @@ class PlanChange:
 
     @property
     def breaks(self) -> bool:
-        """A flag that a release has dropped is only a warning in a plan, but the engine will not start with it."""
+        """Return True if the model could start before, and cannot now.
+
+        A flag that a release has dropped is only a warning in a plan, but the engine will not start with it.
+        """
         if not self.before or self.before.verdict == "no":
             return False
         return not self.after or self.after.verdict == "no" or any(f.code == "unknown-flag" for f in self.findings)
@@ -64,7 +67,10 @@ class Upgrade:
 def prepare_upgrade(
     name: str | None, version: str | None, overrides: Options, say: Say, *, undo: bool, force: bool = False
 ) -> Upgrade:
-    """No pin moves yet. For another machine than this one, nothing is installed."""
+    """Install the new release and compare each entry's plans, without moving the pin.
+
+    For another machine than this one, nothing is installed.
+    """
     machine = machines.describe_machine(overrides)
     engine = registry.find_engine(name) if name else _choose_engine(machine, overrides)
     pin = pinned_engines.load_pins(overrides.project).get(engine.name)
@@ -126,7 +132,7 @@ def drop_unused_pin(name: str | None, overrides: Options) -> tuple[Engine, Path]
 
 
 def move_pin(upgrade: Upgrade, project: Project) -> Path:
-    """In the lock, unless there is neither a lock nor a sparkserve.toml. Returns the file."""
+    """Pin the new release, and return the file: the lock, unless there is neither a lock nor a config."""
     engine, machine = upgrade.engine, upgrade.machine
     if is_locked := project.config.exists() or project.lock.exists():
         pinned_engines.lock_releases(machine, project)
@@ -140,7 +146,7 @@ def move_pin(upgrade: Upgrade, project: Project) -> Path:
 
 
 def list_next_steps(upgrade: Upgrade) -> Iterator[Finding]:
-    """Once the pin has moved: a driver that is too old for it, and the files that name the old release."""
+    """Yield what is left to do after a move: a driver to update, and files that name the old release."""
     yield from _check_driver(upgrade.engine, upgrade.new, upgrade.machine)
     old = upgrade.old_install
     for path in ledger.list_emitted_with(str(old.executable.parent)) if old else ():
@@ -184,7 +190,7 @@ def _list_followed(models: Sequence[SelectedModel], machine: Machine) -> list[En
 
 
 def _install_release(engine: Engine, version: str | None, machine: Machine, say: Say) -> str:
-    """The index has only builds for a GPU, so without one the download would be of no use."""
+    """Install a release, and return its version. With no GPU it refuses, since the index has no CPU builds."""
     if not machine.gpus and not engine.traits.abilities.any_device:
         message = f"No NVIDIA GPU is visible, and no CPU build of that release of {engine.title} was found."
         fix = "Put one on PATH, and run this again. To pin for another machine, add --hardware."
@@ -193,7 +199,7 @@ def _install_release(engine: Engine, version: str | None, machine: Machine, say:
 
 
 def _select_models(overrides: Options) -> list[SelectedModel]:
-    """Every entry; with no entries, every model that is pinned."""
+    """Return every entry, or with no entries every pinned model."""
     if found := selection.select_entries(overrides):
         return found
     pinned = pins.load(overrides.project.lock) or pins.load(pins.locate_remembered())
@@ -202,7 +208,7 @@ def _select_models(overrides: Options) -> list[SelectedModel]:
 
 
 def _compare_plans(model: SelectedModel, engine: Engine, old: str | None, new: str) -> PlanChange:
-    """On an idle machine, since the model may be running there now."""
+    """Compare a model's plans under two releases, on an idle machine since it may be running now."""
 
     def plan_with(release: str) -> PlannedModel:
         if model.error:
@@ -229,7 +235,7 @@ def _compare_plans(model: SelectedModel, engine: Engine, old: str | None, new: s
 
 
 def _list_arguments(model: PlannedModel) -> list[str]:
-    """Each variable, and each flag with its values. The program and the model's path come before the first flag."""
+    """Return the variables of a model's command, and each flag with its values."""
     command, groups = sites.build_commands([model])[0], list[list[str]]()
     for word in itertools.dropwhile(lambda word: not word.startswith("--"), command.shown_argv):
         if word.startswith("--"):

@@ -38,7 +38,7 @@ class Row:
 
 
 def list_models(project: Project) -> tuple[list[Row], list[Finding]]:
-    """The entries in their order, and then each snapshot that is no entry's model."""
+    """Return a row for each entry, in order, and then for each cached snapshot that no entry uses."""
     running, cached = servers.list_running(), {item.path: item for item in snapshots.list_snapshots()}
     rows, findings = [], []
     for model in selection.select_entries(Options(project=project)):
@@ -52,7 +52,7 @@ def list_models(project: Project) -> tuple[list[Row], list[Finding]]:
 
 
 def _describe_entry(model: SelectedModel, cached: dict[Path, Item]) -> Row:
-    """Its size and whether it is pulled take in its draft and adapters."""
+    """Return an entry's row. Its size and whether it is pulled include its draft and adapters."""
     found = {role: pinned.find_known(repo, model.options.project) for role, repo in model.repos.items()}
     if not (repo := model.repos.get("model")):
         return _describe_folder(model.name, Path(model.model))
@@ -77,7 +77,7 @@ def _describe_folder(entry: str, folder: Path) -> Row:
 
 
 def _describe_cached(item: Item, project: Project) -> Row | None:
-    """None for what no engine could load, such as a tokenizer alone or GGUF files."""
+    """Return a snapshot's row, or None if no engine could load it, as with a tokenizer alone."""
     found = pinned.find_known(Repo(item.owner, item.version), project)
     pulled = _describe_progress(found) if found else "partly"
     here = cache.read_partial(item.owner, item.version).files
@@ -95,7 +95,7 @@ def _describe_progress(snapshot: Snapshot) -> Pulled:
 
 
 def _find_pin_kind(repo: str, commit: str, project: Project) -> Literal["locked", "remembered"] | None:
-    """A remembered pin that the lock outranks does not count."""
+    """Return how a commit is pinned. A remembered pin that the lock outranks does not count."""
     locked = pins.load(project.lock)
     in_force = pins.load(pins.locate_remembered()) | locked
     keys = [key for key, pin in in_force.items() if key.partition("@")[0] == repo and pin.commit == commit]
@@ -105,7 +105,7 @@ def _find_pin_kind(repo: str, commit: str, project: Project) -> Literal["locked"
 
 
 def _add_use(row: Row, name: str | None, running: Sequence[ServerRecord]) -> Row:
-    """An entry goes by its server's name, and a snapshot by any server that loads it."""
+    """Add the server's state and the last use to a row: an entry's by name, a snapshot's by its files."""
 
     def is_its(server: ServerRecord) -> bool:
         if name:

@@ -17,8 +17,8 @@ from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import IDLE
 from sparkserve.core.project import Project
-from sparkserve.library import aftermath, draft_pins, selection
-from sparkserve.library.losses import list_losses
+from sparkserve.library import draft_pins, selection
+from sparkserve.library.pin_moves import list_losses, list_next_steps
 from sparkserve.library.selection import Outcome, Role, SelectedModel
 from sparkserve.resolve import drafts, entries, machines, pinned_engines, plans
 from sparkserve.resolve.snapshots import pinned, unpinned
@@ -30,7 +30,7 @@ _LOSS = "smaller-plan"
 
 @dataclass(frozen=True)
 class Step:
-    """Where one repo is, and where it would go."""
+    """The commit that one repo is at, and the one that it would move to."""
 
     role: Role
     repo: Repo
@@ -71,7 +71,7 @@ class Pinning:
 
 
 def find_updates(names: Sequence[str], overrides: Options) -> list[Outcome[Update]]:
-    """What would change if each model moved to what the Hub has now. By default, every entry and every pin."""
+    """Return what would change if each model moved to the Hub's commit. By default, every entry and pin."""
     movable = pins.list_movable(overrides.project.lock) + pins.list_movable(pins.locate_remembered())
     return _prepare_updates(selection.select_models(names, overrides, movable), overrides, move=True)
 
@@ -92,8 +92,8 @@ def pin_models(
     project = overrides.project
     locked = pins.list_movable(project.lock)
     others = [] if entries.list_names(project) else locked or pins.list_movable(pins.locate_remembered())
-    subjects = selection.select_models(names, overrides, others)
-    outcomes = _prepare_updates(subjects, overrides if move else Options(project=project), move=move)
+    models = selection.select_models(names, overrides, others)
+    outcomes = _prepare_updates(models, overrides if move else Options(project=project), move=move)
     path = _locate_pins(move, project)
     costly = {each.name: each.result for each in outcomes if each.result and each.result.is_safe and each.result.losses}
     if costly and not confirm:
@@ -108,24 +108,24 @@ def pin_models(
     for step in (step for update in updates.values() for step in update.steps):
         download.protect_snapshot(step.new)
         if path != project.lock:
-            ledger.note_asker(pins.make_key(step.repo), project.lock)
+            ledger.note_pin_user(pins.make_key(step.repo), project.lock)
     outcomes = [_mark_as_saved(updates[each.name], after, path) if each.name in updates else each for each in outcomes]
     if len(outcomes) == 1 and outcomes[0].error:
         raise outcomes[0].error
     done = {each.name for each in outcomes if not each.error and (not each.result or each.result.saved_to)}
-    engines = _lock_engines([each for each in subjects if each.name in done], path, project)
+    engines = _lock_engines([each for each in models if each.name in done], path, project)
     return Pinning(outcomes, path, engines)
 
 
-def _lock_engines(subjects: Sequence[SelectedModel], path: Path, project: Project) -> dict[str, str]:
-    if path != project.lock or all(pinned_engines.names_release(each.options) for each in subjects):
+def _lock_engines(models: Sequence[SelectedModel], path: Path, project: Project) -> dict[str, str]:
+    if path != project.lock or all(pinned_engines.names_release(each.options) for each in models):
         return {}
     machine = machines.describe_machine(Options(project=project))
     return {name: pin.release for name, pin in pinned_engines.lock_releases(machine, project).items()}
 
 
 def _locate_pins(move: bool, project: Project) -> Path:
-    """A pin that was only remembered moves in place, unless there is a sparkserve.toml or a lock to hold it."""
+    """Return the file to write to. With no config and no lock, a remembered pin moves in place."""
     path = project.lock
     return pins.locate_remembered() if move and not path.exists() and not project.config.exists() else path
 
@@ -154,24 +154,24 @@ def _list_findings_after_move(update: Update) -> Iterator[Finding]:
     for finding in update.findings:
         yield replace(finding, fix=f"The way back is: {back}") if finding.code == _LOSS and back else finding
     for old, new in moved.values():
-        yield from aftermath.list_next_steps(name, old, new)
+        yield from list_next_steps(name, old, new)
 
 
-def _prepare_updates(subjects: Sequence[SelectedModel], overrides: Options, *, move: bool) -> list[Outcome[Update]]:
-    everyone = functools.cache(lambda: selection.select_entries(overrides))
-    subjects = draft_pins.choose_drafts(subjects, anew=move)
-    return selection.work_on_each(subjects, lambda subject: _prepare_update(subject, everyone, move))
+def _prepare_updates(models: Sequence[SelectedModel], overrides: Options, *, move: bool) -> list[Outcome[Update]]:
+    all_entries = functools.cache(lambda: selection.select_entries(overrides))
+    models = draft_pins.choose_drafts(models, anew=move)
+    return selection.work_on_each(models, lambda selected: _prepare_update(selected, all_entries, move))
 
 
-def _prepare_update(subject: SelectedModel, list_entries: Callable[[], list[SelectedModel]], move: bool) -> Update:
+def _prepare_update(selected: SelectedModel, list_entries: Callable[[], list[SelectedModel]], move: bool) -> Update:
     steps: list[Step] = []
-    findings = list(subject.notes)
-    is_aimed = "@" in subject.name and subject.name not in entries.list_names(
-        subject.options.project
+    findings = list(selected.notes)
+    names_commit = "@" in selected.name and selected.name not in entries.list_names(
+        selected.options.project
     )  # then the draft stays where it is
-    for role, repo in subject.repos.items():
+    for role, repo in selected.repos.items():
         try:
-            steps.append(_prepare_step(subject, role, repo, move and (role == "model" or not is_aimed)))
+            steps.append(_prepare_step(selected, role, repo, move and (role == "model" or not names_commit)))
         except SparkserveError as error:
             if role != "known draft":
                 raise
@@ -179,25 +179,25 @@ def _prepare_update(subject: SelectedModel, list_entries: Callable[[], list[Sele
     for step in steps:
         findings += [*step.new.notes, *(step.changes.new.findings if step.changes else ())]
     moves = {pins.make_key(step.repo): step.new for step in steps if move and (step.moves or not step.old)}
-    held = replace(subject, name=subject.name.partition("@")[0], repos={step.role: step.repo for step in steps})
-    affected = _list_affected(held if is_aimed else subject, moves, list_entries()) if moves else []
+    held = replace(selected, name=selected.name.partition("@")[0], repos={step.role: step.repo for step in steps})
+    affected = _list_affected(held if names_commit else selected, moves, list_entries()) if moves else []
     made = {each.name: _plan_at_commits(each, moves) for each in affected}
     if olds := {pins.make_key(step.repo): step.old for step in steps if move and step.old and step.moves}:
         findings += [finding for each in affected for finding in _find_losses(each, olds, made[each.name])]
-    return Update(subject, tuple(steps), made, tuple(findings))
+    return Update(selected, tuple(steps), made, tuple(findings))
 
 
-def _prepare_step(subject: SelectedModel, role: Role, repo: Repo, move: bool) -> Step:
-    options, defaults = subject.options, profiles.load_rulebook().config_defaults
+def _prepare_step(selected: SelectedModel, role: Role, repo: Repo, move: bool) -> Step:
+    options, defaults = selected.options, profiles.load_rulebook().config_defaults
     new = pinned.complete_listing(_find_latest(repo, options) if move else pinned.resolve_repo(repo, options), options)
-    new = draft_pins.name_draft(subject, role, new)
+    new = draft_pins.name_draft(selected, role, new)
     if selection.is_adapter(role):
         adapter.read_adapter(role, new)  # only a sound adapter is pinned
         return Step(role, repo, pinned.find_known(repo, options.project), new, move)
     if new.from_cache:
         read.read_checkpoint(new, defaults)  # the size of a truncated file must not become the pinned one
     if role == "model" and repo.is_at(new.commit):
-        repo = _find_held_name(subject, repo, new.commit)
+        repo = _find_held_name(selected, repo, new.commit)
     step = Step(role, repo, pinned.find_known(repo, options.project), new, move)
     if move and step.old and step.moves and not (unpinned.is_offline(options) and files.list_missing(step.old)):
         with contextlib.suppress(InputError):
@@ -214,40 +214,40 @@ def _find_latest(repo: Repo, options: Options) -> Resolved:
     return pinned.fetch_upstream(repo, options)
 
 
-def _find_held_name(subject: SelectedModel, repo: Repo, commit: str) -> Repo:
-    """`NAME@COMMIT` on the command line holds NAME at that commit."""
-    name, _, revision = subject.name.partition("@")
-    if not revision or subject.name in entries.list_names(subject.options.project):
+def _find_held_name(selected: SelectedModel, repo: Repo, commit: str) -> Repo:
+    """Return the name to pin: `NAME@COMMIT` on the command line holds NAME at that commit."""
+    name, _, revision = selected.name.partition("@")
+    if not revision or selected.name in entries.list_names(selected.options.project):
         return repo
-    held = selection.select_model(name, Options(project=subject.options.project)).repos.get("model", repo)
+    held = selection.select_model(name, Options(project=selected.options.project)).repos.get("model", repo)
     if re.fullmatch(r"[0-9a-f]{7,40}", held.revision or "") and not held.is_at(commit):
-        raise InputError(f"{name} names its own commit in {subject.options.project.config}.", "Change it there.")
+        raise InputError(f"{name} names its own commit in {selected.options.project.config}.", "Change it there.")
     return held
 
 
 def _list_affected(
-    subject: SelectedModel, moves: Mapping[str, Resolved], everyone: Sequence[SelectedModel]
+    selected: SelectedModel, moves: Mapping[str, Resolved], all_entries: Sequence[SelectedModel]
 ) -> list[SelectedModel]:
-    """Entries that name the same repo share its pin, so each of them is judged."""
-    return [subject, *(other for other in everyone if other.name != subject.name and other.keys & moves.keys())]
+    """Return the model and the other entries that share a pin which moves."""
+    return [selected, *(other for other in all_entries if other.name != selected.name and other.keys & moves.keys())]
 
 
-def _find_losses(subject: SelectedModel, olds: Mapping[str, Resolved], new: Plan) -> Iterator[Finding]:
-    """A larger revision may fit only because the plan gives things up for it."""
+def _find_losses(selected: SelectedModel, olds: Mapping[str, Resolved], new: Plan) -> Iterator[Finding]:
+    """Yield a warning if the new revision fits only because its plan gives something up."""
     with contextlib.suppress(SparkserveError):
-        if lost := list_losses(_plan_at_commits(subject, olds), new):
-            yield Finding("warning", _LOSS, f"At the new revision {subject.name} fits, but {' and '.join(lost)}.")
+        if lost := list_losses(_plan_at_commits(selected, olds), new):
+            yield Finding("warning", _LOSS, f"At the new revision {selected.name} fits, but {' and '.join(lost)}.")
 
 
-def _plan_at_commits(subject: SelectedModel, moves: Mapping[str, Resolved]) -> Plan:
-    """On an idle machine, since the old revision may be running there now."""
-    moved = {role: moves[pins.make_key(repo)] for role, repo in subject.repos.items() if pins.make_key(repo) in moves}
-    options, rulebook = subject.options, profiles.load_rulebook()
+def _plan_at_commits(selected: SelectedModel, moves: Mapping[str, Resolved]) -> Plan:
+    """Plan a model at the given commits, on an idle machine since the old revision may be running now."""
+    moved = {role: moves[pins.make_key(repo)] for role, repo in selected.repos.items() if pins.make_key(repo) in moves}
+    options, rulebook = selected.options, profiles.load_rulebook()
     if draft := moved.get("draft"):
         options = replace(options, draft=draft.exact_name)
     for name in options.lora:
         if new := moved.get(f"adapter {name}"):
             options = replace(options, lora={**options.lora, name: new.exact_name})
-    snapshot = moved.get("model") or pinned.find_snapshot(subject.model, options)
+    snapshot = moved.get("model") or pinned.find_snapshot(selected.model, options)
     checkpoint = read.read_checkpoint(snapshot, rulebook.config_defaults)
     return plans.plan_checkpoint(checkpoint, options, IDLE, machines.describe_machine(options, IDLE), rulebook)

@@ -1,7 +1,8 @@
 """Downloads models at their pinned commits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from sparkserve.checkpoint import download, files, outages
 from sparkserve.checkpoint.reference import Repo
@@ -10,11 +11,12 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter, report_transfer
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
+from sparkserve.core.plan import Plan
 from sparkserve.core.project import Project
-from sparkserve.library import offline_notes, selection
+from sparkserve.library import selection
 from sparkserve.library.draft_pins import choose_drafts, name_draft
 from sparkserve.library.selection import Outcome, Role, SelectedModel
-from sparkserve.resolve import drafts, entries
+from sparkserve.resolve import drafts, entries, plans
 from sparkserve.resolve.snapshots import pinned, unpinned
 from sparkserve.resolve.snapshots.pinned import Resolved
 from sparkserve.store import ledger, pins
@@ -35,7 +37,7 @@ class Pulled:
 
 
 def pull_models(names: Sequence[str], overrides: Options, reporter: Reporter) -> list[Outcome[Pulled]]:
-    """By default, every entry; with no entries, all that the lock has."""
+    """Download the named models: by default every entry, or with no entries all that the lock has."""
     locked = [] if entries.list_names(overrides.project) else pins.load(overrides.project.lock)
     with outages.wait_patiently():
         chosen = choose_drafts(selection.select_models(names, overrides, locked), anew=False)
@@ -43,7 +45,7 @@ def pull_models(names: Sequence[str], overrides: Options, reporter: Reporter) ->
 
 
 def fetch_snapshot(snapshot: Resolved, project: Project, reporter: Reporter) -> int:
-    """Returns the size of the files that were missing."""
+    """Download a snapshot's missing files, and return their size."""
     pinned.remember_commit(snapshot, project)  # first, so that a download that is cut resumes at the same commit
     if missing := files.list_missing(snapshot):
         title, total = f"Downloading {snapshot.label}", download.count_bytes_left(snapshot)
@@ -67,4 +69,33 @@ def _pull_model(model: SelectedModel, reporter: Reporter) -> Pulled:
             if role != "known draft":
                 raise
             findings.append(drafts.explain_omission(error))
-    return Pulled(tuple(repos), (*findings, *offline_notes.list_engine_downloads(model.model, options)))
+    return Pulled(tuple(repos), (*findings, *_list_engine_downloads(model.model, options)))
+
+
+def _list_engine_downloads(model: str, options: Options) -> list[Finding]:
+    """Return notes on what the engine of a cached model fetches by itself as it starts."""
+    try:
+        return list(_list_download_notes(plans.plan_model(model, replace(options, offline=True)).plan))
+    except SparkserveError as error:
+        return [error.finding("It cannot be planned here. ", "warning")]
+
+
+def _list_download_notes(plan: Plan) -> Iterator[Finding]:
+    facts, env = plan.facts, {**os.environ, **plan.env}
+    install, packages = facts.release.install, facts.release.packages
+    if not facts.engine.traits.abilities.builds_kernels:
+        return
+    if facts.machine.gpus and "flashinfer" in packages and not (install and "flashinfer-cubin" in packages):
+        tool = install.executable.with_name("flashinfer") if install else "flashinfer"
+        message = f"{facts.engine_label} downloads FlashInfer's cubins when it first needs them."
+        fix = f"Before going offline, install the matching flashinfer-cubin package or run: {tool} download-cubin"
+        yield Finding("note", "engine-downloads", message, fix)
+    # oss-harmony has the vocabulary built in; openai-harmony downloads it.
+    has_vocabulary = "oss-harmony" in packages or env.get("TIKTOKEN_ENCODINGS_BASE")
+    if facts.checkpoint.model_type == "gpt_oss" and not has_vocabulary:
+        message = f"{facts.engine_label} may download gpt-oss's vocabulary as it starts; that is not in the repo."
+        fix = (
+            "Before going offline, save https://openaipublic.blob.core.windows.net/encodings/o200k_base.tiktoken "
+            "in a folder, and set TIKTOKEN_ENCODINGS_BASE to that folder in the model's env."
+        )
+        yield Finding("note", "engine-downloads", message, fix)

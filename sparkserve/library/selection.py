@@ -36,7 +36,7 @@ class SelectedModel:
 
 @dataclass(frozen=True)
 class Outcome(Generic[T]):
-    """What came of the work on one model. A folder has neither a result nor an error."""
+    """The result or the error of the work on one model. A folder has neither."""
 
     name: str
     result: T | None = None
@@ -48,7 +48,7 @@ def is_adapter(role: Role) -> bool:
 
 
 def work_on_each(models: Sequence[SelectedModel], work: Callable[[SelectedModel], T]) -> list[Outcome[T]]:
-    """Of several models, one that fails does not hide the others."""
+    """Run `work` on each model. Where there are several, an error is kept and does not stop the others."""
     outcomes: list[Outcome[T]] = []
     for model in models:
         try:
@@ -87,7 +87,7 @@ def select_model(name: str, overrides: Options) -> SelectedModel:
 
 
 def select_entries(overrides: Options) -> list[SelectedModel]:
-    """Every entry of sparkserve.toml. One that cannot be read has its error, and no repos."""
+    """Return every entry of sparkserve.toml. One that cannot be read has its error, and no repos."""
     found = []
     for name in entries.list_names(overrides.project):
         try:
@@ -98,14 +98,14 @@ def select_entries(overrides: Options) -> list[SelectedModel]:
 
 
 def select_models(names: Sequence[str], overrides: Options, pinned: Iterable[str] = ()) -> list[SelectedModel]:
-    """Those named. By default, every entry, and each of `pinned` that no other model needs."""
+    """Return the named models. By default, every entry, and each of `pinned` that no other model needs."""
     if names:
         return [select_model(name, overrides) for name in dict.fromkeys(names)]
     found = select_entries(overrides)
     others = [select_model(name, overrides) for name in dict.fromkeys(pinned)]
-    needed = {key for subject in found for key in subject.keys}
-    needed |= {key for subject in others for key in subject.keys - {subject.name}}
-    found += [subject for subject in others if subject.name not in needed]
+    needed = {key for selected in found for key in selected.keys}
+    needed |= {key for selected in others for key in selected.keys - {selected.name}}
+    found += [selected for selected in others if selected.name not in needed]
     if not found:
         raise entries.explain_no_models(overrides.project)
     return found

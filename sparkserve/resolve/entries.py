@@ -26,7 +26,7 @@ def list_names(project: Project) -> list[str]:
 
 
 def choose_names(named: Sequence[str], project: Project) -> Sequence[str]:
-    """A command that is given no MODEL takes every entry."""
+    """Return the named models, or with none every entry."""
     if not (names := named or list_names(project)):
         raise explain_no_models(project)
     return names
@@ -59,7 +59,7 @@ def resolve_model(model: str, overrides: Options) -> tuple[str, Options]:
 
 
 def find_entry(word: str, found: config.ConfigFile, project: Project) -> str | None:
-    """The key of the entry that a MODEL argument stands for. A key outranks a folder or a repo; an alias does not."""
+    """Return the key of the entry that a MODEL means. A key outranks a folder or a repo; an alias does not."""
     key = found.find_entry(word)
     is_other = key and key != word and ("/" in word or os.path.isdir(project.folder / word) or cache.list_commits(word))
     return None if is_other else key
@@ -71,7 +71,7 @@ def read_table(table: Mapping[str, Any], project: Project) -> Options:
 
 
 def advise_on_clash(word: str, project: Project) -> str:
-    """What to do about two models that answer to `word`."""
+    """Return the fix for two models that answer to `word`."""
     found = config.load_file(project.config)
     if key := next((key for key in reversed([*found.models]) if word in found.list_names(key)[1:]), None):
         return f"Take the alias from one: {shlex.join(['sparkserve', 'add', key, '--unset', f'alias.{word}'])}"
@@ -79,13 +79,13 @@ def advise_on_clash(word: str, project: Project) -> str:
 
 
 def find_name(repo: str, options: Options) -> str:
-    """What to type for this repo with these options: the entry that they came from, if any."""
+    """Return what to type for this repo with these options: their entry's name, or else the repo's."""
     entry = config.load(options.project).models.get(options.name or "", {})
     return str(options.name) if entry.get("model", "").partition("@")[0] == repo else repo
 
 
 def list_flag_readers(engine: str | None) -> Iterator[tuple[Engine, Table]]:
-    """The engines that flags may be meant for, before one has been chosen."""
+    """Yield each engine that flags may be meant for, with its table, before one has been chosen."""
     for each in [registry.find_engine(engine)] if engine else registry.load_engines().values():
         if engine or (each.traits.abilities.production and releases.list_versions(each)):
             yield each, releases.load_newest_table(each)
@@ -102,7 +102,7 @@ def _read_layer(table: Mapping[str, Any], place: str, project: Project) -> dict[
 
 
 def anchor_path(text: str, base: Path) -> str:
-    """A path in the file starts from the file's folder. Anything else is a repo or a profile."""
+    """Make a path in the config whole, starting from the config's folder. A repo or a profile stays as it is."""
     path = os.path.normpath(base / os.path.expanduser(text))
     is_path = text.startswith((".", "~", "/")) or (text not in DRAFT_METHODS and os.path.exists(path))
     return path if is_path else text
@@ -129,7 +129,7 @@ def _set_revision(model: str, revision: str) -> str:
 
 
 def _refuse_misspelt_name(name: str, found: config.ConfigFile, project: Project) -> None:
-    """A few old repos have no organisation, but beside a sparkserve.toml a bare word means an entry."""
+    """Refuse a bare word that is no entry, folder or cached repo, if there is a config."""
     is_word = re.fullmatch(r"\w[\w.-]*(?<!\.gguf)", name)
     if is_word and found.path.exists() and not os.path.lexists(project.folder / name) and not cache.list_commits(name):
         meant = closest(name, (each for key in found.models for each in (key, *found.list_names(key))))
@@ -138,12 +138,12 @@ def _refuse_misspelt_name(name: str, found: config.ConfigFile, project: Project)
 
 
 def overlay_flags(lower: Sequence[str], upper: Sequence[str], engine: str | None) -> list[str]:
-    """A flag in `upper` replaces the same flag in `lower`, however each is spelled."""
+    """Join two lists of flags. One in `upper` replaces the same in `lower`, however each is spelled."""
     return [*drop_flags(lower, upper, engine), *upper]
 
 
 def drop_flags(lower: Sequence[str], upper: Sequence[str], engine: str | None) -> list[str]:
-    """`lower`, without the flags that `upper` has."""
+    """Return `lower` without the flags that `upper` has."""
     for reader, table in list_flag_readers(engine) if lower and upper else ():
         replaced = {
             _identify_argument(argument) for argument in reader.read(upper, {}, table).arguments if argument.flag

@@ -17,7 +17,7 @@ _UNSHARED = ("name", "aliases", "lora")
 
 
 class DoesNotFit(SparkserveError):
-    """A verdict was no. It holds the plans, so that a caller can show why."""
+    """The error for a verdict of no. It holds the plans, so that a caller can show why."""
 
     exit_code = 3
 
@@ -45,7 +45,7 @@ class Lineup:
 def plan_models(
     names: Sequence[str], overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS, *, contained: bool = False
 ) -> list[PlannedModel]:
-    """Each is planned as if it ran alone. No names means those of sparkserve.toml.
+    """Plan each model as if it ran alone. No names means those of sparkserve.toml.
 
     With `contained`, one that names no image gets the image of the hardware profile.
     """
@@ -57,7 +57,7 @@ def plan_models(
 def plan_entries(
     names: Sequence[str], overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS, *, contained: bool = False
 ) -> Lineup:
-    """As `plan_models`, except that with no names an entry that cannot be planned does not stop the others."""
+    """Plan as `plan_models` does, except that with no names a faulty entry does not stop the others."""
     if names:
         return Lineup(plan_models(names, overrides, inputs, contained=contained))
     models, faults = [], {}
@@ -73,7 +73,7 @@ def plan_entries(
 
 
 def leave_out_misfits(planned: Lineup) -> Lineup:
-    """An entry whose verdict is no becomes a fault like any other, unless none would be left."""
+    """Move the entries whose verdict is no among the faults, unless none would be left."""
     kept = [model for model in planned.models if model.plan.verdict != "no"]
     misfits = [model for model in planned.models if model.plan.verdict == "no"]
     faults = {**planned.faults, **{model.name: DoesNotFit([model]) for model in misfits}}
@@ -103,7 +103,7 @@ def judge_lineup(models: Sequence[PlannedModel]) -> Verdict:
 
 
 def gather_findings(models: Sequence[PlannedModel]) -> tuple[Finding, ...]:
-    """Return the findings of all the models. One that is not about them all says which it is about."""
+    """Return the findings of all the models. One that holds for only some names them."""
     about: dict[str, dict[str, None]] = {}
     for model in models:
         for finding in model.plan.findings:

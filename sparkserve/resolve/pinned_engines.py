@@ -27,7 +27,7 @@ _PUBLISHED = re.compile(r"\d+(\.\d+)+(rc\d+)?(\.post\d+)?")  # as opposed to a n
 
 
 def list_choices(options: Options, machine: Machine, inputs: PlanInputs) -> list[Choice]:
-    """As `engines.list_choices`, but of the pinned engines, each at its release even where that is not installed."""
+    """Return the engine releases that a plan may use: the pinned ones, even where they are not installed."""
     pinned = load_pins(options.project)
     pinned |= {name: replace(pinned.get(name) or EnginePin(v), release=v) for name, v in inputs.releases.items()}
     if names_release(options) or not pinned:
@@ -44,7 +44,7 @@ def list_choices(options: Options, machine: Machine, inputs: PlanInputs) -> list
 
 
 def load_pins(project: Project) -> dict[str, EnginePin]:
-    """The lock outranks what is remembered, also in which engines a plan may choose from."""
+    """Return the engines' pins. The lock outranks the remembered ones, also in which engines plans may use."""
     locked = pins.load_engines(project.lock)
     found = pins.load_engines(pins.locate_remembered_engines())
     if any(not pin.on_request for pin in locked.values()):
@@ -55,12 +55,12 @@ def load_pins(project: Project) -> dict[str, EnginePin]:
 
 
 def names_release(options: Options) -> bool:
-    """Such a model needs no pin, and ignores any."""
+    """Return True if the options choose their own release, so that they ignore any pin."""
     return bool(options.image or options.engine_path or options.engine_version)
 
 
 def name_release(version: str) -> str:
-    """A build's label is left out, since another machine needs another build of the same release."""
+    """Return a version without its build's label, since another machine needs another build."""
     return version.partition("+")[0]
 
 
@@ -84,7 +84,7 @@ def list_pinned_installs(project: Project) -> list[Install]:
 
 
 def find_pinned_release(facts: Facts, options: Options) -> str | None:
-    """The plan's release, if a pin chose it."""
+    """Return the plan's release, if a pin chose it."""
     pin = None if names_release(options) else load_pins(options.project).get(facts.engine.name)
     return pin.release if pin and pin.release == name_release(facts.release.version) else None
 
@@ -104,7 +104,7 @@ def find_pin_kind(install: Install, project: Project) -> Literal["locked", "reme
 
 
 def explain_unused(engine: Engine, install: Install, project: Project) -> list[Finding]:
-    """For a release that has just been installed, if pins keep plans away from it."""
+    """Return a note if pins keep plans away from a release that has just been installed."""
     pinned = load_pins(project)
     pin = pinned.get(engine.name)
     if pin and pin.release != name_release(install.version):
@@ -118,7 +118,7 @@ def explain_unused(engine: Engine, install: Install, project: Project) -> list[F
 
 
 def check_pin(facts: Facts, options: Options) -> list[Finding]:
-    """Says so if the pinned release is not here."""
+    """Return a finding if the pinned release is not installed here."""
     engine, pin = facts.engine, None if names_release(options) else load_pins(options.project).get(facts.engine.name)
     if not pin or not facts.machine.detected:
         return []
@@ -149,11 +149,11 @@ def remember_start(facts: Facts, options: Options) -> None:
     lock = options.project.lock
     if facts.machine.detected and not names_release(options) and facts.engine.name not in pins.load_engines(lock):
         remember_releases(facts.machine)
-        ledger.note_asker(make_key(facts.engine.name), lock)
+        ledger.note_pin_user(make_key(facts.engine.name), lock)
 
 
 def install_beside(engine: Engine, version: str | None, machine: Machine, say: Callable[[str], None]) -> Install:
-    """What is here is pinned first, so that the new release changes no plan."""
+    """Install a release after pinning those that are here, so that it changes no plan."""
     from sparkserve.engines.installed import install
 
     remember_releases(machine)
@@ -171,12 +171,12 @@ def lock_releases(machine: Machine, project: Project) -> dict[str, EnginePin]:
 
 
 def make_key(engine_name: str) -> str:
-    """For the ledger, where models' pins go by their names too."""
+    """Return an engine pin's key in the ledger, which also has models' pins by name."""
     return f"engine:{engine_name}"
 
 
 def _choose_release(engine: Engine, pin: EnginePin, machine: Machine, is_firm: bool) -> Choice | None:
-    """None if the pin cannot hold on this machine."""
+    """Return the pinned release of an engine, or None if the pin cannot hold on this machine."""
     if install := find_install(engine, pin, machine):
         return engine, releases.describe_install(engine, install)
     can_install = (machine.gpus or engine.traits.abilities.any_device) and _PUBLISHED.fullmatch(pin.release)
@@ -187,7 +187,7 @@ def _choose_release(engine: Engine, pin: EnginePin, machine: Machine, is_firm: b
 
 
 def _propose_pins(pinned: Mapping[str, EnginePin], machine: Machine) -> dict[str, EnginePin]:
-    """For the installed engines that have none. The demo engine never keeps a real one out."""
+    """Return pins for the installed engines that have none. The demo engine never keeps a real one out."""
     is_settled = any(not pin.on_request for pin in pinned.values())
     proposed = {}
     for name, engine in registry.load_engines().items():

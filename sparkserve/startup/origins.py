@@ -64,7 +64,7 @@ def find_typed_name(origin: Origin, overrides: Options, name: str) -> str:
 
 
 def digest_options(model: PlannedModel, *, behind_gateway: bool = False) -> dict[str, str]:
-    """The options that a running engine depends on. They are kept as digests, since some hold secrets."""
+    """Return a digest of each option that a running engine depends on. The values may hold secrets."""
     ignored = {*_OF_NO_ENGINE, *(_OF_A_GATEWAY if behind_gateway else ["sleep_level"])}
     ignored.update(_OF_A_CLUSTER if model.inputs.cluster else ())
     values = {name: getattr(model.options, name) for name in DECLARATIONS if name not in ignored}
@@ -72,7 +72,7 @@ def digest_options(model: PlannedModel, *, behind_gateway: bool = False) -> dict
 
 
 def list_changes(server: ServerRecord, model: PlannedModel) -> list[str]:
-    """What would differ if this model took the server's place."""
+    """Return what would differ if this model took the server's place."""
     now, facts = digest_options(model, behind_gateway=bool(server.gateway)), model.plan.facts
     changes = [name for name, then in server.options.items() if now.get(name, then) != then]
     snapshot, release = facts.checkpoint.snapshot, facts.release
@@ -87,7 +87,7 @@ def list_changes(server: ServerRecord, model: PlannedModel) -> list[str]:
 
 
 def plan_again(server: ServerRecord) -> PlannedModel | None:
-    """What its command would start on an idle machine now, if the command is known. It never asks the Hub."""
+    """Plan a server again from its command, if that is known: for an idle machine, without asking the Hub."""
     if not (origin := _find_origin(server)):
         return None
     try:
@@ -98,7 +98,7 @@ def plan_again(server: ServerRecord) -> PlannedModel | None:
 
 
 def check_server(server: ServerRecord) -> Finding | None:
-    """A warning if its entry, its pin or its engine has changed since it started."""
+    """Return a warning if a server's entry, pin or engine has changed since it started."""
     try:
         model = plan_again(server) if server.options else None
     except SparkserveError as error:
@@ -113,7 +113,7 @@ def check_server(server: ServerRecord) -> Finding | None:
 
 
 def list_outdated() -> list[Finding]:
-    """Of the servers that `up` started. A gateway takes up changes by itself."""
+    """Return a warning for each server of `up` that is out of date. A gateway takes up changes by itself."""
     with contextlib.suppress(SparkserveError):
         return [found for server in servers.list_running() if not server.gateway and (found := check_server(server))]
     return []

@@ -40,7 +40,7 @@ def find_ended(name: str, project: Project) -> ServerRecord:
 
 
 def recall_origin(server: ServerRecord, *, force: bool) -> Origin:
-    """Refuses a server that could not be brought back as it was."""
+    """Return the command that started a server, or refuse if it could not be brought back as it was."""
     name, origin = shlex.quote(server.name), stored.find(server)
     by_hand = f"Stop it with `sparkserve down {name}`, and start it as before."
     if not origin:
@@ -97,7 +97,7 @@ def stop_for_restart(server: ServerRecord, project: Project, reporter: Reporter)
 
 
 def require_key(server: ServerRecord, has_own: bool = False) -> None:
-    """A restart from a shell that lacks the key must not leave the server open."""
+    """Refuse a restart from a shell that lacks the server's key, which would leave the server open."""
     if server.has_key and not has_own and not api_key.read_from_environment():
         message = f"{server.name} has an API key, and would have none if it were started from this shell."
         fix = f"Set {api_key.KEY_VARIABLE}. To drop the key, stop it with `sparkserve down` and start it anew."
@@ -105,7 +105,7 @@ def require_key(server: ServerRecord, has_own: bool = False) -> None:
 
 
 def find_replaceable(model: PlannedModel) -> tuple[ServerRecord, list[str]] | None:
-    """The model's own server and what differs, if it runs with other settings and no other program looks after it."""
+    """Return the model's own server and what differs, if it has other settings and no program manages it."""
     server = next((each for each in servers.list_running() if each.name == model.name), None)
     if not server or not (origin := stored.find(server)) or origin.is_managed or server.hosts or server.is_gateway:
         return None
@@ -113,5 +113,5 @@ def find_replaceable(model: PlannedModel) -> tuple[ServerRecord, list[str]] | No
 
 
 def _find_spare_port(server: ServerRecord) -> int | None:
-    """Its clients know its port, so it keeps that, unless another server has taken it since it ended."""
+    """Return a server's old port, which its clients know, unless another server has taken it."""
     return None if any(each.port == server.port for each in servers.list_running()) else server.port

@@ -28,20 +28,20 @@ _PASTED = {
 
 
 class ConfigFile(Struct, frozen=True):
-    """Values are as the user wrote them."""
+    """A parsed sparkserve.toml, with its values as the user wrote them."""
 
     path: Path
     defaults: Mapping[str, Any] = {}
     models: Mapping[str, Mapping[str, Any]] = {}
 
     def find_entry(self, word: str) -> str | None:
-        """The key of the entry that has this key, `name` or alias."""
+        """Return the key of the entry that has this key, `name` or alias."""
         if word in self.models:
             return word
         return next((key for key in self.models if word in self.list_names(key)), None)
 
     def list_names(self, key: str) -> list[str]:
-        """What an entry answers to: the name of its server, then its aliases."""
+        """Return the names that an entry answers to: its server's, then its aliases."""
         entry = self.models[key]
         return [entry.get("name", key), *entry.get("aliases", ())]
 
@@ -60,7 +60,10 @@ def load_file(path: Path) -> ConfigFile:
 
 
 def expand_alias(word: str, project: Project) -> str:
-    """The name of the server of the entry that answers to `word`. A broken config must not keep one from stopping."""
+    """Return the server name of the entry that answers to `word`, or else `word`.
+
+    A broken config is ignored, so that it cannot keep a server from being stopped.
+    """
     with contextlib.suppress(SparkserveError, OSError):
         found = load(project)
         if key := found.find_entry(word):
@@ -69,7 +72,7 @@ def expand_alias(word: str, project: Project) -> str:
 
 
 def edit_file(path: Path, change: Callable[[ConfigFile], ConfigFile]) -> ConfigFile:
-    """Write what `change` makes of the file, which no other sparkserve alters meanwhile. Returns it as it was."""
+    """Apply `change` to the config under a lock, and return the config as it was before."""
     with disk.hold_lock(path.resolve()):
         before = load_file(path)
         if (after := change(before)) != before:
@@ -82,9 +85,10 @@ def remove_entry(path: Path, name: str) -> None:
 
 
 def add_new_entries(path: Path, entries: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
-    """An entry that is there is never changed: the same one is kept, and a different one gets a number.
+    """Add entries without changing any that exist, and return their names.
 
-    Returns the names. They are chosen under the lock, so that two imports at once cannot choose the same.
+    An equal entry is reused, and a different one gets a number. The names are chosen under the lock, so that two
+    imports at once cannot choose the same.
     """
     names = []
 
@@ -101,17 +105,17 @@ def add_new_entries(path: Path, entries: Sequence[tuple[str, Mapping[str, Any]]]
 
 
 def convert_values(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are set, as they would be read back from the file."""
+    """Return the options that are set, as they would be read back from the file."""
     return {key: _convert_value(value) for key, value in drop_unset(table).items()}
 
 
 @functools.lru_cache(maxsize=4)
 def _load_version(path: Path, stamp: object) -> ConfigFile:
-    """A command looks up each of its entries in turn, and must not parse the file for each."""
+    """Parse the config once for each stamp, since a command looks up each of its entries in turn."""
     try:
         found = _parse_file(path)
     except InputError:
-        ledger.note_files("config", [path], lambda *_: ledger.Seen())
+        ledger.note_files("config", [path], lambda *_: ledger.References())
         raise
     _note_uses(found)
     return found
@@ -120,15 +124,15 @@ def _load_version(path: Path, stamp: object) -> ConfigFile:
 def _note_uses(found: ConfigFile) -> None:
     """Record what the entries refer to. Of flags and variables, which may hold secrets, only what is on disk counts."""
 
-    def describe(path: Path, _: str) -> ledger.Seen:
+    def describe(path: Path, _: str) -> ledger.References:
         entries = [found.defaults, *found.models.values()]
         text = repr((found.defaults, found.models))
         named = [name for e in entries for name in (e.get("model"), e.get("draft"), *e.get("lora", {}).values())]
         words = set(re.findall(r"[\w./-]+", repr([(e.get("args"), e.get("env")) for e in entries])))
         names = {*filter(None, named), *words.intersection(cache.list_repos())}
         releases = {str(entry["engine_version"]) for entry in entries if "engine_version" in entry}
-        paths = ledger.list_led_to(text, path.parent)
-        return ledger.Seen(text="\n".join(sorted(names)), paths=paths, releases=tuple(sorted(releases)))
+        paths = ledger.list_link_targets(text, path.parent)
+        return ledger.References(text="\n".join(sorted(names)), paths=paths, releases=tuple(sorted(releases)))
 
     ledger.note_files("config", [found.path], describe)
 
@@ -196,7 +200,7 @@ def _is_stray(key: str, value: Any) -> bool:
 
 
 def _respell_keys(table: Any, place: str, path: Path) -> Any:
-    """Keys may have the dashes of the options that they mirror."""
+    """Turn the dashes in a table's keys into underscores, so that keys may be spelled like options."""
     if not isinstance(table, dict):
         return table
     if twice := next((key for key in table if "-" in key and key.replace("-", "_") in table), None):
@@ -205,7 +209,7 @@ def _respell_keys(table: Any, place: str, path: Path) -> Any:
 
 
 def _require_one_name(name: str, entry: Any, path: Path) -> None:
-    """TOML reads [models.qwen3.5] as a table inside a table."""
+    """Refuse an unquoted name with a dot: TOML reads [models.qwen3.5] as a table inside a table."""
     whole = name
     while isinstance(entry, dict) and "model" not in entry and entry:
         part, entry = next(iter(entry.items()))

@@ -47,7 +47,10 @@ def _find_nearest(here: Path) -> Path:
 
 
 def _is_trusted(path: Path) -> bool:
-    """A config can name a program to run, and anyone can leave one in a folder such as /tmp."""
+    """Return True if the file is this user's, and warn if it is not.
+
+    A config can name a program to run, and anyone can leave one in a folder such as /tmp.
+    """
     users = {str(os.geteuid()), *([os.environ.get("SUDO_UID")] if os.geteuid() == 0 else [])}
     owners = {str(each.st_uid) for each in (path.lstat(), *([path.stat()] if path.exists() else []))}
     if not owners <= users:

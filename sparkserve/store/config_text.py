@@ -51,7 +51,7 @@ def _match_table(table: Any, values: Table, *, has_options: bool = True) -> None
 
 
 def _is_removed(section: str, defaults: Table | None, entries: Mapping[str, Table | None]) -> bool:
-    """Whether its header is that of an entry which goes, or of a part which goes, such as [models.NAME.env]."""
+    """Return True if a header belongs to an entry or a part, such as [models.NAME.env], that is being removed."""
     try:
         header = tomllib.loads(section.partition("\n")[0]) if section.lstrip(" \t").startswith("[") else {}
     except tomllib.TOMLDecodeError:  # a line of a long text
@@ -63,7 +63,7 @@ def _is_removed(section: str, defaults: Table | None, entries: Mapping[str, Tabl
 
 
 def _cut_section(section: str) -> str:
-    """The comments at its end stay. They are about the next table, though tomlkit would remove them with this one."""
+    """Remove a section but for its last comments, which are about the next table. tomlkit would remove them too."""
     lines = section.splitlines(keepends=True)
     last = max(number for number, line in enumerate(lines) if line.strip()[:1] not in ("", "#"))
     return "".join(lines[last + 1 :]).lstrip("\n")

@@ -25,7 +25,7 @@ def require_known(document: Mapping[str, object], newest: int, path: Path) -> No
 
 
 def read_state(path: Path, kind: type[T], newest: int) -> T:
-    """A file that is missing or damaged reads as empty, which only costs what it knew."""
+    """Read a state file. One that is missing or damaged reads as empty."""
     with contextlib.suppress(OSError, msgspec.DecodeError):
         document = msgspec.json.decode(path.read_bytes(), type=dict)
         require_known(document, newest, path)

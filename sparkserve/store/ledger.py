@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,12 +27,13 @@ FileKind = Literal["config", "lock", "emitted"]
 
 
 class Record(Struct, frozen=True):
+    FOLDER: ClassVar[str]
     key: str = ""  # a path, unless the kind of record says otherwise; empty if the record is missing or damaged
     version: int = _VERSION
 
 
-class Seen(Record, frozen=True):
-    """Of a config, a lock or an emitted file: what it referred to when it was last read, in case it goes missing."""
+class References(Record, frozen=True):
+    """What a config, a lock or an emitted file referred to when it was last read, in case it goes missing."""
 
     text: str | None = None  # a lock's text, or else the repos or commits that it named; None if they are not known
     paths: tuple[str, ...] = ()  # the snapshots and engines that its paths led to
@@ -41,8 +42,9 @@ class Seen(Record, frozen=True):
 
 
 class Download(Record, frozen=True):
-    """Of a snapshot's folder in the Hugging Face cache."""
+    """The files that sparkserve downloaded into a snapshot's folder in the Hugging Face cache."""
 
+    FOLDER = "download"
     files: dict[str, File] = {}  # those that sparkserve put there
     found: tuple[str, ...] = ()  # those that were there before
     # The time on each link, which tells it from one that another tool made later. None while it is being fetched.
@@ -50,18 +52,21 @@ class Download(Record, frozen=True):
 
 
 class Use(Record, frozen=True):
-    """Of a model's folder."""
+    """When the model in a folder was last started."""
 
+    FOLDER = "use"
     started: dict[str, float] = {}  # the latest time, by the server's name
 
 
-class Askers(Record, frozen=True):
-    """Its key is the name of a remembered pin."""
+class PinUsers(Record, frozen=True):
+    """The projects that have used a remembered pin. The key is the pin's name."""
 
-    locks: tuple[str, ...] = ()  # where a lock would have had to be to outrank it, each time that it was used
+    FOLDER = "askers"
+    locks: tuple[str, ...] = ()  # each project's lock, which need not exist
 
 
 class CompileCache(Record, frozen=True):
+    FOLDER = "compilecache"
     engine: str = ""
     engine_version: str = ""
     executables: tuple[str, ...] = ()
@@ -72,18 +77,20 @@ class CompileCache(Record, frozen=True):
 R = TypeVar("R", bound=Record)
 
 
-def list_led_to(text: str, base: Path) -> tuple[str, ...]:
-    """Return the snapshots and engines that the paths in a text lead to, for a `Seen` record."""
+def list_link_targets(text: str, base: Path) -> tuple[str, ...]:
+    """Return the snapshots and engines that the paths in a text lead to, for a `References` record."""
     found = (re.match(r".*/(snapshots|engines)/[^/]+", str(path)) for path in links.follow_text(text, [base]))
     return tuple(sorted({match[0] for match in found if match}))
 
 
-def _describe_text(path: Path, text: str) -> Seen:
+def _describe_text(path: Path, text: str) -> References:
     commits = re.findall(r"(?<=/snapshots/)[0-9a-f]{40}", text)
-    return Seen(text=" ".join(sorted(set(commits))), paths=list_led_to(text, path.parent))
+    return References(text=" ".join(sorted(set(commits))), paths=list_link_targets(text, path.parent))
 
 
-def note_files(kind: FileKind, paths: Iterable[Path], describe: Callable[[Path, str], Seen] = _describe_text) -> None:
+def note_files(
+    kind: FileKind, paths: Iterable[Path], describe: Callable[[Path, str], References] = _describe_text
+) -> None:
     """Record files that may name a snapshot or an engine. A state folder that cannot be written stops no command."""
     for path in paths:
         file = path.resolve() if kind == "emitted" else path.absolute()
@@ -92,19 +99,19 @@ def note_files(kind: FileKind, paths: Iterable[Path], describe: Callable[[Path, 
                 _note_file(kind, file, describe)
 
 
-def _note_file(kind: FileKind, path: Path, describe: Callable[[Path, str], Seen]) -> None:
-    text, status, before = read_start(path), path.stat(), read_seen(kind, path)
+def _note_file(kind: FileKind, path: Path, describe: Callable[[Path, str], References]) -> None:
+    text, status, before = read_start(path), path.stat(), read_references(kind, path)
     stamp = disk.digest_key((status.st_ino, status.st_mtime_ns, text))
     if before.stamp == stamp:
         return
     record = replace(describe(path, text), key=str(path), stamp=stamp)
     formats.write_state(_locate_folder(kind) / _name_file(record.key), record)
     with contextlib.suppress(InputError):
-        for other in () if before.key else list_seen(kind):
+        for other in () if before.key else list_references(kind):
             if other.stamp == stamp and not os.path.lexists(other.key):  # this is that file, renamed
                 forget_file(kind, other.key)
                 if kind != "emitted":
-                    move_asker(locate_lock(Path(other.key)), locate_lock(path))
+                    move_pin_user(locate_lock(Path(other.key)), locate_lock(path))
 
 
 def read_start(path: Path) -> str:
@@ -113,15 +120,15 @@ def read_start(path: Path) -> str:
         return file.read(_LONGEST_TEXT)
 
 
-def read_seen(kind: FileKind, path: Path) -> Seen:
-    return formats.read_state(_locate_folder(kind) / _name_file(str(path)), Seen, _VERSION)
+def read_references(kind: FileKind, path: Path) -> References:
+    return formats.read_state(_locate_folder(kind) / _name_file(str(path)), References, _VERSION)
 
 
-def list_seen(kind: FileKind) -> list[Seen]:
+def list_references(kind: FileKind) -> list[References]:
     """Return the records, also of files that are gone. A damaged one is an error, since its file may be in use."""
     found = []
     for path in sorted(_locate_folder(kind).glob("*.json")):
-        if not (record := formats.read_state(path, Seen, _VERSION)).key:
+        if not (record := formats.read_state(path, References, _VERSION)).key:
             fix = "Delete it. Then run `sparkserve list` in each project's folder, and emit your files again."
             raise InputError(f"{path} is damaged, so sparkserve cannot tell what is in use.", fix, code="bad-ledger")
         found.append(record)
@@ -129,7 +136,7 @@ def list_seen(kind: FileKind) -> list[Seen]:
 
 
 def list_files(kind: FileKind) -> list[Path]:
-    return [Path(record.key) for record in list_seen(kind)]
+    return [Path(record.key) for record in list_references(kind)]
 
 
 def forget_file(kind: FileKind, key: str) -> None:
@@ -137,7 +144,7 @@ def forget_file(kind: FileKind, key: str) -> None:
 
 
 def list_emitted_with(text: str) -> Iterator[Path]:
-    """The emitted files that still hold this text, as far as they can be read."""
+    """Yield the emitted files that still hold this text, skipping those that cannot be read."""
     with contextlib.suppress(InputError):
         for path in list_files("emitted"):
             with contextlib.suppress(InputError):  # it has been removed since
@@ -168,18 +175,18 @@ def note_use(folder: Path, name: str) -> None:
     write(Use(key, started=read(Use, key).started | {name: time.time()}))
 
 
-def move_asker(old: Path, new: Path | None) -> None:
-    """Record that the project of a lock is now at another, or with None that it is gone."""
-    for record in read_all(Askers):
+def move_pin_user(old: Path, new: Path | None) -> None:
+    """Record that a project's lock has moved to `new`, or with None that the project is gone."""
+    for record in read_all(PinUsers):
         if str(old) in record.locks:
             locks = {*record.locks, str(new or old)} - {str(old)}
             with contextlib.suppress(OSError):
                 write(replace(record, locks=tuple(sorted(locks))))
 
 
-def note_asker(pin_name: str, lock: Path) -> None:
+def note_pin_user(pin_name: str, lock: Path) -> None:
     with contextlib.suppress(OSError, UnicodeError):
-        if str(lock) not in (before := read(Askers, pin_name)).locks:
+        if str(lock) not in (before := read(PinUsers, pin_name)).locks:
             write(replace(before, key=pin_name, locks=(*before.locks, str(lock))))
 
 
@@ -188,8 +195,8 @@ def read(kind: type[R], key: str) -> R:
 
 
 def read_all(kind: type[R]) -> list[R]:
-    """Without those that are damaged: what they were about is then spared."""
-    records = (formats.read_state(path, kind, _VERSION) for path in _locate_folder(kind.__name__).glob("*.json"))
+    """Return the records of a kind, without the damaged ones. What those were about is never deleted."""
+    records = (formats.read_state(path, kind, _VERSION) for path in _locate_records(kind).glob("*.json"))
     return sorted((record for record in records if record.key), key=lambda record: record.key)
 
 
@@ -202,11 +209,15 @@ def forget(kind: type[Record], key: str) -> None:
 
 
 def _locate_record(kind: type[Record], key: str) -> Path:
-    return _locate_folder(kind.__name__) / _name_file(key)
+    return _locate_records(kind) / _name_file(key)
+
+
+def _locate_records(kind: type[Record]) -> Path:
+    return _locate_folder(kind.FOLDER)
 
 
 def _locate_folder(kind: str) -> Path:
-    return disk.locate_state_folder() / "ledger" / kind.lower()
+    return disk.locate_state_folder() / "ledger" / kind
 
 
 def _name_file(key: str) -> str:

@@ -41,7 +41,7 @@ def save(server: ServerRecord, origin: Origin) -> None:
 
 
 def load_last(name: str) -> tuple[ServerRecord, Origin] | None:
-    """Of the last server that a command started under this name, whether or not it still runs."""
+    """Return the record and origin of the last server that a command started under this name, running or not."""
     with contextlib.suppress(OSError, msgspec.DecodeError):
         found = msgspec.json.decode(_locate(name).read_bytes(), type=_Document)
         return (found.server, found.origin) if found.version <= VERSION else None
@@ -49,7 +49,7 @@ def load_last(name: str) -> tuple[ServerRecord, Origin] | None:
 
 
 def find(server: ServerRecord) -> Origin | None:
-    """None for a server of the Python API, of `bench` or of an earlier release."""
+    """Return a server's origin. A server of the Python API, of `bench` or of an earlier release has none."""
     last = load_last(server.name)
     return last[1] if last and last[0].started == server.started else None
 

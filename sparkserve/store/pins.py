@@ -54,7 +54,10 @@ def make_key(repo: Repo) -> str:
 
 
 def find(repo: Repo, lock: Path) -> Pin | None:
-    """The lock outranks what is remembered. A commit, or its first digits, finds any pin that is at that commit."""
+    """Return a repo's pin from the lock, or else the remembered one.
+
+    A commit, or its first digits, finds any pin that is at that commit.
+    """
     for path in (lock, locate_remembered()):
         pins = load(path)
         same = (pin for name, pin in pins.items() if name.partition("@")[0] == repo.id and repo.is_at(pin.commit))
@@ -64,7 +67,7 @@ def find(repo: Repo, lock: Path) -> Pin | None:
 
 
 def list_movable(path: Path) -> list[str]:
-    """The pinned names that are not commits themselves."""
+    """Return the pinned names that do not themselves name a commit."""
     return [name for name, pin in load(path).items() if not Repo(*name.split("@", 1)).is_at(pin.commit)]
 
 
@@ -80,12 +83,12 @@ def load_last_seen(lock: Path) -> tuple[dict[str, Pin], dict[str, EnginePin]]:
     """Return a lock's models and engines: if it is missing, as they were when it was last read."""
     if os.path.lexists(lock):
         return load(lock), load_engines(lock)
-    document = _parse_document(ledger.read_seen("lock", lock).text or "", lock)
+    document = _parse_document(ledger.read_references("lock", lock).text or "", lock)
     return document.pins, document.engines
 
 
 def save(path: Path, changes: dict[str, Pin], *, move: bool) -> dict[str, Pin]:
-    """Unless `move` is set, a pin that is already at another commit stays. Returns all the pins."""
+    """Write pins to a file, and return all its pins. A pin at another commit is replaced only with `move`."""
     with disk.hold_lock(path.resolve()):
         before = load(path)
         taken = {name: pin for name, pin in changes.items() if move or before.get(name, pin).commit == pin.commit}
@@ -94,7 +97,7 @@ def save(path: Path, changes: dict[str, Pin], *, move: bool) -> dict[str, Pin]:
 
 
 def save_engines(path: Path, changes: Mapping[str, EnginePin], *, move: bool) -> None:
-    """Unless `move` is set, an engine that has a pin keeps it."""
+    """Write engines' pins to a file. An existing pin is replaced only with `move`."""
     with disk.hold_lock(path.resolve()):
         before = load_engines(path)
         _write_changes(path, load(path), {**before, **changes} if move else {**changes, **before})
@@ -112,7 +115,7 @@ def _load_document(path: Path) -> _Document:
 
 @functools.lru_cache(maxsize=8)
 def _load_version(path: Path, stamp: object) -> _Document:
-    """A command looks up each of its models in turn, and must not parse the file for each."""
+    """Parse the lock once for each stamp, since a command looks up each of its models in turn."""
     _note_lock(path)
     return _parse_document(None, path)
 
@@ -150,11 +153,11 @@ def _write_changes(path: Path, pins: dict[str, Pin], engines: dict[str, EnginePi
 
 def _note_lock(path: Path) -> None:
     if path.suffix == ".lock":
-        ledger.note_files("lock", [path], lambda _, text: ledger.Seen(text=text))
+        ledger.note_files("lock", [path], lambda _, text: ledger.References(text=text))
 
 
 def _render_lock(pins: dict[str, Pin], engines: dict[str, EnginePin]) -> str:
-    """Sorted, with a line for each file, so that a moved pin reads well in a diff."""
+    """Return the lock's text: sorted, with a line for each file, so that a moved pin reads well in a diff."""
     import tomlkit
 
     def quoted(text: str) -> str:

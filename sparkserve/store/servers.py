@@ -68,12 +68,12 @@ class ServerRecord:
 
 
 def hold_lock() -> contextlib.AbstractContextManager[bool]:
-    """Hold this from looking at the running servers until `register`."""
+    """Lock the servers' records. Hold it from looking at the running servers until `register`."""
     return disk.hold_lock("servers")
 
 
 def list_running() -> list[ServerRecord]:
-    """The pipes decide, so that a record that is lost or damaged hides no server."""
+    """Return the running servers. Their pipes decide, so that a lost or damaged record hides none."""
     try:
         pipes = sorted(path for path in _locate_folder().iterdir() if path.suffix == ".pipe")
         # A keeper removes its pipe before its record, so the pipe is tried last.
@@ -143,7 +143,7 @@ def find_gateway() -> ServerRecord | None:
 
 
 def is_running(server: ServerRecord) -> bool:
-    """This very server, and not a later one of its name."""
+    """Return True if this very server runs, and not just a later one of its name."""
     return any((each.name, each.started) == (server.name, server.started) for each in list_running())
 
 
@@ -160,7 +160,7 @@ def explain_unknown(name: str) -> InputError:
 
 
 def find_log(name: str | None, project: Project) -> Path:
-    """Of a server that has ended too. With no name, the latest."""
+    """Return the log of a server, running or ended. With no name, return the latest."""
     if name is None:
         paths = [server.log for server in sorted(list_running(), key=lambda s: s.started)] or list_logs()
         if not paths:
@@ -174,7 +174,7 @@ def find_log(name: str | None, project: Project) -> Path:
 
 
 def list_possible_logs(name: str, project: Project) -> list[Path]:
-    """Of a server that has ended, which may be named by its model or an alias."""
+    """Return where the log of an ended server may be, which may be named by its model or an alias."""
     return [locate_log(each) for each in (name, Path(name).name, config.expand_alias(name, project))]
 
 
@@ -183,12 +183,12 @@ def locate_log(name: str) -> Path:
 
 
 def locate_node_log(log: Path, host: str) -> Path:
-    """Another node's log, beside the first node's."""
+    """Return the path of another node's log, beside the first node's."""
     return log.with_stem(f"{log.stem}@{_make_stem(host)}")
 
 
 def locate_ending(log: Path) -> Path:
-    """Where a keeper records how the server of this log ended."""
+    """Return the file in which a keeper records how the server of this log ended."""
     return log.with_suffix(".ending")
 
 
@@ -197,7 +197,7 @@ def locate_key_file(name: str) -> Path:
 
 
 def list_logs() -> list[Path]:
-    """The newest last. Of a cluster, only the first node's."""
+    """Return the servers' logs, the newest last. Of a cluster, only the first node's is listed."""
     paths = (path for path in (disk.locate_state_folder() / "logs").glob("*.log") if "@" not in path.name)
     return sorted(paths, key=lambda path: path.stat().st_mtime)
 
@@ -214,7 +214,10 @@ def _locate_folder() -> Path:
 
 
 def _make_stem(name: str) -> str:
-    """A stem stands for itself, since that is all that is known of a server whose record is damaged."""
+    """Return a safe file name for a server.
+
+    Given a stem it returns the same, since a server whose record is damaged is known only by that.
+    """
     if re.fullmatch(r"[\w-][\w.-]{71,79}-[0-9a-f]{8}", name, flags=re.ASCII):
         return name
     safe = re.sub(r"^\.|[^\w.-]", "_", name, flags=re.ASCII)[:80]

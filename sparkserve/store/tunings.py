@@ -31,7 +31,7 @@ class Trial:
 
 
 class TunedSetup(Struct, frozen=True):
-    """What the baseline had that decides where a result holds."""
+    """The baseline's settings that decide which plans a result applies to."""
 
     gpus: int
     dummy: bool  # the weights were random, so the answers were not checked
@@ -59,7 +59,7 @@ class Tuning:
 
 
 def locate_file(facts: Facts, workload: Workload | None = None) -> Path:
-    """A model's other revisions and releases share the folder, which is how an upgrade is noticed."""
+    """Return a tuning's file. Other revisions and releases share its folder, so that an upgrade is noticed."""
     snapshot, gpus = facts.checkpoint.snapshot, facts.machine.gpus
     family = snapshot.repo or str(snapshot.folder), gpus[0].name if gpus else "CPU", facts.engine.name
     folder = disk.locate_state_folder() / "tunings" / disk.digest_key(family)
@@ -71,14 +71,14 @@ def read(facts: Facts, workload: Workload | None = None) -> Tuning:
 
 
 def find_outdated(facts: Facts, workload: Workload | None) -> Tuning | None:
-    """The latest winner for another revision or release, unless this one has been tuned too."""
+    """Return the latest winner for another revision or release, unless this one has been tuned too."""
     path = locate_file(facts, workload)
     others = [] if path.exists() else sorted(path.parent.glob("*.json"), key=lambda other: -other.stat().st_mtime)
     return next((tuning for tuning in map(_read_file, others) if tuning.winner), None)
 
 
 def list_tuned_workloads(facts: Facts) -> list[Workload | None]:
-    """Those that have a winner. None stands for the plan with no workload."""
+    """Return the workloads that have a winner. None stands for the plan with no workload."""
     if not locate_file(facts).parent.exists():
         return []
     return [workload for workload in (None, *get_args(Workload)) if read(facts, workload).winner]
@@ -90,7 +90,7 @@ def write(facts: Facts, tuning: Tuning, workload: Workload | None = None) -> Non
 
 
 def forget(facts: Facts, workload: Workload | None) -> None:
-    """For every revision and release; and for every workload, unless one is given."""
+    """Delete a model's tunings for every revision and release, and for every workload unless one is given."""
     for path in locate_file(facts, workload).parent.rglob("*.json"):
         _read_file(path)  # refuses a later format
         path.unlink()

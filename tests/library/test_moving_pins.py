@@ -7,7 +7,7 @@ import pytest
 
 from sparkserve.cli import output
 from sparkserve.core.finding import Finding
-from sparkserve.library.losses import list_losses
+from sparkserve.library.pin_moves import list_losses
 from sparkserve.resolve import entries, plans
 from sparkserve.store import pins
 from support.projects import here, make_options

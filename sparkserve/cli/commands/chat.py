@@ -50,7 +50,7 @@ def command(
 
 
 def _is_prompt(word: str, project: Project) -> bool:
-    """A first word with a space in it is the prompt, unless it names something."""
+    """Return True if the first word is the prompt: it has a space in it, and names no model."""
     if len(word.split()) < 2 or word.startswith(("./", "../", "/", "~/")) or os.path.isdir(word):
         return False
     return not (servers.find_running(word, project) or config.load(project).find_entry(word))

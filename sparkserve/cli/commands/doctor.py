@@ -33,7 +33,7 @@ def command(url: str | None, **values: Any) -> Result[object]:
 
 
 def _examine_machine(chosen: Options) -> list[doctor.HostCheck]:
-    """A broken config is one more finding, and does not keep the machine from being checked."""
+    """Check the machine. A broken config is one more finding, and stops no check."""
     project = chosen.project
     try:
         listed = [entries.resolve_model(name, Options(project=project))[1] for name in entries.list_names(project)]

@@ -35,7 +35,7 @@ def list_installs(project: Project) -> list[Install]:
 
 
 def list_engines() -> list[Item]:
-    """All that is in sparkserve's folder of engines. They are not measured, which takes seconds."""
+    """Return all that is in sparkserve's folder of engines, without sizes, which take seconds to measure."""
     found = []
     for engine in registry.load_engines().values():
         top = find.locate_own_folder().resolve()
@@ -51,7 +51,7 @@ def list_engines() -> list[Item]:
 
 
 def list_compile_caches(going: Collection[Path]) -> list[Item]:
-    """Those that no start can use once the folders in `going` are deleted, since their model or engine is gone."""
+    """Return the compile caches whose model or engine is gone once the folders in `going` are deleted."""
 
     def stays(path: str) -> bool:
         return os.path.exists(path) and not any(map(Path(path).resolve().is_relative_to, going))
@@ -62,7 +62,7 @@ def list_compile_caches(going: Collection[Path]) -> list[Item]:
         return any(each and each.version == record.engine_version for each in found)
 
     def has_model(record: CompileCache) -> bool:
-        """A snapshot of which only an edit is left has no weights."""
+        """Return True if one of its models stays. A snapshot of which only an edit is left does not count."""
         return any(stays(path) and any(map(files.is_weights, cache.list_entries(Path(path)))) for path in record.models)
 
     records = (record for record in ledger.read_all(CompileCache) if Path(record.key).is_dir())
@@ -76,7 +76,7 @@ def measure_item(item: Item) -> Item:
 
 
 def delete_engine(item: Item) -> None:
-    """An install of the same release waits meanwhile. The folder loses its name first, so that half is never found."""
+    """Delete an engine under its lock. Its folder is renamed first, so that half an engine is never found."""
     target = find.locate_own_folder() / item.path.name.removeprefix(".")
     staging = install.locate_staging(target)
     with disk.hold_lock(target):
@@ -87,6 +87,6 @@ def delete_engine(item: Item) -> None:
 
 
 def delete_compile_cache(item: Item) -> None:
-    """Half a cache does no harm here, since no start is left that could read it."""
+    """Delete a compile cache in place. Half of one does no harm, since no start is left to read it."""
     shutil.rmtree(item.path)
     ledger.forget(CompileCache, str(item.path))

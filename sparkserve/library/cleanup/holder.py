@@ -50,7 +50,7 @@ def locate_pinned(key: str, pin: Pin) -> Snapshot:
 
 
 def _mentions_snapshot(text: str, repo: str, commit: str) -> bool:
-    """A text that names a repo and no commit of it could mean any."""
+    """Return True if the text names the commit, or names the repo with no commit."""
     if commit in text:
         return True
     name = rf"(?<![\w./-]){re.escape(repo)}"

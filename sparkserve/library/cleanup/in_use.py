@@ -35,7 +35,7 @@ def list_running() -> Iterator[Holder]:
 
 
 def list_files() -> Iterator[Holder]:
-    """Any installed unit counts, whoever wrote it."""
+    """Yield a holder for each emitted file, and for each installed unit, whoever wrote it."""
     folders = disk.locate_config_folder().parent / "systemd" / "user", _SYSTEM_UNITS
     units = [path for top in folders for pattern in ("*.service", "*.service.d/*.conf") for path in top.glob(pattern)]
     readable = (path.resolve() for path in units if os.access(path, os.R_OK))

@@ -22,7 +22,7 @@ class Item:
 
 
 def measure_folder(folder: Path) -> tuple[int, int]:
-    """The bytes of its own, and those of files that are hard links, as uv makes them into its cache."""
+    """Return a folder's own bytes, and those in hard links, which uv shares with its cache."""
     found = [Path(parent, name).lstat() for parent, _, names in os.walk(folder) for name in names]
     shared = sum(each.st_size for each in found if each.st_nlink > 1)
     return sum(each.st_size for each in found) - shared, shared

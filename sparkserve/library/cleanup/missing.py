@@ -13,7 +13,7 @@ from sparkserve.engines import registry
 from sparkserve.library.cleanup.holder import Holder, locate_pinned, locate_place
 from sparkserve.resolve import pinned_engines
 from sparkserve.store import ledger, pins
-from sparkserve.store.ledger import FileKind, Seen
+from sparkserve.store.ledger import FileKind, References
 
 
 def list_holders() -> Iterator[Holder]:
@@ -32,7 +32,7 @@ def list_holders() -> Iterator[Holder]:
 
 
 def forget_project(folder: Path) -> None:
-    """Take the user's word that the missing files in or below this folder are gone for good."""
+    """Forget the missing files in or below a folder, which the user says are gone for good."""
     missing, top = _list_records(), os.path.realpath(folder.expanduser())
     gone = [(kind, record) for kind, record in missing if Path(os.path.realpath(record.key)).is_relative_to(top)]
     if not gone:
@@ -41,14 +41,17 @@ def forget_project(folder: Path) -> None:
         raise InputError(f"No project is missing from {folder}.", fix, code="no-such-project")
     for kind, record in gone:
         if kind != "emitted":
-            ledger.move_asker(locate_lock(Path(record.key)), None)
+            ledger.move_pin_user(locate_lock(Path(record.key)), None)
         ledger.forget_file(kind, record.key)
 
 
-def _list_records() -> list[tuple[FileKind, Seen]]:
-    """An emitted file counts only if its folder is missing too, since deleting one is how a user is done with it."""
+def _list_records() -> list[tuple[FileKind, References]]:
+    """Return the records of missing files.
+
+    An emitted file counts only if its folder is missing too, since deleting one is how a user is done with it.
+    """
     kinds: tuple[FileKind, ...] = ("config", "lock", "emitted")
-    seen = ((kind, record) for kind in kinds for record in ledger.list_seen(kind))
+    seen = ((kind, record) for kind in kinds for record in ledger.list_references(kind))
     return [
         (kind, record)
         for kind, record in seen
@@ -63,8 +66,8 @@ def _add_locked(holder: Holder, lock: Path) -> Holder:
     return replace(holder, paths=frozenset(each.folder for each in needed), releases=releases, pinned=tuple(needed))
 
 
-def _add_entries(holder: Holder, record: Seen) -> Holder:
-    """What the project's lock did not pin may have been any commit, and the remembered release."""
+def _add_entries(holder: Holder, record: References) -> Holder:
+    """Add what a missing config named. What its lock did not pin may be any commit, or the remembered release."""
     if record.text is None:
         return replace(holder, holds_all=True)
     locked, engines = dict[str, pins.Pin](), dict[str, pins.EnginePin]()

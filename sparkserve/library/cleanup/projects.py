@@ -24,7 +24,10 @@ from sparkserve.store import config, ledger, pins
 
 
 def list_holders(project: Project) -> list[Holder]:
-    """A config or a lock that cannot be read is an error, since it could refer to anything."""
+    """Return the entries and pins of every known project.
+
+    A config or a lock that cannot be read is an error, since it could refer to anything.
+    """
     configs = _list_present([config.load(project).path, *ledger.list_files("config")])
     locks = _list_present([project.lock, *map(locate_lock, configs), *ledger.list_files("lock")])
     try:
@@ -35,9 +38,9 @@ def list_holders(project: Project) -> list[Holder]:
     return [*in_projects, *_list_remembered_models(), *_list_remembered_engines(locks)]
 
 
-def is_asked_elsewhere(key: str, project: Project) -> bool:
+def is_used_elsewhere(key: str, project: Project) -> bool:
     """Return True if a remembered pin serves another folder that has no config, and so no entry to keep it."""
-    locks = (Path(lock) for lock in ledger.read(ledger.Askers, key).locks)
+    locks = (Path(lock) for lock in ledger.read(ledger.PinUsers, key).locks)
     others = (lock for lock in locks if resolve_parents(lock) != resolve_parents(project.lock))
     return any(not os.path.lexists(lock.with_name(CONFIG_NAME)) and key not in pins.load(lock) for lock in others)
 
@@ -77,7 +80,7 @@ def _describe_entry(model: SelectedModel, found: config.ConfigFile, label: str) 
 
 
 def _locate_snapshots(repo: Repo, project: Project) -> list[Path]:
-    """The snapshots that a name may mean in this project."""
+    """Return the snapshots that a name may mean in this project."""
     commits = [pin.commit] if (pin := pins.find(repo, project.lock)) else cache.list_candidates(repo)
     return [cache.locate_snapshot(repo.id, commit).resolve() for commit in commits]
 
@@ -109,22 +112,25 @@ def _list_locked(locks: Iterable[Path]) -> Iterator[Holder]:
 def _list_remembered_models() -> Iterator[Holder]:
     path = pins.locate_remembered()
     for key in pins.load(path):
-        askers = ledger.read(ledger.Askers, key)
-        is_taken_over = askers.key and all(key in pins.load(Path(lock)) for lock in askers.locks)
+        users = ledger.read(ledger.PinUsers, key)
+        is_taken_over = users.key and all(key in pins.load(Path(lock)) for lock in users.locks)
         if not is_taken_over:  # by a lock, in every folder where it was used
             yield _describe_pin("remembered", f"the remembered pin of {key}", path, key)
 
 
 def _list_remembered_engines(locks: list[Path]) -> Iterator[Holder]:
-    """An install remembers a release that no start may have used. Any lock that pins the engine takes that over."""
+    """Yield a holder for each engine's remembered pin, unless locks have taken it over.
+
+    An install remembers a release that no start may have used. Any lock that pins the engine takes that over.
+    """
     remembered = pins.load_engines(pins.locate_remembered_engines())
     for name, engine in registry.load_engines().items():
         if name not in remembered:
             if first := next(find.list_installs(engine), None):
                 yield Holder("default", "plans that have no pin", paths=frozenset(follow_links(first.executable)))
             continue
-        if askers := ledger.read(ledger.Askers, pinned_engines.make_key(name)).locks:
-            is_taken_over = all(name in pins.load_engines(Path(lock)) for lock in askers)
+        if users := ledger.read(ledger.PinUsers, pinned_engines.make_key(name)).locks:
+            is_taken_over = all(name in pins.load_engines(Path(lock)) for lock in users)
         else:
             is_taken_over = any(name in pins.load_engines(lock) for lock in locks)
         if not is_taken_over:

@@ -44,15 +44,15 @@ class Removal:
 
 
 def plan_prune(project: Project) -> Removal:
-    everyone = _list_holders(project)
-    made = _sort_items([*snapshots.list_snapshots(), *engines.list_engines()], everyone, project)
+    holders = _list_holders(project)
+    made = _sort_items([*snapshots.list_snapshots(), *engines.list_engines()], holders, project)
     caches = map(engines.measure_item, engines.list_compile_caches([item.path for item in made.deletions]))
     return replace(made, deletions=[*caches, *made.deletions])
 
 
 def plan_model_removal(names: Sequence[str], project: Project) -> Removal:
-    """Each name is an entry's, or else a repo's with or without a commit."""
-    found, everyone = config.load(project), _list_holders(project)
+    """Work out what `rm` would remove. Each name is an entry's, or a repo's with or without a commit."""
+    found, holders = config.load(project), _list_holders(project)
     keys = {key: found.models[key] for name in names if (key := found.find_entry(name))}
     typed = [_parse_repo(name, found, project) for name in names if not found.find_entry(name)]
     # A repo's draft goes with it, as an entry's does.
@@ -60,7 +60,7 @@ def plan_model_removal(names: Sequence[str], project: Project) -> Removal:
     repos = [repo for model in chosen for repo in model.repos.values()]
     repos += [Repo(pin.draft) for repo in typed if (pin := pins.find(repo, project.lock)) and pin.draft]
     gone = {locate_place(found.path, key) for key in keys}
-    dropped = _choose_pins(repos, typed, [each for each in everyone if each.place not in gone], project)
+    dropped = _choose_pins(repos, typed, [each for each in holders if each.place not in gone], project)
     ids = {repo.id for repo in repos}
     listed = snapshots.list_snapshots(ids | {repo.id for repo in typed})
     listed = [
@@ -68,8 +68,8 @@ def plan_model_removal(names: Sequence[str], project: Project) -> Removal:
         for each in listed
         if each.owner in ids or any(_covers(r, each.owner, each.version, project) for r in typed)
     ]
-    going = [each for each in everyone if each.place in {*gone, *dropped}]
-    made = _sort_items(listed, [each for each in everyone if each not in going], project)
+    going = [each for each in holders if each.place in {*gone, *dropped}]
+    made = _sort_items(listed, [each for each in holders if each not in going], project)
     folders = (model for model in chosen if model.model.startswith("/"))
     notes = [Finding("note", "own-folder", f"{model.model} is your own folder, and stays.") for model in folders]
     if theirs := [each.item for each in made.kept if each.item.spared and not each.users]:
@@ -80,7 +80,7 @@ def plan_model_removal(names: Sequence[str], project: Project) -> Removal:
 
 
 def plan_engine_removal(name: str, release: str | None, project: Project, *, force: bool) -> Removal:
-    """With `force`, only a running engine stays."""
+    """Work out what `engine rm` would remove. With `force`, only a running engine is refused."""
     item = _choose_engine(name, release)
     users = [each for each in _list_holders(project) if each.holds(item)]
     pin = _find_unfollowed_pin(item, users, project)
@@ -119,12 +119,12 @@ def remove_models(removal: Removal, *, with_files: bool) -> Removal | None:
 
 def delete_items(removal: Removal) -> Removal:
     """Delete the files, and return what was done. Anything that came into use while the question was open is kept."""
-    everyone = [each for each in _list_holders(removal.project) if each not in removal.overruled]
-    late = [Kept(item, users) for item in removal.deletions if (users := _list_users(item, everyone))]
+    holders = [each for each in _list_holders(removal.project) if each not in removal.overruled]
+    late = [Kept(item, users) for item in removal.deletions if (users := _list_users(item, holders))]
     deletions = [item for item in removal.deletions if all(item is not each.item for each in late)]
     for item in deletions:
         if item.kind == "snapshot":
-            snapshots.delete_snapshot(item, _list_pinned(everyone))
+            snapshots.delete_snapshot(item, _list_pinned(holders))
         elif item.kind == "engine":
             engines.delete_engine(item)
         else:
@@ -150,36 +150,39 @@ def _remove_entries(removal: Removal) -> None:
 
 
 def _list_holders(project: Project) -> list[Holder]:
-    """Projects are read before the missing ones are listed, since that finds out one that was renamed."""
+    """Return all that refers to a snapshot or an engine.
+
+    Projects are read before the missing ones are listed, since that finds one that was only renamed.
+    """
     present = [*projects.list_holders(project), *in_use.list_files()]
     return [*in_use.list_running(), *present, *missing.list_holders()]
 
 
-def _list_pinned(everyone: Iterable[Holder]) -> list[Snapshot]:
-    return [snapshot for each in everyone for snapshot in each.pinned]
+def _list_pinned(holders: Iterable[Holder]) -> list[Snapshot]:
+    return [snapshot for each in holders for snapshot in each.pinned]
 
 
-def _sort_items(items: Iterable[Item], everyone: Sequence[Holder], project: Project) -> Removal:
+def _sort_items(items: Iterable[Item], holders: Sequence[Holder], project: Project) -> Removal:
     unused, kept = [], []
     for item in items:
-        if (users := _list_users(item, everyone)) or item.spared:
+        if (users := _list_users(item, holders)) or item.spared:
             kept.append(Kept(item, users))
         else:
             unused.append(item)
-    pinned = _list_pinned(everyone)
+    pinned = _list_pinned(holders)
     deletions = snapshots.measure_deletions([item for item in unused if item.kind == "snapshot"], pinned)
     deletions += [engines.measure_item(item) for item in unused if item.kind == "engine"]
-    return Removal(project, deletions, kept, findings=_explain_missing(kept, everyone))
+    return Removal(project, deletions, kept, findings=_explain_missing(kept, holders))
 
 
-def _list_users(item: Item, everyone: Iterable[Holder]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(each.label for each in everyone if each.holds(item)))
+def _list_users(item: Item, holders: Iterable[Holder]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each.label for each in holders if each.holds(item)))
 
 
-def _explain_missing(kept: Sequence[Kept], everyone: Sequence[Holder]) -> list[Finding]:
+def _explain_missing(kept: Sequence[Kept], holders: Sequence[Holder]) -> list[Finding]:
     """Return a note for each missing project that keeps something."""
     ours = [each.item for each in kept if not each.item.spared]
-    folders = {str(each.folder) for each in everyone if each.folder and any(map(each.holds, ours))}
+    folders = {str(each.folder) for each in holders if each.folder and any(map(each.holds, ours))}
     return [
         Finding(
             "note",
@@ -207,7 +210,7 @@ def _parse_repo(name: str, found: config.ConfigFile, project: Project) -> Repo:
 
 
 def _covers(typed: Repo, repo: str, commit: str, project: Project) -> bool:
-    """A bare name stands for every commit of its repo."""
+    """Return True if the typed name means this commit. A bare name means every commit of its repo."""
     if typed.id != repo or not typed.revision:
         return typed.id == repo
     return commit == (pin.commit if (pin := pins.find(typed, project.lock)) else cache.find_commit(typed))
@@ -216,11 +219,11 @@ def _covers(typed: Repo, repo: str, commit: str, project: Project) -> bool:
 def _choose_pins(
     repos: Collection[Repo], typed: Collection[Repo], others: Sequence[Holder], project: Project
 ) -> list[Place]:
-    """Those of this project and those remembered, unless an entry or a pin that stays relies on them."""
+    """Return the repos' locked and remembered pins, except those that a remaining entry or pin relies on."""
     keys = set(map(pins.make_key, repos))
     keys_by_file = {
         project.lock: keys,
-        pins.locate_remembered(): {key for key in keys if not projects.is_asked_elsewhere(key, project)},
+        pins.locate_remembered(): {key for key in keys if not projects.is_used_elsewhere(key, project)},
     }
     named = [
         locate_place(path, key)
@@ -258,7 +261,7 @@ def _find_unfollowed_pin(engine: Item, users: Sequence[Holder], project: Project
 
 
 def _forget_remembered(item: Item) -> None:
-    """A remembered pin that outlived its files would only fetch them again."""
+    """Remove a deleted item's remembered pin, which would only fetch it again."""
     if item.kind == "snapshot":
         path = pins.locate_remembered()
         here = (item.owner, item.version)

@@ -21,13 +21,13 @@ _SHARED = "another tool has downloaded it too"
 
 
 def list_snapshots(repos: Collection[str] | None = None) -> list[Item]:
-    """Of these repos, or of all."""
+    """Return the cached snapshots of these repos, or of all."""
     repos = cache.list_repos() if repos is None else sorted(repos)
     return [_describe_snapshot(repo, commit) for repo in repos for commit in cache.list_commits(repo)]
 
 
 def measure_deletions(items: Sequence[Item], pinned: Sequence[Snapshot]) -> list[Item]:
-    """With what each frees if they are deleted in this order. A shared blob goes with the last that has it."""
+    """Return the items with what each frees if deleted in this order. A shared blob counts for the last."""
     measured, gone = [], set[Path]()
     for item in items:
         ours = _read_claimed(item)
@@ -74,7 +74,10 @@ def _describe_snapshot(repo: str, commit: str) -> Item:
 
 
 def _explain_sparing(record: Download, names: Sequence[str]) -> str:
-    """A config that another tool had read first does not make the weights its own."""
+    """Return why a snapshot is not sparkserve's to delete, or "" if it is.
+
+    A config that another tool had read first does not make the weights that tool's.
+    """
     if not record.key or any(map(files.is_weights, record.found)):
         return _NOT_DOWNLOADED
     folder = Path(record.key)
@@ -90,7 +93,7 @@ def _read_claimed(item: Item) -> Snapshot:
 
 
 def _list_edits(ours: Snapshot) -> set[Path]:
-    """Files that are no links, and texts that differ from the Hub's in any way, since even half an edit is work."""
+    """Return the files that the user has edited: those that are no links, and texts that differ from the Hub's."""
 
     def is_changed(name: str) -> bool:
         path, file = ours.folder / name, ours.files.get(name)
@@ -140,7 +143,7 @@ def _hold_blob(item: Item, blob: Path) -> Iterator[None]:
 
 
 def _delete_blob(blob: Path) -> None:
-    """A blob that came through Xet is a link into a store that all repos share, which only the library can tidy."""
+    """Delete a blob. One from Xet is a link into a store that all repos share, which only the library can tidy."""
     stored = blob.parent / blob.readlink() if blob.is_symlink() else None
     for path in _list_blob_files(blob):
         path.unlink(missing_ok=True)
@@ -156,11 +159,11 @@ def _list_blob_files(blob: Path) -> list[Path]:
 
 
 def _measure_files(paths: Sequence[Path]) -> int:
-    """Two names for one blob count once."""
+    """Return the files' total size, counting two names for one blob once."""
     found = (path.stat() for path in paths if path.is_file())
     return sum({each.st_ino: each.st_size for each in found}.values())
 
 
 def _list_folders(top: Path) -> list[Path]:
-    """The deepest first, and `top` last."""
+    """Return the folders under `top`, the deepest first and `top` last."""
     return [Path(folder) for folder, _, _ in os.walk(top, topdown=False)]

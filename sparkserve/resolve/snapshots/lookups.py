@@ -13,7 +13,7 @@ from sparkserve.resolve.snapshots import pinned, unpinned
 
 
 def find_as_typed(name: str, overrides: Options) -> Snapshot:
-    """What `up` would serve, except that a branch or tag after the name means what the Hub has there now."""
+    """Return the snapshot that `up` would serve. A branch or tag after the name means the Hub's commit now."""
     model, options = entries.resolve_model(name, overrides)
     repo = reference.parse(model, options.project.folder)
     if isinstance(repo, Path):
@@ -31,7 +31,7 @@ def _find_repo_as_typed(name: str, repo: Repo, options: Options) -> Snapshot:
 
 
 def find_on_disk(name: str, project: Project) -> Snapshot:
-    """What `up` would serve, however little of it is here."""
+    """Return the snapshot that `up` would serve, however little of it is here."""
     repo = reference.parse(entries.resolve_model(name, Options(project=project))[0], project.folder)
     if isinstance(repo, Path):
         return files.read_folder(repo)

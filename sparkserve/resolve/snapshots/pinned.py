@@ -66,7 +66,7 @@ def find_adapter(place: str, options: Options) -> Snapshot:
 
 
 def _resolve_usable(repo: Repo, options: Options) -> Resolved:
-    """Offline, a file that is missing cannot be fetched later."""
+    """Resolve a repo, and offline require all its files, since none can be fetched later."""
     found = resolve_repo(repo, options)
     if unpinned.is_offline(options):
         require_whole(found)
@@ -86,7 +86,7 @@ def resolve_repo(repo: Repo, options: Options) -> Resolved:
 
 
 def find_known(repo: Repo, project: Project) -> Resolved | None:
-    """What this machine has for a name, without asking the Hub."""
+    """Return the pinned or cached snapshot of a repo, without asking the Hub."""
     if pin := pins.find(repo, project.lock):
         folder = cache.locate_snapshot(repo.id, pin.commit)
         held = Resolved(folder, pin.files, repo.id, pin.commit, asked=repo, pinned=True)
@@ -100,7 +100,7 @@ def fetch_upstream(repo: Repo, options: Options) -> Resolved:
 
 
 def complete_listing(found: Resolved, options: Options) -> Resolved:
-    """With the Hub's list of files in place of the cache's, if the Hub will give it."""
+    """Return the snapshot with the Hub's list of files in place of the cache's, if the Hub answers."""
     if found.from_cache:
         with contextlib.suppress(SparkserveError):
             return replace(
@@ -119,7 +119,7 @@ def remember_commit(found: Resolved, project: Project) -> None:
     if not found.pinned:
         pins.save(pins.locate_remembered(), {key: found.pin}, move=False)
     if key not in pins.load(lock):
-        ledger.note_asker(key, lock)
+        ledger.note_pin_user(key, lock)
     for path in () if found.from_cache else (lock, pins.locate_remembered()):
         names = [name for name, pin in pins.load(path).items() if pin.from_cache and pin.commit == found.commit]
         if better := {name: found.pin for name in names if name.partition("@")[0] == found.repo}:
@@ -127,7 +127,7 @@ def remember_commit(found: Resolved, project: Project) -> None:
 
 
 def is_settled(found: Snapshot) -> bool:
-    """Whether it can neither move nor need the network."""
+    """Return True if a snapshot can neither move nor need the network."""
     return isinstance(found, Resolved) and found.is_fixed and not files.list_missing(found)
 
 
@@ -143,7 +143,7 @@ def _mark_resolved(found: Snapshot, repo: Repo, from_cache: bool = False) -> Res
 
 
 def glance_at_head(repo: Repo) -> str | None:
-    """The Hub's commit, if it answers at once. The answer is kept a while, so that a repeated plan stays quick."""
+    """Return the Hub's commit if it answers at once. The answer is cached, so that a repeated plan is quick."""
     path = disk.locate_cache_folder() / "heads" / disk.digest_key((os.environ.get("HF_ENDPOINT"), repo))
     with contextlib.suppress(OSError, ValueError):
         if 0 <= time.time() - path.stat().st_mtime < _FRESH_SECONDS:

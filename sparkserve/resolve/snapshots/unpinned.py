@@ -15,7 +15,7 @@ def load_checkpoint(model: str, options: Options, rulebook: Rulebook) -> Checkpo
 
 
 def find_snapshot(model: str, options: Options) -> Snapshot:
-    """A repo resolves to one commit: a complete one in the cache, or else the Hub's."""
+    """Return a folder's snapshot, or a repo's: a complete one in the cache, or else the Hub's."""
     named = reference.parse(model, options.project.folder)
     if isinstance(named, Path):
         return files.read_folder(named)
@@ -23,14 +23,14 @@ def find_snapshot(model: str, options: Options) -> Snapshot:
 
 
 def refuse_adapter(found: Snapshot) -> Snapshot:
-    """Adapters are pinned and fetched as models are, but none can stand in for one."""
+    """Return the snapshot, unless it is an adapter that was named in place of a model."""
     if adapter.is_adapter(found.files):
         files.require_model(found.name, found.files)
     return found
 
 
 def fetch_upstream(repo: Repo, options: Options) -> Snapshot:
-    """What the Hub has under this name now."""
+    """Return the snapshot that the Hub has under this name now."""
     if is_offline(options):
         raise explain_not_cached(repo)
     from sparkserve.checkpoint import hub
