@@ -157,7 +157,7 @@ def _reach_server(server: ServerRecord, reporter: Reporter) -> Connection:
     for key in _list_keys(server):
         with contextlib.closing(Client(server.url, key)) as client:
             try:
-                reply = client.get(routes.MODELS, _ANSWER_SECONDS)
+                reply = client.send(routes.MODELS, _ANSWER_SECONDS)
             except httpx.HTTPError as error:
                 message = f"{server.name} did not answer at {server.url}: {error!r}."
                 raise SparkserveError(message, "See: sparkserve ps", code="no-answer") from None

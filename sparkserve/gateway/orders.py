@@ -29,7 +29,7 @@ def _ask(gateway: ServerRecord, route: str, body: dict[str, str] | None, seconds
     fix = "See: sparkserve logs gateway"
     try:
         with contextlib.closing(Client(gateway.url, api_key.read_from_environment())) as client:
-            reply = client.send(route, body, seconds)
+            reply = client.send(route, seconds, body)
         answer = reply.json()
     except (httpx.HTTPError, ValueError) as error:
         raise SparkserveError(f"The gateway at {gateway.url} did not answer: {error!r}.", fix) from None

@@ -128,7 +128,7 @@ def _ask(server: ServerRecord, route: str, body: dict[str, object] | None, secon
 
     with contextlib.closing(Client(server.url, api_key.read_from_environment())) as client:
         try:
-            return client.send(route, body, seconds).text
+            return client.send(route, seconds, body).text
         except httpx.TimeoutException:
             return None
         except httpx.HTTPError:  # as when it is being stopped

@@ -1,7 +1,8 @@
 """Everything that the supervisor needs to run one plan."""
 
 import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -93,10 +94,21 @@ def choose_site(model: PlannedModel) -> Site:
     They stay free only while `servers.hold_lock` is held.
     """
     if twin := next((server for server in servers.list_running() if server.name == model.name), None):
-        fix = f"Stop it with: sparkserve down {twin.name}. To run a second, give it another --name."
-        raise SparkserveError(f"{twin.name} is already {twin.state} at {twin.url}.", fix, code="already-running")
+        raise explain_twin(twin)
     site = sites.place_locally(model)
     return replace(site, port=ports.choose_port(site.host, sites.find_wanted_port(model)))
+
+
+def explain_twin(server: servers.ServerRecord, changes: Sequence[str] = ()) -> SparkserveError:
+    """Return the error for a name that a running server has, with the settings in which that server differs."""
+    name = shlex.quote(server.name)
+    differs = f", with other settings: {', '.join(changes)}" if changes else ""
+    message = f"{server.name} is already {server.state} at {server.gateway or server.url}{differs}."
+    fix = (
+        f"To take up changes to its entry: sparkserve restart {name}. To stop it: sparkserve down {name}. "
+        "To run a second, give it another --name."
+    )
+    return SparkserveError(message, fix, code="already-running")
 
 
 def prepare_launch(model: PlannedModel) -> Launch:

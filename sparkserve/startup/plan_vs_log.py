@@ -67,7 +67,7 @@ def measure_kv_shortfall(plan: Plan, log: LogReader) -> int | None:
 def fetch_acceptance(client: Client, timeout: float = 0.8) -> float | None:
     """Fetch the mean tokens a step from the server's metrics, if it has drafted enough to tell."""
     try:
-        return Metrics(client.get(routes.METRICS, timeout).text).measure_acceptance(Metrics(), _FEWEST_DRAFTS)
+        return Metrics(client.send(routes.METRICS, timeout).text).measure_acceptance(Metrics(), _FEWEST_DRAFTS)
     except httpx.HTTPError:
         return None
 

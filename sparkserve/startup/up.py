@@ -1,21 +1,19 @@
 """Starts the servers of a command, and records the command so that `restart` and `ps` can repeat it."""
 
 import contextlib
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import msgspec
 
-from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
 from sparkserve.core.planned import PlannedModel
+from sparkserve.runtime import launch
 from sparkserve.startup import origins
 from sparkserve.startup.start import ReadyServer, StartOptions, start
 from sparkserve.store import origins as stored
 from sparkserve.store import servers
 from sparkserve.store.origins import Origin
-from sparkserve.store.servers import ServerRecord
 
 
 @contextlib.contextmanager
@@ -44,15 +42,5 @@ def refuse_twins(models: Sequence[PlannedModel]) -> None:
     """Ahead of the verdict, which a model's own server may spoil by the memory that it holds."""
     running = {server.name: server for server in servers.list_running()}
     if model := next((model for model in models if model.name in running), None):
-        raise _explain_twin(running[model.name], model)
-
-
-def _explain_twin(server: ServerRecord, model: PlannedModel) -> SparkserveError:
-    name, changes = shlex.quote(server.name), origins.list_changes(server, model)
-    differs = f", with other settings: {', '.join(changes)}" if changes else ""
-    message = f"{server.name} is already {server.state} at {server.gateway or server.url}{differs}."
-    fix = (
-        f"To take up changes to its entry: sparkserve restart {name}. To stop it: sparkserve down {name}. "
-        "To run a second, give it another --name."
-    )
-    return SparkserveError(message, fix, code="already-running")
+        twin = running[model.name]
+        raise launch.explain_twin(twin, origins.list_changes(twin, model))

@@ -42,7 +42,7 @@ def parse_base_url(text: str) -> str:
 
 def fetch_first_model(client: Client) -> str:
     try:
-        return str(client.get(routes.MODELS, timeout=5).raise_for_status().json()["data"][0]["id"])
+        return str(client.send(routes.MODELS, timeout=5).raise_for_status().json()["data"][0]["id"])
     except httpx.HTTPStatusError as error:
         status = error.response.status_code
         raise _explain_refusal(status, f"{status} for {routes.MODELS}") from None

@@ -35,7 +35,7 @@ def _require_same_name(process: EngineProcess, seconds: float) -> None:
     """Raise if the engine no longer lists the model. SGLang chats under any name, so an answer does not show it."""
     server = process.server
     try:
-        names = [model["id"] for model in process.client.get(routes.MODELS, seconds).raise_for_status().json()["data"]]
+        names = [model["id"] for model in process.client.send(routes.MODELS, seconds).raise_for_status().json()["data"]]
     except (httpx.HTTPError, LookupError, TypeError, ValueError) as error:
         message = f"{server.name} does not list its models since it woke: {error!r}."
         raise SparkserveError(message, _FIX, code="no-answer") from None

@@ -8,8 +8,8 @@ import click
 from sparkserve.bench import evaluation, subjects, sweep
 from sparkserve.bench.measure import Bench, find_workload
 from sparkserve.cli import output, parameters, sweep_parameters
-from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.bench import FORMS, SUFFIXES, describe_measurements, write_measurements
+from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.core.errors import InputError
 from sparkserve.startup.start import StartOptions
 

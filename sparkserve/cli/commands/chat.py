@@ -6,8 +6,8 @@ import click
 
 from sparkserve import disk
 from sparkserve.cli import chat_session, completion, output, parameters, start_parameters
-from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.lineup import show_refusal
+from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.clients import connection
 from sparkserve.clients.conversation import Conversation
 from sparkserve.core.errors import InputError

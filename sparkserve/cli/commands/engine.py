@@ -6,10 +6,10 @@ from msgspec import UNSET, Struct, UnsetType, structs
 
 from sparkserve.cli import output, parameters
 from sparkserve.cli.output import Result
-from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views import engine_upgrade as upgrade_view
 from sparkserve.cli.views.plan import EXIT_CODES
 from sparkserve.cli.views.removal import confirm_deletions, describe_removal
+from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.core.events import report_steps
 from sparkserve.core.finding import Finding
 from sparkserve.core.release import Install

@@ -4,9 +4,9 @@ import click
 
 from sparkserve.cli import completion, output, parameters, start_parameters
 from sparkserve.cli.output import Result
-from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.clients import describe_setup
 from sparkserve.cli.views.lineup import show_refusal
+from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.clients import agents, connection
 from sparkserve.core.errors import InputError
 from sparkserve.core.events import report_findings

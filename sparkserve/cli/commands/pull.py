@@ -4,8 +4,8 @@ import click
 
 from sparkserve.cli import parameters
 from sparkserve.cli.output import Result
-from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.pins import describe_pulls
+from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.library import pull
 
 

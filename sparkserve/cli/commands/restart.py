@@ -4,9 +4,9 @@ import click
 
 from sparkserve.cli import parameters, start_parameters
 from sparkserve.cli.output import Result
-from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.lineup import show_refusal
 from sparkserve.cli.views.ready import describe_restarted
+from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.core.project import Project
 from sparkserve.gateway import restart as gateway
 from sparkserve.startup import restart

@@ -3,8 +3,8 @@ from typing import Any
 import click
 
 from sparkserve.cli import output, parameters, start_parameters
-from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.division import describe_gateway
+from sparkserve.cli.views.terminal import TerminalReporter
 
 
 @click.command("serve", cls=parameters.WithModels)

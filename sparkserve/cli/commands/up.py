@@ -4,9 +4,9 @@ from typing import Any
 import click
 
 from sparkserve.cli import output, parameters, start_parameters
-from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.lineup import show_refusal
 from sparkserve.cli.views.ready import describe_ready
+from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.core.errors import InputError
 from sparkserve.core.events import report_findings
 from sparkserve.core.planned import PlannedModel

@@ -6,8 +6,8 @@ from msgspec import Struct
 from sparkserve.checkpoint.verify.checks import verify_snapshot
 from sparkserve.cli import output, parameters
 from sparkserve.cli.output import Result
-from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.sections import describe_error, join_results
+from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.project import Project
 from sparkserve.resolve import entries

@@ -12,8 +12,8 @@ from sparkserve.bench.trials import TrialBegan, TrialEnded
 from sparkserve.bench.tuning import Offers, SearchBegan, SearchBroke, Tuned
 from sparkserve.cli import output
 from sparkserve.cli.output import Result
-from sparkserve.cli.terminal import TerminalReporter
 from sparkserve.cli.views.bench import FIDELITY_COLUMNS, format_fidelity, format_number
+from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.core.events import Event
 from sparkserve.core.fidelity import Fidelity
 from sparkserve.core.finding import Finding

@@ -24,7 +24,7 @@ class Client:
 
     def is_healthy(self, timeout: float) -> bool:
         try:
-            return self._http.get(routes.HEALTH, timeout=timeout).status_code == 200
+            return self.send(routes.HEALTH, timeout).status_code == 200
         except httpx.HTTPError:
             return False
 
@@ -50,10 +50,7 @@ class Client:
             raise SparkserveError(message, fix, code="no-answer")
         return answer
 
-    def get(self, route: str, timeout: float) -> httpx.Response:
-        return self._http.get(route, timeout=timeout)
-
-    def send(self, route: str, body: dict[str, Any] | None, timeout: float | None) -> httpx.Response:
+    def send(self, route: str, timeout: float | None, body: dict[str, Any] | None = None) -> httpx.Response:
         """POST a body, or GET where there is none, and return the reply as it is. Raises httpx's errors."""
         return self._http.request("POST" if body else "GET", route, json=body, timeout=timeout)
 

@@ -138,7 +138,7 @@ def _make_prompt(plan: Plan, length: int) -> list[int]:
 
 def _fetch_metrics(client: Client) -> Metrics:
     with contextlib.suppress(httpx.HTTPError):
-        return Metrics(client.get(routes.METRICS, _SETTLING_SECONDS).text)
+        return Metrics(client.send(routes.METRICS, _SETTLING_SECONDS).text)
     return Metrics()
 
 
