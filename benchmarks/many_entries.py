@@ -1,4 +1,4 @@
-"""Times `import`, `pin` and --merge with 30 entries and with 300. Exits 1 if one takes over 12 times as long.
+"""Times the commands that take every entry, with 30 entries and with 300. Exits 1 if one takes over 12 times as long.
 
     python benchmarks/many_entries.py
 
@@ -27,6 +27,7 @@ STEPS = {
     "pin": (("pin",), "sparkserve.lock", "version = 1\n"),
     "--merge": (MERGE, "merged.yaml", "models:\n  mine:\n    cmd: llama-server\n"),
     "--merge again": (MERGE, "merged.yaml", None),
+    "plan --serve": (("plan", "--serve", "--hardware", "h100"), None, None),
 }
 
 
