@@ -30,7 +30,7 @@ def test_a_word_like_no_command_gets_no_guess(cli):
     assert cli("xyzzy", "--json").advice == "No such command 'xyzzy'. See sparkserve --help."
 
 
-@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"restart"}))
+@pytest.mark.parametrize("command", COMMANDS)
 def test_no_list_of_options_is_long(cli, command):
     sections = cli(command, "--help").out.split("\n\n")
     assert max(len(re.findall(r"^  -", section, re.MULTILINE)) for section in sections) <= 16

@@ -3,12 +3,13 @@ from typing import Any
 import click
 
 from sparkserve.cli import parameters
+from sparkserve.cli.help_sections import SectionedCommand
 from sparkserve.cli.output import Result
 from sparkserve.cli.views.pins import describe_updates
 from sparkserve.library import pin_updates
 
 
-@click.command("outdated")
+@click.command("outdated", cls=SectionedCommand)
 @parameters.models
 @parameters.judging
 @parameters.as_json

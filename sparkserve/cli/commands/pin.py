@@ -4,13 +4,14 @@ from typing import Any
 import click
 
 from sparkserve.cli import completion, output, parameters
+from sparkserve.cli.help_sections import SectionedCommand
 from sparkserve.cli.output import Result
 from sparkserve.cli.views.pins import confirm_losses, describe_pins
 from sparkserve.library import pin_updates
 from sparkserve.startup import origins
 
 
-@click.command("pin")
+@click.command("pin", cls=SectionedCommand)
 @click.argument("models", nargs=-1, metavar="[MODEL[@COMMIT]]...", shell_complete=completion.complete_model)
 @click.option("--update", is_flag=True, help="Move pins to what the Hub has now, or to COMMIT.")
 @parameters.force

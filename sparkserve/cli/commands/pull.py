@@ -3,13 +3,14 @@ from typing import Any
 import click
 
 from sparkserve.cli import parameters
+from sparkserve.cli.help_sections import SectionedCommand
 from sparkserve.cli.output import Result
 from sparkserve.cli.views.pins import describe_pulls
 from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.library import pull
 
 
-@click.command("pull")
+@click.command("pull", cls=SectionedCommand)
 @parameters.models
 @parameters.fetching
 @parameters.as_json

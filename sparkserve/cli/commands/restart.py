@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from sparkserve.cli import parameters, start_parameters
+from sparkserve.cli.help_sections import SectionedCommand
 from sparkserve.cli.output import Result
 from sparkserve.cli.views.lineup import show_refusal
 from sparkserve.cli.views.ready import describe_restarted
@@ -15,7 +16,7 @@ from sparkserve.store import servers
 from sparkserve.store.servers import ServerRecord
 
 
-@click.command("restart")
+@click.command("restart", cls=SectionedCommand)
 @click.argument("names", nargs=-1, metavar="[NAME]...")
 @click.option("--all", "everything", is_flag=True, help="Restart every server.")
 @start_parameters.starting
