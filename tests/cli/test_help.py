@@ -18,6 +18,8 @@ from sparkserve.cli import COMMANDS
         ("paln", "plan"),
         ("update", "pin --update"),
         ("help", "--help"),
+        ("engine uninstall vllm", "engine rm"),
+        ("engine update", "engine upgrade"),
     ],
 )
 def test_an_unknown_command_gets_the_one_that_was_meant(cli, typed, meant):

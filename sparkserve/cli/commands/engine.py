@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType, structs
 
 from sparkserve.cli import output, parameters
 from sparkserve.cli.output import Result
+from sparkserve.cli.suggestions import SuggestingGroup
 from sparkserve.cli.views import engine_upgrade as upgrade_view
 from sparkserve.cli.views.plan import EXIT_CODES
 from sparkserve.cli.views.removal import confirm_deletions, describe_removal
@@ -37,7 +38,7 @@ class _Installs(Struct):
     engines: list[_Install]
 
 
-@click.group("engine")
+@click.group("engine", cls=SuggestingGroup)
 def command() -> None:
     """List, install, upgrade or remove engines."""
 
