@@ -128,6 +128,7 @@ def _check_clashes(addition: Addition) -> Iterator[Finding]:
         if (other := before.find_entry(word)) not in (None, name):
             message = f"{other} answers to {word} already, so {name} and {other} cannot be served side by side."
             yield Finding("warning", "name-taken", message, entries.advise_on_clash(word, addition.project))
-    if addition.source and (lost := [key for key, (old, _) in addition.changes.items() if old is not None]):
+    lost = [key for key, (old, _) in addition.changes.items() if old is not None]
+    if addition.source and lost and not addition.replaced_model:  # a replacement has its own question
         message = f"{name} exists, and the copy of {addition.source} changes its {', '.join(lost)}."
         yield Finding("warning", "overwrites", message, "To keep both, give the copy a --name that no entry has.")

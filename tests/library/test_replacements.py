@@ -94,3 +94,9 @@ def test_a_pin_that_another_entry_uses_stays(cli, hub):
     cli("pin")
     cli(*REPLACE, "--yes")
     assert list_pinned() == ["org/old"]
+
+
+def test_another_entry_can_take_the_name(cli):
+    FILE.write_text(TEXT + '[models.next]\nmodel = "org/new"\nusers = 2\n')
+    assert cli("add", "next", "--name", "chat", "--yes", "--json").codes == []
+    assert (read()["model"], read()["users"], read()["aliases"]) == ("org/new", 2, ["gpt"])
