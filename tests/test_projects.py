@@ -63,3 +63,10 @@ def test_a_gateway_outlives_its_folder(model, tmp_path, monkeypatch):
     gateways.write_config(engine, model(), a={}, b={})
     engines.wait_for(lambda: "b" in gateway.read_states())
     assert gateway.ask("b").status_code == 200
+
+
+def test_all_servers_can_be_stopped_from_a_folder_that_is_gone(cli, tmp_path, monkeypatch):
+    (tmp_path / "passing").mkdir()
+    monkeypatch.chdir(tmp_path / "passing")
+    (tmp_path / "passing").rmdir()
+    assert cli("down", "--all").code == 0

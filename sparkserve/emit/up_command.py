@@ -38,6 +38,7 @@ def _list_values(model: PlannedModel, site: Site) -> dict[str, object]:
     options, plan = model.options, model.plan
     install, hardware = None if options.image else plan.facts.release.install, options.hardware
     draft = _name_snapshot(plan.draft.snapshot) if plan.draft and not plan.given.settings.draft_model else None
+    saved = options.project.folder / os.path.expanduser(hardware or "")
     settled = {
         "name": model.name,
         "host": site.host,
@@ -45,9 +46,7 @@ def _list_values(model: PlannedModel, site: Site) -> dict[str, object]:
         "engine": plan.facts.engine.name,
         "engine_path": install and install.executable,
         "engine_version": options.engine_version,
-        "hardware": file
-        if hardware and (file := options.project.folder / os.path.expanduser(hardware)).is_file()
-        else hardware,
+        "hardware": saved if saved.is_file() else hardware,
         "draft": options.draft if options.draft in DRAFT_METHODS else draft,
         "lora": {each.name: _name_snapshot(each.snapshot) for each in plan.facts.adapters if each.name in options.lora},
     }

@@ -94,7 +94,7 @@ def list_recent_deaths(running: Sequence[ServerRecord]) -> Iterator[Finding]:
                 yield _describe_death(log, ending)
 
 
-def dismiss_deaths(names: Sequence[str] | None, project: Project) -> list[str]:
+def dismiss_deaths(names: Sequence[str] | None, project: Project | None) -> list[str]:
     """Stop reporting the deaths of the named servers, or of all. Return the names of those that had died."""
     dead = {log for log, _ in _list_deaths(servers.list_running())}
     found = {log.stem: log for log in dead}

@@ -42,7 +42,7 @@ def check_servers() -> tuple[list[CheckedServer], list[Finding]]:
     return checked, [*hangs, *damaged, *exits.list_recent_deaths(running)]
 
 
-def diagnose_named(name: str | None, project: Project) -> list[Cause]:
+def diagnose_named(name: str | None, project: Project | None) -> list[Cause]:
     """Return the causes of failure for a log file or a server. With no name, take the latest server."""
     is_file = name is not None and os.path.exists(name)
     try:

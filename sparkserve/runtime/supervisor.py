@@ -212,7 +212,9 @@ def stop_servers(targets: list[ServerRecord]) -> None:
         time.sleep(_POLL_SECONDS / 2)
 
 
-def stop_named(names: Sequence[str], project: Project, *, everything: bool) -> tuple[list[ServerRecord], list[str]]:
+def stop_named(
+    names: Sequence[str], project: Project | None, *, everything: bool
+) -> tuple[list[ServerRecord], list[str]]:
     """Stop the named servers, and return them with the names of those that had already died.
 
     With no names, stop the only server that is running; with `everything`, all. One that died is only dismissed.

@@ -20,7 +20,7 @@ from sparkserve.store.origins import Origin
 def start_from_origin(
     models: Sequence[PlannedModel], origin: Origin, how: StartOptions, reporter: Reporter, port: int | None = None
 ) -> Iterator[list[ReadyServer]]:
-    """As `start`, and keeps what `restart` and `ps` need. `port` is for a model that asks for none."""
+    """Start models, and record what `restart` and `ps` need. `port` is for a model that asks for none."""
     placed = [replace(each, options=replace(each.options, port=each.options.port or port)) for each in models]
     origin = msgspec.structs.replace(origin, timeout=how.timeout, verify=how.verify, force=how.force)
     with start(placed, how, reporter) as ready:
@@ -39,7 +39,7 @@ def start_detached(
 
 
 def refuse_twins(models: Sequence[PlannedModel]) -> None:
-    """Ahead of the verdict, which a model's own server may spoil by the memory that it holds."""
+    """Refuse a model whose server runs already. Call it before the verdict, which that server's memory spoils."""
     running = {server.name: server for server in servers.list_running()}
     if model := next((model for model in models if model.name in running), None):
         twin = running[model.name]

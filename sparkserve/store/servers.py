@@ -159,7 +159,7 @@ def explain_unknown(name: str) -> InputError:
     return InputError(f"No server is called {name}.", fix, code="no-such-server")
 
 
-def find_log(name: str | None, project: Project) -> Path:
+def find_log(name: str | None, project: Project | None) -> Path:
     """Return the log of a server, running or ended. With no name, return the latest."""
     if name is None:
         paths = [server.log for server in sorted(list_running(), key=lambda s: s.started)] or list_logs()
@@ -173,9 +173,10 @@ def find_log(name: str | None, project: Project) -> Path:
     raise explain_unknown(name)
 
 
-def list_possible_logs(name: str, project: Project) -> list[Path]:
+def list_possible_logs(name: str, project: Project | None) -> list[Path]:
     """Return where the log of an ended server may be, which may be named by its model or an alias."""
-    return [locate_log(each) for each in (name, Path(name).name, config.expand_alias(name, project))]
+    entry = config.expand_alias(name, project) if project else name
+    return [locate_log(each) for each in (name, Path(name).name, entry)]
 
 
 def locate_log(name: str) -> Path:

@@ -29,7 +29,8 @@ def command(log: str | None) -> Result[object]:
 
     LOG is a file, - for standard input, or the name of a server. With none, the latest server's log.
     """
-    causes = diagnose_stream(sys.stdin.buffer) if log == "-" else diagnose_named(log, parameters.find_project())
+    project = None if log in (None, "-") else parameters.find_project()
+    causes = diagnose_stream(sys.stdin.buffer) if log == "-" else diagnose_named(log, project)
     report = _Report([_Cause(cause.finding, cause.evidence, cause.source or None) for cause in causes])
     lines = output.format_findings(cause.finding for cause in causes)
     return Result(report, lines or ["The log shows no failure."])

@@ -19,7 +19,8 @@ class _Report(Struct):
 @parameters.as_json
 def command(names: tuple[str, ...], everything: bool) -> Result[object]:
     """Stop a server and all of its processes. With one running, NAME may be left out."""
-    targets, dead = supervisor.stop_named(names, parameters.find_project(), everything=everything)
+    project = parameters.find_project() if names else None  # --all must work in a folder that is gone
+    targets, dead = supervisor.stop_named(names, project, everything=everything)
     stopped = [server.name for server in targets]
     lines = [*(f"Stopped {name}." for name in stopped), *(f"{name} had died already." for name in dead)]
     return Result(_Report(stopped, dead), map(output.sanitize, lines or ["No server is running."]))

@@ -23,7 +23,7 @@ class _Report(Struct):
 @parameters.as_json
 def command(name: str | None, follow: bool, tail: int | None, node: str | None) -> Result[object] | None:
     """Print the engine's log, of a server that has ended too. With no NAME, the latest."""
-    first = servers.find_log(name, parameters.find_project())
+    first = servers.find_log(name, parameters.find_project() if name else None)
     path = log_stream.find_node_log(first, node) if node else first
     if output.wants_json():
         text = b"".join(log_stream.stream_log(path, tail=tail)).decode(errors="replace")
