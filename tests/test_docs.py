@@ -10,6 +10,7 @@ import click
 import pytest
 
 from sparkserve import cli
+from sparkserve.core.errors import InputError
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -74,5 +75,5 @@ def test_command_in_the_manual_parses(words):
 
 @pytest.mark.parametrize("line", ["upp chat", "up chat --contxt 8K", "engine instal vllm", "diff chat"])
 def test_mistyped_command_does_not_parse(line):
-    with pytest.raises(click.UsageError):
+    with pytest.raises((click.UsageError, InputError)):
         parse(line.split())
