@@ -33,7 +33,7 @@ def explain_omission(error: SparkserveError) -> Finding:
 
 
 def pin_typed_draft(facts: Facts, given: Given) -> Given:
-    """The engine looks up a draft in its own flags by itself, so tell it the commit that was planned for."""
+    """Add the planned commit to a draft in the engine's own flags, since the engine looks that draft up itself."""
     commit = facts.draft.snapshot.commit if facts.draft and given.settings.draft_model else None
     if not commit or get_revision(given) == commit:
         return given
@@ -48,6 +48,6 @@ def pin_typed_draft(facts: Facts, given: Given) -> Given:
 
 
 def get_revision(given: Given) -> object:
-    """Of a draft in the engine's own flags."""
+    """Return the revision of a draft in the engine's own flags."""
     flags = filter(None, (traits.flags.draft_revision for traits in registry.list_traits()))
     return (given.settings.draft_options or {}).get("revision") or next(filter(None, map(given.value, flags)), None)

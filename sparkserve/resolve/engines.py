@@ -15,7 +15,7 @@ Choice = tuple[Engine, Release]
 
 
 def list_choices(options: Options, machine: Machine) -> list[Choice]:
-    """The installed engines that suit the machine, the preferred first; or else the one that we would install."""
+    """List the installed engines that suit the machine, the preferred first, or else the one to install."""
     engines = [registry.find_engine(options.engine)] if options.engine else list(registry.load_engines().values())
     production = [engine for engine in engines if engine.traits.abilities.production]
     real = production or engines

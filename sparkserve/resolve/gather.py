@@ -39,7 +39,7 @@ def collect_facts(
 
 
 def read_given(engine: Engine, release: Release, words: Sequence[str], env: Mapping[str, str], folder: Path) -> Given:
-    """The flags, with those of the engine's own config file, which count towards memory too."""
+    """Read the user's flags, with those of the engine's own config file, which count towards memory too."""
     typed = engine.read(words, env, release.table)
     if not (path := typed.value(engine.traits.flags.config_file)):
         return typed
@@ -49,7 +49,7 @@ def read_given(engine: Engine, release: Release, words: Sequence[str], env: Mapp
 
 
 def list_inherited_variables(rulebook: Rulebook) -> dict[str, str]:
-    """The variables in the user's shell that the engine will see and that a plan might set."""
+    """Return the variables of the user's shell that the engine will see and that a plan might set."""
     ours = {"MAX_JOBS", *(name for rule in rulebook.rules for name in rule.env)} - {"HF_HUB_OFFLINE"}
     prefixes = tuple(filter(None, (traits.variables.prefix for traits in registry.list_traits())))
     return {name: value for name, value in os.environ.items() if name in ours or name.startswith(prefixes)}

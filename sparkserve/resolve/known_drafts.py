@@ -51,7 +51,7 @@ def plan_with_known_draft(
 
 
 def find_held(model: Repo, rulebook: Rulebook, project: Project) -> str | None:
-    """The draft that a model was pinned with."""
+    """Return the draft that a model was pinned with."""
     if not (pin := pins.find(model, project.lock)):
         return None
     # Pins of the first release name no draft. It knew drafts only by the model's repo, and pinned each on its own.
@@ -60,12 +60,12 @@ def find_held(model: Repo, rulebook: Rulebook, project: Project) -> str | None:
 
 
 def get_chosen(plan: Plan, options: Options) -> Checkpoint | None:
-    """The separate draft of a plan, if sparkserve chose it."""
+    """Return the separate draft of a plan, if sparkserve chose it."""
     return None if options.draft or plan.given.settings.speculation else plan.draft
 
 
 def name_chosen(plan: Plan, options: Options) -> str:
-    """For the model's pin. It is empty where sparkserve chose no separate draft."""
+    """Name the separate draft that sparkserve chose, for the model's pin. The name is empty if it chose none."""
     if not (draft := get_chosen(plan, options)):
         return ""
     return str(draft.snapshot.asked if isinstance(draft.snapshot, Resolved) else draft.snapshot.folder)
@@ -76,7 +76,7 @@ def _is_pinned(name: str, project: Project) -> bool:
 
 
 def _read_draft(name: str, facts: Facts, options: Options) -> Checkpoint:
-    """A draft that nobody asked for must not make a plan wait for the Hub."""
+    """Read a draft of the catalogue without waiting for the Hub, since nobody asked for the draft."""
     repo, model = reference.parse(name, options.project.folder), facts.checkpoint.snapshot
     if isinstance(repo, Repo) and (not (here := pinned.find_known(repo, options.project)) or files.list_missing(here)):
         # A model that is cached at a fixed commit calls the Hub only for a draft that was pinned with it.
@@ -121,7 +121,7 @@ def _explain_unusable(facts: Facts, draft: KnownDraft) -> Finding:
 
 
 def _tell_of_others(facts: Facts) -> list[Finding]:
-    """Of the drafts that are not for this plan: the model's own, or else those of models with its shape."""
+    """Mention drafts that this plan cannot use: the model's own, or else those of models with its shape."""
     if draft := draft_catalogue.find_unusable(facts):
         return [_explain_unusable(facts, draft)]
     if not (relatives := list(draft_catalogue.list_relatives(facts).items())[:_MOST_RELATIVES]):

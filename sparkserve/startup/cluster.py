@@ -17,9 +17,9 @@ from sparkserve.startup.start import StartOptions
 
 
 def prepare_cluster(
-    name: str, overrides: Options, host_list: str, how: StartOptions, reporter: Reporter
+    name: str, overrides: Options, host_list: str, start_options: StartOptions, reporter: Reporter
 ) -> PlannedModel:
-    """`host_list` is as the user typed it, such as `a,b`."""
+    """Plan a model for the hosts and copy it to them. `host_list` is as the user typed it, such as `a,b`."""
     hosts = ssh.order_hosts(host_list)
     (model,) = lineup.plan_models([name], replace(overrides, nodes=overrides.nodes or len(hosts)))
     model = free_memory.replan_if_memory_freed(model, reporter)
@@ -29,10 +29,10 @@ def prepare_cluster(
         raise InputError("--hosts sets the number of nodes and their ranks.", fix)
 
     model = _plan_for_hosts(model, hosts, reporter)
-    lineup.require_fit([model], force=how.force)
+    lineup.require_fit([model], force=start_options.force)
 
     launch.choose_site(model)  # a taken name or port should not wait for a download
-    if provide.provide_model(model, reporter, install=how.install, force=how.force):
+    if provide.provide_model(model, reporter, install=start_options.install, force=start_options.force):
         model = plans.replan(model)
     _copy_missing_files(model, hosts[1:], reporter)
     return model

@@ -22,7 +22,7 @@ from sparkserve.resolve.snapshots.pinned import Resolved
 
 
 def provide_model(model: PlannedModel, reporter: Reporter, *, install: bool, force: bool) -> bool:
-    """True if anything had to be fetched, after which the plan may be stale.
+    """Fetch the engine and the checkpoints that are missing. Return True if any was, as the plan may be stale.
 
     Without `install`, the reporter is asked before an engine is installed.
     """
@@ -84,7 +84,7 @@ def _provide_engine(model: PlannedModel, install: bool, reporter: Reporter) -> b
 
 
 def _provide_audio(facts: Facts, reporter: Reporter, *, install: bool, force: bool, offline: bool) -> bool:
-    """An environment that sparkserve did not make is changed only with `install`."""
+    """Add the audio packages to the engine. An environment that is not ours is changed only with `install`."""
     engine, lack = facts.release.install, tasks.explain_missing_packages(facts, None)
     if not engine or not lack:
         return False
