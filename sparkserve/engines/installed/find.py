@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from sparkserve.core.engine import Engine
 from sparkserve.core.release import Install, parse_version
 
 OWN = "sparkserve engine install"
+_PROBE_SECONDS = 5
+_recent_probes: dict[tuple[Path, str, str | None], tuple[float, str | None, list[str]]] = {}
 # find_spec locates a top-level package without running it. The working folder is dropped from the path first.
 _PROBE = """
 import importlib.util, json, sys
@@ -92,6 +95,16 @@ def _find_interpreter(executable: Path) -> Path | None:
 
 
 def _probe_python(python: Path, package: str) -> tuple[str | None, list[str]]:
+    """Return where a package is, and the Python's sys.path. A find is reused briefly, since each plan asks."""
+    key = python, package, os.environ.get("PYTHONPATH")
+    when, origin, search_path = _recent_probes.get(key, (0.0, None, []))
+    if not (origin and time.monotonic() - when < _PROBE_SECONDS and Path(origin).exists()):
+        origin, search_path = _ask_python(python, package)
+        _recent_probes[key] = time.monotonic(), origin, search_path
+    return origin, list(search_path)
+
+
+def _ask_python(python: Path, package: str) -> tuple[str | None, list[str]]:
     """Ask a Python where a package is, and for its sys.path, without importing the package."""
     try:
         done = subprocess.run([python, "-c", _PROBE, package], capture_output=True, text=True, timeout=30, cwd="/")
