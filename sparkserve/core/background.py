@@ -21,3 +21,9 @@ def start_call(work: Callable[..., T], *arguments: Any) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return outcome
+
+
+async def run_in_thread(work: Callable[[], T]) -> T:
+    import asyncio  # a plan need not load it
+
+    return await asyncio.wrap_future(start_call(work))

@@ -15,10 +15,11 @@ class Project:
     config: Path  # it need not exist, unless it was named
     is_named: bool = False  # by --config or SPARKSERVE_CONFIG, and not found by a search
     visible_gpus: str | None = None  # CUDA_VISIBLE_DEVICES
+    other_lock: Path | None = None  # in place of the one beside the config
 
     @property
     def lock(self) -> Path:
-        return locate_lock(self.config)
+        return self.other_lock or locate_lock(self.config)
 
 
 def locate_lock(config: Path) -> Path:

@@ -57,6 +57,7 @@ class LogMarks(Struct, frozen=True):
     starting: tuple[str, ...] = ()
     ready: tuple[str, ...] = ()
     stopping: tuple[str, ...] = ()
+    profiling_phases: tuple[str, ...] | None = None  # in which it sizes its pool by the free memory; None for all
 
 
 class MetricNames(Struct, frozen=True):
@@ -117,6 +118,7 @@ class Traits:
     default_port: str = ""  # likewise, if that is not sparkserve's own
     open_routes: str = ""  # in words: those that its API key does not guard
     open_routes_level: Level = "note"
+    response_store: str = ""  # the flag or variable without which it keeps no responses
     worker_prefix: str = ""  # of its child processes' names
     # Takes a plan and a level: 1 keeps the weights in host memory, 2 drops them. None where that would not be safe.
     find_sleep_method: Callable[[Plan, int], SleepMethod | None] | None = None

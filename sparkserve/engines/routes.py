@@ -2,6 +2,8 @@
 
 import re
 
+from sparkserve.core.checkpoint import Checkpoint, Task
+
 HEALTH = "/health"
 METRICS = "/metrics"
 TOKENIZE = "/tokenize"
@@ -12,29 +14,24 @@ COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
 RERANK = "/v1/rerank"
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
+RESPONSES = "/v1/responses"
 
-
-ANTHROPIC = frozenset({"/v1/messages", "/v1/messages/count_tokens"})
-MULTIPART = frozenset({TRANSCRIPTIONS, "/v1/audio/translations"})
+ANTHROPIC = ("/v1/messages", "/v1/messages/count_tokens")
+_WRITING = (CHAT, COMPLETIONS, RESPONSES, *ANTHROPIC)
+_AUDIO = (TRANSCRIPTIONS, "/v1/audio/translations")
+_RANKING = (RERANK, "/v2/rerank", "/rerank", "/v1/score")
+_CLASSIFYING = (CLASSIFY, "/v1/classify")
+_TOKENS = (TOKENIZE, "/detokenize")
 # What clients may ask through the gateway. Every other route stays private.
-FORWARDED = frozenset(
-    {
-        *ANTHROPIC,
-        *MULTIPART,
-        CHAT,
-        COMPLETIONS,
-        EMBEDDINGS,
-        TOKENIZE,
-        "/v1/responses",
-        RERANK,
-        "/v2/rerank",
-        "/rerank",
-        "/v1/score",
-        "/v1/classify",
-        CLASSIFY,
-        "/detokenize",
-    }
-)
+FORWARDED = (*_WRITING, *_AUDIO, EMBEDDINGS, *_RANKING, *_CLASSIFYING, *_TOKENS)
+# Those that either engine may answer for a task.
+_BY_TASK: dict[Task, tuple[str, ...]] = {
+    "generate": (*_WRITING, "/v1/score"),
+    "embed": (EMBEDDINGS, *_RANKING),
+    "rerank": (*_RANKING, *_CLASSIFYING),
+    "classify": (*_CLASSIFYING, *_RANKING),
+    "transcribe": _AUDIO,
+}
 
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
 # The cache's gauge moves during a long prefill, before any token is counted.
@@ -48,6 +45,12 @@ _LOAD_METRICS = [
         "vllm:num_requests_waiting|sglang:num_queue_reqs|sparkserve_model_queued",
     )
 ]
+
+
+def list_served(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """List the forwarded routes that a model has. A chat model that takes audio both writes and transcribes."""
+    does_both = checkpoint.task in ("generate", "transcribe") and any("audio" in key for key in checkpoint.config)
+    return *((*_WRITING, *_AUDIO) if does_both else _BY_TASK[checkpoint.task]), *_TOKENS
 
 
 def read_output_tokens(tail: bytes) -> int | None:

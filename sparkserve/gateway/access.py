@@ -6,16 +6,21 @@ import contextlib
 import hmac
 import ipaddress
 import socket
+from collections.abc import Mapping
 from urllib.parse import urlsplit
-
-from starlette.datastructures import Headers
 
 from sparkserve.gateway.errors import Refusal
 from sparkserve.runtime.api_key import KEY_VARIABLE
 
+# No site can own a name with one of these endings.
+_LOCAL_DOMAINS = (".local", ".lan", ".internal", ".localhost", ".localdomain", ".home.arpa", ".ts.net")
 
-def require_access(headers: Headers, method: str, key: str | None, *, is_private: bool) -> None:
-    """`is_private` marks a page that shows logs."""
+
+def require_access(headers: Mapping[str, str], method: str, key: str | None, *, is_private: bool) -> None:
+    """Raise unless a request has the key, or no key is needed and it cannot come from another site's page.
+
+    `is_private` marks a page that shows logs.
+    """
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
     if key and any(_is_key(each.strip(), key) for each in (credentials, headers.get("x-api-key", ""))):
         return
@@ -28,11 +33,14 @@ def require_access(headers: Headers, method: str, key: str | None, *, is_private
         raise Refusal(
             403, "cross-site", f"Another site's page may use the gateway only with the key of {KEY_VARIABLE}."
         )
-    # A site can point its own name at this machine, and its page then passes for one of ours.
-    if not key and (origin or is_private) and not _is_own_name(host):
-        message = (
-            f"A browser may reach the gateway only by its address or this machine's name, unless {KEY_VARIABLE} is set."
-        )
+    if key:
+        return
+    # A site can point its own name at this machine, and its page then passes for one of ours. A browser names the
+    # page's origin in a POST, but not in a GET.
+    name = _read_name(host)
+    is_safe = False if origin or is_private else method == "POST" or "." not in name or name.endswith(_LOCAL_DOMAINS)
+    if not is_safe and not _is_own_name(name):
+        message = f"Reach the gateway by its address or this machine's own name, or give it a key in {KEY_VARIABLE}."
         raise Refusal(403, "unknown-host", message)
 
 
@@ -46,9 +54,14 @@ def _read_password(credentials: str) -> str:
     return ""
 
 
-def _is_own_name(host: str) -> bool:
+def _read_name(host: str) -> str:
+    with contextlib.suppress(ValueError):
+        return urlsplit(f"//{host}").hostname or ""
+    return host
+
+
+def _is_own_name(name: str) -> bool:
     own = socket.gethostname().lower()
     with contextlib.suppress(ValueError):
-        name = urlsplit(f"//{host}").hostname or ""
         return name in ("localhost", own, f"{own}.local") or bool(ipaddress.ip_address(name))
     return False

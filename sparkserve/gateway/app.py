@@ -1,109 +1,144 @@
-"""The gateway's routes. A path that is not listed here or in `engines.routes.FORWARDED` reaches no engine."""
+"""The gateway's routes. A path that is not listed here or in `engines.routes` reaches no engine."""
 
-import asyncio
 import posixpath
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from aiohttp import web
 
 from sparkserve.catalog import folders
 from sparkserve.engines import routes
-from sparkserve.gateway import access, bodies, status
+from sparkserve.gateway import access, bodies, limits, status, tasks
+from sparkserve.gateway.answers import AnswerWriter, ClientGone
+from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.errors import Refusal
-from sparkserve.gateway.models import Model, Surroundings
-from sparkserve.gateway.orders import LOAD, RESTART, UNLOAD
+from sparkserve.gateway.orders import LOAD, RESTART, STATUS, UNLOAD
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.roster import Roster
+from sparkserve.gateway.scheduling.messages import Requested, UnloadOrdered
+from sparkserve.sharing.allotments import Allotment
 
-PAGE, STATUS = "/", "/status"
+PAGE = "/"
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "frame-ancestors 'none'"
 )
 
+Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  # from a request and its route
 
-@dataclass(frozen=True)
+
 class App:
-    roster: Roster
-    around: Surroundings
-    key: str | None
+    def __init__(self, roster: Roster, dispatcher: Dispatcher, key: str | None, most_requests: int) -> None:
+        self._roster, self._dispatcher, self._key = roster, dispatcher, key
+        self._requests = limits.Quota(most_requests)
+        self._bodies = limits.Quota(limits.ALL_BODIES_BYTES)
+        self._lag = limits.Quota(limits.ALL_LAG_BYTES)
+        # A route that ends in a slash stands for all those below it.
+        self.routes: dict[tuple[str, str], Handler] = {
+            ("GET", routes.HEALTH): self._show_health,
+            ("GET", routes.MODELS): self._list_models,
+            ("GET", f"{routes.MODELS}/"): self._show_model,
+            ("GET", PAGE): self._show_page,
+            ("GET", STATUS): self._show_status,
+            ("GET", routes.METRICS): self._show_metrics,
+            **{("POST", route): self._obey for route in (LOAD, UNLOAD, RESTART)},
+            **{("POST", route): self._forward for route in routes.FORWARDED},
+            **{(method, f"{routes.RESPONSES}/"): self._refuse_stored for method in ("GET", "POST", "DELETE")},
+        }
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, route = Request(scope, receive), posixpath.normpath("/" + scope["path"].lstrip("/"))
+    async def respond(self, request: web.BaseRequest) -> web.StreamResponse:
+        route = posixpath.normpath("/" + request.path.lstrip("/"))
         try:
             if route != routes.HEALTH:
-                access.require_access(request.headers, request.method, self.key, is_private=route in (PAGE, STATUS))
-            response = await self._respond(request, route, send)
+                access.require_access(request.headers, request.method, self._key, is_private=route in (PAGE, STATUS))
+            return await self._find_handler(request.method, route)(request, route)
         except Refusal as refusal:
-            response = refusal.build_response(route)
-        except ClientDisconnect:
-            return
-        if response:
-            await response(scope, receive, send)
-
-    async def _respond(self, request: Request, route: str, send: Send) -> Response | None:
-        if request.method in ("GET", "HEAD") and (response := self._show(route)):
+            body, headers = refusal.build_body(route), refusal.build_headers()
+            response = web.Response(status=refusal.status, body=body, headers=headers, content_type="application/json")
+            if refusal.code == "gateway-busy":
+                response.force_close()
             return response
-        if request.method != "POST" or route not in (*routes.FORWARDED, LOAD, UNLOAD, RESTART):
-            raise Refusal(404, "no-such-route", f"The gateway does not serve {request.method} {route[:200]}.")
-        body = await bodies.read_body(request)
-        model, adapter = self.roster.find_model(body.model)
-        if route in (LOAD, UNLOAD, RESTART):
-            if route != LOAD:
-                await self._unload(model, "stop" if route == RESTART else "unload")
-            if route != UNLOAD:
-                await self._load(model)
-            return JSONResponse({"model": model.name, "state": model.state})
-        await Exchange(request, send, route, body, model, adapter, self.around.http).run()
-        return None
+        except (ClientGone, ConnectionError):
+            return web.Response(status=499)
 
-    def _show(self, route: str) -> Response | None:
-        if route == routes.HEALTH:
-            return JSONResponse({"status": "ok"})
-        if route == routes.MODELS:
-            return JSONResponse(
-                {"object": "list", "data": list(map(self._describe_name, self.roster.names)), "has_more": False}
+    def _find_handler(self, method: str, route: str) -> Handler:
+        method = "GET" if method == "HEAD" else method
+        for key in (route, "/".join(route.split("/")[:3]) + "/"):
+            if handler := self.routes.get((method, key)):
+                return handler
+        raise Refusal(404, "no-such-route", f"The gateway does not serve {method} {route[:200]}.")
+
+    async def _forward(self, request: web.BaseRequest, route: str) -> web.StreamResponse:
+        with self._requests.lease() as take_place, self._bodies.lease() as hold_body, self._lag.lease() as hold_lag:
+            self._require_place(take_place)
+            body = await bodies.read_body(request, hold_body)
+            allotment, adapter = self._find_model(body)
+            tasks.require_route(allotment.model.plan, allotment.name, route, body)
+            answer = AnswerWriter(request, hold_lag)
+            await Exchange(request, route, body, allotment.name, adapter, answer, self._dispatcher).run()
+            return answer.response
+
+    async def _obey(self, request: web.BaseRequest, route: str) -> web.Response:
+        """Load, unload or restart a model, and answer once that is done."""
+        with self._bodies.lease() as hold_body:
+            name = self._find_model(await bodies.read_body(request, hold_body))[0].name
+        if route != LOAD:
+            async with self._dispatcher.hold(lambda ticket: UnloadOrdered(ticket, name, restarts=route == RESTART)):
+                pass
+        if route != UNLOAD:
+            async with self._dispatcher.hold(lambda ticket: Requested(ticket, name, ends_backoff=True)):
+                pass
+        return web.json_response({"model": name, "state": self._dispatcher.get_state(name)})
+
+    def _require_place(self, take_place: Callable[[int], bool]) -> None:
+        if not take_place(1):
+            message = (
+                f"The gateway holds its limit of {self._requests.limit} requests, which follows from `ulimit -Hn`. "
+                "Try again shortly."
             )
-        if route.startswith(f"{routes.MODELS}/"):
-            return JSONResponse(self._describe_name(route.removeprefix(f"{routes.MODELS}/")))
-        if route == PAGE:
-            page = (folders.locate_shipped("templates") / "status.html").read_bytes()
-            return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
-        if route == STATUS:
-            return JSONResponse(status.describe_gateway(self.roster, self.around.history))
-        if route == routes.METRICS:
-            page = status.format_metrics(status.describe_gateway(self.roster, self.around.history))
-            return Response(page, media_type="text/plain; version=0.0.4")
-        return None
+            raise Refusal(503, "gateway-busy", message, retry_seconds=1)
+
+    def _find_model(self, body: bodies.Body) -> tuple[Allotment, str | None]:
+        if not (name := body.read_field("model")) or not isinstance(name, str):
+            raise Refusal(400, "no-model", f"The request names no model. GET {routes.MODELS} lists them.")
+        return self._roster.find_model(name)
+
+    async def _refuse_stored(self, _: web.BaseRequest, __: str) -> web.Response:
+        raise tasks.explain_no_store(404)
+
+    async def _show_health(self, _: web.BaseRequest, __: str) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    async def _list_models(self, _: web.BaseRequest, __: str) -> web.Response:
+        data = [self._describe_name(name) for name in self._roster.names]
+        return web.json_response({"object": "list", "data": data, "has_more": False})
+
+    async def _show_model(self, _: web.BaseRequest, route: str) -> web.Response:
+        return web.json_response(self._describe_name(route.removeprefix(f"{routes.MODELS}/")))
+
+    async def _show_page(self, _: web.BaseRequest, __: str) -> web.Response:
+        page = (folders.locate_shipped("templates") / "status.html").read_text(encoding="utf-8")
+        return web.Response(text=page, content_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    async def _show_status(self, _: web.BaseRequest, __: str) -> web.Response:
+        return web.json_response(status.describe_gateway(self._roster, self._dispatcher))
+
+    async def _show_metrics(self, _: web.BaseRequest, __: str) -> web.Response:
+        page = status.format_metrics(status.describe_gateway(self._roster, self._dispatcher))
+        return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4"})
 
     def _describe_name(self, name: str) -> dict[str, Any]:
-        """With the fields of both OpenAI's API and Anthropic's."""
-        model, _ = self.roster.find_model(name)
-        plan = model.seat.model.plan
+        """Describe a name that requests may use, with the fields of both OpenAI's API and Anthropic's."""
+        allotment, _ = self._roster.find_model(name)
+        plan = allotment.model.plan
         ours = {
             "max_model_len": plan.effective.context,
-            "root": model.name,
-            "state": model.state,
+            "root": allotment.name,
+            "state": self._dispatcher.get_state(allotment.name),
             "folder": str(plan.facts.checkpoint.snapshot.folder),
             "task": plan.facts.checkpoint.task,
-            "workload": model.seat.alone.options.workload,
+            "workload": allotment.alone.options.workload,
             "parses_tools": bool(plan.effective.tool_parser),
         }
         anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
         return {"id": name, "object": "model", "created": 0, "owned_by": "sparkserve", **anthropic, **ours}
-
-    async def _load(self, model: Model) -> None:
-        model.retry_at = 0  # the owner may have mended the cause
-        await model.acquire()
-        model.release()
-
-    async def _unload(self, model: Model, order: Literal["unload", "stop"]) -> None:
-        if model.order != "stop":
-            model.order = order
-        model.preloads = False
-        self.around.on_change()
-        while model.order or model.state in ("sleeping", "stopping"):
-            await asyncio.sleep(0.02)

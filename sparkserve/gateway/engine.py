@@ -1,177 +1,237 @@
-"""One running engine: its start, its sleep, and the signs that it still works. The slow calls run in threads."""
+"""One run of an engine, from its start to its end. It tells the scheduler what happens, and decides nothing."""
 
 import asyncio
 import contextlib
-import ipaddress
-import secrets
-import threading
+import signal
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Literal, TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal
 
-import aiohttp
-
-from sparkserve.core import background
-from sparkserve.core.errors import SparkserveError
-from sparkserve.core.events import Reporter
+from sparkserve.core import events
+from sparkserve.core.background import run_in_thread
+from sparkserve.core.errors import SparkserveError, explain_os_error
 from sparkserve.core.sleep import SleepCall
-from sparkserve.engines import routes
+from sparkserve.gateway import entries
+from sparkserve.gateway.connection import EngineConnection, choose_private_address
+from sparkserve.gateway.history import History
+from sparkserve.gateway.scheduling import messages
+from sparkserve.gateway.watchdog import Watchdog
 from sparkserve.resolve import plans
-from sparkserve.runtime import api_key, exits, ports
-from sparkserve.sharing import swap_costs
+from sparkserve.runtime import exits
+from sparkserve.runtime.supervisor import EngineProcess
+from sparkserve.sharing import allotting, swap_costs
 from sparkserve.sharing.allotments import Allotment
-from sparkserve.startup import origins, wake_check
+from sparkserve.startup import origins, provide, retry, wake_check
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers
-
-T = TypeVar("T")
 
 _DYING_SECONDS = 5
 
 
-async def run_in_thread(work: Callable[[], T]) -> T:
-    """Unlike asyncio's own threads, this one does not keep the process alive, so a long start cannot delay an exit."""
-    return await asyncio.wrap_future(background.start_call(work))
+@dataclass(frozen=True)
+class EngineSetup:
+    """What all the engines of a gateway are run with."""
+
+    gateway_url: str
+    start_options: StartOptions
+    hang_seconds: float
 
 
-class RunningEngine:
+class _Cancelled(Exception):
+    """Raised in the thread of a start or a download, to end it."""
+
+
+class EngineRun(events.Reporter):
+    connection: EngineConnection  # these three are there once it has been ready
+    watchdog: Watchdog
+    _process: EngineProcess
+
     def __init__(
-        self, seat: Allotment, how: StartOptions, reporter: Reporter, gateway_url: str, hang_seconds: float
+        self,
+        allotment: Allotment,
+        setup: EngineSetup,
+        history: History,
+        send: Callable[[messages.SchedulerEvent], None],
     ) -> None:
-        """Blocks until the engine is ready."""
-        model = replace(seat.model, inputs=replace(seat.model.inputs, machine=None))
-        host = _choose_hidden_address() if seat.level else "127.0.0.1"
-        model = plans.replan(model, options=replace(model.options, host=host, port=ports.choose_private_port(host)))
-        self._running = contextlib.ExitStack()
-        self._closing = threading.Lock()
+        self.allotment, self.name, self.phase = allotment, allotment.name, ""
+        self._setup, self._history, self._send = setup, history, send
+        self._loop = asyncio.get_running_loop()
+        self._serving = contextlib.ExitStack()
+        self._abandoned: asyncio.Future[object] = self._loop.create_future()
+        self._ended: asyncio.Future[SparkserveError | None] = self._loop.create_future()
+        self._fault: SparkserveError | None = None  # for which we stopped it
+        self._is_stopping = self._has_launched = self._is_profiling = False
+
+    @property
+    def was_killed(self) -> bool:
+        """True if it has ended by a kill from outside."""
+        return self._process.exit_code == -signal.SIGKILL and not self._is_stopping
+
+    async def download(self) -> None:
+        outcome = await self._work_in_thread(self._download)
+        self._send(
+            messages.Ended(self.name, outcome) if outcome or self._is_stopping else messages.Downloaded(self.name)
+        )
+
+    async def run(self, granted_bytes: int) -> None:
+        """Start the engine, and return once all its processes are gone."""
+        error = await self._work_in_thread(lambda: self._start(granted_bytes))
+        if not error and hasattr(self, "_process"):
+            error = await self._serve()
+        self.phase = ""
+        self._ended.set_result(error)
+        self._send(messages.Ended(self.name, error, bool(error and retry.is_out_of_memory(error))))
+
+    def stop(self) -> None:
+        """End the download, the start or the engine. `download` or `run` then reports that."""
+        self._is_stopping = True
+        if not self._has_launched:  # its thread ends at its next report, and launches nothing before that
+            self._abandoned.set_result(None)
+        elif (record := servers.find_running(self.name)) and record.gateway == self._setup.gateway_url:
+            servers.tell_keeper(record.pipe, b"stop\n")
+
+    async def sleep(self) -> None:
+        assert self.allotment.model.plan.sleep
+        async with self.watchdog.pause():
+            if await self._try_calls(self.allotment.model.plan.sleep.sleep, "asleep"):
+                self._send(messages.Asleep(self.name))
+
+    async def wake(self) -> None:
+        assert self.allotment.model.plan.sleep
+        if await self._try_calls(self.allotment.model.plan.sleep.wake, "ready"):
+            self._send(messages.Ready(self.name))
+
+    async def explain_break(self) -> SparkserveError:
+        """Return why a request broke off. An engine that no longer answers is ended first."""
+        dropped = self._explain("dropped the request", "no-answer")
+        if not self._is_stopping and not self._ended.done() and await self.connection.is_healthy():
+            return dropped
+        await self._condemn(dropped, grace_seconds=_DYING_SECONDS)
+        stopped = SparkserveError(f"{self.name} was stopped.", "Send the request again.", code="stopped")
+        return await asyncio.shield(self._ended) or stopped
+
+    def report(self, event: events.Event) -> None:
+        """Follow a start or a download, from its thread. Raises there once it is to be stopped."""
+        self._has_launched |= isinstance(event, events.Planned)
+        if self._is_stopping and not isinstance(event, events.Finished):
+            raise _Cancelled
+        match event:
+            case events.StepBegan(name) | events.TransferBegan(name):
+                self.phase = name
+                if self._has_launched and self._is_profiling != self._profiles_during(name):
+                    self._is_profiling = not self._is_profiling
+                    self._loop.call_soon_threadsafe(self._send, messages.Profiling(self.name, self._is_profiling))
+            case events.Noticed(findings) | events.Planned(findings=findings):
+                self._history.note_findings(self.name, findings)
+
+    def _profiles_during(self, step: str) -> bool:
+        """Return True if, in this step of its start, the engine takes any change in the free memory for its own."""
+        plan = self.allotment.model.plan
+        phases = plan.facts.engine.traits.log.profiling_phases
+        is_measuring = phases is None or step.endswith(phases)
+        return is_measuring and bool(plan.facts.machine.gpus) and not plan.settings.kv_cache_bytes
+
+    async def _work_in_thread(self, work: Callable[[], object]) -> SparkserveError | None:
+        """Do the work, and return its failure. Being stopped is none."""
+        working = asyncio.ensure_future(run_in_thread(work))
+        working.add_done_callback(lambda done: done.cancelled() or done.exception())  # an abandoned one's is not news
+        await asyncio.wait([working, self._abandoned], return_when=asyncio.FIRST_COMPLETED)
+        match None if self._is_stopping else working.exception():
+            case None | SparkserveError(code="stopped"):
+                return None
+            case SparkserveError() as error:
+                return error
+            case OSError() as error:
+                return explain_os_error(error)
+            case error:
+                return SparkserveError(f"{self.name} could not be started: {error!r}.", "See: sparkserve logs gateway")
+
+    def _download(self) -> None:
+        provide.provide_model(entries.keep_lock_readable(self.allotment).model, self, install=False, force=False)
+
+    def _start(self, granted_bytes: int) -> None:
+        allotment = allotting.shrink_allotment(entries.keep_lock_readable(self.allotment), granted_bytes)
+        model, start_options = allotment.model, replace(self._setup.start_options, gateway=self._setup.gateway_url)
+        model = plans.replan(model, options=choose_private_address(model), inputs=replace(model.inputs, machine=None))
         with contextlib.ExitStack() as stack:
-            (ready,) = stack.enter_context(start([model], replace(how, gateway=gateway_url), reporter))
-            self._process = ready.process
-            ready.process.amend_record(options=origins.digest_options(seat.alone, behind_gateway=True))
-            self._method = ready.model.plan.sleep
-            self._verifies = how.verify
-            self._sample = wake_check.take_sample(ready.process) if self._method and how.verify else None
-            self._running = stack.pop_all()
-        launch = ready.process.launch
-        self.seat = replace(seat, level=seat.level if self._method else 0)
-        self.url, self.served_name, self.key = launch.url, launch.site.served_name, launch.key
-        self.headers = api_key.build_headers(launch.key)
-        self._admin_headers = api_key.build_headers(launch.admin_key or launch.key)
-        self.ended: asyncio.Future[None]
-        self.failure: SparkserveError | None = None  # why it ended, unless it was simply stopped
+            (ready,) = stack.enter_context(start([model], start_options, self))
+            ready.process.amend_record(options=origins.digest_options(allotment.alone, behind_gateway=True))
+            checks_wakes = ready.model.plan.sleep and start_options.verify
+            self._sample = wake_check.take_sample(ready.process) if checks_wakes else None
+            self.allotment = replace(allotment, model=ready.model)
+            self._process, self._serving = ready.process, stack.pop_all()
+
+    async def _serve(self) -> SparkserveError | None:
+        """Report the engine ready, wait for its end, and return the cause unless it was simply stopped."""
+        has_ended = asyncio.Event()
+        self._loop.add_reader(self._process.fileno(), has_ended.set)
+        async with EngineConnection(self._process.launch) as self.connection:
+            self.watchdog, self.phase = Watchdog(self.connection, self._answers_probe), ""
+            watching = asyncio.create_task(self._watch_for_hang())
+            self._send(messages.Ready(self.name, can_sleep=bool(self.allotment.model.plan.sleep)))
+            await has_ended.wait()
+            self._loop.remove_reader(self._process.fileno())
+            died = await run_in_thread(self._close)
+            watching.cancel()
+        return self._fault or died
+
+    def _close(self) -> SparkserveError | None:
+        try:
+            with self._serving:
+                self._process.is_over()
+        except SparkserveError as error:
+            return error
+        except OSError as error:
+            return explain_os_error(error)
+        return None
+
+    async def _watch_for_hang(self) -> None:
+        await self.watchdog.wait_for_hang(seconds := self._setup.hang_seconds)
+        await self._condemn(self._explain(f"hung: it made no token for {seconds:.0f} s", "engine-hung"))
+
+    async def _condemn(self, fault: SparkserveError, grace_seconds: float = 0) -> None:
+        """Have a useless engine stopped. One that ends by itself within the grace has the true cause in its log."""
+        await asyncio.wait([self._ended], timeout=grace_seconds)
+        engine = self.allotment.model.plan.facts.engine
+        if not self._ended.done() and not self._is_stopping:
+            fault = await run_in_thread(lambda: exits.add_logged_cause(fault, self._process.server, engine))
+        if not self._ended.done() and not self._is_stopping:
+            self._fault = fault
+            self._send(messages.Broke(self.name))
+
+    async def _try_calls(self, calls: Sequence[SleepCall], state: Literal["ready", "asleep"]) -> bool:
+        """Put the engine to sleep or wake it, and return True if that worked. A failure goes to the scheduler."""
         # A first sleep takes about twenty times as long as later ones, and a reload may have to read the disk.
-        cost = swap_costs.estimate_cost(seat)
-        self._patience = hang_seconds + 30 * (cost.leave_seconds + cost.return_seconds)
+        cost = swap_costs.estimate_cost(self.allotment)
+        seconds = self._setup.hang_seconds + 30 * (cost.leave_seconds + cost.return_seconds)
+        try:
+            for call in calls:
+                await self.connection.call(call, seconds)
+            if state == "ready" and self._setup.start_options.verify:
+                await self._probe(lambda: wake_check.require_same_answer(self._process, self._sample, seconds))
+        except SparkserveError as error:
+            if await self.connection.is_healthy() and not self._ended.done():
+                self._send(messages.SleepFailed(self.name, error))
+            else:
+                await self._condemn(error, grace_seconds=_DYING_SECONDS)
+            return False
+        record = self._process.server
+        held = self.allotment.asleep_bytes if state == "asleep" else record.memory_bytes
+        with contextlib.suppress(OSError):  # only `ps` reads it
+            servers.update(replace(record, state=state, memory_bytes=held))
+        return not self._ended.done()
 
-    def watch(self) -> None:
-        """Makes `ended`, which is done once all its processes are gone and any failure is diagnosed."""
-        loop, descriptor = asyncio.get_running_loop(), self._process.fileno()
-        self.ended = loop.create_future()
-        news = asyncio.Event()
-
-        def hear() -> None:
-            loop.remove_reader(descriptor)
-            news.set()
-
-        async def explain() -> None:
-            await news.wait()
-            try:
-                died = await run_in_thread(self._close)
-                self.failure = self.failure or died
-            finally:
-                self.ended.set_result(None)
-
-        loop.add_reader(descriptor, hear)
-        self._watcher = loop.create_task(explain())
-
-    async def wait_for_death(self) -> None:
-        """Gives an engine that has failed a call a moment to end by itself, since its log then has the cause."""
-        await asyncio.wait([self.ended], timeout=_DYING_SECONDS)
-
-    async def stop(self) -> None:
-        """Returns once all its processes are gone."""
-        if not self.ended.done():
-            with self._closing, contextlib.suppress(ValueError):  # its pipe is closed if it has just ended
-                self._process.tell(b"stop\n")
-        await asyncio.shield(self.ended)
-
-    async def sleep(self, http: aiohttp.ClientSession) -> None:
-        assert self._method
-        await self._call(http, self._method.sleep)
-        self._record_state("asleep")
-
-    async def wake(self, http: aiohttp.ClientSession) -> None:
-        """Raises if it does not wake, or answers wrongly once it has."""
-        assert self._method
-        await self._call(http, self._method.wake)
-        if self._verifies:
-            await self._probe(lambda: wake_check.require_same_answer(self._process, self._sample, self._patience))
-        self._record_state("ready")
-
-    async def is_healthy(self, http: aiohttp.ClientSession) -> bool:
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with asyncio.timeout(25), http.get(self.url + routes.HEALTH) as reply:
-                return reply.ok
-        return False
-
-    async def read_work(self, http: aiohttp.ClientSession, seconds: float) -> list[str]:
-        """Figures that change while it gets work done. Empty where it has none."""
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with asyncio.timeout(seconds), http.get(self.url + routes.METRICS, headers=self.headers) as reply:
-                return routes.list_work_metrics(await reply.text(errors="replace"))
-        return []
-
-    async def answers(self, seconds: float) -> bool:
+    async def _answers_probe(self, seconds: float) -> bool:
         with contextlib.suppress(SparkserveError):
             await self._probe(lambda: wake_check.take_sample(self._process, seconds))
             return True
         return False
 
-    async def add_logged_cause(self, error: SparkserveError) -> SparkserveError:
-        engine = self._process.launch.plan.facts.engine
-        return await run_in_thread(lambda: exits.add_logged_cause(error, self._process.server, engine))
-
     async def _probe(self, check: Callable[[], object]) -> None:
-        """If the engine dies meanwhile, its client and its pipes are closed under the check."""
         try:
             await run_in_thread(check)
-        except (OSError, RuntimeError, ValueError) as error:
-            fix = f"See: sparkserve logs {self.seat.name}"
-            raise SparkserveError(f"{self.seat.name} could not be checked: {error}.", fix, code="no-answer") from None
+        except (OSError, RuntimeError, ValueError) as error:  # if it dies, its client is closed under the check
+            raise self._explain(f"could not be checked: {error}", "no-answer") from None
 
-    async def _call(self, http: aiohttp.ClientSession, calls: Sequence[SleepCall]) -> None:
-        fix = f"Read its log with: sparkserve logs {self.seat.name}. To stop it instead, set sleep_level = 0."
-        for call in calls:
-            try:
-                async with (
-                    asyncio.timeout(self._patience),
-                    http.post(self.url + call.route, json=call.body, headers=self._admin_headers) as reply,
-                ):
-                    reply.raise_for_status()
-                    await reply.read()
-            except (aiohttp.ClientError, TimeoutError) as error:
-                status = getattr(error, "status", type(error).__name__)
-                raise SparkserveError(
-                    f"{self.seat.name} failed on {call.route} ({status}).", fix, code="sleep-failed"
-                ) from None
-
-    def _record_state(self, state: Literal["ready", "asleep"]) -> None:
-        awake = self._process.server
-        held = self.seat.asleep_bytes if state == "asleep" else awake.memory_bytes
-        with contextlib.suppress(OSError):  # only `ps` reads it
-            servers.update(replace(awake, state=state, memory_bytes=held))
-
-    def _close(self) -> SparkserveError | None:
-        try:
-            self._process.is_over()
-        except SparkserveError as error:
-            return error
-        finally:
-            with self._closing:
-                self._running.close()
-        return None
-
-
-def _choose_hidden_address() -> str:
-    """An engine that can sleep takes orders without a key. At a random loopback address, no web page can find it."""
-    return str(ipaddress.ip_address("127.1.0.1") + secrets.randbelow(253 << 16))
+    def _explain(self, what: str, code: str) -> SparkserveError:
+        return SparkserveError(f"{self.name} {what}.", f"See: sparkserve logs {self.name}", code=code)

@@ -1,9 +1,8 @@
 """The gateway's own errors, in the format of the API that the client speaks."""
 
+import json
 import math
-from typing import Any, Self
-
-from starlette.responses import JSONResponse
+from typing import Self
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.engines import routes
@@ -26,19 +25,19 @@ class Refusal(Exception):
     def from_failure(cls, error: SparkserveError, *, status: int = 503, retry_seconds: float | None = None) -> Self:
         return cls(status, error.code, f"{error.message}\n{error.fix}".strip(), retry_seconds=retry_seconds)
 
-    def encode(self, route: str) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
-        message = self.message.encode(errors="replace").decode()
-        if route in routes.ANTHROPIC:
-            return {"type": "error", "error": {"type": kind, "message": message}}
-        return {"error": {"message": message, "type": kind, "param": None, "code": self.code}}
-
-    def build_response(self, route: str) -> JSONResponse:
+    def build_headers(self) -> dict[str, str]:
         headers = {} if self.retry_seconds is None else {"Retry-After": str(max(math.ceil(self.retry_seconds), 1))}
         if self.status == 401:  # a browser then asks for the key
             headers["WWW-Authenticate"] = 'Basic realm="sparkserve: give the API key as the password"'
-        return JSONResponse(self.encode(route), self.status, headers)
+        return headers
+
+    def build_body(self, route: str) -> bytes:
+        kind = _TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        error = {"message": self.message.encode(errors="replace").decode(), "type": kind}
+        if route in routes.ANTHROPIC:
+            return json.dumps({"type": "error", "error": error}).encode()
+        return json.dumps({"error": error | {"param": None, "code": self.code}}).encode()
 
     def build_event(self, route: str) -> bytes:
-        """For a stream that has begun. The blank line first ends any event that was cut short."""
-        return b"\n\nevent: error\ndata: " + self.build_response(route).body + b"\n\n"
+        """Return the error event for a stream that has begun."""
+        return b"event: error\ndata: " + self.build_body(route) + b"\n\n"

@@ -1,36 +1,28 @@
 """What has happened at the gateway, for its log and its status. No prompt or answer ever reaches this."""
 
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Happened, Reporter
 from sparkserve.core.finding import Finding
+from sparkserve.gateway.scheduling.messages import Swap
 from sparkserve.runtime.keeper import log_writer
 
 _KEPT_SWAPS = 20
 _RATE_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class Swap:
-    at: float
-    model: str
-    by: str  # "start" or "wake"
-    gave_way: tuple[str, ...]
-    seconds: float
-
-
 class History:
     def __init__(self, reporter: Reporter, log: Path) -> None:
         log.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._log = log_writer.LogWriter(log, log_writer.begin_log(log))
-        self.swaps: deque[Swap] = deque(maxlen=_KEPT_SWAPS)
+        self.swaps: deque[tuple[float, Swap]] = deque(maxlen=_KEPT_SWAPS)
         self.swap_counts: Counter[str] = Counter()
         self.failure_counts: Counter[str] = Counter()
+        self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self._reporter = reporter
 
     def note(self, sentence: str) -> None:
@@ -39,7 +31,7 @@ class History:
         self._reporter.report(Happened(line))
 
     def note_swap(self, swap: Swap) -> None:
-        self.swaps.append(swap)
+        self.swaps.append((time.time(), swap))
         self.swap_counts[swap.model] += 1
 
     def note_failure(self, name: str, error: SparkserveError) -> None:
@@ -52,7 +44,7 @@ class History:
 
 
 class Usage:
-    """Of one model."""
+    """Counts one model's requests and tokens."""
 
     def __init__(self) -> None:
         self.requests = 0

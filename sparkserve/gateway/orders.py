@@ -11,7 +11,8 @@ from sparkserve.runtime import api_key
 from sparkserve.runtime.probe.client import Client
 from sparkserve.store.servers import ServerRecord
 
-LOAD, UNLOAD, RESTART = "/load", "/unload", "/restart"
+LOAD, UNLOAD, RESTART, STATUS = "/load", "/unload", "/restart", "/status"
+STOP_GENTLY = b"stop gently\n"  # on its pipe: let the requests in flight finish first
 _LIST_SECONDS = 30
 
 

@@ -1,121 +1,152 @@
 """Passes one request to its model's engine, and the answer back as it comes."""
 
 import asyncio
+import contextlib
+import json
 import time
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
 import aiohttp
-from starlette.requests import Request
-from starlette.types import Send
+from aiohttp import web
 
-from sparkserve.core.errors import SparkserveError
+from sparkserve.core.units import MIB
 from sparkserve.engines import routes
+from sparkserve.gateway.answers import EVENT_STREAM, AnswerWriter, ClientGone
 from sparkserve.gateway.bodies import Body
-from sparkserve.gateway.engine import RunningEngine
+from sparkserve.gateway.connection import is_own_trouble
+from sparkserve.gateway.dispatcher import Dispatcher
+from sparkserve.gateway.engine import EngineRun
 from sparkserve.gateway.errors import Refusal
-from sparkserve.gateway.models import Model
+from sparkserve.gateway.scheduling.messages import Requested
 
 _HOP_HEADERS = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
 _NOT_SENT = {
     *_HOP_HEADERS,
-    "authorization",
-    "content-length",
-    "content-type",
-    "cookie",
-    "expect",
-    "host",
-    "origin",
-    "proxy-authorization",
-    "x-api-key",
+    *("authorization", "cookie", "proxy-authorization", "x-api-key"),
+    *("accept-encoding", "content-encoding", "content-length", "content-type", "expect", "host", "origin"),
 }
-_NOT_RETURNED = {name.encode() for name in (*_HOP_HEADERS, "date", "server")}
-_ALREADY_DEAD_SECONDS = 1  # a request that fails this soon met a dead engine, and did not kill it
+_NOT_RETURNED = {*_HOP_HEADERS, "date", "server"}
+_SILENT_SECONDS, _COMMENT_SECONDS = 10, 5  # before a waiting stream's first comment, and between the later ones
+_WHOLE_BYTES = 8 * MIB  # a shorter answer is read whole, since no error can be sent once a part of it has gone out
 _TAIL_BYTES = 512
+_AT_ONCE_SECONDS = 1
 
 
 @dataclass
 class Exchange:
-    request: Request
-    send: Send
+    request: web.BaseRequest
     route: str
     body: Body
-    model: Model
-    adapter: str | None
-    http: aiohttp.ClientSession
-    _is_stream: bool | None = None  # known once the answer has begun
+    model: str
+    adapter: str | None  # the name that the engine knows it by
+    answer: AnswerWriter
+    dispatcher: Dispatcher
 
     async def run(self) -> None:
-        """Until the answer is whole or the client has left. The engine cancels a request whose connection closes."""
-        answering, leaving = asyncio.create_task(self._answer()), asyncio.ensure_future(self.request.receive())
+        """Answer the request. A failure is raised as a Refusal, unless a stream has begun and can carry it."""
+        self.dispatcher.history.usage[self.model].requests += 1
         try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            answering.cancel()
-            leaving.cancel()
-        await asyncio.wait([answering])
-        if not answering.cancelled():
-            answering.result()
+            await self._send_to_engine()
+        except Refusal as refusal:
+            if not self.answer.response.prepared:
+                raise
+            if not self.answer.is_stream:
+                self.answer.abort()
+                raise ClientGone from None
+            await self.answer.write(b"\n" + refusal.build_event(self.route))  # the blank line ends a cut event
+        await self.answer.flush()
 
-    async def _answer(self) -> None:
-        self.model.usage.requests += 1
-        for may_repeat in (True, False):
-            engine, began = await self.model.acquire(), time.monotonic()
+    async def _send_to_engine(self, *, may_repeat: bool = True) -> None:
+        async with contextlib.AsyncExitStack() as admission:
+            with self._comment_while_waiting():
+                await admission.enter_async_context(self.dispatcher.hold(lambda ticket: Requested(ticket, self.model)))
+            engine, began = self.dispatcher.engines[self.model], time.monotonic()
             try:
-                await self._relay(engine)
-                return
+                return await self._relay(engine)
             except aiohttp.ClientError as error:
+                if is_own_trouble(error):
+                    message = f"The gateway could not open a connection: {error}. Try again shortly."
+                    raise Refusal(503, "gateway-busy", message, retry_seconds=1) from None
                 never_arrived = isinstance(error, aiohttp.ClientConnectorError)
-                is_blameless = never_arrived or time.monotonic() - began < _ALREADY_DEAD_SECONDS
-            finally:
-                self.model.release()
-            # Shielded, so that a client that leaves cannot stop the clean-up halfway.
-            failure = await asyncio.shield(self._explain_break(engine))
-            if self._is_stream is not None or not (is_blameless and may_repeat):
-                break
-        refusal = Refusal.from_failure(failure, status=502)
-        if self._is_stream is None:
-            raise refusal
-        if self._is_stream:
-            await self.send({"type": "http.response.body", "body": refusal.build_event(self.route)})
+                failed_at_once = time.monotonic() - began < _AT_ONCE_SECONDS and not self.answer.response.prepared
+        failure = await engine.explain_break()
+        # A request that may be what crashed the engine would crash the next one too.
+        if not may_repeat or not (never_arrived or (failed_at_once and engine.was_killed)):
+            raise Refusal.from_failure(failure, status=502)
+        return await self._send_to_engine(may_repeat=False)
 
-    async def _relay(self, engine: RunningEngine) -> None:
-        data, described = self.body.address_to(self.adapter or engine.served_name)
-        headers = {name: value for name, value in self.request.headers.items() if name not in _NOT_SENT}
-        url, query = engine.url + self.route, self.request.query_params.multi_items()
-        async with self.http.post(url, data=data, params=query, headers=headers | described | engine.headers) as reply:
-            # An engine whose core has died goes on answering with errors for a moment.
-            if reply.status >= 500 and not await engine.is_healthy(self.http):
-                raise aiohttp.ServerConnectionError
-            returned = [(n, v) for name, v in reply.raw_headers if (n := name.lower()) not in _NOT_RETURNED]
-            # An answer of known length is read first, since no error can be sent once a part of it has gone out.
-            whole = await reply.read() if reply.content_length else b""
-            self._is_stream = reply.content_type == "text/event-stream"
-            await self.send({"type": "http.response.start", "status": reply.status, "headers": returned})
-            await self._copy_answer(whole or await reply.content.readany(), reply.content)
-        await self.send({"type": "http.response.body"})
+    @contextlib.contextmanager
+    def _comment_while_waiting(self) -> Iterator[None]:
+        """Keep a stream's client and the proxies before it from timing out, with lines that they pass over."""
 
-    async def _copy_answer(self, piece: bytes, rest: aiohttp.StreamReader) -> None:
-        """Counts each event as a token, and corrects that at the end if the answer gives its usage."""
-        model, counted, tail = self.model, 0, b""
-        while piece:
-            await self.send({"type": "http.response.body", "body": piece, "more_body": True})
-            events = piece.count(b"data: {") if self._is_stream else 0
-            counted, tail = counted + events, (tail + piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-            model.usage.tokens += events
-            model.last_progress = time.monotonic()
-            piece = await rest.readany()
-        model.usage.tokens += max((routes.read_output_tokens(tail) or 0) - counted, 0)
+        async def comment() -> None:
+            await asyncio.sleep(_SILENT_SECONDS)
+            if not self.answer.response.prepared:
+                self.answer.response.headers.update({"Content-Type": EVENT_STREAM, "X-Accel-Buffering": "no"})
+            with contextlib.suppress(ClientGone):
+                while True:
+                    doing = " ".join(self.dispatcher.describe_wait(self.model).split())
+                    await self.answer.write(f": {doing}\n\n".encode(errors="replace"))
+                    await asyncio.sleep(_COMMENT_SECONDS)
 
-    async def _explain_break(self, engine: RunningEngine) -> SparkserveError:
-        model = self.model
-        dropped = SparkserveError(
-            f"{model.name} dropped the request.", f"See: sparkserve logs {model.name}", code="no-answer"
+        is_waiting = not self.dispatcher.is_serving(self.model) and self.body.read_field("stream") in (True, "true")
+        task = asyncio.create_task(comment()) if is_waiting else None
+        try:
+            yield
+        finally:
+            if task:
+                task.cancel()
+
+    async def _relay(self, engine: EngineRun) -> None:
+        data, described = self.body.address_to(self.adapter or engine.connection.served_name)
+        headers = {name: value for name, value in self.request.headers.items() if name.lower() not in _NOT_SENT}
+        sending = engine.connection.request(
+            "POST", self.route, data=data, params=self.request.query, headers=headers | described
         )
-        if model.engine is engine and model.state == "ready" and await engine.is_healthy(self.http):
-            return dropped
-        await engine.wait_for_death()
-        await model.condemn(engine, dropped)
-        await asyncio.shield(engine.ended)
-        return engine.failure or SparkserveError(
-            f"{model.name} was stopped.", "Send the request again.", code="stopped"
-        )
+        with engine.watchdog.watch_request():
+            async with sending as reply:
+                # An engine whose core has died goes on answering with errors for a moment.
+                if reply.status >= 500 and not await engine.connection.is_healthy():
+                    raise aiohttp.ServerConnectionError
+                await self._take_headers(reply)
+                usage, counted, tail = self.dispatcher.history.usage[self.model], 0, b""
+                async for piece in _read_pieces(reply):
+                    engine.watchdog.note_progress()
+                    await self.answer.write(piece)
+                    # Each event counts as a token, until the answer's end gives the true count.
+                    events = piece.count(b"data: {") if reply.content_type == EVENT_STREAM else 0
+                    counted, tail = counted + events, (tail + piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+                    usage.tokens += events
+                usage.tokens += max((routes.read_output_tokens(tail) or 0) - counted, 0)
+
+    async def _take_headers(self, reply: aiohttp.ClientResponse) -> None:
+        """Give the client the engine's status and headers. After comments, an engine's refusal becomes an event."""
+        response = self.answer.response
+        if not response.prepared:
+            response.set_status(reply.status)
+            response.headers.extend((n, value) for n, value in reply.headers.items() if n.lower() not in _NOT_RETURNED)
+        elif reply.content_type != EVENT_STREAM:
+            raise Refusal(max(reply.status, 400), "engine-refused", _read_complaint(await reply.text(errors="replace")))
+
+
+async def _read_pieces(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """Yield an answer as it comes. A stream comes in whole lines, so that an error event can follow any piece."""
+    if reply.content_length is not None and reply.content_length <= _WHOLE_BYTES:
+        yield await reply.read()
+        return
+    rest, is_stream = b"", reply.content_type == EVENT_STREAM
+    while piece := await reply.content.readany():
+        piece = rest + piece
+        end = piece.rfind(b"\n") + 1 if is_stream and len(piece) < _WHOLE_BYTES else len(piece)
+        piece, rest = piece[:end], piece[end:]
+        yield piece
+    if rest:
+        yield rest
+
+
+def _read_complaint(text: str) -> str:
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        document = json.loads(text)
+        return str(document.get("error", document)["message"])
+    return text[:1000]

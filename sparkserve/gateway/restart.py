@@ -7,6 +7,7 @@ from sparkserve.core.events import Happened, Reporter
 from sparkserve.core.options import Options
 from sparkserve.core.planned import IDLE
 from sparkserve.gateway import orders
+from sparkserve.runtime import supervisor
 from sparkserve.sharing import swapping
 from sparkserve.startup import origins, restart
 from sparkserve.startup.start import StartOptions
@@ -34,7 +35,7 @@ def restart_model(server: ServerRecord, changes: Options, reporter: Reporter) ->
 
 def restart_gateway(server: ServerRecord, changes: Options, how: StartOptions, reporter: Reporter) -> ServerRecord:
     from sparkserve.gateway import detach  # the web server is slow to import
-    from sparkserve.gateway.server import Gateway, ServeOptions
+    from sparkserve.gateway.server import ServeOptions, open_gateway
 
     origin = restart.recall_origin(server, force=how.force)
     restart.require_key(server)
@@ -43,10 +44,12 @@ def restart_gateway(server: ServerRecord, changes: Options, how: StartOptions, r
         how, origin.queue_limit or ServeOptions.queue_limit, origin.hang_seconds or ServeOptions.hang_seconds
     )
     overrides = replace(origins.recall_overrides(origin), **changes.given, port=server.port)
-    seating = swapping.plan_division(origin.models, overrides, IDLE)
-    if seating.faults and (origin.models or not seating.allotments):
-        raise next(iter(seating.faults.values()))
-    restart.stop_for_restart(server, overrides.project, reporter)
-    gateway = Gateway(origin.models, overrides, options, reporter)
+    division = swapping.plan_division(origin.models, overrides, IDLE)
+    if division.faults and (origin.models or not division.allotments):
+        raise next(iter(division.faults.values()))
+    if servers.is_running(server):
+        reporter.report(Happened("Stopping the gateway once its requests have ended, or after a minute."))
+        supervisor.stop_servers([server], orders.STOP_GENTLY)
+    gateway = open_gateway(origin.models, overrides, options, reporter)
     detach.run_detached(gateway)
     return gateway.record

@@ -3,103 +3,115 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from sparkserve.core.background import run_in_thread
 from sparkserve.core.errors import SparkserveError, explain_os_error, suggest
+from sparkserve.core.events import Reporter
+from sparkserve.core.planned import PlannedModel
 from sparkserve.core.project import Project
-from sparkserve.gateway import watchdog
-from sparkserve.gateway.engine import run_in_thread
+from sparkserve.gateway.dispatcher import Dispatcher
+from sparkserve.gateway.entries import PlannedEntries, is_on_disk
 from sparkserve.gateway.errors import Refusal
-from sparkserve.gateway.models import Model, Surroundings
-from sparkserve.gateway.scheduler import Scheduler
-from sparkserve.sharing import allotting, swapping
-from sparkserve.sharing.allotments import Allotment, Division
+from sparkserve.gateway.scheduling.messages import Spec
+from sparkserve.sharing import allotting, swap_costs, swapping
+from sparkserve.sharing.allotments import Allotment
+from sparkserve.startup import provide
 
-_POLL_SECONDS = 0.5
-_RETRY_SECONDS = 60  # for an entry that could not be planned, since the Hub may only have been out of reach
+_POLL_SECONDS = 0.25
+_RETRY_SECONDS = 60  # for an entry that could not be planned or downloaded, since the Hub may have been out of reach
 
-Replan = Callable[[Mapping[str, Allotment]], Division]  # from the seats of the running models
+ProjectFiles = list[bytes | None]
 
 
 class Roster:
-    def __init__(self, scheduler: Scheduler, around: Surroundings, project: Project) -> None:
-        self.scheduler = scheduler
-        self.names: dict[str, tuple[Model, str | None]] = {}  # an adapter's has the name that the engine knows it by
-        self.faults: Mapping[str, SparkserveError] = {}
+    def __init__(self, entries: PlannedEntries, dispatcher: Dispatcher) -> None:
+        self.names: dict[str, tuple[Allotment, str | None]] = {}  # an adapter's has the name that the engine knows
+        self.faults: dict[str, SparkserveError] = {}
         self.config_fault: SparkserveError | None = None
-        self._around, self._project = around, project
-        self._watchdogs: dict[Model, asyncio.Task[None]] = {}
+        self._entries, self._dispatcher = entries, dispatcher
+        self._downloading: asyncio.Task[None] | None = None
+        self._due_at = time.monotonic() + _RETRY_SECONDS
+        self._apply(entries)
 
-    def find_model(self, name: str) -> tuple[Model, str | None]:
+    def find_model(self, name: str) -> tuple[Allotment, str | None]:
         if name in self.names:
             return self.names[name]
         if name in self.faults:
             raise Refusal.from_failure(self.faults[name])
         raise Refusal(404, "model_not_found", f"No model is called {name[:200]!r}. {suggest(name[:200], self.names)}")
 
-    def apply(self, seating: Division) -> None:
-        models, around = self.scheduler.models, self._around
-        for name in models.keys() - seating.allotments.keys():
-            self.scheduler.retire(name)
-        for name, seat in seating.allotments.items():
-            if not (model := models.get(name)):
-                model = models[name] = Model(seat, around)
-                self._watchdogs[model] = asyncio.create_task(
-                    watchdog.watch_for_hangs(model, around.http, around.hang_seconds)
-                )
-            elif allotting.is_same_launch(model.seat.alone, seat.alone):
-                model.preloads |= seat.resident and not model.seat.resident and model.state != "ready"
-                model.seat = seat
-            else:
-                model.reseat(seat)
-        for model in self._watchdogs.keys() - {*models.values(), *self.scheduler.retired}:
-            self._watchdogs.pop(model).cancel()
-        for name, error in seating.faults.items():
-            if name not in self.faults or self.faults[name].message != error.message:
-                around.history.note_failure(name, error)
-        self.faults, self.scheduler.room = seating.faults, seating.room
-        self.names = {
-            name: (model, adapter)
-            for model in models.values()
-            for name, adapter in swapping.list_model_names(model.seat.alone).items()
-        }
-        around.on_change()
-
-    async def follow_config(self, replan: Replan, applied: list[bytes | None]) -> None:
-        """`applied` is what `read_config` gave before the first plan was made."""
-        seen, planned_at = applied, time.monotonic()
+    async def follow_config(self, applied: ProjectFiles) -> None:
+        """Take up each change to the project's files, which were as `applied` before the first plan was made."""
+        project, seen = self._entries.overrides.project, applied
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            before, seen = seen, read_config(self._project)
+            before, seen = seen, read_files(project)
             # An editor may be halfway through writing, so the files must read the same twice.
             is_changed = seen != applied and seen == before
-            is_due = self.faults and not self.config_fault and time.monotonic() - planned_at > _RETRY_SECONDS
-            if (is_changed or is_due) and await self._reload(replan, seen):
-                applied, planned_at = seen, time.monotonic()
+            is_unfinished = (self.faults or self._entries.to_download) and not self.config_fault
+            if (is_changed or (is_unfinished and time.monotonic() > self._due_at)) and await self._reload(seen):
+                applied = seen
                 if is_changed and not self.config_fault:
-                    self._around.history.note("The changed config is in force.")
+                    self._dispatcher.history.note("The changed config is in force.")
 
-    async def _reload(self, replan: Replan, seen: list[bytes | None]) -> bool:
-        """False if the files changed meanwhile: each entry reads them anew, so the plans may be of different files."""
-        models = self.scheduler.models
-        running = {name: model.seat for name, model in models.items() if model.engine or model.state == "starting"}
+    async def _reload(self, seen: ProjectFiles) -> bool:
+        """Plan the entries again. Returns False if the files changed meanwhile, since each entry reads them anew."""
+        self._due_at, running = time.monotonic() + _RETRY_SECONDS, self._dispatcher.list_running()
         try:
-            seating = await run_in_thread(lambda: replan(running))
-            if read_config(self._project) != seen:
+            entries = await run_in_thread(lambda: self._entries.update(running))
+            if read_files(entries.overrides.project) != seen:
                 return False
-            self.apply(seating)
+            self._apply(entries)
             self.config_fault = None
         except (SparkserveError, OSError) as error:
             self.config_fault = explain_os_error(error) if isinstance(error, OSError) else error
-            self._around.history.note_findings("The old config stays in force", [self.config_fault.finding()])
+            self._dispatcher.history.note_findings("The old config stays in force", [self.config_fault.finding()])
         return True
 
+    def _apply(self, entries: PlannedEntries) -> None:
+        self._entries, division = entries, entries.division
+        for name, error in division.faults.items():
+            if name not in self.faults or self.faults[name].message != error.message:
+                self._dispatcher.history.note_failure(name, error)
+        self.faults = dict(division.faults)
+        if division.allotments is not self._dispatcher.division.allotments:
+            self.names = {
+                name: (allotment, adapter)
+                for allotment in division.allotments.values()
+                for name, adapter in swapping.list_model_names(allotment.alone).items()
+            }
+            self._dispatcher.configure(division, [_build_spec(each) for each in division.allotments.values()])
+        if entries.to_download and (not self._downloading or self._downloading.done()):
+            self._downloading = asyncio.create_task(self._download(entries.to_download[0]))
 
-def read_config(project: Project) -> list[bytes | None]:
+    async def _download(self, model: PlannedModel) -> None:
+        history = self._dispatcher.history
+        history.note(f"{model.name} has changed. It is served as before until its new files are downloaded.")
+        try:
+            await run_in_thread(lambda: provide.provide_model(model, Reporter(), install=False, force=False))
+            self._due_at = 0
+        except (SparkserveError, OSError) as error:
+            self.faults[model.name] = explain_os_error(error) if isinstance(error, OSError) else error
+            history.note_failure(model.name, self.faults[model.name])
+
+
+def read_files(project: Project) -> ProjectFiles:
     def read(path: Path) -> bytes | None:
         with contextlib.suppress(OSError):
             return path.read_bytes()
         return None
 
     return [read(project.config), read(project.lock)]
+
+
+def _build_spec(allotment: Allotment) -> Spec:
+    return Spec(
+        **vars(allotment.footprint),
+        least_bytes=allotment.least_bytes,
+        resident=allotment.resident,
+        ttl=allotment.ttl,
+        return_seconds=swap_costs.estimate_cost(allotment).return_seconds,
+        is_on_disk=is_on_disk(allotment.model) and not allotment.model.options.image,
+        launch=allotting.describe_launch(allotment.alone),
+    )

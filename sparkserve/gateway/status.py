@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any, get_args
 
+from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -12,9 +12,9 @@ from prometheus_client.registry import Collector
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import SCHEMA
 from sparkserve.core.version import __version__
-from sparkserve.gateway.history import History
-from sparkserve.gateway.models import Model, State
+from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.roster import Roster
+from sparkserve.gateway.scheduling.messages import State
 from sparkserve.runtime.keeper import log_writer
 from sparkserve.store import servers
 
@@ -34,16 +34,20 @@ _COUNTERS = {
 }
 
 
-def describe_gateway(roster: Roster, history: History) -> dict[str, Any]:
-    scheduler = roster.scheduler
+def describe_gateway(roster: Roster, dispatcher: Dispatcher) -> dict[str, Any]:
+    names: dict[str, list[str]] = {
+        name: [] for name in dispatcher.division.allotments if name in dispatcher.scheduler.models
+    }
+    for name, (allotment, _) in roster.names.items():
+        names.get(allotment.name, []).append(name)
     return {
         "schema": SCHEMA,
         "version": __version__,
-        "gpus": [{"index": gpu, "room_bytes": room} for gpu, room in scheduler.room.items()],
-        "models": [_describe_model(model, roster, history) for model in scheduler.models.values()],
+        "gpus": [{"index": gpu, "room_bytes": room} for gpu, room in dispatcher.scheduler.room.items()],
+        "models": [_describe_model(name, others, dispatcher) for name, others in names.items()],
         "faults": [{"name": name} | error.finding().as_json() for name, error in roster.faults.items()],
         "config_fault": _describe_error(roster.config_fault),
-        "swaps": [asdict(swap) for swap in reversed(history.swaps)],
+        "swaps": [{"at": at} | asdict(swap) for at, swap in reversed(dispatcher.history.swaps)],
     }
 
 
@@ -53,28 +57,29 @@ def format_metrics(status: dict[str, Any]) -> bytes:
     return generate_latest(registry)
 
 
-def _describe_model(model: Model, roster: Roster, history: History) -> dict[str, Any]:
-    seat, is_down = model.held_seat, model.state in ("stopped", "failed")
-    tail = log_writer.read_tail(servers.locate_log(model.name), _TAIL_BYTES).decode(errors="replace")
+def _describe_model(name: str, names: list[str], dispatcher: Dispatcher) -> dict[str, Any]:
+    model, history, engine = dispatcher.scheduler.models[name], dispatcher.history, dispatcher.engines.get(name)
+    allotment = engine.allotment if engine and model.held_bytes else dispatcher.division.allotments[name]
+    tail = log_writer.read_tail(servers.locate_log(name), _TAIL_BYTES).decode(errors="replace")
     return {
-        "name": model.name,
-        "names": [name for name, (each, _) in roster.names.items() if each is model],
+        "name": name,
+        "names": names,
         "state": model.state,
-        "phase": model.phase,
-        "draining": model.draining and model.state == "ready",
-        "resident": seat.resident,
-        "sleep_level": seat.level,
-        "ttl": seat.ttl,
-        "context": seat.model.plan.effective.context,
-        "gpus": seat.gpus,
-        "memory_bytes": 0 if is_down else seat.asleep_bytes if model.state == "asleep" else seat.awake_bytes,
-        "in_flight": model.in_flight,
-        "queued": model.queued,
-        "tokens_per_second": round(model.usage.measure_rate(), 1),
-        "requests": model.usage.requests,
-        "tokens": model.usage.tokens,
-        "swaps": history.swap_counts[model.name],
-        "failures": history.failure_counts[model.name],
+        "phase": engine.phase if engine and model.state in ("downloading", "starting") else "",
+        "draining": model.draining_since is not None and model.state == "ready",
+        "resident": model.spec.resident,
+        "sleep_level": allotment.level if model.footprint.can_sleep and not model.sleep_is_harmful else 0,
+        "ttl": model.spec.ttl,
+        "context": allotment.model.plan.effective.context,
+        "gpus": allotment.gpus,
+        "memory_bytes": model.held_bytes,
+        "in_flight": len(model.in_flight),
+        "queued": len(model.waiting),
+        "tokens_per_second": round(history.usage[name].measure_rate(), 1),
+        "requests": history.usage[name].requests,
+        "tokens": history.usage[name].tokens,
+        "swaps": history.swap_counts[name],
+        "failures": history.failure_counts[name],
         "last_failure": _describe_error(model.failure),
         "retry_seconds": round(max(model.retry_at - time.monotonic(), 0)),
         "log_tail": tail.partition("\n")[2] if len(tail) > _TAIL_BYTES - 100 else tail,

@@ -104,6 +104,11 @@ class EngineProcess:
             raise self._explain_ending(ending)
         return ending is not None
 
+    @property
+    def exit_code(self) -> int | None:
+        """The engine's exit code, once `is_over` has seen it end by itself."""
+        return self._ending.get("code") if self._ending and self._ending["ended"] == "exited" else None
+
     def detach(self) -> None:
         """Tell the keeper to keep the engine running after this process exits."""
         self.tell(b"detach\n")
@@ -200,10 +205,10 @@ def exec_program(argv: tuple[str, ...], env: dict[str, str]) -> NoReturn:
     os.execvpe(argv[0], argv, env)
 
 
-def stop_servers(targets: list[ServerRecord]) -> None:
+def stop_servers(targets: list[ServerRecord], order: bytes = b"stop\n") -> None:
     """Stop servers that any sparkserve process started, and wait until all of their processes are gone."""
     for server in sorted(targets, key=lambda each: not each.is_gateway):  # or it would start its models again
-        servers.tell_keeper(server.pipe, b"stop\n")
+        servers.tell_keeper(server.pipe, order)
     deadline = time.monotonic() + _STOP_SECONDS
     while left := [server.name for server in targets if servers.is_running(server)]:
         if time.monotonic() > deadline:

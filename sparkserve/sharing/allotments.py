@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.planned import PlannedModel
+from sparkserve.sharing.evictions import Footprint
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Allotment:
     @property
     def name(self) -> str:
         return self.alone.name
+
+    @property
+    def footprint(self) -> Footprint:
+        sizes = {"awake_bytes": self.awake_bytes, "asleep_bytes": self.asleep_bytes}
+        return Footprint(name=self.name, gpus=self.gpus, can_sleep=bool(self.level), **sizes)
 
     @property
     def resident(self) -> bool:

@@ -29,7 +29,7 @@ def allot_memory(
     if not models:
         return Division({}, {})
     machine = room.find_common_machine(models)
-    kept = {m.name: old for m in models if (old := (running or {}).get(m.name)) and is_same_launch(old.alone, m)}
+    kept = {m.name: old for m in models if (old := (running or {}).get(m.name)) and _is_same_launch(old.alone, m)}
     levels = _choose_levels(models, kept, machine)
     claims = [_make_claim(model, levels[model.name][0], kept.get(model.name)) for model in models]
     allotments = {}
@@ -82,16 +82,16 @@ def share_with_residents(models: Sequence[PlannedModel]) -> list[PlannedModel]:
     return [each.model for each in allotments.values()]
 
 
-def is_same_launch(old: PlannedModel, new: PlannedModel) -> bool:
-    """Return True if a running engine is still what an entry asks for, but for keys that only the gateway acts on."""
+def describe_launch(model: PlannedModel) -> object:
+    """Return all of an entry that its running engine depends on: not the keys that only the gateway acts on."""
+    facts = model.plan.facts
+    snapshots = facts.checkpoint.snapshot, *(each.snapshot for each in facts.adapters)
+    options = replace(model.options, ttl=None, aliases=(), resident=False)
+    return options, facts.engine_label, [(each.folder, each.commit) for each in snapshots]
 
-    def describe(model: PlannedModel) -> tuple[object, ...]:
-        facts = model.plan.facts
-        snapshots = facts.checkpoint.snapshot, *(each.snapshot for each in facts.adapters)
-        options = replace(model.options, ttl=None, aliases=(), resident=False)
-        return options, facts.engine_label, [(each.folder, each.commit) for each in snapshots]
 
-    return describe(old) == describe(new)
+def _is_same_launch(old: PlannedModel, new: PlannedModel) -> bool:
+    return describe_launch(old) == describe_launch(new)
 
 
 def _choose_levels(
@@ -145,7 +145,7 @@ def _is_planned_alike(old: PlannedModel, new: PlannedModel) -> bool:
         plan = model.plan
         return model.options, plan.settings, plan.env, plan.memory, plan.facts.release.install, plan.findings
 
-    return is_same_launch(old, new) and describe(old) == describe(new)
+    return _is_same_launch(old, new) and describe(old) == describe(new)
 
 
 def _measure_margin(machine: Machine) -> int:

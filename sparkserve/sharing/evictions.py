@@ -1,42 +1,46 @@
-"""Chooses who is evicted when a model needs memory that others hold."""
+"""Chooses which loaded models must leave so that another fits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sparkserve.sharing.allotments import Allotment
 
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """The memory that a model takes on each of its GPUs."""
 
-@dataclass(frozen=True)
-class Eviction:
     name: str
-    stops: bool  # otherwise it sleeps
+    gpus: tuple[int, ...]
+    awake_bytes: int
+    asleep_bytes: int = 0
+    can_sleep: bool = False
 
 
-def fits_beside(room: Mapping[int, int], newcomer: Allotment, others: Sequence[tuple[Allotment, int]]) -> bool:
-    """Each of the others comes with the bytes that it holds."""
-    return all(
-        newcomer.awake_bytes + sum(held for seat, held in others if gpu in seat.gpus) <= room.get(gpu, 0)
-        for gpu in newcomer.gpus
-    )
+def subtract_memory(room: Mapping[int, int], taken: Sequence[tuple[Footprint, int]]) -> dict[int, int]:
+    """Return the bytes left on each GPU once each of these models takes the bytes given with it."""
+    return {gpu: size - sum(count for model, count in taken if gpu in model.gpus) for gpu, size in room.items()}
 
 
 def choose_evictions(
-    room: Mapping[int, int], newcomer: Allotment, awake: Sequence[Allotment], asleep: Sequence[Allotment]
-) -> list[Eviction]:
-    """The fewest steps that make room. Of each list, the first gives way first; a resident never does."""
-    steps = [Eviction(seat.name, not seat.level) for seat in awake if not seat.resident]
-    # What sleepers leave on the GPU can itself be too much.
-    steps += [Eviction(seat.name, True) for seat in (*asleep, *awake) if seat.level and not seat.resident]
+    room: Mapping[int, int], newcomer: Footprint, awake: Sequence[Footprint], asleep: Sequence[Footprint]
+) -> dict[str, bool]:
+    """Return the models to evict, each with True if it must stop and False if sleep frees enough.
 
-    def makes_room(taken: Sequence[Eviction]) -> bool:
-        held = {seat.name: seat.awake_bytes for seat in awake} | {seat.name: seat.asleep_bytes for seat in asleep}
-        seats = {seat.name: seat for seat in (*awake, *asleep)}
-        held |= {step.name: 0 if step.stops else seats[step.name].asleep_bytes for step in taken}
-        return fits_beside(room, newcomer, [(seats[name], count) for name, count in held.items()])
+    A stop costs more than a sleep, and the earlier a model is in its list, the sooner it is evicted.
+    """
+    spare = {gpu: room.get(gpu, 0) - newcomer.awake_bytes for gpu in newcomer.gpus}
 
-    if makes_room(steps):
-        # Drop every step that is not needed, beginning with those that cost most.
-        for step in steps[::-1]:
-            if makes_room(fewer := [each for each in steps if each != step]):
-                steps = fewer
-    return list({step.name: step for step in steps}.values())  # a model's stop replaces its sleep
+    def reserve(model: Footprint, count: int) -> bool:
+        shared = spare.keys() & model.gpus
+        if fits := all(spare[gpu] >= count for gpu in shared):
+            spare.update({gpu: spare[gpu] - count for gpu in shared})
+        return fits
+
+    evictions = {}
+    for model in reversed([*asleep, *awake]):
+        if model.can_sleep and not reserve(model, model.asleep_bytes):
+            evictions[model.name] = True
+    for model in reversed(awake):
+        reserved = model.asleep_bytes if model.can_sleep else 0
+        if model.name not in evictions and not reserve(model, model.awake_bytes - reserved):
+            evictions[model.name] = not model.can_sleep
+    return evictions

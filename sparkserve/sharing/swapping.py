@@ -1,6 +1,6 @@
 """Plans the entries that a gateway swaps among: each alone, and then all on one machine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sparkserve.core.command import LOOPBACK, is_loopback
@@ -10,19 +10,14 @@ from sparkserve.core.planned import DEFAULT_INPUTS, IDLE, PlanInputs, PlannedMod
 from sparkserve.placement import nodes, sites
 from sparkserve.resolve import entries, gather, lineup
 from sparkserve.sharing import allotting, room
-from sparkserve.sharing.allotments import Allotment, Division
+from sparkserve.sharing.allotments import Division
 from sparkserve.store import servers
 
 
-def plan_division(
-    names: Sequence[str],
-    overrides: Options,
-    inputs: PlanInputs = DEFAULT_INPUTS,
-    running: Mapping[str, Allotment] | None = None,
-) -> Division:
+def plan_division(names: Sequence[str], overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> Division:
     """Plan the named entries, or else all of sparkserve.toml, and divide the machine among them.
 
-    An entry that cannot be served is listed among the faults, and stops no other. If it is running, it runs on.
+    An entry that cannot be served is listed among the faults, and stops no other.
     """
     served = ModelList()
     faults: dict[str, SparkserveError] = {}
@@ -31,9 +26,7 @@ def plan_division(
             served.admit(plan_alone(name, overrides, inputs))
         except SparkserveError as error:
             faults[name] = error
-            if allotment := (running or {}).get(name):
-                served.add(allotment.alone)
-    division = allotting.allot_memory(served.models, running)
+    division = allotting.allot_memory(served.models)
     return replace(division, faults=faults | dict(division.faults))
 
 
@@ -49,6 +42,9 @@ def preview_division(names: Sequence[str], overrides: Options) -> Division:
 def plan_alone(name: str, overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> PlannedModel:
     """Plan one entry with the machine to itself. Raises if no gateway could serve it."""
     (model,) = lineup.plan_models([name], overrides, inputs)
+    if model.name == servers.GATEWAY_NAME:
+        message = f"No model can be called {model.name}, which is the gateway's own name in `ps`, `logs` and `down`."
+        raise InputError(message, "Give the entry another name.", code="name-taken")
     lineup.require_fit([model], force=False)
     if nodes.count_nodes(model.plan) > 1:
         raise InputError(f"{model.name} spans several machines.", "Serve it by itself: sparkserve up MODEL --hosts")

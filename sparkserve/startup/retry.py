@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.lesson import Change, Lesson
 from sparkserve.core.plan import Plan
@@ -12,12 +13,24 @@ from sparkserve.core.settings import SETTING_NAMES
 from sparkserve.diagnosis import signatures
 from sparkserve.diagnosis.causes import Cause, Failure
 from sparkserve.diagnosis.signatures import WITHOUT_DRAFT, Retry
-from sparkserve.planning import policy, rules
+from sparkserve.planning import fit, policy, rules
 from sparkserve.planning.judge import NOISE_BYTES
 from sparkserve.resolve import past_starts, plans
 from sparkserve.runtime.log_reader import LogReader
 from sparkserve.startup import plan_vs_log
 from sparkserve.store import history
+
+# The causes that more free memory may cure.
+_OUT_OF_MEMORY = (
+    *("memory-guard", "memory-in-use", "memory-moved", "no-room-for-kv", "kv-too-small", "weights-do-not-fit"),
+    *("out-of-memory", "compile-out-of-memory", "warm-up-out-of-memory", "host-out-of-memory"),
+)
+
+
+def is_out_of_memory(error: SparkserveError) -> bool:
+    """Return True if a start failed, or was refused, for lack of free memory."""
+    cause = error.cause if isinstance(error, Failure) else None
+    return (cause.code if cause else error.code) in (*_OUT_OF_MEMORY, *fit.CODES)
 
 
 def find_cause(failure: Failure, failed: PlannedModel, is_last_retry: bool) -> Cause | None:

@@ -19,6 +19,8 @@ from sparkserve.core.errors import InputError, SparkserveError, suggest
 from sparkserve.core.project import Project
 from sparkserve.store import config
 
+GATEWAY_NAME = "gateway"
+
 
 @dataclass(frozen=True)
 class ServerRecord:

@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 
 from support import gateways
@@ -17,9 +19,10 @@ def configure(sleepy_engine, model):
 def serve(configure):
     """Starts a gateway for these entries. It is stopped with every other server when the test ends."""
 
-    def start(*words, **entries):
+    def start(*words, open_files=None, **entries):
         configure(**entries)
-        return gateways.Gateway.start(*words)
+        limit = open_files and (lambda: resource.setrlimit(resource.RLIMIT_NOFILE, open_files))
+        return gateways.Gateway.start(*words, preexec_fn=limit)
 
     return start
 

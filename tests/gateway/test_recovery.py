@@ -1,13 +1,15 @@
 """Engines that die or hang, and a gateway that is stopped or killed."""
 
+import contextlib
 import os
 import signal
 
+import httpx
 import pytest
 
 from support import commands
 from support.engines import free_port, is_alive, wait_for
-from support.gateways import read_events
+from support.gateways import build_question, read_events
 
 
 def test_the_request_after_a_kill_is_answered(serve, children):
@@ -36,6 +38,25 @@ def test_a_hang_is_ended_and_a_slow_answer_is_not(serve, events):
     assert gateway.ask("a", "slow:4").status_code == 200
     assert gateway.ask("a", "hang").json()["error"]["code"] == "engine-hung"
     assert (gateway.ask("a").status_code, events()) == (200, ["started", "started"])
+
+
+def test_a_hang_is_found_though_each_client_gives_up_sooner(serve):
+    gateway = serve("--hang-timeout", 2, a={})
+    gateway.ask("a")
+
+    def ask_impatiently():
+        with contextlib.suppress(httpx.TimeoutException):
+            gateway.http.post("/v1/chat/completions", json=build_question("a", "hang"), timeout=0.3)
+        return gateway.read_status()["models"][0]["last_failure"]
+
+    assert wait_for(ask_impatiently)["code"] == "engine-hung"
+
+
+def test_a_request_that_crashes_the_engine_is_not_sent_to_the_next(serve):
+    gateway = serve(a={})
+    assert gateway.ask("a", "crash").status_code == 502
+    assert gateway.ask("a").is_success
+    assert gateway.read_status()["models"][0]["failures"] == 1
 
 
 def test_a_model_that_keeps_failing_backs_off_and_holds_up_no_other(serve, events):

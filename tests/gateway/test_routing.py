@@ -31,7 +31,8 @@ def test_names_and_bodies(serve, cli, tmp_path):
     )
     (adapter / "config.json").rename(adapter / "adapter_config.json")
     next(adapter.glob("*.safetensors")).rename(adapter / "adapter_model.safetensors")
-    gateway = serve(a={"aliases": ["gpt-4"], "lora": {"sql": str(adapter)}})
+    hearing = checkpoints.write(tmp_path / "hearing", audio_token_id=1)
+    gateway = serve(a={"model": str(hearing), "aliases": ["gpt-4"], "lora": {"sql": str(adapter)}})
     assert [each["id"] for each in gateway.http.get("/v1/models").json()["data"]] == ["a", "gpt-4", "sql"]
     assert [gateway.ask(name).json()["model"] for name in ("a", "gpt-4", "sql")] == ["a", "a", "sql"]
     odd = '{ "seed": 12345678901234567890123, "model":"a",  "x": 1.10, "y": "\\ud83d é" }'
@@ -105,6 +106,9 @@ def test_another_sites_page_can_start_nothing(serve, events):
     ]
     assert {send_raw(gateway, route, headers) for headers in foreign for route in (CHAT, "/load")} == {403}
     assert (gateway.http.get("/status", headers={"Host": rebound["Host"]}).status_code, events()) == (403, [])
+    for route in ("/v1/models", "/metrics"):
+        assert gateway.http.get(route, headers={"Host": rebound["Host"]}).status_code == 403
+        assert gateway.http.get(route, headers={"Host": "host.docker.internal:8000"}).status_code == 200
     assert send_raw(gateway, "/load", {"Origin": gateway.url}) == send_raw(gateway, CHAT, {"Host": "spark.lan"}) == 200
 
 

@@ -2,11 +2,10 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from support.engines import is_alive, wait_for
+from support.engines import wait_for
 
 LEVELS = {
     0: ["started", "started"],
@@ -103,19 +102,10 @@ def test_a_death_on_the_way_to_sleep_is_reported_as_a_death(serve):
     assert gateway.read_status()["models"][0]["last_failure"]["code"] == "engine-died"
 
 
-def test_a_changed_config_leaves_unchanged_models_alone(serve, configure, children):
-    small = {"memory": "10GiB"}
-    gateway = serve(same=small, changed=small, gone=small)
-    for name in ("same", "changed", "gone"):
-        gateway.ask(name)
-    pids = {each["name"]: each["pid"] for each in children()}
-    configure(
-        same=small | {"aliases": ["other"]}, changed=small | {"context": 512}, new=small, bad={"model": "/no/such"}
-    )
-    wait_for(lambda: not is_alive(pids["gone"]) and not is_alive(pids["changed"]))
-    statuses = {name: gateway.ask(name).status_code for name in ("other", "changed", "new", "gone", "bad")}
-    assert statuses == {"other": 200, "changed": 200, "new": 200, "gone": 404, "bad": 503}
-
-    Path("sparkserve.toml").write_text("[models.same\n")
-    assert "line 1" in wait_for(lambda: gateway.read_status()["config_fault"])["message"]
-    assert (gateway.ask("other").status_code, is_alive(pids["same"])) == (200, True)
+def test_a_start_that_runs_out_of_memory_evicts_and_is_tried_again(serve, children, tmp_path):
+    crowded = tmp_path / "crowded"
+    gateway = serve(a={"memory": "10GiB"}, b={"memory": "10GiB", "env": {"CHILD_FAIL_WHILE": str(crowded)}})
+    gateway.ask("a")
+    crowded.symlink_to(f"/proc/{children()[0]['pid']}")  # it exists for as long as that engine runs
+    assert gateway.ask("b").is_success
+    assert gateway.read_states() == {"a": "stopped", "b": "ready"}

@@ -9,7 +9,7 @@ from sparkserve.core.units import GIB
 from sparkserve.hardware import named
 from sparkserve.resolve import plans
 from sparkserve.sharing import allotting, room, together
-from sparkserve.sharing.evictions import Eviction, choose_evictions
+from sparkserve.sharing.evictions import choose_evictions
 from sparkserve.sharing.swap_costs import estimate_swaps
 from support.projects import make_options
 
@@ -39,8 +39,8 @@ def test_a_model_that_takes_all_leaves_room_for_the_sleepers(alone):
 
 def test_sleepers_that_fill_the_gpu_are_stopped(alone):
     division = allotting.allot_memory([alone("big", memory=70 * GIB), *(alone(name) for name in "abcdef")])
-    big, *asleep = division.allotments.values()
-    assert Eviction("a", stops=True) in choose_evictions(division.room, big, [], asleep)
+    big, *asleep = (each.footprint for each in division.allotments.values())
+    assert choose_evictions(division.room, big, [], asleep)["a"] is True
 
 
 def test_each_is_planned_once_more_and_its_options_stay_the_users(alone, replanned):
@@ -103,7 +103,8 @@ def test_the_swaps_that_are_foreseen_are_those_that_evict(alone):
     models = [alone("home", "tiny", resident=True), alone("a"), alone("b"), alone("big", memory="max")]
     division = allotting.allot_memory(models)
     home, *others = division.allotments.values()
+    room = {0: division.room[0] - home.awake_bytes}
     for newcomer in others:
         rivals = [each for each in others if each is not newcomer]
-        evicted = {each.name for each in rivals if choose_evictions(division.room, newcomer, [each, home], [])}
+        evicted = {each.name for each in rivals if choose_evictions(room, newcomer.footprint, [each.footprint], [])}
         assert estimate_swaps(division, newcomer).swap_seconds.keys() == evicted

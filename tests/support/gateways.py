@@ -1,9 +1,13 @@
 """A real gateway in a process of its own, over stand-in engines on a GPU that is only described."""
 
+import asyncio
+import http.client
 import json
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import aiohttp
 import httpx
 import tomlkit
 
@@ -34,8 +38,8 @@ class Gateway:
     http: httpx.Client
 
     @classmethod
-    def start(cls, *words):
-        result = commands.run("serve", "-d", "--json", "--port", engines.free_port(), *words)
+    def start(cls, *words, **options):
+        result = commands.run("serve", "-d", "--json", "--port", engines.free_port(), *words, **options)
         assert result.code == 0, result.err
         return cls.at(result.json["url"])
 
@@ -55,3 +59,22 @@ class Gateway:
 
 def read_events(text):
     return [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
+
+
+async def open_streams(url, model, count, user):
+    """Sends that many streaming requests at once, and counts how each ended: "whole", or the code of its refusal."""
+
+    async def stream(session):
+        async with session.post(f"{url}/v1/chat/completions", json=build_question(model, user, stream=True)) as reply:
+            text = await reply.text()
+        return "whole" if text.endswith("[DONE]\n\n") else json.loads(text.rpartition("data: ")[2])["error"]["code"]
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        return Counter(await asyncio.gather(*(stream(session) for _ in range(count))))
+
+
+def send_without_reading(url, model, user):
+    """Gives the connection of a streaming request, from which nothing has been read."""
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=90)
+    connection.request("POST", "/v1/chat/completions", json.dumps(build_question(model, user, stream=True)))
+    return connection

@@ -4,6 +4,9 @@ It appends what it does to the file CHILD_REPORT. A request's `user` can start w
 
     die      exit with an out-of-memory error, after a second and a half
     cut      the same, but between the headers and the body of an answer
+    crash    the same, at once
+    flood:N  stream N megabytes as fast as they are taken
+    refuse   answer with a 400
     hang     answer nothing from now on but /health
     spoil    answer gibberish after the next wake
     fall     exit when it is next told to sleep
@@ -75,6 +78,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path.startswith("/sleep") and state["fall"]:
             print(OUT_OF_MEMORY, flush=True)
             os._exit(1)
+        if self.path.startswith("/sleep") and (machine := os.environ.get("CHILD_FREES")):
+            Path(machine).with_suffix(".asleep").replace(machine)
         if self.path.startswith("/sleep"):
             state.update(asleep={"weights", "kv_cache"}, has_weights=self.path.endswith("1"), spoilt=state["spoil"])
         elif self.path.startswith("/wake_up"):
@@ -88,6 +93,12 @@ class Handler(BaseHTTPRequestHandler):
         state["hung"] |= user.startswith("hang")
         state["spoil"] |= user.startswith("spoil")
         state["fall"] |= user.startswith("fall")
+        if user.startswith("crash"):
+            print(OUT_OF_MEMORY, flush=True)
+            os._exit(1)
+        if user.startswith("refuse"):
+            self.reply(400, {"error": {"message": "The prompt is too long."}})
+            return
         if state["hung"]:
             time.sleep(600)
         text = "The capital of France is Paris." if state["has_weights"] and not state["spoilt"] else "!" * 40
@@ -100,6 +111,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Type", "text/event-stream")
             self.send_header("Transfer-Encoding", "chunked")
             self.end_headers()
+            for _ in range(int(user.split(":")[1]) * 10 if user.startswith("flood") else 0):
+                self.send_chunk(f": {'x' * 100_000}\n\n")
             for word in text.split():
                 if not self.send_chunk(
                     f"data: {json.dumps(about | {'choices': [{'delta': {'content': f'{word} '}}]})}\n\n"
@@ -120,7 +133,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_chunk("")
             return
         choice = {"text": text, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
-        seen = {"body": data.decode(), "headers": dict(self.headers), "usage": {"completion_tokens": 7}}
+        seen = {"body": data[:100_000].decode(), "headers": dict(self.headers), "usage": {"completion_tokens": 7}}
         self.reply(200, about | {"choices": [choice]} | seen)
 
     def send_chunk(self, text):
@@ -144,8 +157,8 @@ if __name__ == "__main__":
     report("started", host=flag("--host"))
     print(os.environ.get("CHILD_SAY", "INFO Starting to load model"), flush=True)
     time.sleep(float(os.environ.get("CHILD_DELAY", 0)))
-    if "CHILD_FAIL" in os.environ:
+    if "CHILD_FAIL" in os.environ or os.path.exists(os.environ.get("CHILD_FAIL_WHILE", "")):
         sys.exit(OUT_OF_MEMORY)
     signal.alarm(900)  # whatever a failing test leaves behind ends by itself
-    ThreadingHTTPServer.request_queue_size = 512
+    ThreadingHTTPServer.request_queue_size = 4096
     ThreadingHTTPServer((flag("--host"), int(flag("--port"))), Handler).serve_forever()

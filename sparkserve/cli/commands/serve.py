@@ -38,16 +38,16 @@ def command(
     gateway's own; the other options apply to every model.
     """
     from sparkserve.gateway import detach as detaching  # the web server is slow to import
-    from sparkserve.gateway.server import Gateway, ServeOptions
+    from sparkserve.gateway.server import ServeOptions, open_gateway
 
     is_managed = start_parameters.is_managed(detach=detach or bool(hold))
     options = ServeOptions(start_parameters.take_start_options(values), queue, hang_timeout, is_managed)
     overrides = parameters.parse_options(values)
     if hold:
-        detaching.hold_model(hold, lambda: Gateway(models, overrides, options, TerminalReporter()))
+        detaching.hold_model(hold, lambda: open_gateway(models, overrides, options, TerminalReporter()))
         return
-    gateway = Gateway(models, overrides, options, TerminalReporter())
-    output.render(describe_gateway(gateway.record, gateway.seating, gateway.findings, detached=detach))
+    gateway = open_gateway(models, overrides, options, TerminalReporter())
+    output.render(describe_gateway(gateway.record, gateway.entries.division, gateway.findings, detached=detach))
     if detach:
         detaching.run_detached(gateway)
     else:

@@ -6,6 +6,8 @@ MARKS = LogMarks(
     starting=("server_args=",),
     ready=("Application startup complete", "fired up and ready to roll"),
     stopping=("SIGTERM received. ",),
+    # Its fraction is of the memory that was free when the plan was made, so nothing may change from the beginning.
+    profiling_phases=("starting Python", "starting the engine", "loading weights", "allocating the KV cache"),
 )
 PHASES = (
     (r"server_args=", "starting the engine"),

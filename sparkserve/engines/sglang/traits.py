@@ -39,6 +39,7 @@ TRAITS = Traits(
         admin_flag="--admin-api-key",
         admin_variable="SGLANG_ADMIN_API_KEY",
     ),
+    response_store="--enable-response-store",
     worker_prefix="sglang::",
     find_sleep_method=find_sleep_method,
     quantizer=QUANTIZER,

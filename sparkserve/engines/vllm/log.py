@@ -6,6 +6,7 @@ MARKS = LogMarks(
     starting=("non-default args",),
     ready=("Application startup complete",),
     stopping=("API server: shutdown triggered",),
+    profiling_phases=("starting the engine", "loading weights", "compiling and measuring memory"),
 )
 PHASES = (
     (r"non-default args|Resolved architecture", "reading the config"),

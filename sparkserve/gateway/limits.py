@@ -1,0 +1,57 @@
+"""The limit on each thing that clients can use up. docs/gateway.md states them."""
+
+import contextlib
+import resource
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from sparkserve.core.units import MIB
+
+BODY_BYTES = 64 * MIB
+ALL_BODIES_BYTES = 256 * MIB
+BODY_FIELDS = 1000
+BODY_SECONDS = 300
+LAG_BYTES = 32 * MIB  # of an answer that its client has not read yet
+ALL_LAG_BYTES = 128 * MIB
+CATCH_UP_SECONDS = 10  # for a client that lags by more
+STALL_SECONDS = 120  # for a client that reads nothing at all
+_MOST_REQUESTS = 8192
+_OWN_FILES = 256  # kept back for logs, starts and probes
+
+
+@dataclass
+class Quota:
+    """An amount that all requests draw on."""
+
+    limit: int
+    used: int = 0
+
+    @contextlib.contextmanager
+    def lease(self) -> Iterator[Callable[[int], bool]]:
+        """Yield a function that sets how much this request holds, or returns False if that much is not left."""
+        held = 0
+
+        def resize(amount: int) -> bool:
+            nonlocal held
+            # The last eighth is kept for small amounts, so that a few large ones cannot shut everyone out.
+            limit = self.limit if amount <= MIB else self.limit * 7 // 8
+            if fits := amount <= held or self.used + amount - held <= limit:
+                self.used, held = self.used + amount - held, amount
+            return fits
+
+        try:
+            yield resize
+        finally:
+            self.used -= held
+
+
+def raise_file_limit() -> int:
+    """Allow this process all the open files that it may have, and return how many requests those allow at once.
+
+    A request takes one file for its client and one for its engine. A third is for connections that are being refused.
+    """
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = min(hard, 3 * _MOST_REQUESTS + _OWN_FILES)
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return max((files - _OWN_FILES) // 3, 8)

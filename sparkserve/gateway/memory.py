@@ -1,0 +1,41 @@
+"""Measures the room that other programs leave for the gateway's models."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from sparkserve.core.units import GIB
+from sparkserve.resolve import machines
+from sparkserve.sharing import room
+from sparkserve.sharing.allotments import Division
+from sparkserve.startup import free_memory
+
+_NOISE_BYTES = GIB  # the room has a margin, and a smaller loss is not worth an eviction
+_QUIET_SECONDS = 1
+
+
+def measure_room(division: Division, held: Mapping[int, int], *, is_after_stop: bool) -> dict[int, int]:
+    """Return the room on each GPU of `held`, which has the bytes that our own models hold there.
+
+    A stopped engine gives its memory back slowly, so after a stop a shortfall is waited out while it shrinks.
+    """
+    if not (model := next((each.alone for each in division.allotments.values()), None)):
+        return {}
+
+    def read_room() -> dict[int, int]:
+        machine = machines.describe_machine(replace(model.options, env={}))
+        if machine.gpus and not model.plan.facts.machine.gpus:  # the engines are builds for the CPU
+            machine = replace(machine, gpus=(), unified=False)
+        free = {gpu: count + held[gpu] for gpu, count in room.list_free_bytes(machine).items() if gpu in held}
+        found = room.measure_room_by_gpu(machine, free)
+        return {
+            gpu: count if count < division.room[gpu] - _NOISE_BYTES else division.room[gpu]
+            for gpu, count in found.items()
+        }
+
+    found = read_room()
+    if is_after_stop and any(count < division.room[gpu] for gpu, count in found.items()):
+        free_memory.wait_while_rising(
+            lambda: sum(read_room().values()), sum(found.values()), _QUIET_SECONDS, lambda: None
+        )
+        return read_room()
+    return found
