@@ -119,7 +119,8 @@ def _read_unit(name: str, text: str) -> Unit:
     def list_units(key: str) -> frozenset[str]:
         return frozenset(" ".join(re.findall(rf"^{key}=(.*)", text, re.MULTILINE)).split())
 
-    port, used = find(r"^ExecStartPost=.*:(\d{1,5})/health"), find(r"^# Verdict: \w+\. It takes ([\d,.]+ \w+)")
+    port = find(r"^ExecStartPost=.*:(\d{1,5})/health") or find(r"^# Its address, .*:(\d{1,5})$")
+    used = find(r"^# Verdict: \w+\. It takes ([\d,.]+ \w+)")
     return Unit(
         name=name,
         port=int(port) if port else None,

@@ -30,6 +30,7 @@ class Server:
     container: Container | None = None  # the parts of `argv`, if that runs one
     resident: bool = False  # it is sized to stay loaded beside any one of the others
     supervised: bool = False  # `argv` runs sparkserve, whose exit code tells a failure from a stop
+    notifies: bool = False  # it tells systemd when it is ready, since its `url` may change with the config
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ from sparkserve.core.command import DEFAULT_PORT, LOOPBACK, format_url
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
+from sparkserve.core.serving import ServeSettings
 from sparkserve.emit import key_variables, systemd
 from sparkserve.emit.job import Job, Server
 from sparkserve.emit.up_command import locate_program, spell_option
 from sparkserve.placement import containers, environment, keys, sites
 from sparkserve.sharing.allotments import Allotment, Division
-from sparkserve.store import config_search
+from sparkserve.store import config, config_search
 
 _BEHIND_LLAMA_SWAP_PORT = 5799  # just below those that llama-swap gives out
 _STOP_SECONDS = containers.STOP_SECONDS + 30
@@ -27,7 +28,8 @@ def build_gateway_job(names: Sequence[str], overrides: Options, *, system: bool)
     notes = (
         f"Every model of {overrides.project.config} on one address." if not names else "Several models on one address.",
     )
-    server = _describe_gateway(names, overrides, DEFAULT_PORT)
+    server = _describe_gateway(names, overrides)
+    server = replace(server, argv=(*server.argv, "--systemd"), notifies=True)
     if keys.KEY_VARIABLE in systemd.list_stored(server.slug, system=system):
         server = replace(server, secrets=(keys.KEY_VARIABLE,))
     return Job((replace(server, notes=notes),), system=system)
@@ -38,7 +40,9 @@ def build_holding_job(seating: Division, names: Sequence[str], overrides: Option
 
     Each entry's command wakes its model in a shared gateway, and puts it to sleep when llama-swap stops it.
     """
-    gateway = _describe_gateway(names, overrides, _BEHIND_LLAMA_SWAP_PORT)
+    address = _settle_address(overrides)  # llama-swap's config holds it, so the command must too
+    fixed = replace(overrides, host=address.host, port=address.port or _BEHIND_LLAMA_SWAP_PORT)
+    gateway = _describe_gateway(names, fixed)
     return Job(tuple(_describe_holder(gateway, seat) for seat in seating.allotments.values()))
 
 
@@ -47,24 +51,24 @@ def check_job_exposure(job: Job, overrides: Options) -> list[Finding]:
     if any(server.secrets for server in job.servers):
         message = f"Secrets are left out. The gateway needs {keys.KEY_VARIABLE} set when it starts."
         return [Finding("note", "secrets", message)]
-    return keys.check_address("The gateway", overrides.host or LOOPBACK, key_variables.FIX)
+    return keys.check_address("The gateway", _settle_address(overrides).host or LOOPBACK, key_variables.FIX)
 
 
-def _describe_gateway(names: Sequence[str], overrides: Options, port: int) -> Server:
+def _settle_address(overrides: Options) -> ServeSettings:
+    return config.load(overrides.project).serve.override(host=overrides.host, port=overrides.port)
+
+
+def _describe_gateway(names: Sequence[str], overrides: Options) -> Server:
     """Return the Server that runs `sparkserve serve` with these models and options."""
     given, project = overrides.given, overrides.project
     if given.keys() & {"env", "args"}:
         message = "Variables and engine flags may hold secrets, so they are not written into the gateway's command."
         raise InputError(message, "Put them in sparkserve.toml, under env and args.")
-    options = replace(overrides, port=overrides.port or port)
-    words = [
-        word
-        for name in ("port", *sorted(given.keys() - {"port"}))
-        for word in spell_option(name, getattr(options, name))
-    ]
+    address = _settle_address(overrides)
+    words = [word for name in sorted(given) for word in spell_option(name, given[name])]
     # Any relative path in the command starts from this folder.
     argv = ("/usr/bin/env", "-C", str(project.folder), *locate_program(), "serve", *names, *words)
-    url = format_url(options.host or LOOPBACK, options.port or port)
+    url = format_url(address.host or LOOPBACK, address.port or DEFAULT_PORT)
     env = {"HF_HUB_CACHE": str(cache.locate_root())}
     if project.config.exists():  # so that another one cannot come to lie nearer
         env[config_search.VARIABLE] = str(project.config)

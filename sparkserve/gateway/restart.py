@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from sparkserve.core.command import LOOPBACK
 from sparkserve.core.errors import InputError
 from sparkserve.core.events import Happened, Reporter
 from sparkserve.core.options import Options
 from sparkserve.core.planned import IDLE
 from sparkserve.gateway import orders
-from sparkserve.runtime import supervisor
+from sparkserve.runtime import ports, supervisor
 from sparkserve.sharing import swapping
 from sparkserve.startup import origins, restart
 from sparkserve.startup.start import StartOptions
@@ -40,10 +41,11 @@ def restart_gateway(server: ServerRecord, changes: Options, how: StartOptions, r
     origin = restart.recall_origin(server, force=how.force)
     restart.require_key(server)
     how = replace(how, timeout=how.timeout or origin.timeout, verify=how.verify and origin.verify, force=False)
-    options = ServeOptions(
-        how, origin.queue_limit or ServeOptions.queue_limit, origin.hang_seconds or ServeOptions.hang_seconds
-    )
-    overrides = replace(origins.recall_overrides(origin), **changes.given, port=server.port)
+    options = ServeOptions(how, origin.queue_limit, origin.hang_seconds, origin.drain_seconds, default_port=server.port)
+    overrides = replace(origins.recall_overrides(origin), **changes.given)
+    settings = options.settle(overrides)
+    # The old gateway still has its own port, so there only the host can be tried.
+    ports.choose_port(settings.host or LOOPBACK, None if settings.port == server.port else settings.port)
     division = swapping.plan_division(origin.models, overrides, IDLE)
     if division.faults and (origin.models or not division.allotments):
         raise next(iter(division.faults.values()))

@@ -14,6 +14,7 @@ from sparkserve.core.events import Reporter
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.planned import PlanInputs
+from sparkserve.core.serving import ServeSettings
 from sparkserve.core.version import __version__
 from sparkserve.gateway import limits, roster
 from sparkserve.gateway.app import App
@@ -30,8 +31,8 @@ from sparkserve.resolve import entries
 from sparkserve.runtime import api_key, ports
 from sparkserve.startup import origins, provide
 from sparkserve.startup.start import StartOptions
+from sparkserve.store import config, servers
 from sparkserve.store import origins as stored
-from sparkserve.store import servers
 from sparkserve.store.servers import ServerRecord
 
 _STOP_SECONDS, _RESTART_SECONDS = 5, 60  # for the requests in flight
@@ -39,11 +40,25 @@ _STOP_SECONDS, _RESTART_SECONDS = 5, 60  # for the requests in flight
 
 @dataclass(frozen=True)
 class ServeOptions:
+    """What a command says of the gateway. A limit that is None is left to the [serve] table."""
+
     start_options: StartOptions = field(default_factory=StartOptions)
-    queue_limit: int = 256
-    hang_seconds: float = 300
+    queue_limit: int | None = None
+    hang_seconds: float | None = None
+    drain_seconds: float | None = None
     is_managed: bool = False  # another program, such as systemd, waits for it
-    drain_seconds: float = 1800
+    default_port: int | None = None  # for when neither names one
+
+    def settle(self, overrides: Options) -> ServeSettings:
+        """Return the project's [serve] table, with this command's options over it."""
+        table = config.load(overrides.project).serve
+        return table.override(
+            host=overrides.host,
+            port=overrides.port or table.port or self.default_port,
+            queue=self.queue_limit,
+            hang_timeout=self.hang_seconds,
+            drain_timeout=self.drain_seconds,
+        )
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,8 @@ class Gateway:
     record: ServerRecord
     entries: PlannedEntries
     findings: tuple[Finding, ...]
-    _options: ServeOptions
+    _settings: ServeSettings
+    _start_options: StartOptions
     _files: roster.ProjectFiles  # as they were when the entries were planned
     _socket: socket.socket
     _pipe: int
@@ -74,9 +90,9 @@ class Gateway:
         os.close(self._pipe)
 
     async def _serve(self, history: History) -> None:
-        options, most_requests = self._options, limits.raise_file_limit()
-        setup = EngineSetup(self.record.url, options.start_options, options.hang_seconds)
-        dispatcher = Dispatcher(Scheduler(options.queue_limit, options.drain_seconds), setup, history)
+        settings, most_requests = self._settings, limits.raise_file_limit()
+        setup = EngineSetup(self.record.url, self._start_options, settings.hang_timeout)
+        dispatcher = Dispatcher(Scheduler(settings.queue, settings.drain_timeout), setup, history)
         models = roster.Roster(self.entries, dispatcher)
         app = App(models, dispatcher, api_key.read_from_environment(), most_requests)
         listener = Listener(app.respond, 2 * most_requests)
@@ -118,12 +134,13 @@ def open_gateway(names: Sequence[str], overrides: Options, options: ServeOptions
     """Plan the named models, or else all of sparkserve.toml, and open the port."""
     _refuse_second_gateway()
     files, has_key = roster.read_files(overrides.project), bool(api_key.read_from_environment())
+    settings = options.settle(overrides)
     planned = _plan_entries(names, replace(overrides, host=None, port=None), options, reporter)
-    host, fix = overrides.host or LOOPBACK, f"Set {keys.KEY_VARIABLE}, or leave out --host."
+    host, fix = settings.host or LOOPBACK, f"Set {keys.KEY_VARIABLE}, or leave out --host and the host in [serve]."
     findings = () if has_key else tuple(keys.check_address("The gateway", host, fix))
     with servers.hold_lock():
         _refuse_second_gateway()
-        listening = open_socket(host, port := ports.choose_port(host, overrides.port))
+        listening = open_socket(host, port := ports.choose_port(host, settings.port))
         record = ServerRecord(
             name=servers.GATEWAY_NAME,
             served_name="",
@@ -146,9 +163,10 @@ def open_gateway(names: Sequence[str], overrides: Options, options: ServeOptions
         verify=options.start_options.verify,
         queue_limit=options.queue_limit,
         hang_seconds=options.hang_seconds,
+        drain_seconds=options.drain_seconds,
     )
     stored.save(record, origin)
-    return Gateway(record, planned, findings, options, files, listening, pipe)
+    return Gateway(record, planned, findings, settings, options.start_options, files, listening, pipe)
 
 
 def _plan_entries(

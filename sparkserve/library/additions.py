@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from sparkserve.checkpoint import files, reference
 from sparkserve.core.errors import InputError, suggest
 from sparkserve.core.options import DECLARATIONS, DRAFT_METHODS, Options, list_options, spell_flag
@@ -47,10 +49,9 @@ class Addition:
 
     @property
     def after(self) -> ConfigFile:
-        path, defaults, models = self.before.path, self.before.defaults, self.before.models
         if self.name is None:
-            return ConfigFile(path, self.table, models)
-        return ConfigFile(path, defaults, {**models, self.name: self.table})
+            return msgspec.structs.replace(self.before, defaults=self.table)
+        return msgspec.structs.replace(self.before, models={**self.before.models, self.name: self.table})
 
 
 def prepare_addition(

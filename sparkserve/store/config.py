@@ -1,4 +1,4 @@
-"""sparkserve.toml: named models, and the defaults that they share."""
+"""sparkserve.toml: named models, the defaults that they share, and the gateway's settings."""
 
 import contextlib
 import functools
@@ -9,7 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sparkserve import disk
 from sparkserve.catalog import documents
@@ -17,6 +19,7 @@ from sparkserve.checkpoint import cache
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.options import drop_unset
 from sparkserve.core.project import Project
+from sparkserve.core.serving import ServeSettings
 from sparkserve.store import config_search, formats, ledger
 from sparkserve.store.config_schema import VERSION, build_schema
 
@@ -33,6 +36,7 @@ class ConfigFile(Struct, frozen=True):
     path: Path
     defaults: Mapping[str, Any] = {}
     models: Mapping[str, Mapping[str, Any]] = {}
+    serve: ServeSettings = ServeSettings()
 
     def find_entry(self, word: str) -> str | None:
         """Return the key of the entry that has this key, `name` or alias."""
@@ -81,7 +85,7 @@ def edit_file(path: Path, change: Callable[[ConfigFile], ConfigFile]) -> ConfigF
 
 
 def remove_entry(path: Path, name: str) -> None:
-    edit_file(path, lambda old: ConfigFile(old.path, old.defaults, {k: v for k, v in old.models.items() if k != name}))
+    edit_file(path, lambda old: replace(old, models={k: v for k, v in old.models.items() if k != name}))
 
 
 def add_new_entries(path: Path, entries: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
@@ -98,7 +102,7 @@ def add_new_entries(path: Path, entries: Sequence[tuple[str, Mapping[str, Any]]]
             values = convert_values(given)
             numbered = (f"{wanted}-{number}" if number > 1 else wanted for number in itertools.count(1))
             names.append(next(name for name in numbered if models.setdefault(name, values) == values))
-        return ConfigFile(before.path, before.defaults, models)
+        return replace(before, models=models)
 
     edit_file(path, add)
     return names
@@ -182,21 +186,28 @@ def _check_document(document: dict[str, Any], path: Path) -> ConfigFile:
     if re.fullmatch(r"[0-9]{1,9}", str(document.get("version"))):
         document["version"] = int(document["version"])
     formats.require_known(document, VERSION, path)
-    if "defaults" in document:
-        document["defaults"] = _respell_keys(document["defaults"], "defaults", path)
+    for table in document.keys() & {"defaults", "serve"}:
+        document[table] = _respell_keys(document[table], table, path)
     if isinstance(models := document.get("models"), dict):
         for name, entry in models.items():
             _require_one_name(name, entry, path)
             models[name] = _respell_keys(entry, f"models.{name}", path)
     if stray := next((key for key, value in document.items() if _is_stray(key, value)), None):
         message = f"{path}: unknown key {stray} at the top of the file."
-        raise InputError(message, "Options go under [defaults] or [models.NAME].")
+        raise InputError(message, "Options go under [defaults], [models.NAME] or [serve].")
     documents.validate(document, build_schema(), path)
-    return ConfigFile(path, document.get("defaults", {}), document.get("models", {}))
+    return ConfigFile(path, document.get("defaults", {}), document.get("models", {}), _read_serve(document, path))
+
+
+def _read_serve(document: Mapping[str, Any], path: Path) -> ServeSettings:
+    try:
+        return msgspec.convert(document.get("serve", {}), ServeSettings)
+    except msgspec.ValidationError as error:  # the schema lets through nan, and 8000.0 for a whole number
+        raise InputError(f"{path}: [serve]: {error}.", "Write a whole number above zero.") from None
 
 
 def _is_stray(key: str, value: Any) -> bool:
-    return not key.startswith(("ver", "defaults", "models")) and not isinstance(value, dict)
+    return not key.startswith(("ver", "defaults", "models", "serve")) and not isinstance(value, dict)
 
 
 def _respell_keys(table: Any, place: str, path: Path) -> Any:

@@ -29,6 +29,14 @@ _FORMS: dict[Form, tuple[dict[str, Any], str]] = {
         'Write a table, such as { MAX_JOBS = "2" }.',
     ),
 }
+_SECONDS = {"type": "number", "exclusiveMinimum": 0, "maximum": 10**8}
+_SERVE = {
+    "host": _TEXT | {"description": 'Where the gateway listens, such as "0.0.0.0".'},
+    "port": {"type": "integer", "minimum": 1, "maximum": 65535, "description": "Its port, from 1 to 65535."},
+    "queue": {"type": "integer", "minimum": 1, "description": "How many requests may wait for a model, at least 1."},
+    "hang_timeout": _SECONDS | {"description": "Seconds with no token, after which an engine is restarted."},
+    "drain_timeout": _SECONDS | {"description": "Seconds that a request may run once its model is to be unloaded."},
+}
 
 
 def build_schema() -> dict[str, Any]:
@@ -39,6 +47,7 @@ def build_schema() -> dict[str, Any]:
     top = {
         "version": {"const": VERSION, "description": f"The format of this file. Write version = {VERSION}."},
         "defaults": _describe_table("A [defaults] table, with options for every model.", shared),
+        "serve": _describe_table("A [serve] table, with the gateway's address and limits.", _SERVE),
         "models": {
             "type": "object",
             "description": "A [models.NAME] table for each model.",

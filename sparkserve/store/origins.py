@@ -25,8 +25,9 @@ class Origin(Struct, frozen=True, kw_only=True):
     timeout: float | None = None
     verify: bool = True
     force: bool = False
-    queue_limit: int | None = None  # of a gateway, as is the next
+    queue_limit: int | None = None  # as typed for a gateway, as are the next two
     hang_seconds: float | None = None
+    drain_seconds: float | None = None
 
 
 class _Document(Struct):

@@ -36,7 +36,7 @@ def list_named(name, key):
 
 
 def port(name):
-    return int(re.search(r"--port (\d+)", read(name))[1])
+    return int(re.search(r"(?:--port |# Its address.*:)(\d+)", read(name))[1])
 
 
 def test_each_gets_a_port_and_stops_only_those_that_leave_it_no_room(install):

@@ -28,5 +28,5 @@ def test_one_unit_runs_the_gateway(cli, configure, tmp_path):
     (unit,) = cli("emit", "systemd", "--serve", "--host", "0.0.0.0", "--json").json["files"]
     command = shlex.split(unit["text"].replace("\\\n", " ").split("ExecStart=")[1].splitlines()[0])
     assert (unit["name"], command[:3]) == ("sparkserve-gateway.service", ["/usr/bin/env", "-C", str(tmp_path)])
-    assert command[-5:] == ["serve", "--port", "8000", "--host", "0.0.0.0"]
+    assert command[-4:] == ["serve", "--host", "0.0.0.0", "--systemd"]
     assert "\nRestart=on-failure\n" in unit["text"]

@@ -5,20 +5,22 @@ import click
 from sparkserve.cli import output, parameters, start_parameters
 from sparkserve.cli.views.division import describe_gateway
 from sparkserve.cli.views.terminal import TerminalReporter
+from sparkserve.core.command import DEFAULT_PORT
 
 
 @click.command("serve", cls=parameters.WithModels)
 @parameters.models
 @start_parameters.detach
 @start_parameters.starting
-@click.option("--queue", type=click.IntRange(1), default=256, metavar="N", help="Requests that may wait for a model.")
+@click.option("--queue", type=click.IntRange(1), metavar="N", help="Requests that may wait for a model.")
 @click.option(
     "--hang-timeout",
     type=parameters.Seconds(),
-    default=300,
     help="Restart an engine that makes no token for this long.",
 )
+@click.option("--drain-timeout", type=parameters.Seconds(), help="How long a request may hold up an unload.")
 @click.option("--hold", metavar="NAME", help="For llama-swap: keep this model loaded until this command is stopped.")
+@click.option("--systemd", is_flag=True, help="For its unit: report the start, and use port 8000 by default.")
 @parameters.min_free
 @parameters.swapping
 @parameters.planning
@@ -27,21 +29,25 @@ from sparkserve.cli.views.terminal import TerminalReporter
 def command(
     models: tuple[str, ...],
     detach: bool,
-    queue: int,
-    hang_timeout: float,
+    queue: int | None,
+    hang_timeout: float | None,
+    drain_timeout: float | None,
     hold: str | None,
+    systemd: bool,
     **values: Any,
 ) -> None:
     """Serve each MODEL, by default all of sparkserve.toml, on one address.
 
-    A model starts on its first request, and unloads when another needs its memory. --host and --port are the
-    gateway's own; the other options apply to every model.
+    A model starts on its first request, and unloads when another needs its memory. --host, --port, --queue and
+    the two timeouts are the gateway's own, and outrank the [serve] table; the other options apply to every model.
     """
     from sparkserve.gateway import detach as detaching  # the web server is slow to import
     from sparkserve.gateway.server import ServeOptions, open_gateway
+    from sparkserve.gateway.systemd import notify_ready
 
     is_managed = start_parameters.is_managed(detach=detach or bool(hold))
-    options = ServeOptions(start_parameters.take_start_options(values), queue, hang_timeout, is_managed)
+    how, port = start_parameters.take_start_options(values), DEFAULT_PORT if systemd else None
+    options = ServeOptions(how, queue, hang_timeout, drain_timeout, is_managed, port)
     overrides = parameters.parse_options(values)
     if hold:
         detaching.hold_model(hold, lambda: open_gateway(models, overrides, options, TerminalReporter()))
@@ -51,5 +57,7 @@ def command(
     if detach:
         detaching.run_detached(gateway)
     else:
+        if systemd:
+            notify_ready()
         gateway.run(TerminalReporter())
         output.print_progress("Stopped the gateway.")
