@@ -14,12 +14,16 @@ class ClientGone(Exception):
     """The client has left, or was dropped for not reading. That is no fault of an engine's."""
 
 
+class _Response(web.StreamResponse):
+    _send_headers_immediately = False  # they go with the first data, which saves a tenth of a request's time
+
+
 class AnswerWriter:
     def __init__(self, request: web.BaseRequest, reserve: Callable[[int], bool]) -> None:
         """`reserve` sets how many bytes of the budget for lagging clients this one holds."""
         if not request.transport:
             raise ClientGone
-        self.response = web.StreamResponse()
+        self.response: web.StreamResponse = _Response()
         self._request, self._transport, self._reserve = request, request.transport, reserve
 
     @property

@@ -110,6 +110,22 @@ def split_json(data: bytearray) -> JsonBody:
     """Check that data is a JSON object, and find where each value lies, without building any."""
     if data.startswith(codecs.BOM_UTF8):
         del data[: len(codecs.BOM_UTF8)]
+    try:
+        lengths = _measure_values(data)
+    except msgspec.DecodeError:
+        # JavaScript sends half a surrogate pair where it has cut a string. The engines take that, and msgspec does not.
+        lengths = _measure_values(data.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0"))
+    view, fields, position = memoryview(data), {}, 0
+    for length in lengths:
+        key = _BEFORE_VALUE.match(data, position)
+        assert key
+        position = key.end() + length
+        fields[json.loads(key[1])] = view[key.end() : position]
+    return JsonBody(view, fields)
+
+
+def _measure_values(data: bytearray) -> list[int]:
+    """Return the length of the text of each value in a JSON object."""
     counter = itertools.count(1)
 
     def make_key(_: type, __: object) -> _Key:
@@ -117,16 +133,7 @@ def split_json(data: bytearray) -> JsonBody:
             raise ValueError(f"it has over {limits.BODY_FIELDS} fields")
         return _Key()
 
-    # JavaScript sends half a surrogate pair where it has cut a string. The engines take that, and msgspec does not.
-    checked = data.replace(b"\\ud", b"\\u0") if b"\\ud" in data else data
-    checked = checked.replace(b"\\uD", b"\\u0") if b"\\uD" in data else checked
-    view, fields, position = memoryview(data), {}, 0
-    for value in msgspec.json.decode(checked, type=dict[_Key, msgspec.Raw], dec_hook=make_key).values():
-        key = _BEFORE_VALUE.match(data, position)
-        assert key
-        position = key.end() + len(value)
-        fields[json.loads(key[1])] = view[key.end() : position]
-    return JsonBody(view, fields)
+    return [len(value) for value in msgspec.json.decode(data, type=dict[_Key, msgspec.Raw], dec_hook=make_key).values()]
 
 
 async def _read_form(request: web.BaseRequest, count: Callable[[bytes], bytes]) -> FormBody:
