@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8000
 HIDDEN = "<hidden>"
+_UNIX = "+unix://"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,17 @@ def format_url(host: str, port: int | str) -> str:
     """Return the URL at which a client on the same machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": LOOPBACK, "": LOOPBACK, "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def format_socket_url(url: str, path: str) -> str:
+    """Return the URL of a server that speaks the protocol of `url` on a unix socket."""
+    return f"{urlsplit(url).scheme}{_UNIX}{path}"
+
+
+def split_socket_url(url: str) -> tuple[str, str | None]:
+    """Return the URL that requests to a server name, and the unix socket that they go through, if there is one."""
+    scheme, _, path = url.partition(_UNIX)
+    return (f"{scheme}://localhost", path) if scheme in ("http", "https") else (url, None)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class PlanInputs:
     cluster: tuple[Node, ...] = ()  # what `up` found at its hosts, this machine first
     share: Share | None = None  # its part of the machine, beside other models
     sleep_level: int = 0  # at which the gateway will put its engine to sleep
+    is_private: bool = False  # only the gateway may reach its engine
     lessons: Mapping[Path, Lesson] = field(default_factory=dict)  # on trial, each in place of the file that it names
     tuning: Mapping[str, Any] | None = None  # settings on trial, in place of the stored ones
     machine: Machine | None = None  # as it was detected earlier, before the command's own engines took memory

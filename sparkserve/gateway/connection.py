@@ -1,33 +1,34 @@
-"""The gateway's HTTP connections to one engine, and the address at which that engine listens."""
+"""The gateway's HTTP connections to one engine."""
 
 import asyncio
 import contextlib
 import errno
-import ipaddress
-import secrets
-from dataclasses import replace
+import functools
+import os
+import socket
+import ssl
 from typing import Any, Self
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 
-from sparkserve.core.command import LOOPBACK
+from sparkserve.core.command import split_socket_url
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.options import Options
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.sleep import SleepCall
 from sparkserve.engines import routes
-from sparkserve.runtime import api_key, ports
+from sparkserve.runtime import api_key
 from sparkserve.runtime.launch import Launch
 
 _KEEP_ALIVE_SECONDS = 3  # less than the engines' own 5, so that they never close a connection as we use it
 _HEALTH_SECONDS = 25
+_BACKLOG_POLL_SECONDS = 0.01
 _OWN_TROUBLE = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL}
 
 
 def choose_private_address(model: PlannedModel) -> Options:
-    """Return the model's options with a host and port. One that can sleep gets an address that no page can guess."""
-    host = str(ipaddress.ip_address("127.1.0.1") + secrets.randbelow(253 << 16)) if model.plan.sleep else LOOPBACK
-    return replace(model.options, host=host, port=ports.choose_private_port(host))
+    return model.options
 
 
 def is_own_trouble(error: BaseException) -> bool:
@@ -35,14 +36,56 @@ def is_own_trouble(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _OWN_TROUBLE
 
 
+class _SocketConnector(aiohttp.UnixConnector):
+    """Connects to a unix socket, and waits while its backlog is full.
+
+    The kernel then refuses at once, which asyncio takes for a connection that is under way, and then for one that is
+    made. Its first write fails, as if the engine had dropped the request.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path, limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+        self._turn = asyncio.Lock()  # so that only the first in line polls
+
+    async def _create_connection(self, req: aiohttp.ClientRequest, traces: Any, timeout: Any) -> ResponseHandler:
+        tls: dict[str, Any] = {"ssl": _accept_any_certificate(), "server_hostname": ""} if req.is_ssl() else {}
+        try:
+            async with self._turn:
+                connected = await self._connect_socket()
+            return (await self._loop.create_unix_connection(self._factory, sock=connected, **tls))[1]
+        except OSError as error:
+            raise aiohttp.ClientConnectorError(req.connection_key, error) from error
+
+    async def _connect_socket(self) -> socket.socket:
+        with contextlib.ExitStack() as on_failure:
+            ours = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+            while (code := ours.connect_ex(self.path)) == errno.EAGAIN:
+                await asyncio.sleep(_BACKLOG_POLL_SECONDS)
+            if code:
+                raise OSError(code, os.strerror(code))
+            on_failure.pop_all()
+            return ours
+
+
+@functools.cache
+def _accept_any_certificate() -> ssl.SSLContext:
+    """Return the TLS settings for an engine that has a certificate, which is for another name."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
 class EngineConnection:
     def __init__(self, launch: Launch) -> None:
         self.served_name = launch.site.served_name
         self._launch = launch
-        # It adds nothing but the key. An engine's own certificate, if it has one, is for another name.
+        url, path = split_socket_url(launch.url)
+        # It adds nothing but the key.
         self._http = aiohttp.ClientSession(
-            launch.url,
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=False),
+            url,
+            connector=_SocketConnector(path)
+            if path
+            else aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=False),
             headers=api_key.build_headers(launch.key),
             timeout=aiohttp.ClientTimeout(),
             auto_decompress=False,

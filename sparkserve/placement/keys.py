@@ -62,7 +62,7 @@ def check_routes(plan: Plan, host: str) -> Iterator[Finding]:
     Raise if the model could be run without the key from another machine. For a container, `host` is the published
     address.
     """
-    engine, gap = plan.facts.engine, _find_gap(plan)
+    engine, gap = plan.facts.engine, find_gap(plan)
     fix = "For other machines, put the gateway in front, which checks the key itself: sparkserve serve --host ADDRESS"
     if gap and not is_loopback(host):
         message = f"{gap}, so anyone who can reach {host} could run the model."
@@ -74,7 +74,7 @@ def check_routes(plan: Plan, host: str) -> Iterator[Finding]:
         yield Finding(engine.traits.open_routes_level, "open-routes", message, fix)
 
 
-def _find_gap(plan: Plan) -> str | None:
+def find_gap(plan: Plan) -> str | None:
     """Return the way to run the model without the key, in words, if there is one."""
     facts, traits = plan.facts, plan.facts.engine.traits.keys
     if not takes_key(plan):

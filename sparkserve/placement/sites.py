@@ -81,6 +81,10 @@ def assign_ports(wanted: Sequence[int | None]) -> list[int]:
 
 def drop_host_and_port(plan: Plan) -> Plan:
     """Return the plan without the user's own --host and --port, so that a site may put others in their place."""
-    dropped = plan.flags.host, plan.flags.port
-    arguments = tuple(argument for argument in plan.given.arguments if argument.flag not in dropped)
+    return drop_flags(plan, plan.flags.host, plan.flags.port)
+
+
+def drop_flags(plan: Plan, *dropped: str) -> Plan:
+    """Return the plan without these flags among the user's own."""
+    arguments = tuple(argument for argument in plan.given.arguments if argument.flag not in filter(None, dropped))
     return replace(plan, given=replace(plan.given, arguments=arguments))

@@ -39,12 +39,20 @@ def build_headers(key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def pass_key(plan: Plan, command: Command) -> tuple[Command, str | None, dict[str, str]]:
-    """Return the command with the key kept out of its argv, the key in force, and the flags left to `hide_flags`."""
+def can_hide_key(plan: Plan) -> bool:
+    """Return True if the engine takes a key from a variable or a file, where the process list does not show it."""
+    return bool(list_key_variables(plan.facts.engine)) or _can_hide(plan, plan.flags.api_key)
+
+
+def pass_key(plan: Plan, command: Command, secret: str | None = None) -> tuple[Command, str | None, dict[str, str]]:
+    """Return the command with the key kept out of its argv, the key in force, and the flags left to `hide_flags`.
+
+    A `secret` takes the place of a key from the environment.
+    """
     names = plan.flags
     if typed := plan.given.value(names.api_key):
         return command, typed, {}
-    if not (key := read_from_environment() or find_own_key(plan)):
+    if not (key := secret or read_from_environment() or find_own_key(plan)):
         return command, None, {}
     if variables := list_key_variables(plan.facts.engine):
         return replace(command, secret_env={**command.secret_env, **dict.fromkeys(variables, key)}), key, {}

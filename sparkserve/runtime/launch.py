@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sparkserve.core.command import LOOPBACK, Command, Site, bypass_proxy, format_url
+from sparkserve.core.command import LOOPBACK, Command, Site, bypass_proxy, format_socket_url, format_url
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.machine import VISIBLE
 from sparkserve.core.options import Options
@@ -17,7 +17,7 @@ from sparkserve.core.secrets import is_secret_variable
 from sparkserve.engines import middleware
 from sparkserve.engines.installed import images
 from sparkserve.placement import containers, environment, keys, sites
-from sparkserve.runtime import api_key, ports
+from sparkserve.runtime import api_key, ports, privacy
 from sparkserve.store import servers
 
 
@@ -34,10 +34,13 @@ class Launch:
     key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)  # for sleep and wake, in place of `key`
     private_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # they exist while the engine runs
+    socket: Path | None = None  # it listens there, and not at the site's host and port
+    is_private: bool = False  # only the gateway may reach it
 
     @property
     def url(self) -> str:
-        return sites.build_url(self.plan, self.site)
+        url = sites.build_url(self.plan, self.site)
+        return format_socket_url(url, str(self.socket)) if self.socket else url
 
     @property
     def secrets(self) -> list[str]:
@@ -70,7 +73,7 @@ class Launch:
             env.pop(VISIBLE, None)
             env |= {} if visible is None else {VISIBLE: visible}
         # SGLang warms up by calling itself, which no proxy can do for it. Podman hands these variables on.
-        return env | bypass_proxy(format_url(LOOPBACK, self.site.port) if self.image else self.url, env)
+        return env | bypass_proxy(format_url(LOOPBACK if self.image else self.site.host, self.site.port), env)
 
 
 def build_environment(install: Install | None, variables: Mapping[str, str]) -> dict[str, str]:
@@ -95,8 +98,10 @@ def choose_site(model: PlannedModel) -> Site:
     """
     if twin := next((server for server in servers.list_running() if server.name == model.name), None):
         raise explain_twin(twin)
-    site = sites.place_locally(model)
-    return replace(site, port=ports.choose_port(site.host, sites.find_wanted_port(model)))
+    site, wanted = sites.place_locally(model), sites.find_wanted_port(model)
+    if model.inputs.is_private and not wanted:
+        return replace(site, port=ports.choose_private_port(site.host))
+    return replace(site, port=ports.choose_port(site.host, wanted))
 
 
 def explain_twin(server: servers.ServerRecord, changes: Sequence[str] = ()) -> SparkserveError:
@@ -113,22 +118,30 @@ def explain_twin(server: servers.ServerRecord, changes: Sequence[str] = ()) -> S
 
 def prepare_launch(model: PlannedModel) -> Launch:
     plan, options, name = model.plan, model.options, model.name
-    site = choose_site(model)
+    site, is_private = choose_site(model), model.inputs.is_private
+    socket = privacy.choose_socket(model) if is_private else None
+    secret = privacy.make_secret(plan) if is_private and not socket else None
+    if secret:  # typed keys would show in the process list
+        plan = sites.drop_flags(plan, plan.flags.api_key, plan.facts.engine.traits.keys.admin_flag, plan.flags.socket)
     command = containers.build_engine_command(plan, site) if options.image else plan.facts.engine.command(plan, site)
-    command, key, key_flags = api_key.pass_key(plan, command)
+    if socket:
+        command = replace(command, argv=(*command.argv, plan.flags.socket, str(socket)))
+    command, key, key_flags = api_key.pass_key(plan, command, secret)
     admin_key, admin_flags = api_key.choose_admin_key(plan) if plan.sleep else (None, {})
     command, files = api_key.hide_flags(plan, command, key_flags | admin_flags, servers.locate_key_file(name))
     if key:
         command = keys.close_routes(plan, site, command, options.image, os.environ.get(middleware.PATH_VARIABLE, ""))
     prepared = Launch(
         name,
-        plan,
+        model.plan,
         site,
         command,
         floor_bytes=choose_floor(plan, options),
         key=key,
         admin_key=admin_key,
         private_files=files,
+        socket=socket,
+        is_private=is_private,
     )
     return wrap_in_container(prepared, options.image) if options.image else prepared
 

@@ -256,11 +256,12 @@ def _build_record(prepared: Launch) -> ServerRecord:
     plan, facts = prepared.plan, prepared.plan.facts
     snapshot = facts.checkpoint.snapshot
     paths = [*(each.folder for each in plan.snapshots), *([prepared.install.executable] if prepared.install else [])]
+    secret = prepared.key if prepared.is_private and not prepared.socket else None
     return ServerRecord(
         name=prepared.name,
         served_name=prepared.site.served_name,
         url=prepared.url,
-        port=int(prepared.site.port),
+        port=0 if prepared.socket else int(prepared.site.port),
         model=snapshot.repo or str(snapshot.folder),
         commit=snapshot.commit,
         engine=facts.engine.name,
@@ -271,7 +272,9 @@ def _build_record(prepared: Launch) -> ServerRecord:
         context=plan.effective.context,
         memory_bytes=plan.memory.used_bytes,
         parses_tools=bool(plan.effective.tool_parser),
-        has_key=bool(prepared.key),
+        has_key=bool(prepared.key and not secret),
+        secret=secret,
+        measured_on="gpu" if facts.machine.gpus else None if prepared.image else "host",
         paths=tuple(map(str, paths)),
     )
 

@@ -85,10 +85,11 @@ def list_model_names(model: PlannedModel) -> dict[str, str | None]:
 
 
 def _drop_address(model: PlannedModel) -> PlannedModel:
-    """Take the host and port out of a model's options, since the gateway gives each engine a private address."""
+    """Return the model without a host and port of its own, and marked for a start that only the gateway can reach."""
     plan = model.plan
     args = tuple(word for each in sites.drop_host_and_port(plan).given.arguments for word in each.words)
     given = gather.read_given(plan.facts.engine, plan.facts.release, args, {}, plan.facts.project.folder)
     if not is_loopback(given.value(plan.flags.host) or LOOPBACK):
         raise InputError(f"The engine's config file would put {model.name} on the network.", "Take its host out.")
-    return replace(model, options=replace(model.options, host=None, port=None, args=args))
+    options = replace(model.options, host=None, port=None, args=args)
+    return replace(model, options=options, inputs=replace(model.inputs, is_private=True))

@@ -13,7 +13,7 @@ from sparkserve.core.units import size
 from sparkserve.diagnosis.causes import Failure
 from sparkserve.placement import nodes, sites
 from sparkserve.resolve import lineup, plans
-from sparkserve.runtime import api_key, doctor, launch, supervisor
+from sparkserve.runtime import api_key, doctor, launch, privacy, supervisor
 from sparkserve.runtime.keeper import memory_guard
 from sparkserve.runtime.launch import Launch
 from sparkserve.runtime.supervisor import EngineProcess
@@ -183,7 +183,11 @@ def _check_machine(prepared: Launch, start_options: StartOptions, reporter: Repo
     if prepared.floor_bytes and available <= prepared.floor_bytes:
         message = f"Only {size(available)} of memory is available; the guard's floor is {size(prepared.floor_bytes)}."
         raise SparkserveError(message, "Free some memory, or give a lower --min-free.", code="memory-guard")
-    exposure = api_key.check_exposure(prepared.plan, prepared.site.host, prepared.key)
+    plan, key = prepared.plan, prepared.key
+    if prepared.is_private:
+        exposure = [*privacy.check_reach(plan, prepared.name, has_socket=bool(prepared.socket), has_key=bool(key))]
+    else:
+        exposure = api_key.check_exposure(plan, prepared.site.host, key)
     return provide.refuse_errors(
         [*doctor.check_launch(prepared, start_options.detach), *exposure], reporter, force=start_options.force
     )

@@ -26,7 +26,7 @@ GATEWAY_NAME = "gateway"
 class ServerRecord:
     name: str
     served_name: str
-    url: str
+    url: str  # such as http+unix:///PATH for one on a unix socket, whose port is 0
     port: int
     model: str
     engine: str
@@ -44,6 +44,8 @@ class ServerRecord:
     memory_bytes: int | None = None  # what its plan takes now, per GPU
     parses_tools: bool | None = None
     has_key: bool = False
+    secret: str | None = field(default=None, repr=False)  # the key that was made for an engine behind the gateway
+    measured_on: Literal["gpu", "host"] | None = None  # where the memory of its processes is counted
     paths: tuple[str, ...] = ()  # the folders of all that it loads, and its engine's executable
     options: Mapping[str, str] = field(default_factory=dict)  # a digest of each, to tell when its entry has changed
     version: int = 1
@@ -65,7 +67,8 @@ class ServerRecord:
         return f"{self.engine} {self.engine_version}"
 
     def as_json(self) -> dict[str, Any]:
-        shown = {name: value for name, value in asdict(self).items() if name not in ("options", "version")}
+        hidden = "secret", "measured_on", "options", "version"
+        shown = {name: value for name, value in asdict(self).items() if name not in hidden}
         return shown | {"log": str(self.log)}
 
 
@@ -193,6 +196,11 @@ def locate_node_log(log: Path, host: str) -> Path:
 def locate_ending(log: Path) -> Path:
     """Return the file in which a keeper records how the server of this log ended."""
     return log.with_suffix(".ending")
+
+
+def locate_socket(name: str) -> Path:
+    """Return the path for a server's unix socket. No other user can enter its folder, and `sweep` clears it."""
+    return _locate_folder() / f"{_make_stem(name)}.sock"
 
 
 def locate_key_file(name: str) -> Path:

@@ -1,7 +1,6 @@
 """What passes through the gateway, and what does not."""
 
 import http.client
-import ipaddress
 import json
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -59,8 +58,7 @@ def test_only_listed_routes_reach_an_engine_and_it_stays_on_loopback(serve, chil
         "/v1/load_lora_adapter",
     ]
     assert ({send_raw(gateway, path) for path in hidden}, events()) == ({404}, ["started"])
-    address = ipaddress.ip_address(children()[0]["host"])
-    assert address.is_loopback and str(address) != "127.0.0.1"
+    assert children()[0]["host"] == "127.0.0.1"
 
 
 def test_bad_requests_start_nothing(serve, events):

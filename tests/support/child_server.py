@@ -26,6 +26,7 @@ import itertools
 import json
 import os
 import signal
+import socketserver
 import subprocess
 import sys
 import time
@@ -164,6 +165,9 @@ def main():
     print("INFO Model loading took 0.25 GiB memory")
     print(os.environ.get("CHILD_POOL", "INFO Available KV cache memory: 1.5 GiB"))
     signal.alarm(120)  # whatever a failing test leaves behind ends by itself
+    if flag("--uds"):
+        Handler.address_string = lambda _: "socket"
+        socketserver.ThreadingUnixStreamServer(flag("--uds"), Handler).serve_forever()
     ThreadingHTTPServer((flag("--host"), int(flag("--port"))), Handler).serve_forever()
 
 

@@ -18,6 +18,7 @@ import email
 import json
 import os
 import signal
+import socketserver
 import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -39,7 +40,7 @@ def report(event, **more):
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
+    disable_nagle_algorithm = "--uds" not in sys.argv
 
     def log_message(self, *_):
         pass
@@ -154,11 +155,13 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    report("started", host=flag("--host"))
+    report("started", host=flag("--host"), argv=sys.argv)
     print(os.environ.get("CHILD_SAY", "INFO Starting to load model"), flush=True)
     time.sleep(float(os.environ.get("CHILD_DELAY", 0)))
     if "CHILD_FAIL" in os.environ or os.path.exists(os.environ.get("CHILD_FAIL_WHILE", "")):
         sys.exit(OUT_OF_MEMORY)
     signal.alarm(900)  # whatever a failing test leaves behind ends by itself
-    ThreadingHTTPServer.request_queue_size = 4096
+    socketserver.TCPServer.request_queue_size = int(os.environ.get("CHILD_BACKLOG", 4096))
+    if "--uds" in sys.argv:
+        socketserver.ThreadingUnixStreamServer(flag("--uds"), Handler).serve_forever()
     ThreadingHTTPServer((flag("--host"), int(flag("--port"))), Handler).serve_forever()

@@ -16,6 +16,8 @@ TRAITS = Traits(
         plugins={"--tool-call-parser": "--tool-parser-plugin", "--reasoning-parser": "--reasoning-parser-plugin"},
         loose_suffix="-backend",
         executor="--distributed-executor-backend",
+        socket="--uds",
+        other_ports=("--grpc-port",),
     ),
     variables=VariableNames(
         prefix="VLLM_",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from sparkserve.core.command import split_socket_url
 from sparkserve.core.errors import SparkserveError
 from sparkserve.engines import routes
 from sparkserve.runtime.api_key import build_headers
@@ -20,7 +21,9 @@ class ChoiceParts(NamedTuple):
 class Client:
     def __init__(self, url: str, key: str | None = None, *, ours: bool = True) -> None:
         # A proxy must not come between, and our own engine's certificate is for another name.
-        self._http = httpx.Client(base_url=url, headers=build_headers(key), trust_env=False, verify=not ours)
+        url, socket = split_socket_url(url)
+        transport = httpx.HTTPTransport(uds=socket, trust_env=False, verify=not ours)
+        self._http = httpx.Client(base_url=url, headers=build_headers(key), trust_env=False, transport=transport)
 
     def is_healthy(self, timeout: float) -> bool:
         try:
