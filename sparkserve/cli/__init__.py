@@ -39,6 +39,7 @@ _JOBS = {
     "Keep models and engines": {
         "list": "List the entries and the cached models.",
         "add": "Add a model to sparkserve.toml, or change its options.",
+        "trust": "Agree to entries that run a program or reach another machine.",
         "rm": "Remove an entry, its pin and, if you wish, its download.",
         "pin": "Pin models to a commit, or move a pin.",
         "pull": "Download what is pinned.",

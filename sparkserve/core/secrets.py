@@ -1,5 +1,6 @@
 """Tells keys, tokens and passwords from other text: by name, by shape, and by where the same value also stands."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -48,6 +49,12 @@ def collect_secrets(arguments: Sequence[Argument], env: Mapping[str, str]) -> se
     found |= {value for name, value in env.items() if is_secret_variable(name) and not _is_setting(value)}
     texts = [*env.values(), *(value for argument in arguments for value in argument.values)]
     return found.union(*map(find_embedded, texts))
+
+
+def find_in_program(words: Sequence[str], env: Mapping[str, str]) -> set[str]:
+    """Return the secrets in the command and variables of a program whose flags are not known."""
+    found = {value for flag, value in itertools.pairwise(words) if flag.startswith("-") and _FLAG.search(flag)}
+    return found.union(collect_secrets((), env), *map(find_embedded, words))
 
 
 def _is_setting(value: str) -> bool:

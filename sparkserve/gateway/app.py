@@ -15,8 +15,7 @@ from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.orders import LOAD, RESTART, STATUS, UNLOAD
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.roster import Roster
-from sparkserve.gateway.scheduling.messages import Requested, UnloadOrdered
-from sparkserve.sharing.allotments import Allotment
+from sparkserve.gateway.upstreams.base import Upstream
 
 PAGE = "/"
 _PAGE_POLICY = (
@@ -72,23 +71,23 @@ class App:
         with self._requests.lease() as take_place, self._bodies.lease() as hold_body, self._lag.lease() as hold_lag:
             self._require_place(take_place)
             body = await bodies.read_body(request, hold_body)
-            allotment, adapter = self._find_model(body)
-            tasks.require_route(allotment.model.plan, allotment.name, route, body)
+            upstream, inner_name = self._find_model(body)
+            upstream.require_route(route, body)
             answer = AnswerWriter(request, hold_lag)
-            await Exchange(request, route, body, allotment.name, adapter, answer, self._dispatcher).run()
+            await Exchange(request, route, body, upstream.name, inner_name, answer, self._dispatcher).run(
+                upstream.deliver
+            )
             return answer.response
 
     async def _obey(self, request: web.BaseRequest, route: str) -> web.Response:
         """Load, unload or restart a model, and answer once that is done."""
         with self._bodies.lease() as hold_body:
-            name = self._find_model(await bodies.read_body(request, hold_body))[0].name
+            upstream, inner_name = self._find_model(await bodies.read_body(request, hold_body))
         if route != LOAD:
-            async with self._dispatcher.hold(lambda ticket: UnloadOrdered(ticket, name, restarts=route == RESTART)):
-                pass
+            await upstream.unload(restarts=route == RESTART)
         if route != UNLOAD:
-            async with self._dispatcher.hold(lambda ticket: Requested(ticket, name, ends_backoff=True)):
-                pass
-        return web.json_response({"model": name, "state": self._dispatcher.get_state(name)})
+            await upstream.load()
+        return web.json_response({"model": upstream.name, "state": upstream.describe_model(inner_name)["state"]})
 
     def _require_place(self, take_place: Callable[[int], bool]) -> None:
         if not take_place(1):
@@ -98,7 +97,7 @@ class App:
             )
             raise Refusal(503, "gateway-busy", message, retry_seconds=1)
 
-    def _find_model(self, body: bodies.Body) -> tuple[Allotment, str | None]:
+    def _find_model(self, body: bodies.Body) -> tuple[Upstream, str | None]:
         if not (name := body.read_field("model")) or not isinstance(name, str):
             raise Refusal(400, "no-model", f"The request names no model. GET {routes.MODELS} lists them.")
         return self._roster.find_model(name)
@@ -129,16 +128,8 @@ class App:
 
     def _describe_name(self, name: str) -> dict[str, Any]:
         """Describe a name that requests may use, with the fields of both OpenAI's API and Anthropic's."""
-        allotment, _ = self._roster.find_model(name)
-        plan = allotment.model.plan
-        ours = {
-            "max_model_len": plan.effective.context,
-            "root": allotment.name,
-            "state": self._dispatcher.get_state(allotment.name),
-            "folder": str(plan.facts.checkpoint.snapshot.folder),
-            "task": plan.facts.checkpoint.task,
-            "workload": allotment.alone.options.workload,
-            "parses_tools": bool(plan.effective.tool_parser),
-        }
+        upstream, inner_name = self._roster.find_model(name)
+        unknown = dict.fromkeys(("max_model_len", "folder", "task", "workload", "parses_tools"))
+        ours = {"root": upstream.name, "kind": upstream.kind, **unknown, **upstream.describe_model(inner_name)}
         anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
         return {"id": name, "object": "model", "created": 0, "owned_by": "sparkserve", **anthropic, **ours}

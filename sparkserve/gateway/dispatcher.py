@@ -6,19 +6,29 @@ import itertools
 import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from sparkserve.core.background import run_in_thread
 from sparkserve.core.errors import SparkserveError
 from sparkserve.gateway import memory
-from sparkserve.gateway.engine import EngineRun, EngineSetup
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.history import History
+from sparkserve.gateway.runs import EngineSetup, Run, Send
 from sparkserve.gateway.scheduling import messages
 from sparkserve.gateway.scheduling.messages import SchedulerEvent, Ticket
 from sparkserve.gateway.scheduling.scheduler import Scheduler
 from sparkserve.sharing.allotments import Allotment, Division
 
 _RETURNING_SECONDS = 30  # within which a stopped engine has given back its memory
+
+
+class Tenant(Protocol):
+    """An entry that takes its turn in this machine's memory."""
+
+    @property
+    def spec(self) -> messages.Spec: ...
+
+    def create_run(self, setup: EngineSetup, history: History, send: Send) -> Run: ...
 
 
 @dataclass
@@ -34,8 +44,9 @@ class Dispatcher:
     def __init__(self, scheduler: Scheduler, setup: EngineSetup, history: History) -> None:
         self.scheduler, self.history = scheduler, history
         self.division = Division({}, {})  # for the next start of each model
-        self.engines: dict[str, EngineRun] = {}  # the latest of each model, which may have ended
+        self.engines: dict[str, Run] = {}  # the latest of each model, which may have ended
         self._setup = setup
+        self._tenants: dict[str, Tenant] = {}
         self._stopped_at = -math.inf
         self._loop = asyncio.get_running_loop()
         self.crashed: asyncio.Future[None] = self._loop.create_future()  # it gets the exception of a task of ours
@@ -57,9 +68,9 @@ class Dispatcher:
         if not self.scheduler.models:
             self._is_empty.set()
 
-    def configure(self, division: Division, specs: Sequence[messages.Spec]) -> None:
-        self.division = division
-        self.send(messages.Configured(division.room, specs))
+    def configure(self, division: Division, tenants: Sequence[Tenant]) -> None:
+        self.division, self._tenants = division, {each.spec.name: each for each in tenants}
+        self.send(messages.Configured(division.room, [each.spec for each in tenants]))
 
     @contextlib.asynccontextmanager
     async def hold(self, build_event: Callable[[Ticket], SchedulerEvent]) -> AsyncIterator[None]:
@@ -91,7 +102,7 @@ class Dispatcher:
     def list_running(self) -> dict[str, Allotment]:
         """Return the allotments of the models that hold memory, by name."""
         holding = [name for name, model in self.scheduler.models.items() if model.held_bytes]
-        return {name: self.engines[name].allotment for name in holding if isinstance(name, str)}
+        return {name: run.allotment for name, run in self.engines.items() if name in holding and run.allotment}
 
     def is_serving(self, name: str) -> bool:
         model = self.scheduler.models.get(name)
@@ -125,7 +136,7 @@ class Dispatcher:
 
     def _begin_work(self, name: str, state: messages.State, granted_bytes: int) -> None:
         if state in ("downloading", "starting"):
-            self.engines[name] = EngineRun(self.division.allotments[name], self._setup, self.history, self.send)
+            self.engines[name] = self._tenants[name].create_run(self._setup, self.history, self.send)
         match state:
             case "downloading":
                 self._spawn(self.engines[name].download())

@@ -1,11 +1,11 @@
-"""Passes one request to its model's engine, and the answer back as it comes."""
+"""Passes one request to its model's server, and the answer back as it comes."""
 
 import asyncio
 import contextlib
 import json
-import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -14,11 +14,8 @@ from sparkserve.core.units import MIB
 from sparkserve.engines import routes
 from sparkserve.gateway.answers import EVENT_STREAM, AnswerWriter, ClientGone
 from sparkserve.gateway.bodies import Body
-from sparkserve.gateway.connection import is_own_trouble
 from sparkserve.gateway.dispatcher import Dispatcher
-from sparkserve.gateway.engine import EngineRun
 from sparkserve.gateway.errors import Refusal
-from sparkserve.gateway.scheduling.messages import Requested
 
 _HOP_HEADERS = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
 _NOT_SENT = {
@@ -30,7 +27,6 @@ _NOT_RETURNED = {*_HOP_HEADERS, "date", "server"}
 _SILENT_SECONDS, _COMMENT_SECONDS = 10, 5  # before a waiting stream's first comment, and between the later ones
 _WHOLE_BYTES = 8 * MIB  # a shorter answer is read whole, since no error can be sent once a part of it has gone out
 _TAIL_BYTES = 512
-_AT_ONCE_SECONDS = 1
 
 
 @dataclass
@@ -39,15 +35,15 @@ class Exchange:
     route: str
     body: Body
     model: str
-    adapter: str | None  # the name that the engine knows it by
+    inner_name: str | None  # what its server calls it, if not the entry's usual name, as with an adapter
     answer: AnswerWriter
     dispatcher: Dispatcher
 
-    async def run(self) -> None:
+    async def run(self, deliver: Callable[["Exchange"], Awaitable[None]]) -> None:
         """Answer the request. A failure is raised as a Refusal, unless a stream has begun and can carry it."""
         self.dispatcher.history.usage[self.model].requests += 1
         try:
-            await self._send_to_engine()
+            await deliver(self)
         except Refusal as refusal:
             if not self.answer.response.prepared:
                 raise
@@ -57,27 +53,8 @@ class Exchange:
             await self.answer.write(b"\n" + refusal.build_event(self.route))  # the blank line ends a cut event
         await self.answer.flush()
 
-    async def _send_to_engine(self, *, may_repeat: bool = True) -> None:
-        async with contextlib.AsyncExitStack() as admission:
-            with self._comment_while_waiting():
-                await admission.enter_async_context(self.dispatcher.hold(lambda ticket: Requested(ticket, self.model)))
-            engine, began = self.dispatcher.engines[self.model], time.monotonic()
-            try:
-                return await self._relay(engine)
-            except aiohttp.ClientError as error:
-                if is_own_trouble(error):
-                    message = f"The gateway could not open a connection: {error}. Try again shortly."
-                    raise Refusal(503, "gateway-busy", message, retry_seconds=1) from None
-                never_arrived = isinstance(error, aiohttp.ClientConnectorError)
-                failed_at_once = time.monotonic() - began < _AT_ONCE_SECONDS and not self.answer.response.prepared
-        failure = await engine.explain_break()
-        # A request that may be what crashed the engine would crash the next one too.
-        if not may_repeat or not (never_arrived or (failed_at_once and engine.was_killed)):
-            raise Refusal.from_failure(failure, status=502)
-        return await self._send_to_engine(may_repeat=False)
-
     @contextlib.contextmanager
-    def _comment_while_waiting(self) -> Iterator[None]:
+    def comment_while_waiting(self) -> Iterator[None]:
         """Keep a stream's client and the proxies before it from timing out, with lines that they pass over."""
 
         async def comment() -> None:
@@ -98,27 +75,24 @@ class Exchange:
             if task:
                 task.cancel()
 
-    async def _relay(self, engine: EngineRun) -> None:
-        data, described = self.body.address_to(self.adapter or engine.connection.served_name)
+    def address_to(self, name: str) -> dict[str, Any]:
+        """Return the arguments with which to send the request on, to a server that knows the model by this name."""
+        data, described = self.body.address_to(name)
         headers = {name: value for name, value in self.request.headers.items() if name.lower() not in _NOT_SENT}
-        sending = engine.connection.request(
-            "POST", self.route, data=data, params=self.request.query, headers=headers | described
-        )
-        with engine.watchdog.watch_request():
-            async with sending as reply:
-                # An engine whose core has died goes on answering with errors for a moment.
-                if reply.status >= 500 and not await engine.connection.is_healthy():
-                    raise aiohttp.ServerConnectionError
-                await self._take_headers(reply)
-                usage, counted, tail = self.dispatcher.history.usage[self.model], 0, b""
-                async for piece in _read_pieces(reply):
-                    engine.watchdog.note_progress()
-                    await self.answer.write(piece)
-                    # Each event counts as a token, until the answer's end gives the true count.
-                    events = piece.count(b"data: {") if reply.content_type == EVENT_STREAM else 0
-                    counted, tail = counted + events, (tail + piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-                    usage.tokens += events
-                usage.tokens += max((routes.read_output_tokens(tail) or 0) - counted, 0)
+        return {"data": data, "params": self.request.query, "headers": headers | described}
+
+    async def relay(self, reply: aiohttp.ClientResponse, on_piece: Callable[[], None] = lambda: None) -> None:
+        """Pass a server's answer to the client as it comes, and count its tokens."""
+        await self._take_headers(reply)
+        usage, counted, tail = self.dispatcher.history.usage[self.model], 0, b""
+        async for piece in _read_pieces(reply):
+            on_piece()
+            await self.answer.write(piece)
+            # Each event counts as a token, until the answer's end gives the true count.
+            events = piece.count(b"data: {") if reply.content_type == EVENT_STREAM else 0
+            counted, tail = counted + events, (tail + piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            usage.tokens += events
+        usage.tokens += max((routes.read_output_tokens(tail) or 0) - counted, 0)
 
     async def _take_headers(self, reply: aiohttp.ClientResponse) -> None:
         """Give the client the engine's status and headers. After comments, an engine's refusal becomes an event."""

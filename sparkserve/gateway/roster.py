@@ -11,11 +11,10 @@ from sparkserve.core.events import Reporter
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.project import Project
 from sparkserve.gateway.dispatcher import Dispatcher
-from sparkserve.gateway.entries import PlannedEntries, is_on_disk
+from sparkserve.gateway.entries import PlannedEntries
 from sparkserve.gateway.errors import Refusal
-from sparkserve.gateway.scheduling.messages import Spec
-from sparkserve.sharing import allotting, swap_costs, swapping
-from sparkserve.sharing.allotments import Allotment
+from sparkserve.gateway.upstreams.base import Upstream
+from sparkserve.gateway.upstreams.model import ModelUpstream
 from sparkserve.startup import provide
 
 _POLL_SECONDS = 0.25
@@ -26,7 +25,8 @@ ProjectFiles = list[bytes | None]
 
 class Roster:
     def __init__(self, entries: PlannedEntries, dispatcher: Dispatcher) -> None:
-        self.names: dict[str, tuple[Allotment, str | None]] = {}  # an adapter's has the name that the engine knows
+        self.upstreams: list[Upstream] = []
+        self.names: dict[str, tuple[Upstream, str | None]] = {}  # as `Upstream.list_names` gives them
         self.faults: dict[str, SparkserveError] = {}
         self.config_fault: SparkserveError | None = None
         self._entries, self._dispatcher = entries, dispatcher
@@ -34,7 +34,7 @@ class Roster:
         self._due_at = time.monotonic() + _RETRY_SECONDS
         self._apply(entries)
 
-    def find_model(self, name: str) -> tuple[Allotment, str | None]:
+    def find_model(self, name: str) -> tuple[Upstream, str | None]:
         if name in self.names:
             return self.names[name]
         if name in self.faults:
@@ -76,12 +76,10 @@ class Roster:
                 self._dispatcher.history.note_failure(name, error)
         self.faults = dict(division.faults)
         if division.allotments is not self._dispatcher.division.allotments:
-            self.names = {
-                name: (allotment, adapter)
-                for allotment in division.allotments.values()
-                for name, adapter in swapping.list_model_names(allotment.alone).items()
-            }
-            self._dispatcher.configure(division, [_build_spec(each) for each in division.allotments.values()])
+            models = [ModelUpstream(each, self._dispatcher) for each in division.allotments.values()]
+            self.upstreams = [*models]
+            self.names = {name: (each, inner) for each in self.upstreams for name, inner in each.list_names().items()}
+            self._dispatcher.configure(division, models)
         if entries.to_download and (not self._downloading or self._downloading.done()):
             self._downloading = asyncio.create_task(self._download(entries.to_download[0]))
 
@@ -103,15 +101,3 @@ def read_files(project: Project) -> ProjectFiles:
         return None
 
     return [read(project.config), read(project.lock)]
-
-
-def _build_spec(allotment: Allotment) -> Spec:
-    return Spec(
-        **vars(allotment.footprint),
-        least_bytes=allotment.least_bytes,
-        resident=allotment.resident,
-        ttl=allotment.ttl,
-        return_seconds=swap_costs.estimate_cost(allotment).return_seconds,
-        is_on_disk=is_on_disk(allotment.model) and not allotment.model.options.image,
-        launch=allotting.describe_launch(allotment.alone),
-    )

@@ -19,11 +19,11 @@ from sparkserve.core.version import __version__
 from sparkserve.gateway import limits, roster
 from sparkserve.gateway.app import App
 from sparkserve.gateway.dispatcher import Dispatcher
-from sparkserve.gateway.engine import EngineSetup
 from sparkserve.gateway.entries import PlannedEntries
 from sparkserve.gateway.history import History
 from sparkserve.gateway.listener import Listener, open_socket
 from sparkserve.gateway.orders import STOP_GENTLY
+from sparkserve.gateway.runs import EngineSetup
 from sparkserve.gateway.scheduling.scheduler import Scheduler
 from sparkserve.hardware import detect
 from sparkserve.placement import keys

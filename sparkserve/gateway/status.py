@@ -1,6 +1,5 @@
 """The gateway's state as one document, and the same figures for Prometheus."""
 
-import time
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -13,12 +12,11 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import SCHEMA
 from sparkserve.core.version import __version__
 from sparkserve.gateway.dispatcher import Dispatcher
+from sparkserve.gateway.history import History
 from sparkserve.gateway.roster import Roster
 from sparkserve.gateway.scheduling.messages import State
-from sparkserve.runtime.keeper import log_writer
-from sparkserve.store import servers
+from sparkserve.gateway.upstreams.base import Upstream
 
-_TAIL_BYTES = 4000
 # By the key of a model's status: its metric, and what that says.
 _GAUGES = {
     "memory_bytes": "What its plan takes now, per GPU.",
@@ -35,16 +33,11 @@ _COUNTERS = {
 
 
 def describe_gateway(roster: Roster, dispatcher: Dispatcher) -> dict[str, Any]:
-    names: dict[str, list[str]] = {
-        name: [] for name in dispatcher.division.allotments if name in dispatcher.scheduler.models
-    }
-    for name, (allotment, _) in roster.names.items():
-        names.get(allotment.name, []).append(name)
     return {
         "schema": SCHEMA,
         "version": __version__,
         "gpus": [{"index": gpu, "room_bytes": room} for gpu, room in dispatcher.scheduler.room.items()],
-        "models": [_describe_model(name, others, dispatcher) for name, others in names.items()],
+        "models": [_describe_entry(each, dispatcher.history) for each in roster.upstreams],
         "faults": [{"name": name} | error.finding().as_json() for name, error in roster.faults.items()],
         "config_fault": _describe_error(roster.config_fault),
         "swaps": [{"at": at} | asdict(swap) for at, swap in reversed(dispatcher.history.swaps)],
@@ -57,33 +50,17 @@ def format_metrics(status: dict[str, Any]) -> bytes:
     return generate_latest(registry)
 
 
-def _describe_model(name: str, names: list[str], dispatcher: Dispatcher) -> dict[str, Any]:
-    model, history, engine = dispatcher.scheduler.models[name], dispatcher.history, dispatcher.engines.get(name)
-    allotment = engine.allotment if engine and model.held_bytes else dispatcher.division.allotments[name]
-    tail = log_writer.read_tail(servers.locate_log(name), _TAIL_BYTES).decode(errors="replace")
-    return {
-        "name": name,
-        "names": names,
-        "state": model.state,
-        "phase": engine.phase if engine and model.state in ("downloading", "starting") else "",
-        "draining": model.draining_since is not None and model.state == "ready",
-        "resident": model.spec.resident,
-        "sleep_level": allotment.level if model.footprint.can_sleep and not model.sleep_is_harmful else 0,
-        "ttl": model.spec.ttl,
-        "context": allotment.model.plan.effective.context,
-        "gpus": allotment.gpus,
-        "memory_bytes": model.held_bytes,
-        "in_flight": len(model.in_flight),
-        "queued": len(model.waiting),
-        "tokens_per_second": round(history.usage[name].measure_rate(), 1),
-        "requests": history.usage[name].requests,
-        "tokens": history.usage[name].tokens,
+def _describe_entry(upstream: Upstream, history: History) -> dict[str, Any]:
+    name, usage = upstream.name, history.usage[upstream.name]
+    counts = {
+        "tokens_per_second": round(usage.measure_rate(), 1),
+        "requests": usage.requests,
+        "tokens": usage.tokens,
         "swaps": history.swap_counts[name],
         "failures": history.failure_counts[name],
-        "last_failure": _describe_error(model.failure),
-        "retry_seconds": round(max(model.retry_at - time.monotonic(), 0)),
-        "log_tail": tail.partition("\n")[2] if len(tail) > _TAIL_BYTES - 100 else tail,
     }
+    own = {"name": name, "kind": upstream.kind, "names": list(upstream.list_names())}
+    return own | asdict(upstream.describe_status()) | counts
 
 
 def _describe_error(error: SparkserveError | None) -> dict[str, Any] | None:

@@ -10,13 +10,15 @@ from typing import Any
 import msgspec
 
 from sparkserve.checkpoint import files, reference
+from sparkserve.core import secrets
 from sparkserve.core.errors import InputError, suggest
+from sparkserve.core.finding import Finding
 from sparkserve.core.options import DECLARATIONS, DRAFT_METHODS, Options, list_options, spell_flag
 from sparkserve.core.project import Project
 from sparkserve.engines import registry
 from sparkserve.library import replacements
 from sparkserve.resolve import entries
-from sparkserve.store import config
+from sparkserve.store import config, trust
 from sparkserve.store.config import ConfigFile
 
 Table = dict[str, Any]
@@ -63,7 +65,7 @@ def prepare_addition(
     """
     project = options.project
     _require_no_secret(options)
-    given = _make_portable(config.convert_values({**written, "lora": options.lora}), project)
+    given = make_portable(config.convert_values({**written, "lora": options.lora}), project)
     addition = (
         _prepare_defaults(found, given, project)
         if model is None
@@ -79,8 +81,24 @@ def prepare_addition(
     return replace(addition, table=_merge_tables(table, given, found))
 
 
+def record_trust(added: Addition) -> list[Finding]:
+    """Trust an entry that this user has written. One that keeps a part of an untrusted entry gets a warning."""
+    if added.name is None:
+        return []
+    if not {added.name, added.source} & {*trust.list_untrusted(added.before)}:
+        trust.grant(added.before.path, {added.name: added.table})
+    try:
+        trust.require_trusted(added.after, added.name)
+    except InputError as error:
+        return [error.finding(level="warning")]
+    return []
+
+
 def hide_secrets(key: str, value: Any) -> Any:
     """Return an entry's value with its secrets masked, since a file written by hand may hold a key."""
+    if key in ("command", "stop_command") and value:
+        words = [*map(str, value)]
+        return [secrets.redact(word, secrets.find_in_program(words, {})) for word in words]
     if key not in ("args", "env") or not value:
         return value
     for engine, table in entries.list_flag_readers(None):
@@ -101,13 +119,16 @@ def _prepare_entry(found: ConfigFile, model: str, name: str | None, project: Pro
     """Begin the addition of an entry, with only what MODEL itself brings."""
     is_named = name is not None
     if source := entries.find_entry(model, found, project):
+        entries.require_model(source, found)
         name = name or source
         table = {key: v for key, v in found.models[source].items() if name == source or key not in _OWN_NAMES}
     else:
         named = reference.parse(model, project.folder)
         own = files.read_folder(named).name if isinstance(named, Path) else named.id
         name = name or own.rpartition("/")[2]
-        table = _make_portable({"model": model if isinstance(named, Path) else str(named)}, project)
+        table = make_portable({"model": model if isinstance(named, Path) else str(named)}, project)
+    if name in found.models:
+        entries.require_model(name, found)
     held = found.models.get(name, table)["model"]
     if entries.anchor_path(held, found.path.parent) == entries.anchor_path(table["model"], found.path.parent):
         table["model"] = held
@@ -142,10 +163,15 @@ def _unset_option(table: Table, word: str, found: ConfigFile) -> Table:
         key, part = "args", word
     if not key or (part and DECLARATIONS[key].form not in ("names", "words", "variables", "named paths")):
         raise InputError(f"--unset: {word} is not an option.", suggest(word, spellings))
-    if not part or key not in table:
+    return drop_part(table, key, part, _find_engine(table, found))
+
+
+def drop_part(table: Table, key: str, part: str, engine: str | None = None) -> Table:
+    """Return a table without one flag, name or variable of a key, or with no `part` without the whole key."""
+    if not part or not isinstance(table.get(key), list | dict):
         rest: Any = None
     elif key == "args":
-        rest = entries.drop_flags([*map(str, table[key])], [part], _find_engine(table, found))
+        rest = entries.drop_flags([*map(str, table[key])], [part], engine)
     elif isinstance(table[key], list):
         rest = [name for name in table[key] if name != part]
     else:
@@ -158,7 +184,7 @@ def _find_engine(table: Table, found: ConfigFile) -> str | None:
     return engine
 
 
-def _make_portable(entry: Mapping[str, Any], project: Project) -> dict[str, Any]:
+def make_portable(entry: Mapping[str, Any], project: Project) -> dict[str, Any]:
     """Return an entry with numbers as numbers, and with paths that mean the same from the config's folder."""
     written = dict(entry)
     for key, value in entry.items():

@@ -9,6 +9,7 @@ from typing import Any
 
 from sparkserve.checkpoint import cache
 from sparkserve.core.engine import Engine
+from sparkserve.core.entry_kinds import find_kind
 from sparkserve.core.errors import InputError, closest
 from sparkserve.core.options import DRAFT_METHODS, Options, list_options, parse_values
 from sparkserve.core.project import Project
@@ -22,7 +23,8 @@ PATHS = ("model", *list_options("path"))
 
 
 def list_names(project: Project) -> list[str]:
-    return list(config.load(project).models)
+    """Return the keys of the entries that have a model, which leaves out programs and peers."""
+    return [key for key, table in config.load(project).models.items() if find_kind(table) == "model"]
 
 
 def choose_names(named: Sequence[str], project: Project) -> Sequence[str]:
@@ -34,6 +36,8 @@ def choose_names(named: Sequence[str], project: Project) -> Sequence[str]:
 
 def explain_no_models(project: Project) -> InputError:
     message = f"No model was named, and there is none in {project.config}."
+    if config.load(project).models:
+        message += " Its entries have `command` or `url`, which this command passes over."
     return InputError(message, "Name one, or add one with: sparkserve add MODEL", code="no-models")
 
 
@@ -44,6 +48,7 @@ def resolve_model(model: str, overrides: Options) -> tuple[str, Options]:
     word, _, revision = (model, "", "") if find_entry(model, found, project) else model.partition("@")
     layers = [_read_layer(found.defaults, "defaults", project)]
     if name := find_entry(word, found, project):
+        require_model(name, found)
         layers.append(_read_layer({"name": name, **found.models[name]}, f"models.{name}", project))
         model = _set_revision(anchor_path(found.models[name]["model"], found.path.parent), revision)
     else:
@@ -56,6 +61,12 @@ def resolve_model(model: str, overrides: Options) -> tuple[str, Options]:
     for layer in layers:
         merged["args"] = tuple(overlay_flags(merged["args"], layer.get("args", ()), merged.get("engine")))
     return model, Options(project=project, **merged)
+
+
+def require_model(key: str, found: config.ConfigFile) -> None:
+    if (kind := find_kind(found.models[key])) != "model":
+        message = f"{key} is an entry with `{kind}`. It has no checkpoint or plan, so this command does not apply."
+        raise InputError(message, "`sparkserve serve` serves it, and `plan --serve` shows how.", code="not-a-model")
 
 
 def find_entry(word: str, found: config.ConfigFile, project: Project) -> str | None:

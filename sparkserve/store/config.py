@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from sparkserve import disk
 from sparkserve.catalog import documents
 from sparkserve.checkpoint import cache
+from sparkserve.core.entry_kinds import EntryKind
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.options import drop_unset
 from sparkserve.core.project import Project
@@ -28,6 +29,7 @@ _PASTED = {
     "```": "Remove the ``` lines of the Markdown fence.",
     "\u00a0": "The file has non-breaking spaces, which look like plain ones. Type the spaces of that line again.",
 }
+_KIND_KEYS = {*get_args(EntryKind)}
 
 
 class ConfigFile(Struct, frozen=True):
@@ -222,8 +224,8 @@ def _respell_keys(table: Any, place: str, path: Path) -> Any:
 def _require_one_name(name: str, entry: Any, path: Path) -> None:
     """Refuse an unquoted name with a dot: TOML reads [models.qwen3.5] as a table inside a table."""
     whole = name
-    while isinstance(entry, dict) and "model" not in entry and entry:
+    while isinstance(entry, dict) and not _KIND_KEYS & entry.keys() and entry:
         part, entry = next(iter(entry.items()))
         whole += f".{part}"
-    if whole != name and isinstance(entry, dict) and "model" in entry:
+    if whole != name and isinstance(entry, dict) and _KIND_KEYS & entry.keys():
         raise InputError(f"{path}: the name in models.{whole} has a dot.", f'Quote it: [models."{whole}"]')

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sparkserve.core.entry_kinds import EntryKind
 from sparkserve.core.options import DECLARATIONS, Declaration, Form
 
 VERSION = 1
@@ -30,12 +31,36 @@ _FORMS: dict[Form, tuple[dict[str, Any], str]] = {
     ),
 }
 _SECONDS = {"type": "number", "exclusiveMinimum": 0, "maximum": 10**8}
-_SERVE = {
+_SERVE: dict[str, dict[str, Any]] = {
     "host": _TEXT | {"description": 'Where the gateway listens, such as "0.0.0.0".'},
     "port": {"type": "integer", "minimum": 1, "maximum": 65535, "description": "Its port, from 1 to 65535."},
     "queue": {"type": "integer", "minimum": 1, "description": "How many requests may wait for a model, at least 1."},
     "hang_timeout": _SECONDS | {"description": "Seconds with no token, after which an engine is restarted."},
     "drain_timeout": _SECONDS | {"description": "Seconds that a request may run once its model is to be unloaded."},
+}
+_WORDS = _FORMS["words"][0] | {"minItems": 1}
+_REMOTE_NAME = _TEXT | {"description": "What that server calls the model. By default, the entry's name."}
+_URL = {"type": "string", "pattern": "^https?://[!-~]+$", "description": 'Write one such as "http://spark2:8000".'}
+# By kind of entry: the keys that are its own, and the options that it shares with a model's entry.
+OWN_KEYS: dict[EntryKind, dict[str, Any]] = {
+    "command": {
+        "command": _WORDS | {"description": 'A program and its arguments, such as ["prog", "--port", "{port}"].'},
+        "health": {"type": "string", "pattern": "^/(?!/)[!-~]*$", "description": 'A path, such as "/health".'},
+        "stop_command": _WORDS | {"description": 'What to run as it ends, such as ["docker", "stop", "comfy"].'},
+        "pass_env": {"type": "array", "items": _TEXT | _VARIABLE, "description": 'Write a list: ["HF_TOKEN"].'},
+        "interface_port": _SERVE["port"] | {"description": "A port, on which the gateway forwards all of it."},
+        "remote_name": _REMOTE_NAME,
+    },
+    "url": {
+        "url": _URL | {"type": ["string", "array"], "items": _URL, "minItems": 1},
+        "remote_name": _REMOTE_NAME,
+        "key_variable": _TEXT | _VARIABLE,
+        "all_models": _FORMS["switch"][0] | {"description": "Serve every model that it lists. Write true or false."},
+    },
+}
+SHARED_KEYS: dict[EntryKind, tuple[str, ...]] = {
+    "command": ("aliases", "memory", "env", "ttl", "resident", "min_free", "port"),
+    "url": ("aliases",),
 }
 
 
@@ -44,6 +69,11 @@ def build_schema() -> dict[str, Any]:
     shared = {name: key for name, key in keys.items() if not DECLARATIONS[name].per_model}
     model = _TEXT | {"description": 'A folder, or "org/name" with an optional @revision.'}
     entry = _describe_table('A [models.NAME] table with at least model = "org/name".', {"model": model, **keys})
+    entry |= {"required": ["model"]}
+    for kind in reversed(OWN_KEYS):
+        own = OWN_KEYS[kind] | {name: keys[name] for name in SHARED_KEYS[kind]}
+        table = _describe_table(f"A [models.NAME] table with {kind}.", own)
+        entry = {"if": {"type": "object", "required": [kind]}, "then": table, "else": entry}
     top = {
         "version": {"const": VERSION, "description": f"The format of this file. Write version = {VERSION}."},
         "defaults": _describe_table("A [defaults] table, with options for every model.", shared),
@@ -51,7 +81,7 @@ def build_schema() -> dict[str, Any]:
         "models": {
             "type": "object",
             "description": "A [models.NAME] table for each model.",
-            "additionalProperties": entry | {"required": ["model"]},
+            "additionalProperties": entry,
         },
     }
     return {

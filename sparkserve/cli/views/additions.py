@@ -36,7 +36,8 @@ def describe_addition(added: Addition, findings: Sequence[Finding]) -> Result[Ad
     elif added.old_table or not added.name:
         title = f"Changed {name} in {path}:"
     else:
-        title = f"Wrote {name} to {path}. Serve it with: {shlex.join(['sparkserve', 'up', name])}"
+        words = ["up", name] if "model" in added.table else ["serve"]
+        title = f"Wrote {name} to {path}. Serve it with: {shlex.join(['sparkserve', *words])}"
     changes = {key: _Change(old, new) for key, old, new in _list_changes(added)}
     entry = {key: hide_secrets(key, value) for key, value in added.table.items()}
     report = AdditionReport(added.name, path, entry, changes)

@@ -1,0 +1,25 @@
+"""Shows the entries that need a yes, and asks for it."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from sparkserve.cli import output
+from sparkserve.store import trust
+from sparkserve.store.config import ConfigFile
+
+
+def ask_for_trust(found: ConfigFile, names: Sequence[str], *, yes: bool) -> list[str]:
+    """Show each untrusted entry among the named, or among all. Return the keys of those that get a yes."""
+    agreed, named = [], {found.find_entry(name) for name in names}
+    for key in (key for key in trust.list_untrusted(found) if key in named or not names):
+        output.print_progress(*map(output.sanitize, _format_entry(found, key)))
+        if yes or (output.can_ask() and output.confirm(f"Trust {key}?")):
+            trust.grant(found.path, {key: found.models[key]})
+            agreed.append(key)
+    return agreed
+
+
+def _format_entry(found: ConfigFile, key: str) -> Iterator[str]:
+    """Yield an entry whole and in ASCII. Nothing is masked, since a mask could hide what it runs."""
+    yield f"{json.dumps(key)} in {found.path} {trust.describe_act(found.models[key])}:"
+    yield from (f"  {name} = {json.dumps(value)}" for name, value in found.models[key].items())
