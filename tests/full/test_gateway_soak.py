@@ -1,4 +1,4 @@
-"""5,000 requests over five stand-in engines, among kills, hangs, clients that leave and edits of the config."""
+"""5,000 requests over five stand-in engines, among kills, hangs, bad clients, cancelled starts and config edits."""
 
 import contextlib
 import random
@@ -13,7 +13,7 @@ import pytest
 
 from support import gateways
 from support.engines import is_alive, wait_for
-from support.gateways import Gateway, build_question, read_events
+from support.gateways import Gateway, build_question, read_events, send_without_reading
 
 pytestmark = pytest.mark.full
 
@@ -26,6 +26,7 @@ ENTRIES = {
     "d": {"memory": "50GiB"},
 }
 ODDS = {"ask": 5000, "stream": 4500, "leave": 400, "kill": 30, "edit": 30, "die": 6, "hang": 6, "spoil": 6}
+ODDS |= {"stall": 30, "retry": 60, "cancel": 30}
 CLEAR_ERRORS = {"engine-died", "engine-hung", "no-answer", "stopped", "model_not_found", "gibberish"}
 
 
@@ -55,6 +56,8 @@ def test_every_request_gets_its_answer_or_a_clear_error(tmp_path, model, childre
         for each in wait_for(lambda: [s for s in cli("ps", "--json").json["servers"] if s["is_gateway"] and s["pid"]])
     ]
 
+    stalled = []
+
     def edit_config(dice):
         name = dice.choice(list(ENTRIES))
         changed, without = (
@@ -79,11 +82,27 @@ def test_every_request_gets_its_answer_or_a_clear_error(tmp_path, model, childre
             ):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     child.kill()
-        if what == "leave":
+        if what == "stall":
+            stalled.append(send_without_reading(gateway.url, name, "flood:8"))
+            if len(stalled) > 2:
+                stalled.pop(0).close()
+        if what == "cancel":
+            for route in ("/restart", "/unload"):
+                with contextlib.suppress(httpx.TimeoutException):
+                    gateway.http.post(route, json={"model": name}, timeout=0.2)
+        for _ in range({"leave": 1, "retry": 5}.get(what, 0)):
             with contextlib.suppress(httpx.TimeoutException):
                 gateway.http.post("/v1/chat/completions", json=build_question(name, "slow:0.3"), timeout=0.1)
+        if what == "leave":
             return "left"
         return judge_request(gateway, name, f"{what} {number}", stream=what == "stream")
+
+    def measure_memory():
+        """Without what the stalled clients have not read, which the gateway rightly holds until they leave."""
+        while stalled:
+            stalled.pop().close()
+        wait_for(lambda: not any(each["in_flight"] or each["queued"] for each in gateway.read_status()["models"]))
+        return process.memory_info().rss
 
     def is_engine(child):
         with contextlib.suppress(psutil.Error):
@@ -92,15 +111,15 @@ def test_every_request_gets_its_answer_or_a_clear_error(tmp_path, model, childre
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         outcomes = Counter(pool.map(take_turn, range(REQUESTS // 5)))
-        early_bytes = process.memory_info().rss
+        early_bytes = measure_memory()
         outcomes.update(pool.map(take_turn, range(REQUESTS // 5, REQUESTS)))
-    grown_mb = (process.memory_info().rss - early_bytes) / 1e6
+    grown_mb = (measure_memory() - early_bytes) / 1e6
     events = Counter(each["event"] for each in children())
     with capsys.disabled():
         print(outcomes, events, f"{early_bytes / 1e6:.0f} MB, then {grown_mb:.1f} more")
 
-    wait_for(lambda: not any(each["in_flight"] or each["queued"] for each in gateway.read_status()["models"]))
-    assert (events["asked while asleep"], grown_mb < 30) == (0, True)
+    assert events["asked while asleep"] == 0
+    assert grown_mb < 30
     # A model that keeps dying is paused, and the faster the machine, the more requests fall into that pause.
     assert outcomes["right"] > max(0.8 * (REQUESTS - outcomes["paused"]), REQUESTS / 3)
     gateway.http.close()

@@ -419,3 +419,77 @@ def test_closing_refuses_what_waits_and_lets_what_is_in_flight_finish():
     world.wait(2)
     world.finish("a")
     assert world.states == {}
+
+
+def test_ttl_drains_no_model_that_is_in_use():
+    world = Simulation(spec("a", ttl=10))
+    world.load("a")
+    world.send(m.SchedulerEvent())
+    world.wait(1000)
+    assert set(world.answers.values()) == {"admitted"}
+
+
+def test_a_request_that_comes_as_the_ttl_runs_out_is_served():
+    world = Simulation(spec("a", ttl=10))
+    world.use("a")
+    world.now += 100
+    assert world.answers[world.ask("a")] == "admitted"
+
+
+def test_a_turn_follows_the_time_that_the_last_load_took():
+    world = Simulation(spec("a", can_sleep=False), spec("b"))
+    world.ask("a")
+    world.wait(20)
+    world.finish("a")
+    world.ask("b")
+    world.wait(79)
+    assert world.answers[world.ask("a")] == "admitted"
+    world.wait(2)
+    assert world.ask("a") not in world.answers
+
+
+def test_a_slow_first_start_does_not_lengthen_the_turn_of_a_model_that_sleeps():
+    world = Simulation(spec("a"), spec("b"))
+    world.ask("a")
+    world.wait(100)
+    world.finish("a")
+    world.ask("b")
+    world.wait(5)
+    assert world.ask("a") not in world.answers
+
+
+def test_a_model_that_is_starting_is_the_last_to_be_evicted():
+    world = Simulation(spec("sleeper", 40), spec("idle", 40), spec("slow", 40))
+    world.use("sleeper", "idle")
+    world.ask("sleeper", m.UnloadOrdered)
+    world.finish("sleeper")
+    world.ask("slow")
+    world.ask("sleeper")
+    assert world.states["idle"] == "sleeping"
+
+
+def test_nobody_is_evicted_for_memory_that_a_stop_is_about_to_free():
+    world = Simulation(spec("a", 40), spec("b", 40, can_sleep=False), spec("c", 40))
+    world.use("a", "b")
+    world.ask("b", m.UnloadOrdered)
+    world.ask("c")
+    assert world.states["a"] == "ready"
+
+
+def test_a_drain_goes_on_while_a_small_model_starts_ahead():
+    world = Simulation(spec("busy"), spec("first"), spec("later", 10))
+    world.load("busy")
+    world.wait(10)
+    world.ask("first")
+    world.ask("later")
+    assert world.states["later"] == "starting"
+    assert world.ask("busy") not in world.answers
+
+
+def test_a_later_model_that_needs_an_eviction_of_its_own_waits_its_turn():
+    world = Simulation(spec("idle", 40), spec("busy", 50), spec("first", 62), spec("later", 20))
+    world.use("idle")
+    world.load("busy")
+    world.ask("first")
+    world.ask("later")
+    assert world.states["idle"] == "ready"

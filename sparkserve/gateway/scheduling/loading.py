@@ -125,8 +125,7 @@ def _choose_victims(
         if each.state in ("sleeping", "asleep"):
             asleep.append(each.running)
         else:
-            is_cancelled = each.state == "starting" and not each.is_wanted
-            awake.append(replace(each.running, can_sleep=False) if is_cancelled else each.running)
+            awake.append(replace(each.running, can_sleep=False) if each.state == "starting" else each.running)
     return choose_evictions(room, newcomer, awake, asleep)
 
 

@@ -73,7 +73,7 @@ class Model:
 
     @property
     def is_wanted(self) -> bool:
-        return bool(self.waiting) or (self.spec.resident and not self.order)
+        return bool(self.waiting) or self.spec.resident
 
     @property
     def is_evictable(self) -> bool:
@@ -82,7 +82,7 @@ class Model:
     @property
     def footprint(self) -> Spec:
         """The spec that counts now: its engine's, or else that of its next start."""
-        return self.spec if self.is_down or self.state == "downloading" else self.running
+        return self.spec if self.is_down else self.running
 
     def take_spec(self, spec: Spec) -> None:
         """Take up an entry. If its launch has changed, stop the engine and forget what was learned of it."""
@@ -133,9 +133,7 @@ class Model:
     def has_had_its_turn(self, reaction: Reaction) -> bool:
         """Return True if it may be evicted. A busy model first serves for a few times as long as its load takes."""
         if self.state in ("starting", "waking"):
-            return self.state == "starting" and not self.is_wanted
-        if self.state != "ready" or self.draining_since is not None:
-            return True
+            return not self.is_wanted
         turn = min(max(_TURN_FACTOR * self.return_seconds, _SHORTEST_TURN_SECONDS), _LONGEST_TURN_SECONDS)
         # A client that sends its next request at once has not gone idle.
         idle = min(max(self.return_seconds / 20, _SHORTEST_IDLE_SECONDS), _LONGEST_IDLE_SECONDS)
@@ -170,8 +168,6 @@ class Model:
         self.preloads = self.was_disturbed = self.ran_out_of_memory = False
         self.evicted = ()
         self.enter("ready", reaction)
-        if not self.order:
-            self.admit_waiting(reaction)
 
     def end(self, error: SparkserveError | None, reaction: Reaction) -> None:
         """Note that its download, start or engine is over, and after a failure back off."""
