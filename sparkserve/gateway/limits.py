@@ -1,6 +1,7 @@
 """The limit on each thing that clients can use up. docs/gateway.md states them."""
 
 import contextlib
+import ctypes
 import resource
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -43,6 +44,14 @@ class Quota:
             yield resize
         finally:
             self.used -= held
+
+
+def return_freed_memory() -> None:
+    """Have glibc give large buffers back to the system once they are freed. On a Spark that is the GPU's memory."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, MIB // 2)
+        mallopt(trim_threshold, 2 * MIB)
 
 
 def raise_file_limit() -> int:

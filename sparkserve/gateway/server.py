@@ -90,6 +90,7 @@ class Gateway:
         os.close(self._pipe)
 
     async def _serve(self, history: History) -> None:
+        limits.return_freed_memory()
         settings, most_requests = self._settings, limits.raise_file_limit()
         setup = EngineSetup(self.record.url, self._start_options, settings.hang_timeout)
         dispatcher = Dispatcher(Scheduler(settings.queue, settings.drain_timeout), setup, history)
