@@ -12,6 +12,7 @@ from sparkserve.gateway import access, bodies, limits, status, tasks
 from sparkserve.gateway.answers import AnswerWriter, ClientGone
 from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.errors import Refusal
+from sparkserve.gateway.meter import MemoryMeter
 from sparkserve.gateway.orders import LOAD, RESTART, STATUS, UNLOAD
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.roster import Roster
@@ -29,6 +30,7 @@ Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  # fro
 class App:
     def __init__(self, roster: Roster, dispatcher: Dispatcher, key: str | None, most_requests: int) -> None:
         self._roster, self._dispatcher, self._key = roster, dispatcher, key
+        self._meter = MemoryMeter()
         self._requests = limits.Quota(most_requests)
         self._bodies = limits.Quota(limits.ALL_BODIES_BYTES)
         self._lag = limits.Quota(limits.ALL_LAG_BYTES)
@@ -120,10 +122,10 @@ class App:
         return web.Response(text=page, content_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
 
     async def _show_status(self, _: web.BaseRequest, __: str) -> web.Response:
-        return web.json_response(status.describe_gateway(self._roster, self._dispatcher))
+        return web.json_response(status.describe_gateway(self._roster, self._dispatcher, await self._meter.read()))
 
     async def _show_metrics(self, _: web.BaseRequest, __: str) -> web.Response:
-        page = status.format_metrics(status.describe_gateway(self._roster, self._dispatcher))
+        page = status.format_metrics(status.describe_gateway(self._roster, self._dispatcher, {}))
         return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4"})
 
     def _describe_name(self, name: str) -> dict[str, Any]:

@@ -14,8 +14,6 @@ from aiohttp.client_proto import ResponseHandler
 
 from sparkserve.core.command import split_socket_url
 from sparkserve.core.errors import SparkserveError
-from sparkserve.core.options import Options
-from sparkserve.core.planned import PlannedModel
 from sparkserve.core.sleep import SleepCall
 from sparkserve.engines import routes
 from sparkserve.runtime import api_key
@@ -25,10 +23,6 @@ _KEEP_ALIVE_SECONDS = 3  # less than the engines' own 5, so that they never clos
 _HEALTH_SECONDS = 25
 _BACKLOG_POLL_SECONDS = 0.01
 _OWN_TROUBLE = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL}
-
-
-def choose_private_address(model: PlannedModel) -> Options:
-    return model.options
 
 
 def is_own_trouble(error: BaseException) -> bool:
@@ -75,6 +69,12 @@ def _accept_any_certificate() -> ssl.SSLContext:
     return context
 
 
+def _make_connector(path: str | None) -> aiohttp.BaseConnector:
+    if path:
+        return _SocketConnector(path)
+    return aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=_accept_any_certificate())
+
+
 class EngineConnection:
     def __init__(self, launch: Launch) -> None:
         self.served_name = launch.site.served_name
@@ -83,9 +83,7 @@ class EngineConnection:
         # It adds nothing but the key.
         self._http = aiohttp.ClientSession(
             url,
-            connector=_SocketConnector(path)
-            if path
-            else aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=False),
+            connector=_make_connector(path),
             headers=api_key.build_headers(launch.key),
             timeout=aiohttp.ClientTimeout(),
             auto_decompress=False,

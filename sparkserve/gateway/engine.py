@@ -10,7 +10,7 @@ from sparkserve.core.background import run_in_thread
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.sleep import SleepCall
 from sparkserve.gateway import entries
-from sparkserve.gateway.connection import EngineConnection, choose_private_address
+from sparkserve.gateway.connection import EngineConnection
 from sparkserve.gateway.history import History
 from sparkserve.gateway.runs import DYING_SECONDS, EngineSetup, Run, Send
 from sparkserve.gateway.scheduling import messages
@@ -76,7 +76,7 @@ class EngineRun(Run, events.Reporter):
     def _start(self, granted_bytes: int) -> None:
         allotment = allotting.shrink_allotment(entries.keep_lock_readable(self.allotment), granted_bytes)
         model, start_options = allotment.model, replace(self._setup.start_options, gateway=self._setup.gateway_url)
-        model = plans.replan(model, options=choose_private_address(model), inputs=replace(model.inputs, machine=None))
+        model = plans.replan(model, inputs=replace(model.inputs, machine=None))
         with contextlib.ExitStack() as stack:
             (ready,) = stack.enter_context(start([model], start_options, self))
             ready.process.amend_record(options=origins.digest_options(allotment.alone, behind_gateway=True))

@@ -1,6 +1,6 @@
 """The gateway's state as one document, and the same figures for Prometheus."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 from msgspec.structs import asdict
@@ -32,12 +32,13 @@ _COUNTERS = {
 }
 
 
-def describe_gateway(roster: Roster, dispatcher: Dispatcher) -> dict[str, Any]:
+def describe_gateway(roster: Roster, dispatcher: Dispatcher, measured: Mapping[str, int]) -> dict[str, Any]:
+    """Return the status. `measured` has the bytes that each running engine was found to hold."""
     return {
         "schema": SCHEMA,
         "version": __version__,
         "gpus": [{"index": gpu, "room_bytes": room} for gpu, room in dispatcher.scheduler.room.items()],
-        "models": [_describe_entry(each, dispatcher.history) for each in roster.upstreams],
+        "models": [_describe_entry(each, dispatcher.history, measured.get(each.name)) for each in roster.upstreams],
         "faults": [{"name": name} | error.finding().as_json() for name, error in roster.faults.items()],
         "config_fault": _describe_error(roster.config_fault),
         "swaps": [{"at": at} | asdict(swap) for at, swap in reversed(dispatcher.history.swaps)],
@@ -50,7 +51,7 @@ def format_metrics(status: dict[str, Any]) -> bytes:
     return generate_latest(registry)
 
 
-def _describe_entry(upstream: Upstream, history: History) -> dict[str, Any]:
+def _describe_entry(upstream: Upstream, history: History, measured_bytes: int | None) -> dict[str, Any]:
     name, usage = upstream.name, history.usage[upstream.name]
     counts = {
         "tokens_per_second": round(usage.measure_rate(), 1),
@@ -60,7 +61,8 @@ def _describe_entry(upstream: Upstream, history: History) -> dict[str, Any]:
         "failures": history.failure_counts[name],
     }
     own = {"name": name, "kind": upstream.kind, "names": list(upstream.list_names())}
-    return own | asdict(upstream.describe_status()) | counts
+    status = upstream.describe_status()
+    return own | asdict(status) | {"measured_bytes": measured_bytes if status.memory_bytes else None} | counts
 
 
 def _describe_error(error: SparkserveError | None) -> dict[str, Any] | None:

@@ -9,10 +9,12 @@ import httpx
 import pytest
 
 from sparkserve.core.planned import PlanInputs
+from sparkserve.core.units import MIB
 from sparkserve.resolve import plans
 from sparkserve.runtime import launch, privacy
 from sparkserve.store import servers
 from support import gateways
+from support.engines import wait_for
 from support.projects import make_options
 
 LOAD = "vllm:num_requests_running 2\nvllm:num_requests_waiting 1\n"
@@ -51,6 +53,7 @@ def test_an_engine_listens_on_a_socket_in_a_closed_folder(child_engine, model, c
     assert stat.S_IMODE(path.parents[1].stat().st_mode) == 0o700
     shown = find_engine(cli)
     assert (shown["url"], shown["port"], shown["in_flight"]) == (f"http+unix://{path}", 0, 2)
+    assert wait_for(lambda: gateway.read_status()["models"][0]["measured_bytes"]) > MIB
     assert cli("restart", "a").code == 0
     assert gateway.ask("a").status_code == 200
     gateway.http.post("/unload", json={"model": "a"})
@@ -79,7 +82,7 @@ def test_sglang_gets_secrets_in_a_file_in_place_of_typed_keys(prepare):
     assert list(prepared.private_files.values()) == [f"api-key: {prepared.key}\n"]
 
 
-def test_a_container_gets_a_secret_and_no_socket(model, monkeypatch):
+def test_a_container_gets_a_secret_and_no_socket(model):
     planned = plans.plan_model(str(model()), make_options(hardware="h100", name="a"))
     assert privacy.choose_socket(planned)
     assert not privacy.choose_socket(replace(planned, options=replace(planned.options, image="vllm/vllm-openai")))
