@@ -24,6 +24,7 @@ _ONLY_FOR = {
     "system": "systemd",
     "serve": "systemd",
     "sleep": "llama-swap",
+    "replicas": "kubernetes",
 }
 
 
@@ -38,6 +39,7 @@ class EmitOptions:
     force: bool = False
     serve: bool = False
     sleep: bool = False
+    replicas: int | None = None
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,16 @@ def _prepare_servers(
     planned = target.plan_models(names, overrides, at_once=emit_options.together, force=emit_options.force)
     if emit_options.install and nodes.count_nodes(planned.models[0].plan) > 1:
         raise InputError("--install is for one machine.", "Write the units with -o FOLDER, and copy each to its node.")
+    if (emit_options.replicas or 1) > 1 and nodes.count_nodes(planned.models[0].plan) > 1:
+        raise InputError("--replicas is for a model on one node.", "Emit each copy under a --name of its own.")
     lineup.require_fit(planned.models, force=emit_options.force)
     if emit_options.install:
         installed = installed_units.list_installed(system=emit_options.system)
         planned = replace(planned, models=installed_units.settle_ports(planned.models, installed))
-    return planned, *target.build_job(
+    job, notes = target.build_job(
         planned.models, at_once=emit_options.together, guard=emit_options.guard, system=emit_options.system
     )
+    return planned, replace(job, replicas=emit_options.replicas or 1), notes
 
 
 def _prepare_gateway(

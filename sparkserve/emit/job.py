@@ -11,6 +11,27 @@ class Variable(str):
 
 
 @dataclass(frozen=True)
+class HubFiles:
+    repo: str
+    commit: str
+    files: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Pod:
+    """What a container needs on a node of a Kubernetes cluster."""
+
+    name: str  # valid for every kind of object, and as a label
+    model_name: str  # likewise; the ranks of one model share it
+    port: int
+    gpus: int
+    cache_gib: int
+    downloads: tuple[HubFiles, ...]  # to put in the cache before the engine starts
+    files: Mapping[str, str]  # the middleware's texts, by file name
+    address_variables: tuple[str, ...]  # to set to the pod's own address
+
+
+@dataclass(frozen=True)
 class Server:
     name: str
     slug: str  # the name in letters, digits and ._-
@@ -31,6 +52,7 @@ class Server:
     resident: bool = False  # it is sized to stay loaded beside any one of the others
     supervised: bool = False  # `argv` runs sparkserve, whose exit code tells a failure from a stop
     notifies: bool = False  # it tells systemd when it is ready, since its `url` may change with the config
+    pod: Pod | None = None
 
 
 @dataclass(frozen=True)
@@ -38,3 +60,4 @@ class Job:
     servers: tuple[Server, ...]  # in the order in which to start them
     together: bool = False  # they fit at once; otherwise each is sized to run alone
     system: bool = False  # for the whole machine, not one user's session
+    replicas: int = 1

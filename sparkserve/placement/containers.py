@@ -3,7 +3,7 @@
 import ipaddress
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,11 +18,11 @@ from sparkserve.placement import environment, nodes, sites
 
 STOP_SECONDS = 30
 
-_CACHE = "/root/.cache"  # vLLM and FlashInfer compile into it unasked
+CACHE = "/root/.cache"  # vLLM and FlashInfer compile into it unasked
 _CACHE_VARIABLES = {
-    "TRITON_CACHE_DIR": f"{_CACHE}/triton",
-    "TORCHINDUCTOR_CACHE_DIR": f"{_CACHE}/inductor",
-    "CUDA_CACHE_PATH": f"{_CACHE}/cuda",  # what the driver compiles from PTX, which it would keep in ~/.nv
+    "TRITON_CACHE_DIR": f"{CACHE}/triton",
+    "TORCHINDUCTOR_CACHE_DIR": f"{CACHE}/inductor",
+    "CUDA_CACHE_PATH": f"{CACHE}/cuda",  # what the driver compiles from PTX, which it would keep in ~/.nv
 }
 _INNER_PORT = 8000
 
@@ -47,9 +47,9 @@ def build_container(command: Command, plan: Plan, site: Site, image: str, name: 
         command=words,
         env={**(_CACHE_VARIABLES if machine.gpus else {}), **environment.list_shell_variables(plan), **command.env},
         passed=tuple(dict.fromkeys([*command.secret_env, "HF_TOKEN"])),
-        mounts=_list_mounts(plan, command),
+        mounts=list_mounts(plan, plan.snapshots, has_middleware=middleware.NAME in command.argv),
         # One for each image: a new volume starts with what the image has there, such as prebuilt kernels.
-        volumes={f"sparkserve-cache-{sites.make_slug(image.rpartition('/')[2])}": _CACHE},
+        volumes={f"sparkserve-cache-{sites.make_slug(image.rpartition('/')[2])}": CACHE},
         publish=f"{_format_address(site.host)}:{site.port}:{_choose_inner_port(site)}",
         gpus=bool(machine.gpus),
         runtime=profile.container_runtime if profile else None,
@@ -108,9 +108,10 @@ def _format_address(host: str) -> str:
     return f"[{address}]" if address.version == 6 else str(address)
 
 
-def _list_mounts(plan: Plan, command: Command) -> tuple[str, ...]:
-    paths = [path for snapshot in plan.snapshots for path in _list_snapshot_paths(snapshot)]
-    paths += [middleware.locate_folder()] if middleware.NAME in command.argv else []
+def list_mounts(plan: Plan, snapshots: Iterable[Snapshot], *, has_middleware: bool = False) -> tuple[str, ...]:
+    """List the paths that a container needs for these snapshots, and for the files that the plan's flags name."""
+    paths = [path for snapshot in snapshots for path in _list_snapshot_paths(snapshot)]
+    paths += [middleware.locate_folder()] if has_middleware else []
     for flag, path in environment.list_named_files(plan):
         if not path.is_absolute():
             raise InputError(f"{flag} {path} is relative, and a container has its own folders.", "Give the full path.")

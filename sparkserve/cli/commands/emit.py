@@ -19,6 +19,7 @@ from sparkserve.emit.emission import EmitOptions, emit_models
 @click.option("--guard", is_flag=True, help="Run through sparkserve up, for its memory guard and output check.")
 @click.option("--serve", is_flag=True, help="systemd: write one unit that runs `sparkserve serve`.")
 @click.option("--sleep", is_flag=True, help="llama-swap: swap by sleep, through sparkserve's gateway.")
+@click.option("--replicas", type=click.IntRange(1, 10_000), metavar="N", help="kubernetes: run N pods of each model.")
 @parameters.min_free
 @parameters.together
 @parameters.force
@@ -36,15 +37,16 @@ def command(
     guard: bool,
     serve: bool,
     sleep: bool,
+    replicas: int | None,
     together: bool,
     force: bool,
     **values: Any,
 ) -> Result[object]:
     """Write the config that serves each MODEL, by default all of sparkserve.toml, on an idle machine.
 
-    TARGET is shell, llama-swap, systemd, docker, podman, compose, or a plug-in's.
+    TARGET is shell, llama-swap, systemd, docker, podman, compose, kubernetes, or a plug-in's.
     """
-    how = EmitOptions(place, merge, install, system, guard, together, force, serve, sleep)
+    how = EmitOptions(place, merge, install, system, guard, together, force, serve, sleep, replicas)
     with show_refusal(listed=True):
         made = emit_models(target, models, parameters.parse_options(values), how)
     return describe_emission(made)

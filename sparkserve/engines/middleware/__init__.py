@@ -25,6 +25,11 @@ def install() -> None:
         disk.write(copy, source, 0o644)
 
 
+def read_files() -> dict[str, str]:
+    """Return the texts of the middleware's folder by file name, for a target that carries its own copy."""
+    return {_SOURCE.name: _SOURCE.read_text(encoding="utf-8")}
+
+
 def is_folder(path: str) -> bool:
     """Return True if a path is the middleware's folder, for any user on any machine."""
     return path.endswith(f"/sparkserve/{_FOLDER}")
