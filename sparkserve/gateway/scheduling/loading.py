@@ -37,7 +37,7 @@ class Loading:
                 )  # that takes no memory, so it neither waits nor holds anyone up
             else:
                 wanted.append(model)
-        return sorted(wanted, key=lambda model: next(iter(model.waiting.values()), self.reaction.now))
+        return sorted(wanted, key=self._rank_wanted)
 
     def advance(self, model: Model) -> None:
         """Take the next step towards loading a model, if it can be taken now."""
@@ -63,6 +63,10 @@ class Loading:
             return
         if not ahead:
             self._first_in_line.append((newcomer, victims))
+
+    def _rank_wanted(self, model: Model) -> tuple[float, float]:
+        """Rank by the longest wait. Requests that were left over from a model's last turn wait from its end."""
+        return max(next(iter(model.waiting.values()), self.reaction.now), model.yielded_at), model.yielded_at
 
     def _require_measuring(self) -> bool:
         self.wants_measuring = not self.is_measured

@@ -23,6 +23,7 @@ class Spec(Footprint):
     ttl: float | None = None
     return_seconds: float = 0  # to load it again, until that has been timed
     is_on_disk: bool = True
+    seats: int | None = None  # the requests that its engine runs at once, if that is known
     launch: object = None  # when this changes, a running engine is out of date
 
 
@@ -45,6 +46,7 @@ class Requested(SchedulerEvent, frozen=True):
     ticket: Ticket
     name: str
     ends_backoff: bool = False
+    key: str | None = None  # whose turn it takes; None for an order, or where the gateway has no named keys
 
 
 class UnloadOrdered(SchedulerEvent, frozen=True):

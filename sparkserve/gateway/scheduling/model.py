@@ -11,6 +11,7 @@ from typing import Literal
 from sparkserve.core.errors import SparkserveError
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.scheduling.messages import Admit, Cut, Effect, Enter, Failed, Refuse, Spec, State, Swap, Ticket
+from sparkserve.gateway.scheduling.turns import Turns
 
 _LONGEST_BACKOFF_SECONDS = 300
 _SHORT_BACKOFF_SECONDS = 10  # requests wait out a backoff up to this long, and are refused during a longer one
@@ -43,10 +44,12 @@ class Model:
     held_bytes: int = 0
     waiting: dict[Ticket, float] = field(default_factory=dict)  # with the time of each, the oldest first
     in_flight: set[Ticket] = field(default_factory=set)
+    turns: Turns = field(default_factory=Turns)
     unloaders: set[Ticket] = field(default_factory=set)  # orders that wait for it to be unloaded
     order: Literal["unload", "stop"] | None = None
     preloads: bool = False  # it is to be loaded though no request waits
     draining_since: float | None = None  # new requests wait, so that those in flight come to an end
+    yielded_at: float = -math.inf  # when it last began to drain
     is_loan: bool = False  # it has no engine, and stands for memory that another command has borrowed
     is_removed: bool = False
     is_downloaded: bool = False
@@ -70,6 +73,10 @@ class Model:
     @property
     def is_down(self) -> bool:
         return self.state in ("stopped", "failed")
+
+    @property
+    def is_serving(self) -> bool:
+        return self.state == "ready" and self.draining_since is None
 
     @property
     def is_wanted(self) -> bool:
@@ -98,37 +105,41 @@ class Model:
         self.is_removed, self.order, self.preloads = True, "stop", False
         self.refuse_waiting(refusal, reaction)
 
-    def enqueue(self, ticket: Ticket, queue_limit: int, reaction: Reaction) -> None:
+    def enqueue(self, ticket: Ticket, key: str | None, queue_limit: int, reaction: Reaction) -> None:
+        """Queue a request. Each key has a limit of its own, and none while it waits only for a seat."""
         backoff = self.retry_at - reaction.now
         if self.failure and backoff > _SHORT_BACKOFF_SECONDS:
             reaction.effects.append(Refuse(ticket, Refusal.from_failure(self.failure, retry_seconds=backoff)))
-        elif len(self.waiting) >= queue_limit:
+        elif not self.is_serving and self.turns.count_waiting(key) >= queue_limit:
             message = f"{queue_limit} requests already wait for {self.name}, which is {self.state}. Try again shortly."
             reaction.effects.append(
                 Refuse(ticket, Refusal(429, "queue-full", message, retry_seconds=self.return_seconds))
             )
         else:
             self.waiting[ticket] = reaction.now
+            self.turns.join(ticket, key)
 
     def release(self, ticket: Ticket, reaction: Reaction) -> None:
         self.waiting.pop(ticket, None)
+        self.turns.leave(ticket)
         self.unloaders.discard(ticket)
         if ticket in self.in_flight:
             self.in_flight.remove(ticket)
             self.last_used = reaction.now
 
     def admit_waiting(self, reaction: Reaction) -> None:
-        reaction.effects += map(Admit, self.waiting)
-        self.in_flight.update(self.waiting)
-        self.waiting.clear()
+        for ticket in self.turns.take_admitted(self.running.seats) if self.waiting else ():
+            reaction.effects.append(Admit(ticket))
+            self.in_flight.add(ticket)
+            del self.waiting[ticket]
 
     def refuse_waiting(self, refusal: Refusal, reaction: Reaction) -> None:
         reaction.effects += (Refuse(ticket, refusal) for ticket in self.waiting)
-        self.waiting.clear()
+        self._drop(self.waiting)
 
     def cut_in_flight(self, refusal: Refusal, reaction: Reaction) -> None:
         reaction.effects += (Cut(ticket, refusal) for ticket in self.in_flight)
-        self.in_flight.clear()
+        self._drop(self.in_flight)
 
     def has_had_its_turn(self, reaction: Reaction) -> bool:
         """Return True if it may be evicted. A busy model first serves for a few times as long as its load takes."""
@@ -172,7 +183,7 @@ class Model:
     def end(self, error: SparkserveError | None, reaction: Reaction) -> None:
         """Note that its download, start or engine is over, and after a failure back off."""
         was, self.held_bytes = self.state, 0
-        self.in_flight.clear()
+        self._drop(self.in_flight)
         never_ran = was in ("downloading", "starting")
         if not error:
             self.enter("stopped", reaction)
@@ -199,3 +210,8 @@ class Model:
     def enter(self, state: State, reaction: Reaction) -> None:
         self.state, self.is_profiling, self.draining_since = state, False, None
         reaction.effects.append(Enter(self.name, state, self.held_bytes if state == "starting" else 0))
+
+    def _drop(self, tickets: dict[Ticket, float] | set[Ticket]) -> None:
+        for ticket in tickets:
+            self.turns.leave(ticket)
+        tickets.clear()

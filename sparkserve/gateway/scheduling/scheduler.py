@@ -38,11 +38,11 @@ class Scheduler:
 
     def _take_event(self, event: messages.SchedulerEvent, reaction: Reaction) -> None:
         match event:
-            case messages.Requested(ticket, name, ends_backoff):
+            case messages.Requested(ticket, name, ends_backoff, key):
                 if model := self._find_model(ticket, name, reaction):
                     if ends_backoff:  # the owner may have mended the cause
                         model.retry_at = reaction.now
-                    model.enqueue(ticket, self._queue_limit, reaction)
+                    model.enqueue(ticket, key, self._queue_limit, reaction)
             case messages.Left(ticket):
                 if model := self._owners.pop(ticket, None):
                     model.release(ticket, reaction)
@@ -55,9 +55,8 @@ class Scheduler:
                 reaction.effects.append(Refuse(ticket, _explain_closing()))
             case messages.Borrowed(ticket, wanted):
                 spec = Spec(**asdict(wanted), resident=True)
-                self.models[ticket] = self._owners[ticket] = Model(
-                    spec, spec, is_loan=True, waiting={ticket: reaction.now}
-                )
+                self.models[ticket] = self._owners[ticket] = loan = Model(spec, spec, is_loan=True)
+                loan.enqueue(ticket, None, self._queue_limit, reaction)
             case messages.Measured(room):
                 self._measured, self._is_measuring = {**self._measured, **room}, False
             case messages.Configured(room, specs) if not self._is_closing:
@@ -163,7 +162,7 @@ class Scheduler:
 
     def _drain(self, model: Model, reaction: Reaction) -> None:
         if model.draining_since is None:
-            model.draining_since = reaction.now
+            model.draining_since = model.yielded_at = reaction.now
         if model.in_flight and reaction.has_reached(model.draining_since + self._drain_seconds):
             message = f"{model.name} was to be unloaded, and this request still ran after {self._drain_seconds:.0f} s."
             model.cut_in_flight(Refusal(503, "drain-timeout", f"{message} Send it again."), reaction)
