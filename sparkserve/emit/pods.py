@@ -25,7 +25,7 @@ MIDDLEWARE_FOLDER = "/etc/sparkserve/middleware"
 
 _INTERFACE = "eth0"  # of every pod
 _COMPILED_GIB = 20
-_LONGEST_NAME = 32  # a label has 63 letters, and a StatefulSet's holds our prefix, a rank and a hash too
+_LONGEST_NAME = 26  # a label has 63 letters, and a StatefulSet's holds our prefix, a rank and a hash too
 
 
 def move_into_pod(server: Server, model: PlannedModel, rank: int) -> Server:
