@@ -1,4 +1,4 @@
-"""sparkserve.toml: named models, the defaults that they share, and the gateway's settings."""
+"""sparkserve.toml: named models, the defaults that they share, and the gateway's presets and settings."""
 
 import contextlib
 import functools
@@ -19,9 +19,10 @@ from sparkserve.checkpoint import cache
 from sparkserve.core.entry_kinds import EntryKind
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.options import drop_unset
+from sparkserve.core.presets import Preset
 from sparkserve.core.project import Project
 from sparkserve.core.serving import ServeSettings
-from sparkserve.store import config_search, formats, ledger
+from sparkserve.store import config_presets, config_search, formats, ledger
 from sparkserve.store.config_schema import VERSION, build_schema
 
 # What comes along when text is copied from a web page.
@@ -39,6 +40,7 @@ class ConfigFile(Struct, frozen=True):
     defaults: Mapping[str, Any] = {}
     models: Mapping[str, Mapping[str, Any]] = {}
     serve: ServeSettings = ServeSettings()
+    presets: Mapping[str, Preset] = {}
 
     def find_entry(self, word: str) -> str | None:
         """Return the key of the entry that has this key, `name` or alias."""
@@ -50,6 +52,11 @@ class ConfigFile(Struct, frozen=True):
         """Return the names that an entry answers to: its server's, then its aliases."""
         entry = self.models[key]
         return [entry.get("name", key), *entry.get("aliases", ())]
+
+    def resolve_presets(self) -> dict[str, Preset]:
+        """Return the presets, each with a model that requests can name. The key of an entry with a `name` is none."""
+        renamed = {key: self.list_names(key)[0] for key in self.models}
+        return {name: replace(each, model=renamed.get(each.model, each.model)) for name, each in self.presets.items()}
 
 
 def load(project: Project) -> ConfigFile:
@@ -160,9 +167,10 @@ def _write_changes(before: ConfigFile, after: ConfigFile) -> None:
     entries = {name: after.models.get(name) for name in names if before.models.get(name) != after.models.get(name)}
     data = path.read_bytes() if path.exists() else f"version = {VERSION}\n".encode()
     defaults = None if after.defaults == before.defaults else after.defaults
-    text = config_text.edit_text(disk.decode(data, path), defaults, entries)
+    presets = {name: each for name, each in after.presets.items() if name not in before.presets}
+    text = config_text.edit_text(disk.decode(data, path), defaults, entries, msgspec.to_builtins(presets))
     if _read_back(text, path) != after:  # an edit that disturbs anything else must never reach the disk
-        edited = ", ".join(list(entries)[:5]) or "[defaults]"
+        edited = ", ".join([*entries, *presets][:5]) or "[defaults]"
         message = f"The change to {edited} cannot be written to {path}, which was left as it is."
         raise InputError(message, "Give each model a [models.NAME] table there, and use only UTF-8 text.")
     disk.write(path, disk.encode_like(text, data))
@@ -192,13 +200,17 @@ def _check_document(document: dict[str, Any], path: Path) -> ConfigFile:
         document[table] = _respell_keys(document[table], table, path)
     if isinstance(models := document.get("models"), dict):
         for name, entry in models.items():
-            _require_one_name(name, entry, path)
+            _require_one_name("models", name, entry, path)
             models[name] = _respell_keys(entry, f"models.{name}", path)
+    if isinstance(presets := document.get("presets"), dict):
+        for name, preset in presets.items():
+            _require_one_name("presets", name, preset, path)
     if stray := next((key for key, value in document.items() if _is_stray(key, value)), None):
         message = f"{path}: unknown key {stray} at the top of the file."
         raise InputError(message, "Options go under [defaults], [models.NAME] or [serve].")
     documents.validate(document, build_schema(), path)
-    return ConfigFile(path, document.get("defaults", {}), document.get("models", {}), _read_serve(document, path))
+    found = ConfigFile(path, document.get("defaults", {}), document.get("models", {}), _read_serve(document, path))
+    return replace(found, presets=config_presets.read_presets(presets or {}, found.find_entry, path))
 
 
 def _read_serve(document: Mapping[str, Any], path: Path) -> ServeSettings:
@@ -209,7 +221,7 @@ def _read_serve(document: Mapping[str, Any], path: Path) -> ServeSettings:
 
 
 def _is_stray(key: str, value: Any) -> bool:
-    return not key.startswith(("ver", "defaults", "models", "serve")) and not isinstance(value, dict)
+    return not key.startswith(("ver", "defaults", "models", "serve", "presets")) and not isinstance(value, dict)
 
 
 def _respell_keys(table: Any, place: str, path: Path) -> Any:
@@ -221,11 +233,11 @@ def _respell_keys(table: Any, place: str, path: Path) -> Any:
     return {key.replace("-", "_"): value for key, value in table.items()}
 
 
-def _require_one_name(name: str, entry: Any, path: Path) -> None:
+def _require_one_name(section: str, name: str, entry: Any, path: Path) -> None:
     """Refuse an unquoted name with a dot: TOML reads [models.qwen3.5] as a table inside a table."""
     whole = name
     while isinstance(entry, dict) and not _KIND_KEYS & entry.keys() and entry:
         part, entry = next(iter(entry.items()))
         whole += f".{part}"
     if whole != name and isinstance(entry, dict) and _KIND_KEYS & entry.keys():
-        raise InputError(f"{path}: the name in models.{whole} has a dot.", f'Quote it: [models."{whole}"]')
+        raise InputError(f"{path}: the name in {section}.{whole} has a dot.", f'Quote it: [{section}."{whole}"]')

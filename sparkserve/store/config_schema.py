@@ -62,6 +62,13 @@ SHARED_KEYS: dict[EntryKind, tuple[str, ...]] = {
     "command": ("aliases", "memory", "env", "ttl", "resident", "min_free", "port"),
     "url": ("aliases",),
 }
+_FIELDS = {"type": "object"}
+_PRESET = {
+    "model": _TEXT | {"description": "The name of an entry, in quotes."},
+    "set": _FIELDS | {"description": "Fields that outrank the request's, such as { temperature = 0.6 }."},
+    "default": _FIELDS | {"description": "Fields for a request that lacks them, such as { min_p = 0.05 }."},
+    "drop": _FORMS["names"][0] | {"description": 'Fields to take out of a request, such as ["top_k"].'},
+}
 
 
 def build_schema() -> dict[str, Any]:
@@ -74,6 +81,7 @@ def build_schema() -> dict[str, Any]:
         own = OWN_KEYS[kind] | {name: keys[name] for name in SHARED_KEYS[kind]}
         table = _describe_table(f"A [models.NAME] table with {kind}.", own)
         entry = {"if": {"type": "object", "required": [kind]}, "then": table, "else": entry}
+    preset = _describe_table('A [presets.NAME] table with at least model = "ENTRY".', _PRESET)
     top = {
         "version": {"const": VERSION, "description": f"The format of this file. Write version = {VERSION}."},
         "defaults": _describe_table("A [defaults] table, with options for every model.", shared),
@@ -82,6 +90,11 @@ def build_schema() -> dict[str, Any]:
             "type": "object",
             "description": "A [models.NAME] table for each model.",
             "additionalProperties": entry,
+        },
+        "presets": {
+            "type": "object",
+            "description": "A [presets.NAME] table for each name under which the gateway changes requests.",
+            "additionalProperties": preset | {"required": ["model"]},
         },
     }
     return {

@@ -11,7 +11,9 @@ from tomlkit.items import InlineTable
 Table = Mapping[str, Any]
 
 
-def edit_text(text: str, defaults: Table | None, entries: Mapping[str, Table | None]) -> str:
+def edit_text(
+    text: str, defaults: Table | None, entries: Mapping[str, Table | None], presets: Mapping[str, Table]
+) -> str:
     """Make these tables read as given. An entry that is None is removed; defaults that are None are left alone."""
     sections = re.split(r"(?m)^(?=[ \t]*\[)", text)
     text = "".join(_cut_section(each) if _is_removed(each, defaults, entries) else each for each in sections)
@@ -22,19 +24,21 @@ def edit_text(text: str, defaults: Table | None, entries: Mapping[str, Table | N
         if values is None:
             document.get("models", {}).pop(name, None)  # one that has no header of its own
         else:
-            _match_entry(document, name, values)
+            _match_entry(document, "models", name, values)
+    for name, preset in presets.items():
+        _match_entry(document, "presets", name, preset)
     return tomlkit.dumps(document)
 
 
-def _match_entry(document: Any, name: str, values: Table) -> None:
-    if "models" not in document:
-        document["models"] = tomlkit.table(is_super_table=True)
-    models = document["models"]
-    is_new = name not in models
-    entry = (tomlkit.inline_table() if isinstance(models, InlineTable) else tomlkit.table()) if is_new else models[name]
+def _match_entry(document: Any, section: str, name: str, values: Table) -> None:
+    if section not in document:
+        document[section] = tomlkit.table(is_super_table=True)
+    tables = document[section]
+    is_new = name not in tables
+    entry = (tomlkit.inline_table() if isinstance(tables, InlineTable) else tomlkit.table()) if is_new else tables[name]
     _match_table(entry, dict(sorted(values.items(), key=lambda pair: pair[0] != "model")))
     if is_new:
-        models[name] = entry
+        tables[name] = entry
 
 
 def _match_table(table: Any, values: Table, *, has_options: bool = True) -> None:
