@@ -14,12 +14,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import psutil
 import tomlkit
 
+from sparkserve.core.command import split_socket_url
 from sparkserve.hardware import detect
+from sparkserve.runtime.api_key import KEY_VARIABLE, build_headers
+from sparkserve.store import servers
 from sparkserve.store.config_search import find_current_project
 
 SWAP_GOALS = {1: 1.5, 2: 4.0}
@@ -52,21 +56,26 @@ def ask(http, url, name, tokens=12):
     return first, "Paris" in text and models == {name}
 
 
-def measure_overhead(http, gateway, engine, given):
+def measure_overhead(http, gateway, record, given):
     """The sides take turns, so that a drift in the machine's speed falls on both."""
+    engine, (base, path) = record.url, split_socket_url(record.url)
+    direct = httpx.Client(transport=httpx.HTTPTransport(uds=path), headers=build_headers(record.secret), timeout=1800)
+    sides = {gateway: (http, gateway), engine: (direct, base)}
     waits = {gateway: [], engine: []}
     for _ in range(200):
         for url, found in waits.items():
-            found.append(ask(http, url, "first", tokens=2)[0])
+            found.append(ask(*sides[url], "first", tokens=2)[0])
     rates = {gateway: {}, engine: {}}
     sizes = ["--streams", given.streams, "--prompt-tokens", 256, "--output-tokens", given.output_tokens, "--repeats", 2]
     for url in (engine, gateway, gateway, engine):
-        for row in run_sparkserve("bench", "--url", url, "--name", "first", *sizes)["results"]:
+        with mock.patch.dict(os.environ, {KEY_VARIABLE: record.secret or ""}):
+            rows = run_sparkserve("bench", "--url", url, "--name", "first", *sizes)["results"]
+        for row in rows:
             rates[url].setdefault(row["streams"], []).append(row["output_tok_s"])
     means = [{streams: statistics.mean(found) for streams, found in rates[url].items()} for url in (engine, gateway)]
-    direct, through = (1000 * statistics.median(waits[url]) for url in (engine, gateway))
+    alone, through = (1000 * statistics.median(waits[url]) for url in (engine, gateway))
     return {
-        "first_token_ms": {"engine": direct, "gateway": through, "added": through - direct},
+        "first_token_ms": {"engine": alone, "gateway": through, "added": through - alone},
         "tok_s": {"engine": rates[engine], "gateway": rates[gateway]},
         "ratios": {streams: means[1][streams] / means[0][streams] for streams in means[0]},
     }
@@ -93,7 +102,7 @@ def measure_level(level, given):
         found["median_s"] = statistics.median(found["swap_s"] if level else found["swap_s"][1:])
         running = {server["name"]: server for server in run_sparkserve("ps")["servers"]}
         if level == given.levels[0] and given.streams:
-            found |= measure_overhead(http, url, running["first"]["url"], given)
+            found |= measure_overhead(http, url, servers.require_running("first"), given)
         found["gateway_mb"] = psutil.Process(running["gateway"]["pid"]).memory_info().rss / 1e6
         http.post(f"{url}/unload", json={"model": "first"})
         after = detect.detect_machine(find_current_project().visible_gpus)

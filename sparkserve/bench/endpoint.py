@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import socket
 import ssl
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from sparkserve.core.checkpoint import Task
-from sparkserve.core.command import HIDDEN
+from sparkserve.core.command import HIDDEN, split_socket_url
 from sparkserve.core.errors import SparkserveError
 from sparkserve.engines import examples, routes
 from sparkserve.engines.metrics import Metrics
@@ -111,7 +112,10 @@ class Endpoint:
 
     # Not httpx, which spends several times as long on a chunk, and would be what a fast server is measured by.
     def _connect(self, timeout: float) -> http.client.HTTPConnection:
-        place = urlsplit(self.url)
+        url, path = split_socket_url(self.url)
+        if path:
+            return _SocketConnection(path, timeout)
+        place = urlsplit(url)
         if place.scheme == "http":
             return http.client.HTTPConnection(place.netloc, timeout=timeout)
         context = ssl.create_default_context()
@@ -122,7 +126,8 @@ class Endpoint:
     def _send(self, connection: http.client.HTTPConnection, route: str, body: object) -> http.client.HTTPResponse:
         headers = {"Content-Type": "application/json"} | build_headers(self.key)
         data = json.dumps(body).encode() if body else None
-        connection.request("POST" if body else "GET", urlsplit(self.url).path + route, data, headers)
+        prefix = urlsplit(split_socket_url(self.url)[0]).path
+        connection.request("POST" if body else "GET", prefix + route, data, headers)
         reply = connection.getresponse()
         if reply.status == 200:
             return reply
@@ -130,6 +135,17 @@ class Endpoint:
         said = (text.replace(self.key, HIDDEN) if self.key else text)[:300]
         fix = _FIXES.get(reply.status, "Check the model, and that the tokens fit its context.")
         raise Refused(f"The server refused a request ({reply.status}): {said}", fix, code="no-answer")
+
+
+class _SocketConnection(http.client.HTTPConnection):
+    def __init__(self, path: str, timeout: float) -> None:
+        super().__init__("localhost", timeout=timeout)
+        self._path = path
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.connect(self._path)  # before the timeout is set, with which a full backlog would refuse it
+        self.sock.settimeout(self.timeout)
 
 
 def _read_lines(reply: http.client.HTTPResponse) -> Iterator[bytes]:

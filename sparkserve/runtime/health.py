@@ -24,6 +24,7 @@ class CheckedServer:
     server: ServerRecord
     hang: Cause | None
     load: tuple[int, int] | None  # the requests that it is answering and those that wait, if its metrics tell
+    measured_bytes: int | None
 
     @property
     def state(self) -> str:
@@ -34,9 +35,12 @@ def check_servers() -> tuple[list[CheckedServer], list[Finding]]:
     """Return each running server with its state, and findings for those that hang, are damaged or have died."""
     from concurrent.futures import ThreadPoolExecutor
 
+    from sparkserve.runtime import memory_use
+
     running = servers.list_running()
+    measured = memory_use.measure_servers(running)
     with ThreadPoolExecutor(8) as pool:
-        checked = list(pool.map(_check_server, running))
+        checked = list(pool.map(lambda server: _check_server(server, measured.get(server.name)), running))
     damaged = [_explain_damage(server) for server in running if server.state == "unknown"]
     hangs = [each.hang.finding for each in checked if each.hang]
     return checked, [*hangs, *damaged, *exits.list_recent_deaths(running)]
@@ -63,10 +67,10 @@ def diagnose_named(name: str | None, project: Project | None) -> list[Cause]:
         raise explain_unreadable(path, error) from None
 
 
-def _check_server(server: ServerRecord) -> CheckedServer:
+def _check_server(server: ServerRecord, measured_bytes: int | None) -> CheckedServer:
     hang = _find_hang(server)
     page = _ask(server, routes.METRICS, None, _ANSWER_SECONDS) if server.state == "ready" and not hang else None
-    return CheckedServer(server, hang, routes.read_load(page or ""))
+    return CheckedServer(server, hang, routes.read_load(page or ""), measured_bytes)
 
 
 def _find_hang(server: ServerRecord) -> Cause | None:

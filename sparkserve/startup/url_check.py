@@ -33,6 +33,8 @@ def check_url(url: str, name: str | None) -> tuple[str, Readiness]:
 
 
 def parse_base_url(text: str) -> str:
+    if text.startswith("http+unix:///"):  # as `ps --json` gives it for an engine behind the gateway
+        return text
     with contextlib.suppress(httpx.InvalidURL, UnicodeError):
         url = httpx.URL(text if "://" in text else f"http://{text}")
         if url.scheme in ("http", "https") and url.host and "%" not in url.host and 0 < (url.port or 80) < 2**16:
