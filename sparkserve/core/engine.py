@@ -10,6 +10,7 @@ from sparkserve.core.command import Command, Site
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.plan import Decision, Facts, Memory, Plan
+from sparkserve.core.preloads import Preloads
 from sparkserve.core.release import Install
 from sparkserve.core.settings import Argument, Given, Settings
 from sparkserve.core.table import Table
@@ -62,6 +63,10 @@ class Engine(ABC):
     def objections(self, facts: Facts, settings: Settings, memory: Memory) -> list[Finding]:
         """Return the engine's own start-up checks that completed settings would fail."""
         return []
+
+    def preloads(self, plan: Plan) -> Preloads | None:
+        """Return what a spare process may import before it has the plan's command, or None to have no spare."""
+        return None
 
     @property
     @abstractmethod

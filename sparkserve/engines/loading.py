@@ -1,6 +1,6 @@
 """Chooses how the weights are read, and counts the memory that loading takes beyond them."""
 
-from sparkserve.core.plan import Decision, Facts
+from sparkserve.core.plan import Decision, Facts, Plan
 from sparkserve.core.settings import Settings
 from sparkserve.core.units import GIB, size
 from sparkserve.engines import footprint
@@ -10,6 +10,38 @@ _MOST_BUFFER_BYTES = 10 * GIB
 _PLAIN_DTYPES = {"BF16", "F16", "F32", "F8_E4M3", "U8", "I8", "I32", "I64", "BOOL"}  # any safetensors reads these whole
 _BUFFERING_FORMATS = ("fastsafetensors", "instanttensor", "runai_streamer")
 _SOURCE = "https://github.com/vcruz305/vllm-exl3/pull/28"
+DIRECT_FORMAT = "instanttensor"
+DIRECT_BYTES = int(4.4 * GIB)  # its buffers, as a rule counts them
+_LEAST_DIRECT_BYTES = 8 * GIB  # of weights; fewer are not worth those buffers
+_DIRECT_SOURCE = "https://github.com/MiaAI-Lab/GLM-5.3-Flash-EXL3-2x-DGX-Sparks/issues/204"
+
+
+def choose_direct_loading(facts: Facts, settings: Settings) -> list[Decision]:
+    """Decide to read the weights past the page cache, on unified memory, where that cache competes with the GPU.
+
+    The loader measures the free memory, and fails before it takes too much.
+    """
+    checkpoint = facts.checkpoint
+    weights = footprint.estimate_weights(facts, settings)
+    is_plain = _has_plain_files(facts, settings) and "consolidated" not in " ".join(checkpoint.snapshot.files)
+    if (
+        not is_plain
+        or not _measure_shards(facts, 1)
+        or weights < _LEAST_DIRECT_BYTES
+        or settings.gpus > 1
+        or settings.offload_gib
+    ):
+        return []
+    if _measure_shards(facts, 2) > _measure_room(facts, settings) - DIRECT_BYTES:
+        return []
+    why = "On unified memory, direct reads have loaded weights four times sooner. The pool has room for their buffers."
+    return [Decision("load_format", DIRECT_FORMAT, why, _DIRECT_SOURCE)]
+
+
+def measure_optional_bytes(plan: Plan) -> int:
+    """Return the memory that a plan spends on a loader which it could do without."""
+    is_ours = any(each.source == _DIRECT_SOURCE for each in plan.decisions if each.setting == "load_format")
+    return DIRECT_BYTES if is_ours else 0
 
 
 def choose_eager_loading(facts: Facts, settings: Settings) -> list[Decision]:
@@ -17,15 +49,8 @@ def choose_eager_loading(facts: Facts, settings: Settings) -> list[Decision]:
 
     There a copy from a mapped file takes its page faults inside the driver, which is very slow.
     """
-    checkpoint, machine = facts.checkpoint, facts.machine
-    if not machine.unified or settings.load_format or settings.load_strategy or settings.load_options:
-        return []
-    drafts = [facts.draft] if facts.draft and settings.draft_model else []
-    dtypes = {group.dtype for each in (checkpoint, *drafts) for group in each.tensors}
     buffers = _measure_shards(facts, 2)
-    peak = estimate_peak(facts, settings, footprint.estimate_weights(facts, settings))
-    fits = buffers <= min(_MOST_BUFFER_BYTES, machine.free_bytes - machine.host_reserve_bytes - peak)
-    if not fits or checkpoint.weights.tables or dtypes - _PLAIN_DTYPES:  # n-gram tables may have to stay mapped
+    if not _has_plain_files(facts, settings) or buffers > min(_MOST_BUFFER_BYTES, _measure_room(facts, settings)):
         return []
     why = f"Mapped files load slowly on unified memory. Reading them whole takes {size(buffers)} for a while."
     return [Decision("load_strategy", "eager", why, _SOURCE)]
@@ -57,6 +82,22 @@ def estimate_buffers(facts: Facts, settings: Settings, *, threaded: bool) -> int
         return _measure_shards(facts, 2)
     threads = options.get("num_threads", "")
     return _measure_shards(facts, 2 + (int(threads) if threads.isdecimal() else 8))
+
+
+def _has_plain_files(facts: Facts, settings: Settings) -> bool:
+    """Return True if the memory is unified, nobody has chosen a loader, and any loader can read these files."""
+    if not facts.machine.unified or settings.load_format or settings.load_strategy or settings.load_options:
+        return False
+    drafts = [facts.draft] if facts.draft and settings.draft_model else []
+    dtypes = {group.dtype for each in (facts.checkpoint, *drafts) for group in each.tensors}
+    # N-gram tables may have to stay mapped.
+    return dtypes <= _PLAIN_DTYPES and not facts.checkpoint.weights.tables
+
+
+def _measure_room(facts: Facts, settings: Settings) -> int:
+    """Return the memory that is left for buffers while the weights load."""
+    peak = estimate_peak(facts, settings, footprint.estimate_weights(facts, settings))
+    return facts.machine.free_bytes - facts.machine.host_reserve_bytes - peak
 
 
 def _measure_shards(facts: Facts, count: int) -> int:

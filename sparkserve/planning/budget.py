@@ -20,6 +20,7 @@ UNIFIED_SHARE = 0.85
 # Such a request is over once it has been read, so the pool holds only the longest one and the batch in hand.
 _ONE_PASS_TASKS = ("embed", "rerank", "classify")
 _TYPICAL_BATCH = 8192
+_MOST_SLEEPING_POOL_BYTES = 32 * GIB  # on GB10, a wake worked with 37 GiB and crashed with 78 (vllm#50011)
 _POOL_SLACK = 1.25
 _COMPILER_BYTES = 6 * GIB
 _ROUNDING_BYTES = GIB // 4
@@ -70,6 +71,11 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
     )
     if takes_only_need:
         why = _explain_need(facts, request)
+
+    most = fixed + _MOST_SLEEPING_POOL_BYTES - probe.outside_bytes
+    if machine.unified and request.sleep_level and most < (need - probe.outside_bytes if takes_only_need else limit):
+        limit, takes_only_need = most, False
+        why = f"A pool of {size(_MOST_SLEEPING_POOL_BYTES)}, since waking a larger one has crashed on unified memory."
 
     if not machine.gpus:
         pool = min(limit, need if takes_only_need else limit) - fixed + probe.outside_bytes

@@ -7,6 +7,7 @@ from msgspec import Struct
 from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.settings import DRAFT_SETTINGS, Given
 from sparkserve.core.sleep import SleepMethod
+from sparkserve.engines import loading
 from sparkserve.planning import budget, efforts, parsers, rules
 from sparkserve.planning.judge import judge_settings
 from sparkserve.planning.rules import Choices
@@ -22,8 +23,19 @@ class Candidate(Struct, frozen=True):
 
 
 def build_plan(facts: Facts, request: Request, candidate: Candidate) -> Plan:
+    """Return the candidate's plan. It has a loader that takes memory only where the pool loses nothing it needs."""
+    plan = _build_plan(facts, request, candidate)
+    memory = plan.memory
+    if not loading.measure_optional_bytes(plan):
+        return plan
+    if memory.kv_bytes - memory.error_bytes >= budget.size_wanted_pool(facts, request, plan.effective, memory):
+        return plan
+    return _build_plan(facts, request, candidate, left_unset=frozenset({"load_format"}))
+
+
+def _build_plan(facts: Facts, request: Request, candidate: Candidate, left_unset: frozenset[str] = frozenset()) -> Plan:
     given, engine, table = request.given, facts.engine, facts.release.table
-    choices = Choices(given.settings, frozenset(given.settings.chosen()))
+    choices = Choices(given.settings, left_unset | frozenset(given.settings.chosen()))
     for setting, value in given.settings.chosen().items():
         if value != {}:
             choices.decisions[setting] = Decision(setting, value, "You gave it to the engine directly.", YOU)

@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 
 from sparkserve.core.units import GIB
+from sparkserve.engines.loading import DIRECT_FORMAT
 from sparkserve.sharing.allotments import Allotment, Division
 from sparkserve.store import history
 
 # docs/performance.md gives the measurements behind these.
 _STOP_SECONDS = 3
 _START_SECONDS = 30
-_LOAD_SECONDS_PER_GIB = {"discrete": 0.7, "unified": 9}
+_SPARE_START_SECONDS = 10  # where no process has to import the engine
+_SECONDS_PER_GIB = 0.7
+# These follow owners' reports from GB10, which engines/loading.py cites.
+_MAPPED_SECONDS_PER_GIB = 9
+_UNIFIED_SECONDS_PER_GIB = {"eager": 4, DIRECT_FORMAT: 2}
 
 
 @dataclass(frozen=True)
@@ -62,8 +67,15 @@ def _estimate_leaving(allotment: Allotment, *, stops: bool) -> float:
 def _estimate_return(allotment: Allotment, *, stops: bool) -> float:
     plan = allotment.model.plan
     gib, is_unified = plan.memory.weights_bytes / GIB, plan.facts.machine.unified
-    loading = gib * _LOAD_SECONDS_PER_GIB["unified" if is_unified else "discrete"]
-    if not stops and allotment.level and plan.sleep:
-        return 0.1 + (loading if is_unified else gib * plan.sleep.wake_seconds_per_gib)
+    sleep = None if stops or not allotment.level else plan.sleep
+    if sleep and not is_unified:
+        return 0.1 + gib * sleep.wake_seconds_per_gib
+    loader = plan.settings.load_format or plan.settings.load_strategy or ""
+    loading = gib * (_UNIFIED_SECONDS_PER_GIB.get(loader, _MAPPED_SECONDS_PER_GIB) if is_unified else _SECONDS_PER_GIB)
     earlier = () if allotment.model.options.hardware else history.read_starts(plan.facts)
-    return earlier[-1].seconds if earlier else _START_SECONDS + loading
+    if sleep:
+        return 0.1 + (earlier[-1].phases.get("loading weights", loading) if earlier else loading)
+    if earlier:  # one that filled the compile caches says little of the next
+        return min(start.seconds for start in earlier[-2:])
+    preloads = None if allotment.model.options.image else plan.facts.engine.preloads(plan)
+    return (_SPARE_START_SECONDS if preloads and preloads.forks else _START_SECONDS) + loading

@@ -167,7 +167,6 @@ def test_text_only_saves_the_tower(plan):
         ("dense-8b", ("--gpus", 2), {}),
         ("dense-8b", ("--trust-remote-code",), {}),
         ("dense-8b", ("--", "--mm-tensor-ipc", "torch_shm"), {}),
-        ("dense-8b", (), {"on": "dgx-spark"}),
         ("dense-8b", (), {"version": "0.32.0"}),
     ],
 )

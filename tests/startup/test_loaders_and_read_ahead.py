@@ -8,21 +8,30 @@ import psutil
 import pytest
 
 from sparkserve.core.units import GIB, MIB
+from sparkserve.diagnosis import signatures
+from sparkserve.diagnosis.causes import Cause
 from sparkserve.resolve import plans
-from sparkserve.startup import read_ahead
+from sparkserve.runtime.log_reader import LogReader
+from sparkserve.sharing import allotting, needs, swap_costs
+from sparkserve.startup import read_ahead, retry
 from support import checkpoints
 from support.projects import make_options
 
 
 @pytest.fixture
-def plan_for(tmp_path):
+def model_for(tmp_path):
     def plan(hardware, version, *args, shards=4, name="dense-8b", **more):
         folder = checkpoints.write(tmp_path / f"{name}-{shards}", name, shards=shards)
         engine = "sglang" if version.startswith("0.5") else "vllm"
         options = make_options(hardware=hardware, engine=engine, engine_version=version, args=args, **more)
-        return plans.plan_model(str(folder), options).plan
+        return plans.plan_model(str(folder), options)
 
     return plan
+
+
+@pytest.fixture
+def plan_for(model_for):
+    return lambda *args, **more: model_for(*args, **more).plan
 
 
 @pytest.mark.parametrize(
@@ -52,8 +61,65 @@ def test_a_loaders_buffers_count_on_unified_memory(plan_for):
     short = plan_for("dgx-spark", "0.25.1", *eager, shards=1, free_memory=45 * GIB)
     assert (short.verdict, short.findings[0].code) == ("no", "loader-buffers")
     assert plan_for("h100", "0.25.1", *eager, shards=1, free_memory=45 * GIB).verdict == "fits"
-    plain, instant = (plan_for("dgx-spark", "0.35.0", *args) for args in ((), ("--load-format", "instanttensor")))
+    plain, instant = (
+        plan_for("dgx-spark", "0.35.0", "--load-format", name) for name in ("safetensors", "instanttensor")
+    )
     assert instant.memory.overhead_bytes - plain.memory.overhead_bytes == pytest.approx(4.4 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "version", "more", "loader"),
+    [
+        ("dgx-spark", "0.34.0", {}, "instanttensor"),
+        ("dgx-spark", "0.25.1", {}, None),
+        ("h100", "0.34.0", {}, None),
+        ("dgx-spark", "0.34.0", {"name": "tiny"}, None),
+        ("dgx-spark", "0.34.0", {"memory": 30 * GIB}, None),
+        ("dgx-spark", "0.34.0", {"free_memory": 40 * GIB}, None),
+    ],
+)
+def test_weights_are_read_directly_where_the_pool_can_spare_the_buffers(plan_for, hardware, version, more, loader):
+    plan = plan_for(hardware, version, **more)
+    assert (plan.verdict, plan.settings.load_format) == ("fits", loader)
+
+
+def test_the_direct_loader_is_no_part_of_a_models_need(model_for):
+    direct, mapped = (model_for("dgx-spark", "0.34.0", *args) for args in ((), ("--load-format", "safetensors")))
+    assert needs.measure_need(direct).fixed == pytest.approx(needs.measure_need(mapped).fixed, abs=MIB)
+
+
+@pytest.mark.parametrize("code", ["loader-failed", "memory-guard", "gibberish"])
+def test_a_failure_with_the_direct_loader_falls_back(model_for, tmp_path, code):
+    failed = model_for("dgx-spark", "0.34.0")
+    known = next(each for each in signatures.load_signatures() if each.code == code)
+    cause, log = (
+        Cause("cause", "error", code, "", "", "", retry=known.retry),
+        LogReader(tmp_path / "log", failed.plan.facts.engine),
+    )
+    settings = retry.plan_retry(failed, cause, log).plan.settings
+    assert (settings.load_format, settings.eager) == (None, None)
+
+
+def test_a_swaps_time_follows_the_loader(model_for):
+    def estimate(*args):
+        (allotment,) = allotting.allot_memory([model_for("dgx-spark", "0.34.0", *args)]).allotments.values()
+        return swap_costs.estimate_cost(allotment).return_seconds
+
+    assert estimate() < estimate("--load-format", "safetensors") / 3
+
+
+@pytest.mark.parametrize(
+    ("hardware", "level", "is_capped"), [("dgx-spark", 2, True), ("dgx-spark", 0, False), ("h100", 2, False)]
+)
+def test_a_pool_that_sleeps_on_unified_memory_is_capped(model_for, hardware, level, is_capped):
+    model = model_for(hardware, "0.34.0", memory="max", sleep_level=level)
+    (allotment,) = allotting.allot_memory([model]).allotments.values()
+    assert (allotment.model.plan.memory.kv_bytes <= 32 * GIB) == is_capped
+
+
+@pytest.mark.parametrize(("hardware", "name"), [("dgx-spark", "dense-8b"), ("dgx-spark", "hybrid"), ("h100", "hybrid")])
+def test_unified_memory_and_vision_towers_are_forked_too(plan_for, hardware, name):
+    assert plan_for(hardware, "0.34.0", name=name).env["VLLM_WORKER_MULTIPROC_METHOD"] == "fork"
 
 
 def test_check_takes_out_a_loader_that_would_fill_the_host(cli, model):

@@ -5,6 +5,7 @@ from pathlib import Path
 from sparkserve.core.table import Table
 from sparkserve.engines.vllm import log, memory
 from sparkserve.engines.vllm.flags import VllmDialect
+from sparkserve.engines.vllm.preloads import list_preloads
 from sparkserve.engines.vllm.traits import TRAITS
 
 
@@ -21,6 +22,7 @@ class Vllm(VllmDialect):
     estimate = staticmethod(memory.estimate_memory)
     derive = staticmethod(memory.derive_settings)
     objections = staticmethod(memory.find_objections)
+    preloads = staticmethod(list_preloads)
 
     def extract(self, package: Path, release: str) -> Table:
         from sparkserve.engines.vllm.extract import extract

@@ -68,7 +68,13 @@ def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memor
 
 def derive_settings(facts: Facts, settings: Settings) -> list[Decision]:
     """Decide the settings that follow from the chosen ones: the batch size and the loader."""
-    loader = [] if behaviours.TOUCHES_PAGES.holds(facts.release) else loading.choose_eager_loading(facts, settings)
+    release = facts.release
+    if not behaviours.TOUCHES_PAGES.holds(release):
+        loader = loading.choose_eager_loading(facts, settings)
+    elif not release.install or loading.DIRECT_FORMAT in release.packages:  # these releases depend on it
+        loader = loading.choose_direct_loading(facts, settings)
+    else:
+        loader = []
     return [*_choose_batch(facts, settings), *loader]
 
 
