@@ -19,11 +19,14 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.units import MIB, size
 
 Advance = Callable[[int], None]
+# Called a few times a second while only weights are left, with their bytes to come. Raising stops the download.
+Meanwhile = Callable[[int], None]
 
 _SPARE_BYTES = 64 * MIB
 _LARGEST_OVER_HTTP = 50 * 10**9
 _STREAMS = 8
 _STALL_SECONDS = 20
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,18 @@ class _Transfer:
 
 
 def count_bytes_left(snapshot: Snapshot) -> int:
-    blobs = {locate_blob(snapshot, name): snapshot.files[name].size for name in files.list_missing(snapshot)}
+    return _count_bytes_left(snapshot, files.list_missing(snapshot))
+
+
+def _count_bytes_left(snapshot: Snapshot, names: list[str]) -> int:
+    blobs = {locate_blob(snapshot, name): snapshot.files[name].size for name in names}
     return sum(
         max(0, total - max(files.read_disk_size(blob), files.read_disk_size(locate_partial(blob)), 0))
         for blob, total in blobs.items()
     )
 
 
-def fetch(snapshot: Snapshot, advance: Advance = lambda _: None) -> None:
+def fetch(snapshot: Snapshot, advance: Advance = lambda _: None, meanwhile: Meanwhile | None = None) -> None:
     """Download a snapshot's missing files into the cache. Weights come last, so a snapshot with them all is whole."""
     names = files.list_missing(snapshot)
     if not names:
@@ -54,12 +61,16 @@ def fetch(snapshot: Snapshot, advance: Advance = lambda _: None) -> None:
         arrived.set()
         advance(amount)
 
+    def fetch_file(name: str, stop: threading.Event) -> None:
+        _fetch_file(snapshot, name, _Transfer(count, arrived, stop))
+
+    weights = [name for name in names if files.is_weights(name)]
     try:
         _require_space(snapshot)
         snapshot.folder.mkdir(parents=True, exist_ok=True)
         protect_snapshot(snapshot)
-        for batch in ([n for n in names if not files.is_weights(n)], [n for n in names if files.is_weights(n)]):
-            _run_in_threads(batch, lambda name, stop: _fetch_file(snapshot, name, _Transfer(count, arrived, stop)))
+        _run_in_threads([name for name in names if name not in weights], fetch_file)
+        _run_in_threads(weights, fetch_file, lambda: meanwhile and meanwhile(_count_bytes_left(snapshot, weights)))
     except OSError as error:
         fix = "Make room or fix the permissions, or point HF_HUB_CACHE elsewhere. The download will resume."
         raise SparkserveError(f"Cannot write to {cache.locate_root()}: {error.strerror}.", fix, code="disk") from None
@@ -104,8 +115,10 @@ def locate_lock(repo: str, blob: Path) -> Path:
     return cache.locate_root() / ".locks" / cache.locate_repo(repo).name / f"{blob.name}.lock"
 
 
-def _run_in_threads(names: list[str], work: Callable[[str, threading.Event], None]) -> None:
-    """Run `work` on each name in a few threads, stop at the first error, and raise it.
+def _run_in_threads(
+    names: list[str], work: Callable[[str, threading.Event], None], poll: Callable[[], object] = lambda: None
+) -> None:
+    """Run `work` on each name in a few threads and `poll` in this one, stop at the first error, and raise it.
 
     They are daemon threads: an executor would keep Ctrl-C waiting for a stalled stream or another process's lock.
     """
@@ -125,7 +138,10 @@ def _run_in_threads(names: list[str], work: Callable[[str, threading.Event], Non
         for thread in threads:
             thread.start()
         for thread in threads:
-            thread.join()
+            thread.join(_POLL_SECONDS)
+            while thread.is_alive():
+                poll()
+                thread.join(_POLL_SECONDS)
     finally:
         stop.set()
     if errors:
@@ -152,7 +168,8 @@ def _fetch_file(snapshot: Snapshot, name: str, transfer: _Transfer) -> None:
         from sparkserve.checkpoint import hub
 
         outages.retry_while_busy(lambda: hub.download(snapshot, name, cache.locate_root()), outages.DOWNLOAD_SECONDS)
-        _require_hash(snapshot, name, link)
+        if files.has_wrong_hash(link, file):
+            raise _discard_file(snapshot, name, link)
         transfer.advance(file.size)
         return
     lock = locate_lock(snapshot.name, blob)
@@ -162,23 +179,23 @@ def _fetch_file(snapshot: Snapshot, name: str, transfer: _Transfer) -> None:
         _keep_damaged_text(link)
         is_changed = edits.is_editable(name) and blob.is_file() and files.has_wrong_hash(blob, file)
         if is_changed or files.read_disk_size(blob) != file.size:
-            _receive_file(snapshot, name, locate_partial(blob), transfer)
+            received = _receive_file(snapshot, name, locate_partial(blob), transfer)
             if transfer.stop.is_set():
                 return
-            _require_hash(snapshot, name, locate_partial(blob))
+            if files.has_hash(file) and received != file.hash:
+                raise _discard_file(snapshot, name, locate_partial(blob))
             _detach_edits(blob, name)
             locate_partial(blob).replace(blob)
         link.unlink(missing_ok=True)
         link.symlink_to(os.path.relpath(blob, link.parent))
 
 
-def _require_hash(snapshot: Snapshot, name: str, path: Path) -> None:
-    """Discard a file that has just arrived, and any link to it at `path`, if it is not the one that was asked for."""
-    if files.has_wrong_hash(path, snapshot.files[name]):
-        path.resolve().unlink()
-        path.unlink(missing_ok=True)
-        message = f"{name} of {snapshot.label} arrived with the wrong hash, and was discarded."
-        raise SparkserveError(message, "Run this again. If it recurs, suspect the proxy or mirror.", code="hash")
+def _discard_file(snapshot: Snapshot, name: str, path: Path) -> SparkserveError:
+    """Delete a file that arrived with the wrong hash, and any link to it at `path`. Return the error to raise."""
+    path.resolve().unlink()
+    path.unlink(missing_ok=True)
+    message = f"{name} of {snapshot.label} arrived with the wrong hash, and was discarded."
+    return SparkserveError(message, "Run this again. If it recurs, suspect the proxy or mirror.", code="hash")
 
 
 def _should_use_xet(name: str, length: int) -> bool:
@@ -211,18 +228,23 @@ def _detach_edits(blob: Path, name: str) -> None:
             Path(copy).replace(link)
 
 
-def _receive_file(snapshot: Snapshot, name: str, partial: Path, transfer: _Transfer) -> None:
-    """Append the rest of a file to its partial download, and retry with backoff when the network fails."""
+def _receive_file(snapshot: Snapshot, name: str, partial: Path, transfer: _Transfer) -> str:
+    """Append the rest of a file to its partial download, with backoff when the network fails, and return its hash.
+
+    It is hashed as it arrives, so that no start waits for gigabytes to be read again.
+    """
     from sparkserve.checkpoint import hub
 
     total, backoff = snapshot.files[name].size, outages.Backoff(outages.DOWNLOAD_SECONDS)
     with partial.open("ab" if files.read_disk_size(partial) <= total else "wb") as target:
+        digest = files.hash_file(partial, snapshot.files[name], total)
         while (start := target.tell()) < total and not transfer.stop.is_set():
             try:
                 for chunk in hub.stream(snapshot, name, start, total, _STALL_SECONDS):
+                    digest.update(chunk)
                     transfer.advance(target.write(chunk))
                     if transfer.stop.is_set():
-                        return
+                        break
             except outages.Unreachable as error:
                 if target.tell() > start:
                     backoff = outages.Backoff(outages.DOWNLOAD_SECONDS)
@@ -232,3 +254,4 @@ def _receive_file(snapshot: Snapshot, name: str, partial: Path, transfer: _Trans
                 except outages.Unreachable:
                     message = f"The download stopped, and what arrived is kept. {error.message}"
                     raise outages.Unreachable(message, error.fix, code=error.code) from None
+    return digest.hexdigest()

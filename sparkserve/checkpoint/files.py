@@ -140,19 +140,22 @@ def has_hash(file: File) -> bool:
 
 
 def has_wrong_hash(path: Path, file: File, advance: Callable[[int], None] = lambda _: None) -> bool:
-    """Return True if a file on disk does not match its known hash.
+    """Return True if a file on disk does not match its known hash."""
+    return has_hash(file) and hash_file(path, file, path.stat().st_size, advance).hexdigest() != file.hash
+
+
+def hash_file(path: Path, file: File, length: int, advance: Callable[[int], None] = lambda _: None) -> "hashlib._Hash":
+    """Hash what is on disk of a file that has `length` bytes when it is whole.
 
     The Hub gives git's SHA-1 for small files, and SHA-256 for large ones.
     """
-    if not has_hash(file):
-        return False
     as_git = len(file.hash or "") == 40
-    digest = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False) if as_git else hashlib.sha256()
+    digest = hashlib.sha1(b"blob %d\0" % length, usedforsecurity=False) if as_git else hashlib.sha256()
     with path.open("rb") as source:
         while chunk := source.read(8 * MIB):
             digest.update(chunk)
             advance(len(chunk))
-    return digest.hexdigest() != file.hash
+    return digest
 
 
 def list_missing(snapshot: Snapshot) -> list[str]:

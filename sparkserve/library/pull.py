@@ -44,13 +44,15 @@ def pull_models(names: Sequence[str], overrides: Options, reporter: Reporter) ->
         return selection.work_on_each(chosen, lambda model: _pull_model(model, reporter))
 
 
-def fetch_snapshot(snapshot: Resolved, project: Project, reporter: Reporter) -> int:
+def fetch_snapshot(
+    snapshot: Resolved, project: Project, reporter: Reporter, meanwhile: download.Meanwhile | None = None
+) -> int:
     """Download a snapshot's missing files, and return their size."""
     pinned.remember_commit(snapshot, project)  # first, so that a download that is cut resumes at the same commit
     if missing := files.list_missing(snapshot):
         title, total = f"Downloading {snapshot.label}", download.count_bytes_left(snapshot)
         with ledger.record_download(snapshot, missing), report_transfer(reporter, title, total) as advance:
-            download.fetch(snapshot, advance)
+            download.fetch(snapshot, advance, meanwhile)
     download.record_refs(snapshot, snapshot.asked)
     return sum(snapshot.files[name].size for name in missing)
 

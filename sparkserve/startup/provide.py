@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sparkserve.checkpoint import read
+from sparkserve.checkpoint.download import Meanwhile
 from sparkserve.checkpoint.verify import export_faults, integrity
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import SparkserveError
@@ -21,10 +22,13 @@ from sparkserve.resolve.snapshots import pinned
 from sparkserve.resolve.snapshots.pinned import Resolved
 
 
-def provide_model(model: PlannedModel, reporter: Reporter, *, install: bool, force: bool) -> bool:
+def provide_model(
+    model: PlannedModel, reporter: Reporter, *, install: bool, force: bool, meanwhile: Meanwhile | None = None
+) -> bool:
     """Fetch the engine and the checkpoints that are missing. Return True if any was, as the plan may be stale.
 
-    Without `install`, the reporter is asked before an engine is installed.
+    Without `install`, the reporter is asked before an engine is installed. `meanwhile` is called while nothing is
+    missing but the model's own weights.
     """
     if image := model.options.image:
         fetched = _provide_image(image, model.options.offline, reporter)
@@ -32,7 +36,7 @@ def provide_model(model: PlannedModel, reporter: Reporter, *, install: bool, for
         fetched = _provide_engine(model, install, reporter)
         facts = (plans.replan(model) if fetched else model).plan.facts
         fetched |= _provide_audio(facts, reporter, install=install, force=force, offline=model.options.offline)
-    return _provide_checkpoints(model, force, reporter) or fetched
+    return _provide_checkpoints(model, force, reporter, meanwhile) or fetched
 
 
 def refuse_errors(found: Sequence[Finding], reporter: Reporter, *, force: bool) -> tuple[Finding, ...]:
@@ -99,16 +103,16 @@ def _provide_audio(facts: Facts, reporter: Reporter, *, install: bool, force: bo
     return True
 
 
-def _provide_checkpoints(model: PlannedModel, force: bool, reporter: Reporter) -> bool:
+def _provide_checkpoints(model: PlannedModel, force: bool, reporter: Reporter, meanwhile: Meanwhile | None) -> bool:
     """Remember the commits, fetch what is missing and check it."""
     plan, downloaded = model.plan, False
     if plan.settings.load_format != "dummy":
         faults = [finding for each in plan.checkpoints for finding in export_faults.find_faults(each)]
         refuse_errors(faults, reporter, force=force)
     chosen = known_drafts.get_chosen(plan, model.options)
-    for snapshot in plan.snapshots:
+    for snapshot in reversed(plan.snapshots):  # the model's own comes last
         try:
-            downloaded |= _provide_snapshot(snapshot, model, force, reporter)
+            downloaded |= _provide_snapshot(snapshot, model, force, reporter, meanwhile)
         except SparkserveError as error:
             if not chosen or snapshot is not chosen.snapshot:
                 raise
@@ -117,7 +121,9 @@ def _provide_checkpoints(model: PlannedModel, force: bool, reporter: Reporter) -
     return downloaded
 
 
-def _provide_snapshot(snapshot: Snapshot, model: PlannedModel, force: bool, reporter: Reporter) -> bool:
+def _provide_snapshot(
+    snapshot: Snapshot, model: PlannedModel, force: bool, reporter: Reporter, meanwhile: Meanwhile | None
+) -> bool:
     is_model, downloaded = snapshot is model.plan.facts.checkpoint.snapshot, False
     if isinstance(snapshot, Resolved):
         # A cached commit needs no network, unless it came without the tokenizer.
@@ -125,6 +131,8 @@ def _provide_snapshot(snapshot: Snapshot, model: PlannedModel, force: bool, repo
             snapshot = pinned.complete_listing(snapshot, model.options)
         if is_model and not snapshot.pinned:
             snapshot = replace(snapshot, draft=known_drafts.name_chosen(model.plan, model.options))
-        downloaded = bool(pull.fetch_snapshot(snapshot, model.options.project, reporter))
+        downloaded = bool(
+            pull.fetch_snapshot(snapshot, model.options.project, reporter, meanwhile if is_model else None)
+        )
     refuse_errors(integrity.survey_headers(snapshot).findings, reporter, force=force)
     return downloaded

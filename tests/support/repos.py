@@ -34,3 +34,13 @@ def cached(commit, repo=REPO):
 def weight_bytes(hub):
     """How much the Hub has sent from beyond the headers."""
     return sum(count for name, first, count in hub.sent if name.endswith(".safetensors") and first + count > 2**17)
+
+
+def hold_back_weights(hub, gate):
+    """Stall the download of weights until the event is set. A plan may still read their headers."""
+
+    def wait(path):
+        if path.endswith(".safetensors") and any(cache.locate_root().glob("*/blobs/*.incomplete")):
+            gate.wait(60)
+
+    hub.before_reply = wait
