@@ -1,11 +1,12 @@
 """Puts a server under load, one cell of a sweep at a time."""
 
 import itertools
+import random
 import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sparkserve.bench import noise, prompts, traffic
@@ -67,10 +68,10 @@ def sweep_cells(
 ) -> Iterator[CellResult | Finding]:
     """Measure each cell of a sweep, and yield results and findings as they come, so a failure loses none.
 
-    `pool` is the KV pool in tokens, if known. The `seed` decides a workload's texts, so a server must not be measured
+    `pool` is the KV pool in tokens, if known. The `seed` decides the texts, so a server must not be measured
     twice with the same.
     """
-    writer = prompts.calibrate_writer(endpoint, sweep.corpus)
+    writer = replace(prompts.calibrate_writer(endpoint, sweep.corpus), openings=random.Random(seed))
     context, pool = endpoint.fetch_context(), pool or endpoint.fetch_metrics().pool_tokens
     deck = traffic.Deck(sweep.corpus, seed)
     for cell in sweep.cells:

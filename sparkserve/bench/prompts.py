@@ -2,10 +2,9 @@
 
 import functools
 import inspect
-import os
 import random
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 
 from sparkserve.bench.endpoint import Endpoint, Refused
@@ -29,6 +28,7 @@ class Writer:
     corpus: str
     overhead: int  # tokens of the chat template and the request
     density: float  # tokens a character
+    openings: random.Random = field(default_factory=random.Random)
 
     def write_passage(self, tokens: int, seed: object) -> str:
         """Return a passage of about `tokens` tokens from the corpus.
@@ -37,7 +37,7 @@ class Writer:
         """
         text = load_corpus(self.corpus)
         start = text.find("\n", random.Random(str(seed)).randrange(len(text))) + 1
-        opening = f"{int.from_bytes(os.urandom(8)) % 10**8:08}\n"
+        opening = f"{self.openings.randrange(10**8):08}\n"
         return self.cut(opening + text[start:] + text * (2 * round(tokens / self.density) // len(text) + 1), tokens)
 
     def cut(self, text: str, tokens: int) -> str:
