@@ -33,7 +33,7 @@ def check_readiness(process: EngineProcess, ask: bool, on_phase: Callable[[str],
     A server that was ready before, and has slept since, has only its output checked again.
     """
     plan, log, is_starting = process.launch.plan, process.log, process.server.state == "starting"
-    findings = list(_warm_up(process, on_phase)) if is_starting else []
+    findings = list(send_warm_ups(process, on_phase)) if is_starting else []
     result, accepted, parsed = output_check.OutputCheck("skipped"), None, parsing.Parsing()
     if ask and plan.settings.load_format != "dummy":
         on_phase("checking its answers")
@@ -64,12 +64,14 @@ def _prove_fast_path(process: EngineProcess) -> tuple[fast_path.PrefixHit | None
     return hit, lookup
 
 
-def _warm_up(process: EngineProcess, on_phase: Callable[[str], None]) -> Iterator[Finding]:
+def send_warm_ups(process: EngineProcess, on_phase: Callable[[str], None]) -> Iterator[Finding]:
     """Send the requests that may set off a compile: a sampled batch, and one for each adapter."""
     plan, model = process.launch.plan, process.server.served_name
     requests: dict[str, Callable[[float], object]] = {}
     if plan.facts.checkpoint.task == "generate" and plan.facts.engine.traits.abilities.builds_kernels:
         requests["a first batch"] = partial(warm_up, process.client, examples.build_example(plan.facts, model))
+        if plan.settings.speculation in LOOKUP_METHODS:  # in that batch it finds nothing, so no guess is checked
+            requests["a batch with drafts"] = partial(warm_up, process.client, fast_path.build_copying_example(model))
     for name in examples.name_adapters(plan.facts, model):
         requests[f"as the adapter {name}"] = partial(tasks.ask_first, process.client, plan, name)
     for subject, request in requests.items():

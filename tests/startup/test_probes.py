@@ -142,3 +142,10 @@ def test_a_leak_is_found_after_an_output_check_that_took_all_its_time(up, monkey
     started = up("--", "--tool-call-parser", "mistral", "--enable-auto-tool-choice", CHILD_TOOLS=leaks, CHILD_PACE=0.05)
     assert started.json["thinking"] == "leaks"
     assert 0 < rates[0] <= 20
+
+
+def test_a_look_up_is_warmed_up_with_each_sampling_on_text_that_it_can_guess(up):
+    lookup = '{"method": "ngram", "num_speculative_tokens": 5}'
+    assert up("--no-verify", "--", "--speculative-config", lookup, CHILD_REQUESTS="requests.jsonl").code == 0
+    sent = [json.loads(line) for line in Path("requests.jsonl").read_text().splitlines()]
+    assert {each["temperature"] for each in sent if each.get("prompt", "").count("def ") > 2} == {0, 0.7, 1}

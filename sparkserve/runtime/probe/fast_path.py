@@ -13,6 +13,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.core.units import ceil_div, round_up
 from sparkserve.engines import footprint, routes
+from sparkserve.engines.examples import Example
 from sparkserve.engines.metrics import Metrics
 from sparkserve.runtime.log_reader import LogReader
 from sparkserve.runtime.probe.client import Client
@@ -92,6 +93,11 @@ def check_prefix_cache(client: Client, model: str, plan: Plan, log: LogReader) -
     return None if cached is None else PrefixHit(length, min(int(cached), length))
 
 
+def build_copying_example(model: str) -> Example:
+    """Return a request whose answer a look-up draft can guess."""
+    return Example("generate", routes.COMPLETIONS, {"model": model, "prompt": _PAGE * 3 + _OPENING})
+
+
 def check_lookup(client: Client, model: str) -> Lookup | None:
     """Measure the look-up draft's acceptance while the model copies a page that it has seen three times.
 
@@ -100,7 +106,7 @@ def check_lookup(client: Client, model: str) -> Lookup | None:
     before = _fetch_metrics(client)
     if not before.counts_drafts:
         return None
-    body = {"model": model, "prompt": _PAGE * 3 + _OPENING, "max_tokens": _COPIED_TOKENS, "temperature": 0}
+    body = build_copying_example(model).body | {"max_tokens": _COPIED_TOKENS, "temperature": 0}
     try:
         text = client.ask(routes.COMPLETIONS, body, _SECONDS)["choices"][0]["text"]
     except (SparkserveError, LookupError, TypeError):

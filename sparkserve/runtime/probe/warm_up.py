@@ -14,6 +14,7 @@ _SAMPLINGS: tuple[dict[str, Any], ...] = (
 )
 _PLAIN = {"temperature": 1, "top_p": 1}
 _TOKENS = 8  # enough for requests that are sent together to share a batch
+_PLAIN_TOKENS = 4  # enough for a draft to be checked
 
 
 def warm_up(client: Client, example: Example, timeout: float) -> None:
@@ -27,4 +28,4 @@ def warm_up(client: Client, example: Example, timeout: float) -> None:
 
     for call in [start_call(ask, sampling) for sampling in _SAMPLINGS]:
         call.result()
-    ask(_PLAIN, 2)
+    ask(_PLAIN, _PLAIN_TOKENS)
