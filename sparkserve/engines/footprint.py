@@ -40,12 +40,20 @@ def estimate_weights(facts: Facts, settings: Settings) -> int:
     sharded = (parts.dense + experts) * stage + ends + (parts.vision if loads_media_tower(facts, settings) else 0)
     sharded += 0 if _keeps_tables_off_gpu(facts, settings) else parts.tables
     if settings.draft_model and facts.draft:
-        sharded += facts.draft.weights.language + facts.draft.weights.mtp
+        sharded += facts.draft.weights.language + facts.draft.weights.mtp - _measure_shared_embedding(facts, settings)
     elif settings.speculation in _OWN_DRAFTS:
         sharded += parts.mtp
     loaded = sharded / settings.tp + parts.replicated * stage
     offloaded = 0 if facts.machine.shares_host_memory else (settings.offload_gib or 0) * GIB
     return int(max(loaded - offloaded, 0)) + _estimate_lora_slots(facts, settings)
+
+
+def _measure_shared_embedding(facts: Facts, settings: Settings) -> int:
+    """Return the bytes of a trained draft's copy of the model's embedding, which the engines drop after loading."""
+    draft, model = facts.draft, facts.checkpoint
+    if not draft or settings.speculation == "draft_model" or settings.pp > 1:
+        return 0
+    return draft.weights.embedding if draft.weights.embedding == model.weights.embedding else 0
 
 
 def _keeps_tables_off_gpu(facts: Facts, settings: Settings) -> bool:

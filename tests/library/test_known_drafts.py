@@ -223,3 +223,13 @@ def test_a_start_pins_the_draft_and_goes_on_without_one_that_fails(cli, known, c
     assert ["--speculative-config" in child["argv"] for child in children()] == [True, False]
     assert "without the draft that sparkserve chose" in result.advice
     assert name_draft(cli("plan", MODEL, *on(), "--offline")) == DRAFT
+
+
+def test_a_drafts_copy_of_the_models_embedding_takes_no_memory(cli, model, tmp_path):
+    def plan_weights(name, tensors):
+        draft = write_draft(tmp_path / name, "eagle3", tensors=tensors)
+        return cli("plan", model(), "--draft", draft, *on()).json["memory"]["weights_bytes"]
+
+    without = plan_weights("without", {})
+    assert plan_weights("copy", {"embed_tokens.weight": ("BF16", (256, 64))}) == without
+    assert plan_weights("own", {"embed_tokens.weight": ("BF16", (256, 32))}) == without + 256 * 32 * 2
