@@ -107,6 +107,15 @@ class KeyChecks(Struct, frozen=True):
     admin_variable: str = ""  # where a user may keep that key
 
 
+class RehearsalLimits(Struct, frozen=True):
+    """What makes a start on dummy weights differ from the real one, or leave more than compiled code."""
+
+    storing_flags: tuple[str, ...] = ()  # with one, KV or weights go where a real start could find them
+    switched_off: tuple[str, ...] = ()  # variables that store a measurement, and are no part of a compile cache's key
+    methods_in_headers: tuple[str, ...] = ()  # quantizations whose layers are chosen by the weights' headers
+    telling_files: tuple[str, ...] = ()  # patterns of weights whose presence decides how the config is read
+
+
 @dataclass(frozen=True)
 class Traits:
     flags: FlagNames
@@ -127,4 +136,5 @@ class Traits:
     tasks: TaskNames = field(default_factory=TaskNames)
     adapters: AdapterSlots = field(default_factory=AdapterSlots)
     quantizer: Quantizer | None = None
+    rehearsal: RehearsalLimits | None = None  # None if it has no dummy weights, or compiles nothing
     keys: KeyChecks = field(default_factory=KeyChecks)

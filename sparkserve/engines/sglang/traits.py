@@ -8,6 +8,7 @@ from sparkserve.core.traits import (
     ImageNames,
     KeyChecks,
     MetricNames,
+    RehearsalLimits,
     TaskNames,
     Traits,
     VariableNames,
@@ -43,6 +44,13 @@ TRAITS = Traits(
     worker_prefix="sglang::",
     find_sleep_method=find_sleep_method,
     quantizer=QUANTIZER,
+    rehearsal=RehearsalLimits(
+        storing_flags=(
+            *("--hicache-storage-backend", "--enable-lmcache", "--enable-flexkv", "--kv-events-config"),
+            *("--weight-cache-mode", "--disaggregation-mode"),
+        ),
+        telling_files=("consolidated*",),
+    ),
     tasks=TaskNames(classify_route="/v1/classify", token_route="/v1/classify"),  # its /classify takes another body
     adapters=AdapterSlots(default_slots=8, base_takes_slot=True, request_name="{model}:{adapter}"),
 )

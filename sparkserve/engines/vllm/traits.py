@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from sparkserve.core.traits import Abilities, ImageNames, KeyChecks, MetricNames, TaskNames, Traits, VariableNames
+from sparkserve.core.traits import (
+    Abilities,
+    ImageNames,
+    KeyChecks,
+    MetricNames,
+    RehearsalLimits,
+    TaskNames,
+    Traits,
+    VariableNames,
+)
 from sparkserve.engines.dialect import USUAL_FLAGS
 from sparkserve.engines.vllm import log
 from sparkserve.engines.vllm.quantizing import QUANTIZER
@@ -42,5 +51,12 @@ TRAITS = Traits(
     worker_prefix="VLLM::",
     find_sleep_method=find_sleep_method,
     quantizer=QUANTIZER,
+    rehearsal=RehearsalLimits(
+        storing_flags=("--kv-transfer-config", "--kv-offloading-backend", "--kv-events-config", "--ec-transfer-config"),
+        switched_off=("VLLM_ENABLE_STARTUP_PLAN",),
+        # Their maybe_update_config would build other layers, and those would be cached under the real start's key.
+        methods_in_headers=("awq", "gptq", "quark", "auto-round", "inc"),
+        telling_files=("consolidated*",),
+    ),
     tasks=TaskNames(audio_packages=("av", "scipy", "soundfile", "soxr"), audio_readers=("av", "soundfile")),
 )

@@ -82,6 +82,14 @@ class Downloaded(EngineEvent, frozen=True):
     pass
 
 
+class RehearsalDue(EngineEvent, frozen=True):
+    """Its download is long enough for a start on dummy weights."""
+
+
+class Rehearsed(SchedulerEvent, frozen=True):
+    """The rehearsal is over, and its memory is back."""
+
+
 class Profiling(EngineEvent, frozen=True):
     """A starting engine begins or ends sizing its KV pool by the free memory, which nothing may change meanwhile."""
 
@@ -145,6 +153,16 @@ class Enter(Effect, frozen=True):
     name: str
     state: State
     granted_bytes: int = 0  # what a start may take
+
+
+class Rehearse(Effect, frozen=True):
+    """Answer with Rehearsed. No model is loaded until then."""
+
+    name: str
+
+
+class EndRehearsal(Effect, frozen=True):
+    name: str
 
 
 class Failed(Effect, frozen=True):

@@ -8,6 +8,7 @@ from sparkserve.gateway.scheduling import messages
 from sparkserve.gateway.scheduling.loading import CHANGING, Loading, list_neighbours
 from sparkserve.gateway.scheduling.messages import Admit, Failed, Measure, Refuse, Spec, Ticket
 from sparkserve.gateway.scheduling.model import Model, Reaction
+from sparkserve.gateway.scheduling.rehearsals import Rehearsals
 
 
 class Scheduler:
@@ -20,6 +21,7 @@ class Scheduler:
         self._is_measuring = False
         self._is_closing = False
         self._owners: dict[Ticket, Model] = {}
+        self._rehearsals = Rehearsals()
         self._queue_limit = queue_limit
         self._drain_seconds = drain_seconds
 
@@ -59,6 +61,8 @@ class Scheduler:
                 loan.enqueue(ticket, None, self._queue_limit, reaction)
             case messages.Measured(room):
                 self._measured, self._is_measuring = {**self._measured, **room}, False
+            case messages.Rehearsed():
+                self._rehearsals.running = None
             case messages.Configured(room, specs) if not self._is_closing:
                 self._configure(room, specs, reaction)
             case messages.Closing(drain_seconds):
@@ -76,6 +80,8 @@ class Scheduler:
             case messages.Downloaded(), "downloading":
                 model.is_downloaded = True
                 model.enter("stopped", reaction)
+            case messages.RehearsalDue(), "downloading":
+                self._rehearsals.due.append(model)
             case messages.Profiling(is_on=True), "starting" if any(each.state in CHANGING for each in neighbours):
                 model.was_disturbed = True
                 model.enter("stopping", reaction)
@@ -130,7 +136,8 @@ class Scheduler:
         loading = Loading(active, room, is_measured, reaction)
         if not (wanted := loading.list_wanted()):
             self._measured = {}
-        for model in wanted:
+        self._rehearsals.advance(active, room, bool(wanted), reaction)
+        for model in () if self._rehearsals.running else wanted:
             loading.advance(model)
         if loading.wants_measuring and not self._is_measuring:
             self._is_measuring = True
