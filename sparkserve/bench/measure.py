@@ -16,10 +16,13 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options, Workload, spell_flag
 from sparkserve.core.planned import PlannedModel
 from sparkserve.resolve import entries, plans
+from sparkserve.startup import borrowing, gateway_entries
+from sparkserve.startup.gateway_entries import GatewayEntry
 from sparkserve.startup.start import StartOptions, start
 from sparkserve.store import servers
 
 _SHRINKING = ("quantization", "quantization_options", "kv_cache_dtype")
+_Target = Subject | GatewayEntry | PlannedModel  # it is up, is the gateway's to load, or is to be started
 
 
 @dataclass
@@ -59,27 +62,33 @@ class Bench:
         """Measure each named model. One that is up is measured as it runs; any other is started, then stopped."""
         result = Measurements(self.sweep)
         # All are planned first, so that a slip in the last name does not wait for the first model.
-        found: dict[str, Subject | PlannedModel] = {}
+        found: dict[str, _Target] = {}
+        needs_baseline = self.with_fidelity and len(set(names)) == 1
         for name in names:
-            if server := servers.find_running(name, overrides.project):
+            server = servers.find_running(name, overrides.project)
+            if server and not server.gateway:
                 found[name] = subjects.reach_running(name, server, overrides.project)
                 result.findings += _warn_of_unused(name, overrides)
+            elif not needs_baseline and (entry := gateway_entries.find_entry(name, replace(overrides, workload=None))):
+                found[name] = entry
             else:
-                found[name] = model = plans.plan_model(*entries.resolve_model(name, overrides))
+                found[name] = model = borrowing.plan_as_borrower(
+                    plans.plan_model(*entries.resolve_model(name, overrides))
+                )
                 subjects.require_measurable(model, self.reporter, force=self.start_options.force)
-        if self.with_fidelity and len(found) == 1:
+        if needs_baseline:
             baseline = _plan_without_loss(found[names[0]])
             subjects.require_measurable(baseline, self.reporter, force=self.start_options.force)
             found = {f"{names[0]} (baseline)": baseline, **found}
         return self._measure_each(found, result)
 
-    def _measure_each(self, found: Mapping[str, Subject | PlannedModel], result: Measurements) -> Measurements:
+    def _measure_each(self, found: Mapping[str, _Target], result: Measurements) -> Measurements:
         result.baseline = next(iter(found)) if self.with_fidelity else None
         try:
             for name, each in found.items():
                 with _keep_error(name, result), self._reach_subject(name, each, result.findings) as subject:
                     result.subjects.append(subject)
-                    result.findings += self._measure_subject(subject, started=subject is not each)
+                    result.findings += self._measure_subject(subject, started=isinstance(each, PlannedModel))
             if self.with_fidelity:
                 self._measure_noise(*next(iter(found.items())), result)
         except KeyboardInterrupt:
@@ -87,7 +96,7 @@ class Bench:
             result.interrupted = True
         return result
 
-    def _measure_noise(self, name: str, baseline: Subject | PlannedModel, result: Measurements) -> None:
+    def _measure_noise(self, name: str, baseline: _Target, result: Measurements) -> None:
         """Read the fixed text on the baseline a second time, to show the noise.
 
         Two like starts differ too, and a variant's change means something only beside theirs.
@@ -96,13 +105,16 @@ class Bench:
         if name in read and len(read) > 1:
             with _keep_error(name, result), self._reach_subject(name, baseline, []) as again:
                 result.second_readings = fidelity.read_passages(again.endpoint)
-                result.restarted = again is not baseline
+                result.restarted = isinstance(baseline, PlannedModel)
 
     @contextlib.contextmanager
-    def _reach_subject(self, name: str, found: Subject | PlannedModel, findings: list[Finding]) -> Iterator[Subject]:
+    def _reach_subject(self, name: str, found: _Target, findings: list[Finding]) -> Iterator[Subject]:
         """Yield a subject that answers, starting its model for the block if it is not up."""
         if isinstance(found, Subject):
             yield found
+            return
+        if isinstance(found, GatewayEntry):
+            yield subjects.reach_entry(name, found, self.reporter)
             return
         with start([plans.replan(found)], self.start_options, self.reporter) as (ready,):
             findings += [_name_finding(name, finding) for finding in ready.readiness.findings]
@@ -136,9 +148,9 @@ def find_workload(names: Sequence[str], overrides: Options) -> Workload | None:
     return overrides.workload or next(filter(None, of_entries), None)
 
 
-def _plan_without_loss(variant: Subject | PlannedModel) -> PlannedModel:
+def _plan_without_loss(variant: _Target) -> PlannedModel:
     """Plan the same model without the options and flags that shrink its weights or its KV cache."""
-    if isinstance(variant, Subject):
+    if not isinstance(variant, PlannedModel):
         raise _explain_missing_baseline()
     plan, facts = variant.plan, variant.plan.facts
     lossy = {name: None for name in _SHRINKING if getattr(plan.given.settings, name)}

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -26,6 +25,7 @@ from sparkserve.resolve import entries, lineup, plans
 from sparkserve.runtime import api_key, log_reader
 from sparkserve.runtime.probe.client import Client
 from sparkserve.startup import url_check
+from sparkserve.startup.gateway_entries import GatewayEntry
 from sparkserve.startup.start import ReadyServer
 from sparkserve.store import servers
 from sparkserve.store.history import Rate
@@ -77,9 +77,9 @@ def find_only_server() -> str:
 def reach_running(name: str, server: ServerRecord, project: Project) -> Subject:
     """Return the subject for one of our servers that is already up."""
     if server.state != "ready":
-        fix = f"Measure it through its gateway: bench --url {server.gateway} --name {shlex.quote(server.name)}"
-        message = f"{server.name} is {server.state}, not ready."
-        raise SparkserveError(message, fix if server.gateway else "Wait until it is ready.", code="not-ready")
+        raise SparkserveError(
+            f"{server.name} is {server.state}, not ready.", "Wait until it is ready.", code="not-ready"
+        )
     if server.task not in (None, "generate"):
         raise prompts.explain_other_task(name, str(server.task))
     plan, engine = _replan_server(server, project), registry.load_engines().get(server.engine)
@@ -88,6 +88,12 @@ def reach_running(name: str, server: ServerRecord, project: Project) -> Subject:
     keys += [api_key.read_from_environment(), *map(os.environ.get, variables)]
     pool = _read_pool(log_reader.LogReader(server.log, engine)) if engine else None
     return Subject(name, Endpoint(server.url, server.served_name, next(filter(None, keys), None)), plan, server, pool)
+
+
+def reach_entry(name: str, entry: GatewayEntry, reporter: Reporter) -> Subject:
+    """Load one of the gateway's models, and return the subject for it at the gateway's address."""
+    subject = reach_running(name, replace(entry.load(reporter), state="ready"), entry.project)
+    return replace(subject, endpoint=replace(subject.endpoint, key=api_key.read_from_environment()))
 
 
 def reach_started(name: str, ready: ReadyServer) -> Subject:

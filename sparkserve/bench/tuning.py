@@ -18,7 +18,7 @@ from sparkserve.core.planned import PlanInputs, PlannedModel
 from sparkserve.diagnosis.causes import Failure
 from sparkserve.resolve import entries, plans
 from sparkserve.runtime import launch
-from sparkserve.startup import free_memory, provide
+from sparkserve.startup import borrowing, free_memory, provide
 from sparkserve.store import tunings
 
 _THROUGHPUT_STREAMS = 64
@@ -84,7 +84,7 @@ def forget_tuning(name: str, overrides: Options) -> str:
 
 def tune_model(name: str, overrides: Options, tune_options: TuneOptions, reporter: Reporter) -> Tuned | Offers:
     """Search for faster settings for a model. With nothing to try, start nothing and return the empty offers."""
-    baseline = free_memory.replan_if_memory_freed(_plan_baseline(name, overrides), reporter)
+    baseline = free_memory.replan_if_memory_freed(borrowing.plan_as_borrower(_plan_baseline(name, overrides)), reporter)
     subjects.require_measurable(baseline, reporter)
     aim = _choose_aim(baseline, tune_options)
     if not (offers := _find_offers(baseline, aim)).steps:
@@ -95,7 +95,11 @@ def tune_model(name: str, overrides: Options, tune_options: TuneOptions, reporte
     sweep = _choose_sweep(baseline, aim, tune_options)
     reporter.report(SearchBegan(aim.goal, sweep.cells[0]))
     try:
-        with disk.hold_lock(tunings.locate_file(baseline.plan.facts), lambda: reporter.report(Waiting("tune"))):
+        with (
+            disk.hold_lock(tunings.locate_file(baseline.plan.facts), lambda: reporter.report(Waiting("tune"))),
+            borrowing.borrow_memory([baseline], reporter, for_tuning=True),
+        ):
+            baseline = borrowing.plan_with_loan(baseline, reporter)
             budget = Budget(tune_options.budget - min(_STOP_SECONDS, tune_options.budget / 4))
             runner = TrialRunner(baseline, sweep, budget, aim.lossy, tune_options.timeout, reporter)
             outcome = Tuner(baseline, aim, sweep, budget, runner.measure).run()

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from sparkserve.core.lesson import Lesson
+from sparkserve.core.loans import SUFFIX, LoanTerms
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Plan, Share
@@ -33,6 +34,7 @@ class PlanInputs:
     tuning: Mapping[str, Any] | None = None  # settings on trial, in place of the stored ones
     machine: Machine | None = None  # as it was detected earlier, before the command's own engines took memory
     releases: Mapping[str, str] = field(default_factory=dict)  # on trial, each in place of an engine's pinned one
+    terms: LoanTerms | None = None  # on which it borrows the memory of a running gateway
 
 
 DEFAULT_INPUTS = PlanInputs()
@@ -47,5 +49,10 @@ class PlannedModel:
 
     @property
     def name(self) -> str:
-        """The name of the model's server."""
+        """The name of the model in its API."""
         return self.options.name or self.plan.facts.checkpoint.name.rpartition("/")[2]
+
+    @property
+    def server_name(self) -> str:
+        """The name of its server and its log, which is its own unless one of the gateway's engines has that."""
+        return self.name + SUFFIX if self.inputs.terms and self.name in self.inputs.terms.names else self.name

@@ -58,11 +58,15 @@ def list_next_steps(job: Job, changed: Sequence[str]) -> list[str]:
 
     Models that are each sized to run alone cannot all be enabled, so a changed unit is restarted only if it runs.
     """
-    control = "sudo systemctl" if job.system else "systemctl --user"
+    control = spell_systemctl(system=job.system)
     units = [name_unit(server.slug) for server in (job.servers if job.together else job.servers[:1])]
     linger = [] if job.system else [f"loginctl enable-linger {shlex.quote(_find_user())}"]
     restart = [f"{control} try-restart {' '.join(changed)}"] if changed else []
     return [f"{control} daemon-reload", *restart, f"{control} enable --now {' '.join(units)}", *linger]
+
+
+def spell_systemctl(*, system: bool) -> str:
+    return "sudo systemctl" if system else "systemctl --user"
 
 
 def list_stored(slug: str, *, system: bool) -> list[str]:

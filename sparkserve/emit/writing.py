@@ -47,6 +47,13 @@ def merge_file(ours: str, place: str) -> Written:
         return _replace_file(path, secrets.redact_document(text), disk.encode_like(text, before), before)
 
 
+def remove_file(path: Path) -> Path:
+    """Remove a file, and return the path of its backup."""
+    backup = _back_up_file(path, _read_old(path), path.stat().st_mode & 0o777)
+    path.unlink()
+    return backup
+
+
 def _locate_place(place: str) -> Path:
     """Return the output's path with ~ expanded."""
     try:

@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
 from sparkserve.catalog import folders
@@ -12,11 +13,12 @@ from sparkserve.gateway import access, bodies, limits, status, tasks
 from sparkserve.gateway.answers import AnswerWriter, ClientGone
 from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.errors import Refusal
+from sparkserve.gateway.lending import Lender
 from sparkserve.gateway.meter import MemoryMeter
-from sparkserve.gateway.orders import LOAD, RESTART, STATUS, UNLOAD
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.roster import Roster
 from sparkserve.gateway.upstreams.base import Upstream
+from sparkserve.runtime.orders import LOAD, LOANS, RESTART, STATUS, UNLOAD
 
 PAGE = "/"
 _PAGE_POLICY = (
@@ -30,7 +32,7 @@ Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  # fro
 class App:
     def __init__(self, roster: Roster, dispatcher: Dispatcher, key: str | None, most_requests: int) -> None:
         self._roster, self._dispatcher, self._key = roster, dispatcher, key
-        self._meter = MemoryMeter()
+        self._meter, self._lender = MemoryMeter(), Lender(dispatcher)
         self._requests = limits.Quota(most_requests)
         self._bodies = limits.Quota(limits.ALL_BODIES_BYTES)
         self._lag = limits.Quota(limits.ALL_LAG_BYTES)
@@ -42,6 +44,8 @@ class App:
             ("GET", PAGE): self._show_page,
             ("GET", STATUS): self._show_status,
             ("GET", routes.METRICS): self._show_metrics,
+            ("GET", LOANS): self._lender.show_terms,
+            ("POST", LOANS): self._lender.lend,
             **{("POST", route): self._obey for route in (LOAD, UNLOAD, RESTART)},
             **{("POST", route): self._forward for route in routes.FORWARDED},
             **{(method, f"{routes.RESPONSES}/"): self._refuse_stored for method in ("GET", "POST", "DELETE")},
@@ -51,7 +55,9 @@ class App:
         route = posixpath.normpath("/" + request.path.lstrip("/"))
         try:
             if route != routes.HEALTH:
-                access.require_access(request.headers, request.method, self._key, is_private=route in (PAGE, STATUS))
+                access.require_access(
+                    request.headers, request.method, self._key, is_private=route in (PAGE, STATUS, LOANS)
+                )
             return await self._find_handler(request.method, route)(request, route)
         except Refusal as refusal:
             body, headers = refusal.build_body(route), refusal.build_headers()
@@ -122,7 +128,8 @@ class App:
         return web.Response(text=page, content_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
 
     async def _show_status(self, _: web.BaseRequest, __: str) -> web.Response:
-        return web.json_response(status.describe_gateway(self._roster, self._dispatcher, await self._meter.read()))
+        described = status.describe_gateway(self._roster, self._dispatcher, await self._meter.read())
+        return web.json_response(described | {"loans": msgspec.to_builtins(self._lender.loans)})
 
     async def _show_metrics(self, _: web.BaseRequest, __: str) -> web.Response:
         page = status.format_metrics(status.describe_gateway(self._roster, self._dispatcher, {}))

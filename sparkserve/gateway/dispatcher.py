@@ -96,6 +96,10 @@ class Dispatcher:
     async def wait_until_closed(self) -> None:
         await self._is_empty.wait()
 
+    def expect_freed_memory(self) -> None:
+        """Note that an engine has just ended, so that the next measuring waits for its memory to come back."""
+        self._stopped_at = self._loop.time()
+
     def get_state(self, name: str) -> messages.State:
         return model.state if (model := self.scheduler.models.get(name)) else "stopped"
 
@@ -149,7 +153,7 @@ class Dispatcher:
             case "stopping":
                 self.engines[name].stop()
             case "stopped" | "failed":
-                self._stopped_at = self._loop.time()
+                self.expect_freed_memory()
 
     async def _measure(self, held: Mapping[int, int]) -> None:
         is_after_stop, room = self._loop.time() - self._stopped_at < _RETURNING_SECONDS, {}

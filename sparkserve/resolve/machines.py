@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from sparkserve.core.errors import InputError
+from sparkserve.core.loans import LoanTerms
 from sparkserve.core.machine import VISIBLE, Machine
 from sparkserve.core.options import Options
 from sparkserve.core.planned import DEFAULT_INPUTS, PlanInputs
@@ -25,6 +26,8 @@ def describe_machine(options: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> M
         found = replace(found, gpus=chosen)
     if inputs.idle:
         found = named.make_idle(found)
+    if inputs.terms:
+        found = _apply_terms(found, inputs.terms)
     if inputs.cluster:  # every rank gets the same settings
         found = found.with_memory(free=min(found.free_bytes, *(node.free_bytes for node in inputs.cluster[1:])))
     if options.total_memory is not None or options.free_memory is not None:
@@ -39,3 +42,18 @@ def describe_machine(options: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> M
         fix = "Use --nodes for several machines." if found.unified else "Lower --gpus, or plan with --hardware NAME."
         raise InputError(f"--gpus is {options.gpus}, and this {found.name} has {plural(have, 'GPU')}.", fix)
     return found
+
+
+def _apply_terms(machine: Machine, terms: LoanTerms) -> Machine:
+    """Return the machine as a borrower will have it: with the gateway's models evicted, but for those that stay."""
+
+    def predict_free(gpu: int, free_bytes: int, total_bytes: int) -> int:
+        coming = 0 if terms.is_granted else terms.evictable.get(gpu, 0)
+        most = max(total_bytes - idle_use, free_bytes) - terms.kept.get(gpu, 0)
+        return max(min(free_bytes + coming, most), 0)
+
+    idle_use = machine.total_bytes - named.make_idle(machine).free_bytes
+    if machine.shares_host_memory:
+        return machine.with_memory(free=predict_free(0, machine.free_bytes, machine.total_bytes))
+    gpus = (replace(gpu, free_bytes=predict_free(gpu.index, gpu.free_bytes, gpu.total_bytes)) for gpu in machine.gpus)
+    return replace(machine, gpus=tuple(gpus))

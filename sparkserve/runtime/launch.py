@@ -96,7 +96,7 @@ def choose_site(model: PlannedModel) -> Site:
 
     They stay free only while `servers.hold_lock` is held.
     """
-    if twin := next((server for server in servers.list_running() if server.name == model.name), None):
+    if twin := next((server for server in servers.list_running() if server.name == model.server_name), None):
         raise explain_twin(twin)
     site, wanted = sites.place_locally(model), sites.find_wanted_port(model)
     if model.inputs.is_private and not wanted:
@@ -117,7 +117,7 @@ def explain_twin(server: servers.ServerRecord, changes: Sequence[str] = ()) -> S
 
 
 def prepare_launch(model: PlannedModel) -> Launch:
-    plan, options, name = model.plan, model.options, model.name
+    plan, options, name = model.plan, model.options, model.server_name
     site, is_private = choose_site(model), model.inputs.is_private
     socket = privacy.choose_socket(model) if is_private else None
     secret = privacy.make_secret(plan) if is_private and not socket else None

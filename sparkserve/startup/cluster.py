@@ -12,7 +12,7 @@ from sparkserve.placement import nodes
 from sparkserve.resolve import lineup, plans
 from sparkserve.runtime import launch
 from sparkserve.runtime.cluster import ssh, survey
-from sparkserve.startup import free_memory, provide
+from sparkserve.startup import borrowing, free_memory, provide
 from sparkserve.startup.start import StartOptions
 
 
@@ -22,7 +22,7 @@ def prepare_cluster(
     """Plan a model for the hosts and copy it to them. `host_list` is as the user typed it, such as `a,b`."""
     hosts = ssh.order_hosts(host_list)
     (model,) = lineup.plan_models([name], replace(overrides, nodes=overrides.nodes or len(hosts)))
-    model = free_memory.replan_if_memory_freed(model, reporter)
+    model = free_memory.replan_if_memory_freed(borrowing.plan_as_borrower(model), reporter)
     if not nodes.is_spread([model], together=False) or nodes.count_nodes(model.plan) != len(hosts):
         count_flag = model.plan.facts.engine.flag_for("nodes", model.plan.facts.release.table)
         fix = f"Leave out --nodes, {count_flag} and {model.plan.flags.rank}."

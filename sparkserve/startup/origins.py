@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkserve import disk
-from sparkserve.core import secrets
+from sparkserve.core import loans, secrets
 from sparkserve.core.errors import InputError, SparkserveError, explain_os_error
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import VISIBLE
@@ -54,6 +54,7 @@ def find_typed_name(origin: Origin, overrides: Options, name: str) -> str:
     if len(origin.models) == 1:
         return origin.models[0]
     found = config.load(overrides.project)
+    name = name if found.find_entry(name) else name.removesuffix(loans.SUFFIX)
     words = origin.models or found.models
     if (key := found.find_entry(name)) and key in words:
         return key

@@ -12,7 +12,7 @@ from sparkserve.core.options import Options, spell_flag
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.core.project import Project
 from sparkserve.resolve import lineup
-from sparkserve.runtime import api_key, supervisor
+from sparkserve.runtime import api_key, orders, supervisor
 from sparkserve.startup import cluster, origins, provide, up
 from sparkserve.startup.start import ReadyServer, StartOptions
 from sparkserve.store import config, servers
@@ -86,6 +86,8 @@ def make_way(server: ServerRecord, word: str, overrides: Options, how: StartOpti
     (preview,) = lineup.plan_models([word], replace(overrides, nodes=len(server.hosts) or overrides.nodes), IDLE)
     lineup.require_fit([preview], force=how.force)
     require_key(server, bool(api_key.find_own_key(preview.plan)))
+    if gateway := servers.find_gateway():
+        orders.fetch_terms(gateway)  # it must be within reach, since the next start borrows from it
     provide.provide_model(preview, reporter, install=how.install, force=how.force)
     stop_for_restart(server, overrides.project, reporter)
 
@@ -106,7 +108,7 @@ def require_key(server: ServerRecord, has_own: bool = False) -> None:
 
 def find_replaceable(model: PlannedModel) -> tuple[ServerRecord, list[str]] | None:
     """Return the model's own server and what differs, if it has other settings and no program manages it."""
-    server = next((each for each in servers.list_running() if each.name == model.name), None)
+    server = next((each for each in servers.list_running() if each.name == model.server_name), None)
     if not server or not (origin := stored.find(server)) or origin.is_managed or server.hosts or server.is_gateway:
         return None
     return (server, changes) if (changes := origins.list_changes(server, model)) else None

@@ -18,7 +18,17 @@ from sparkserve.runtime.keeper import memory_guard
 from sparkserve.runtime.launch import Launch
 from sparkserve.runtime.supervisor import EngineProcess
 from sparkserve.sharing import together
-from sparkserve.startup import free_memory, parser_trial, provide, read_ahead, readiness, retry, start_times, usage
+from sparkserve.startup import (
+    borrowing,
+    free_memory,
+    parser_trial,
+    provide,
+    read_ahead,
+    readiness,
+    retry,
+    start_times,
+    usage,
+)
 from sparkserve.startup.readiness import Readiness
 
 
@@ -54,28 +64,34 @@ def start(
     Leaving the block stops every server that was not detached. A verdict of no raises DoesNotFit.
     """
     with contextlib.ExitStack() as serving:
-        with contextlib.closing(_take_turns(models, start_options, reporter)) as turns:
+        with contextlib.closing(_take_turns(serving, models, start_options, reporter)) as turns:
             ready = [_start_model(serving, model, start_options, reporter) for model in turns]
         yield ready
 
 
 def hand_over(model: PlannedModel, start_options: StartOptions, reporter: Reporter) -> NoReturn:
     """Prepare as for a start, and then replace this process with the engine."""
-    with contextlib.closing(_take_turns([model], start_options, reporter)) as turns:
-        prepared = launch.prepare_launch(next(turns))
-    _check_machine(prepared, start_options, reporter)
-    if prepared.floor_bytes:
-        message = "With --exec there is no memory guard."
-        report_findings(reporter, [Finding("warning", "unguarded", message, "Leave out --exec.")])
-    supervisor.exec_engine(prepared)
+    with contextlib.ExitStack() as serving:
+        with contextlib.closing(_take_turns(serving, [model], start_options, reporter)) as turns:
+            prepared = launch.prepare_launch(next(turns))
+        _check_machine(prepared, start_options, reporter)
+        if prepared.floor_bytes:
+            message = "With --exec there is no memory guard."
+            report_findings(reporter, [Finding("warning", "unguarded", message, "Leave out --exec.")])
+        supervisor.exec_engine(prepared)
 
 
 def _take_turns(
-    alone: Sequence[PlannedModel], start_options: StartOptions, reporter: Reporter
+    serving: contextlib.ExitStack, alone: Sequence[PlannedModel], start_options: StartOptions, reporter: Reporter
 ) -> Generator[PlannedModel, None, None]:
-    """Provide for the models, then yield each one's final plan when it is its turn. No other start runs meanwhile."""
+    """Provide for the models, then yield each one's final plan when it is its turn. No other start runs meanwhile.
+
+    Beside a gateway they borrow its memory, until `serving` is closed and their servers have ended.
+    """
     for model in alone:
         nodes.require_placed(model)
+    if not start_options.gateway:
+        alone = [borrowing.plan_as_borrower(model) for model in alone]
     alone = [free_memory.replan_if_memory_freed(model, reporter) for model in _separate_ports(alone)]
     models = together.divide_memory(alone)
     lineup.require_fit(models, force=start_options.force)
@@ -85,8 +101,12 @@ def _take_turns(
         provide.provide_model(model, reporter, install=start_options.install, force=start_options.force)
         for model in models
     ]
+    if borrows := borrowing.needs_loan(models[0]):
+        # Not under the lock, since the loan may wait for a start of the gateway's, which needs the lock too.
+        serving.enter_context(borrowing.borrow_memory(models, reporter))
+        alone = [borrowing.plan_with_loan(model, reporter) for model in alone]
     with free_memory.hold_start_lock(models[0].plan, reporter) as waited:
-        if waited or any(fetched):
+        if waited or borrows or any(fetched):
             models = together.divide_memory([plans.replan(model) for model in alone])
             lineup.require_fit(models, force=start_options.force)
         for position, model in enumerate(models):

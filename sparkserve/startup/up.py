@@ -41,6 +41,6 @@ def start_detached(
 def refuse_twins(models: Sequence[PlannedModel]) -> None:
     """Refuse a model whose server runs already. Call it before the verdict, which that server's memory spoils."""
     running = {server.name: server for server in servers.list_running()}
-    if model := next((model for model in models if model.name in running), None):
-        twin = running[model.name]
+    if model := next((model for model in models if model.server_name in running), None):
+        twin = running[model.server_name]
         raise launch.explain_twin(twin, origins.list_changes(twin, model))

@@ -16,6 +16,7 @@ import msgspec
 
 from sparkserve import disk
 from sparkserve.core.errors import InputError, SparkserveError, suggest
+from sparkserve.core.loans import SUFFIX
 from sparkserve.core.project import Project
 from sparkserve.store import config
 
@@ -132,10 +133,12 @@ def tell_keeper(pipe: Path, message: bytes) -> bool:
 def find_running(name: str, project: Project | None = None) -> ServerRecord | None:
     """Find a server by its name, else by a name that it serves under or its model.
 
-    With a project, `name` may also be a relative path, or an alias of an entry.
+    With a project, `name` may also be a relative path, or an alias of an entry. A server that the user started beside
+    the gateway then outranks the gateway's engine of the same model.
     """
     servers, spellings = list_running(), {name, os.path.normpath(project.folder / name) if project else name}
-    matches = [server for server in servers if server.name == name]
+    matches = [each for each in servers if project and (each.name, each.served_name) == (name + SUFFIX, name)]
+    matches = matches or [server for server in servers if server.name == name]
     matches = matches or [each for each in servers if spellings & {each.served_name, each.model, *each.aliases}]
     matches = matches or [each for each in servers if project and each.name == config.expand_alias(name, project)]
     if len(matches) > 1:

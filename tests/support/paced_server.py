@@ -11,6 +11,8 @@ It appends a line of JSON about itself to the file CHILD_REPORT.
 import json
 import os
 import signal
+import socket
+import socketserver
 import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,10 +27,15 @@ class Server(ThreadingHTTPServer):
     skewed, echoes = False, True
     usage, tokenizes, strict, drafts, gibberish = True, True, False, False, False
 
-    def __init__(self, port=0, **traits):
-        super().__init__(("127.0.0.1", port), Handler)
+    def __init__(self, port=0, path=None, **traits):
+        self.address_family = socket.AF_UNIX if path else socket.AF_INET
+        super().__init__(path or ("127.0.0.1", port), Handler)
         self.url, self.requests = f"http://127.0.0.1:{self.server_port}", []
         vars(self).update(traits)
+
+    def server_bind(self):
+        socketserver.TCPServer.server_bind(self)  # HTTPServer's own takes every address for a host and a port
+        self.server_port = self.server_address[1]
 
     def handle_error(self, *_):
         pass  # a client that hangs up
@@ -119,7 +126,8 @@ def main():
     paces = [pace for text, pace in json.loads(os.environ.get("PACED_SECONDS", "{}")).items() if text in line]
     port = int(sys.argv[sys.argv.index("--port") + 1])
     skewed = os.environ.get("PACED_SKEW", "\0") in line
-    Server(port, skewed=skewed, pace=paces[-1] if paces else Server.pace, gibberish=gibberish).serve_forever()
+    path = sys.argv[sys.argv.index("--uds") + 1] if "--uds" in sys.argv else None
+    Server(port, path, skewed=skewed, pace=paces[-1] if paces else Server.pace, gibberish=gibberish).serve_forever()
 
 
 if __name__ == "__main__":

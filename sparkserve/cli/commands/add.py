@@ -8,7 +8,7 @@ from sparkserve.cli.views.additions import describe_addition, format_changes
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.library import additions, gateway_additions, replacements
 from sparkserve.library.addition_checks import check_addition
-from sparkserve.startup import origins
+from sparkserve.startup import gateway_entries, origins
 from sparkserve.store import config
 from sparkserve.store.config_schema import OWN_KEYS
 
@@ -89,4 +89,5 @@ def command(
     added = prepare(config.edit_file(path, lambda found: prepare(found).after))
     findings = (*findings, *additions.record_trust(added))
     next_steps = replacements.release_pins(str(added.name), old_repos, options.project) if old_repos else ()
-    return describe_addition(added, [*findings, *next_steps, *origins.list_outdated()])
+    gateway = gateway_entries.find_serving_gateway(added.name, options.project) if added.name else None
+    return describe_addition(added, [*findings, *next_steps, *origins.list_outdated()], gateway)

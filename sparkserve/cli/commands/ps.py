@@ -1,3 +1,4 @@
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +7,9 @@ from msgspec import Struct
 
 from sparkserve.cli import output, parameters
 from sparkserve.cli.output import Result
+from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
+from sparkserve.core.loans import Loan
 from sparkserve.core.units import duration, size
 from sparkserve.runtime import health
 from sparkserve.runtime.health import CheckedServer
@@ -26,6 +29,7 @@ class _Server(Struct):
 
 class _Report(Struct):
     servers: list[_Server]
+    loans: Sequence[Loan]
 
 
 @click.command("ps")
@@ -51,7 +55,25 @@ def _describe_servers(
         titles = [title for title in rows[0] if title in _ALWAYS_SHOWN or any(row[title] for row in rows)]
         lines = output.format_table(titles, ([row[title] for title in titles] for row in rows))
     servers = [_report_server(each, each.server.name in outdated) for each in checked]
-    return Result(_Report(servers), lines, [*found, *outdated.values()])
+    loans = _list_loans(checked)
+    lines = [
+        *lines,
+        *(
+            output.sanitize(f"{each.borrower} has borrowed {size(each.memory_bytes)} from the gateway.")
+            for each in loans
+        ),
+    ]
+    return Result(_Report(servers, loans), lines, [*found, *outdated.values()])
+
+
+def _list_loans(checked: Sequence[CheckedServer]) -> Sequence[Loan]:
+    """Return the gateway's loans. Its silence must not keep the servers from being listed."""
+    if gateway := next((each.server for each in checked if each.server.is_gateway), None):
+        from sparkserve.runtime import orders  # the HTTP client is slow to import
+
+        with contextlib.suppress(SparkserveError):
+            return orders.fetch_terms(gateway, seconds=5).loans
+    return ()
 
 
 def _report_server(checked: CheckedServer, is_outdated: bool) -> _Server:

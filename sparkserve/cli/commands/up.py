@@ -1,18 +1,20 @@
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from sparkserve.cli import output, parameters, start_parameters
 from sparkserve.cli.views.lineup import show_refusal
-from sparkserve.cli.views.ready import describe_ready
+from sparkserve.cli.views.ready import describe_loaded, describe_ready
 from sparkserve.cli.views.terminal import TerminalReporter
 from sparkserve.core.errors import InputError
 from sparkserve.core.events import report_findings
-from sparkserve.core.planned import PlannedModel
+from sparkserve.core.options import Options
+from sparkserve.core.planned import PlanInputs, PlannedModel
 from sparkserve.resolve import lineup
 from sparkserve.runtime import supervisor
-from sparkserve.startup import cluster, origins, restart, up
+from sparkserve.startup import borrowing, cluster, gateway_entries, origins, restart, up
 from sparkserve.startup.start import hand_over
 from sparkserve.store.servers import ServerRecord
 
@@ -41,6 +43,8 @@ def command(
 
     MODEL is a name in sparkserve.toml, a folder or org/name[@revision]. Flags after -- go to the engine and count
     towards memory. --together takes several models, by default all of sparkserve.toml, and starts them in order.
+
+    A running gateway loads its own models. For any other start, it lends the memory.
     """
     if not together:
         parameters.require_one(models)
@@ -51,14 +55,18 @@ def command(
         raise InputError("--hosts goes with neither --exec nor --together.", "Leave one out.")
     how, reporter = start_parameters.take_start_options(values, detach=detach), TerminalReporter()
     overrides = parameters.parse_options(values)
+    is_plain = not (together or become) and hosts is None
+    if is_plain and (entry := gateway_entries.find_entry(models[0], overrides, unless_placed=True)):
+        output.render(describe_loaded(entry.load(reporter)))
+        return 0
     origin = origins.capture_origin(models, overrides, is_managed=start_parameters.is_managed(detach=detach))
     port = None
     with show_refusal(listed=together):
         if hosts is None:
-            planned = lineup.plan_entries(models, overrides)
+            planned = _plan_servers(models, overrides)
             if not together and (old := _ask_to_replace(planned.models[0])):
                 restart.make_way(old, models[0], overrides, how, reporter)
-                planned, port = lineup.plan_entries(models, overrides), old.port
+                planned, port = _plan_servers(models, overrides), old.port
         else:
             planned = lineup.Lineup([cluster.prepare_cluster(models[0], overrides, hosts, how, reporter)])
         report_findings(reporter, planned.findings)
@@ -76,6 +84,10 @@ def command(
             supervisor.wait_for_engines([each.process for each in ready])
     output.print_progress(*(f"Stopped {output.sanitize(each.model.name)}." for each in ready))
     return planned.exit_code
+
+
+def _plan_servers(words: Sequence[str], overrides: Options) -> lineup.Lineup:
+    return lineup.plan_entries(words, overrides, PlanInputs(terms=borrowing.find_terms()))
 
 
 def _ask_to_replace(model: PlannedModel) -> ServerRecord | None:

@@ -13,6 +13,7 @@ from sparkserve.cli import output
 from sparkserve.cli.output import Result
 from sparkserve.core.finding import Finding
 from sparkserve.library.additions import Addition, hide_secrets
+from sparkserve.store.servers import ServerRecord
 
 
 class _Change(Struct, rename={"old": "from", "new": "to"}):
@@ -27,7 +28,10 @@ class AdditionReport(Struct):
     changes: dict[str, _Change]
 
 
-def describe_addition(added: Addition, findings: Sequence[Finding]) -> Result[AdditionReport]:
+def describe_addition(
+    added: Addition, findings: Sequence[Finding], gateway: ServerRecord | None
+) -> Result[AdditionReport]:
+    """Return the result of `add`. `gateway` is the running one, if it serves the entry."""
     name, path = added.name or "[defaults]", added.before.path
     if not added.changes:
         title = f"{name} in {path} is like that already."
@@ -35,6 +39,8 @@ def describe_addition(added: Addition, findings: Sequence[Finding]) -> Result[Ad
         title = f"Replaced the model of {name} in {path}. See its plan with: {shlex.join(['sparkserve', 'plan', name])}"
     elif added.old_table or not added.name:
         title = f"Changed {name} in {path}:"
+    elif gateway:
+        title = f"Wrote {name} to {path}. The gateway serves it at {gateway.url}/v1 from its first request on."
     else:
         words = ["up", name] if "model" in added.table else ["serve"]
         title = f"Wrote {name} to {path}. Serve it with: {shlex.join(['sparkserve', *words])}"

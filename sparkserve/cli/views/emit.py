@@ -13,6 +13,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Verdict
 from sparkserve.emit import writing
 from sparkserve.emit.emission import Emission
+from sparkserve.emit.uninstalling import Uninstalled
 from sparkserve.resolve.lineup import judge_lineup
 
 
@@ -32,6 +33,16 @@ class EmitReport(Struct):
     next: Sequence[str]
 
 
+class _Removed(Struct):
+    path: Path
+    backup: Path
+
+
+class UninstallReport(Struct):
+    removed: list[_Removed]
+    next: Sequence[str]
+
+
 def describe_emission(made: Emission) -> Result[EmitReport]:
     files = [
         _report_file(name, made.texts[name], each) for name, each in itertools.zip_longest(made.texts, made.written)
@@ -41,6 +52,13 @@ def describe_emission(made: Emission) -> Result[EmitReport]:
     raw = None if made.written else "\n".join(made.texts.values()).encode()
     aside = fold_draft_notes(made.findings, made.models)
     return Result(report, map(output.sanitize, _format_written(made)), (), made.exit_code, aside, raw)
+
+
+def describe_uninstalled(done: Uninstalled) -> Result[UninstallReport]:
+    removed = [_Removed(path, backup) for path, backup in done.backups.items()]
+    lines = [f"Removed {each.path}; a copy is {each.backup}" for each in removed]
+    lines += ["Now run:", *(f"  {step}" for step in done.next_steps)]
+    return Result(UninstallReport(removed, done.next_steps), map(output.sanitize, lines))
 
 
 def _format_written(made: Emission) -> Iterator[str]:

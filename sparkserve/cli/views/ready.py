@@ -67,6 +67,12 @@ def describe_ready(
     return Result(TogetherReport(lineup.judge_lineup([each.model for each in servers]), reported, findings), lines)
 
 
+def describe_loaded(server: ServerRecord) -> Result[ServerRecord]:
+    """Return the result of `up` for a model that the gateway has loaded."""
+    line = f"{server.name} is ready at {server.url}/v1, behind the gateway. Ask for the model {server.served_name}."
+    return Result(server, [output.sanitize(line)])
+
+
 def describe_restarted(servers: Sequence[ReadyServer | ServerRecord]) -> Result[RestartReport]:
     """Return the result of `restart`. A gateway and the models behind it come as bare records."""
     reported = [_report_server(each) if isinstance(each, ReadyServer) else each for each in servers]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import httpx
@@ -56,6 +57,10 @@ class Client:
     def send(self, route: str, timeout: float | None, body: dict[str, Any] | None = None) -> httpx.Response:
         """POST a body, or GET where there is none, and return the reply as it is. Raises httpx's errors."""
         return self._http.request("POST" if body else "GET", route, json=body, timeout=timeout)
+
+    def open_reply(self, route: str, body: dict[str, Any]) -> AbstractContextManager[httpx.Response]:
+        """POST a body, and give the reply once it begins. Its connection stays open for the block."""
+        return self._http.stream("POST", route, json=body, timeout=None)
 
     def stream(
         self, route: str, body: dict[str, Any], timeout: float, *, in_pieces: bool = True
