@@ -6,14 +6,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
+
+from sparkserve.catalog import documents
 from sparkserve.core.command import LOOPBACK
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
-from sparkserve.core.options import drop_unset, parse_values
+from sparkserve.core.options import Options, drop_unset, parse_values
 from sparkserve.core.project import Project
 from sparkserve.launchfiles import import_entry, reading
-from sparkserve.launchfiles.shell import caveats
-from sparkserve.store import config
+from sparkserve.launchfiles.formats.source import Source
+from sparkserve.launchfiles.import_entry import ImportedEntry
+from sparkserve.launchfiles.shell import caveats, unknowns
+from sparkserve.resolve import gateway_entries
+from sparkserve.store import config, trust
+from sparkserve.store.config import ConfigFile
+from sparkserve.store.config_schema import build_schema
 
 _MOST_NAMES = 6
 _COUNTABLE = re.compile(
@@ -23,7 +31,7 @@ _COUNTABLE = re.compile(
 
 @dataclass(frozen=True)
 class Imported:
-    entries: list[import_entry.ImportedEntry]
+    entries: list[ImportedEntry]
     findings: list[Finding]
 
 
@@ -36,17 +44,12 @@ def import_file(path: Path, name: str | None, project: Project) -> Imported:
     inherited = {"HOME": str(Path.home()), "USER": os.environ.get("USER") or Path.home().name}
     folder = path.absolute().parent
     file = reading.read_file(path, inherited | {"PWD": str(folder)}, folder)
-    has_several = sum(bool(source.invocation) for source in file.sources) > 1
-    made, omissions = [], []
-    # An entry with no host of its own would take that of [defaults].
-    closed = {"host": LOOPBACK} if config.load_file(project.config).defaults.get("host", LOOPBACK) != LOOPBACK else {}
-    for source in [file.pick_source(name)] if name and has_several else file.sources:
+    made, omissions, before = [], [], config.load_file(project.config)
+    for source in _pick_sources(file, name):
         try:
             one = import_entry.build_entry(source, file.reading)
             one.name, one.values = name or one.name, drop_unset(one.values)
-            one.values |= {} if "host" in one.values else closed
-            options = {key: value for key, value in one.values.items() if key != "model"}
-            parse_values(options | {"name": one.name}, one.name)
+            _check_entry(one, before, project)
             made.append(one)
         except InputError as error:
             message = f"{source.name or path.name} was left out. {error.message}"
@@ -54,21 +57,62 @@ def import_file(path: Path, name: str | None, project: Project) -> Imported:
     if not made:
         reasons = "".join(f"\n{finding.message}" for finding in omissions)
         raise InputError(f"Nothing in {path} can be imported.{reasons}", reading.FORMATS, code="nothing-to-import")
-    for one, stored in zip(
-        made, config.add_new_entries(project.config, [(one.name, one.values) for one in made]), strict=True
-    ):
-        one.name, one.lost = stored, list(dict.fromkeys(map(file.redact, one.lost)))
+    stored = config.add_new_entries(project.config, [(one.name, one.values) for one in made])
+    for one, stored_name in zip(made, stored, strict=True):
+        one.name = stored_name
+    trust.grant(project.config, {one.name: config.convert_values(one.values) for one in made})
+    config.edit_file(project.config, lambda found: _add_presets(found, made))
+    for one in made:
+        one.lost = list(dict.fromkeys(map(file.redact, one.lost)))
     # The entry is what the author meant, so damage to the file is no error here.
     noted = caveats.list_findings(caveat for one in made for caveat in one.caveats)
     softened = (replace(each, level="warning") if each.level == "error" else each for each in noted)
     return Imported(made, [*omissions, *map(file.redact_finding, softened), *_list_losses(made)])
 
 
-def _list_losses(entries: Sequence[import_entry.ImportedEntry]) -> Iterator[Finding]:
+def _pick_sources(file: reading.LaunchFile, name: str | None) -> list[Source]:
+    servers = [source for source in file.sources if source.is_server]
+    if not name or len(servers) < 2:
+        return file.sources
+    return [next((source for source in servers if source.name == name), None) or file.pick_source(name)]
+
+
+def _check_entry(one: ImportedEntry, found: ConfigFile, project: Project) -> None:
+    """Raise InputError if the entry could not be read back. One with a model is also kept to this machine."""
+    if "model" in one.values:
+        if found.defaults.get("host", LOOPBACK) != LOOPBACK:
+            one.values.setdefault("host", LOOPBACK)
+        parse_values({key: value for key, value in one.values.items() if key != "model"} | {"name": one.name}, one.name)
+        return
+    for key in ("url", "remote_name"):
+        if not unknowns.is_known(text := one.values.get(key, "")):
+            raise InputError(f"Its {key}, {text}, is not known here.", "Write the value out, and import again.")
+    alone = {one.name: config.convert_values(one.values)}
+    documents.validate({"models": alone}, build_schema(), found.path)
+    gateway_entries.read_entry(one.name, ConfigFile(found.path, models=alone), Options(project=project))
+
+
+def _add_presets(found: ConfigFile, entries: Sequence[ImportedEntry]) -> ConfigFile:
+    """Return the config with the entries' presets, but for those whose names stand for something else."""
+    presets = dict(found.presets)
+    for one in entries:
+        wanted, one.presets = one.presets, {}
+        for name, preset in wanted.items():
+            name, preset = one.name if name == preset.model else name, msgspec.structs.replace(preset, model=one.name)
+            is_free = name and unknowns.is_known(name) and found.find_entry(name) in (None, one.name)
+            if is_free and presets.setdefault(name, preset) == preset:
+                one.presets[name] = preset
+            else:
+                one.lost.append(f"the filters for {name}, since a preset cannot have that name")
+    return msgspec.structs.replace(found, presets=presets)
+
+
+def _list_losses(entries: Sequence[ImportedEntry]) -> Iterator[Finding]:
     """Yield one finding for the keys, and one for each set of entries that lost the same things."""
     if keyed := [one.name for one in entries if one.has_key]:
         message = f"The API key of {_join_names(keyed)} was not imported, so only this machine is served."
-        yield Finding("warning", "key-not-carried", message, "Export SPARKSERVE_API_KEY before up or serve.")
+        fix = "Export SPARKSERVE_API_KEY before up or serve. For each key of a gateway, run: sparkserve key add NAME"
+        yield Finding("warning", "key-not-carried", message, fix)
     losers: dict[str, list[str]] = {}
     for one in entries:
         for loss in one.lost:

@@ -4,16 +4,18 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any
 
 from sparkserve.core import secrets
 from sparkserve.core.command import LOOPBACK
 from sparkserve.core.errors import InputError
+from sparkserve.core.presets import Preset
 from sparkserve.core.settings import Argument, Given
 from sparkserve.core.table import Table
 from sparkserve.engines import middleware, registry
 from sparkserve.engines.installed import images, releases
-from sparkserve.launchfiles import import_address, import_container
+from sparkserve.launchfiles import import_address, import_container, import_program
 from sparkserve.launchfiles.formats import own_commands
 from sparkserve.launchfiles.formats.source import Source
 from sparkserve.launchfiles.launch import ParsedLaunch, find_version, name_snapshot, parse_launch
@@ -31,13 +33,26 @@ class ImportedEntry:
     lost: list[str] = field(default_factory=list)
     caveats: Caveats = frozenset()
     has_key: bool = False  # the file's server asked for one
+    presets: dict[str, Preset] = field(default_factory=dict)
 
 
 def build_entry(source: Source, reading: Reading) -> ImportedEntry:
-    """Return the sparkserve.toml entry for one launch, with a list of what could not be imported."""
-    found = source.invocation
-    if not found:
+    """Return the sparkserve.toml entry for one server, with a list of what could not be imported."""
+    if source.invocation:
+        entry = _build_model_entry(source, source.invocation, reading)
+    elif source.program and source.program.words:
+        values, lost = import_program.build_values(source.program, reading.secrets)
+        entry = ImportedEntry(source.name or PurePath(values["command"][0]).name, {**values, **source.values}, lost)
+    elif source.is_peer:
+        entry = ImportedEntry(str(source.name), dict(source.values))
+    else:
         raise InputError(" ".join(["No vLLM or SGLang command was found in it.", *source.lost]), "")
+    entry.lost, entry.has_key = [*source.lost_settings, *entry.lost], entry.has_key or source.has_key
+    entry.presets = dict(source.presets)
+    return entry
+
+
+def _build_model_entry(source: Source, found: Invocation, reading: Reading) -> ImportedEntry:
     if not found.engine:
         return _adopt_own_command(source, found, reading)
     engine, container = found.engine, found.call.container
@@ -76,7 +91,7 @@ def build_entry(source: Source, reading: Reading) -> ImportedEntry:
             taken.add("--distributed-executor-backend")
     listening, lost = import_address.carry_address(launch, given, source)
     entry.values, entry.lost = entry.values | listening, entry.lost + lost
-    entry.has_key = source.has_key or import_address.has_key(launch)
+    entry.has_key = import_address.has_key(launch)
     entry.values["args"] = list(_carry_words(entry, launch, [a for a in given.arguments if a.flag not in taken]))
     entry.values["env"] = dict(_carry_variables(entry, launch))
     entry.lost += import_container.list_losses(launch.call, model, entry.values["args"])
@@ -97,7 +112,7 @@ def _adopt_own_command(source: Source, found: Invocation, reading: Reading) -> I
     launch = parse_launch(engine, call, releases.load_newest_table(engine), reading)
     entry = ImportedEntry(str(source.name or name or model.partition("@")[0].rpartition("/")[2]), {}, [*source.lost])
     entry.lost += [f"{flag}, which is not known without running it" for flag in unknown]
-    entry.has_key = source.has_key or import_address.has_key(launch)
+    entry.has_key = import_address.has_key(launch)
     if (host := values.get("host", LOOPBACK)) != LOOPBACK and (
         reason := next(import_address.list_reasons_to_close(host, launch, source), None)
     ):

@@ -92,7 +92,7 @@ models:
     )
     values = {"engine": "vllm", "engine_path": "/opt/env/bin/vllm", "ttl": 300, "aliases": ["gpt"]}
     assert models == {"chat": {"model": "acme/chat", **values, "args": ["--seed", "7"], "env": {"MAX_JOBS": "2"}}}
-    assert all(lost in advice for lost in ("filters", "--api-key", "PATH", "old was left out"))
+    assert all(lost in advice for lost in ("--api-key", "PATH", "old was left out"))
     assert "hush" not in advice
 
 

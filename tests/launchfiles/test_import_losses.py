@@ -121,11 +121,11 @@ def test_the_release_that_a_dockerfile_installs_is_kept(imported):
 
 
 def test_a_loss_is_named_once_for_all_its_models(imported):
-    entry = "{cmd: 'vllm serve a/b --port ${PORT}', filters: {}%s}"
+    entry = "{cmd: 'vllm serve a/b --port ${PORT}', metadata: {}%s}"
     text = f"apiKeys: [hush-hush]\nmodels:\n  b: {entry % ''}\n  c: {entry % ', name: C, unlisted: true'}"
     assert [finding["message"] for finding in imported(text)[1].json["findings"]] == [
         "The API key of b, c was not imported, so only this machine is served.",
-        "Not imported: the settings `apiKeys`, `filters`.",
+        "Not imported: the setting `metadata`.",
         "Not imported for c: the settings `name`, `unlisted`.",
     ]
 

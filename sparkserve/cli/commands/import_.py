@@ -7,13 +7,16 @@ from msgspec import Struct
 
 from sparkserve.cli import output, parameters
 from sparkserve.cli.output import Result
+from sparkserve.core.presets import Preset
 from sparkserve.launchfiles import import_
+from sparkserve.launchfiles.import_entry import ImportedEntry
 
 
 class _Entry(Struct):
     name: str
     entry: Mapping[str, object]
     not_carried: Sequence[str]
+    presets: Mapping[str, Preset]
 
 
 class _Report(Struct):
@@ -33,9 +36,12 @@ def command(file: Path, name: str | None) -> Result[object]:
     """
     project = parameters.find_project()
     imported, path = import_.import_file(file, name, project), project.config
-    entries = [_Entry(each.name, each.values, each.lost) for each in imported.entries]
-    lines = [
-        f"{each.name} is in {path}. See its plan with: sparkserve plan {shlex.quote(each.name)}"
-        for each in imported.entries
-    ]
+    entries = [_Entry(each.name, each.values, each.lost, each.presets) for each in imported.entries]
+    lines = [_describe_entry(each, path) for each in imported.entries]
     return Result(_Report(path, entries), map(output.sanitize, lines), imported.findings)
+
+
+def _describe_entry(entry: ImportedEntry, path: Path) -> str:
+    presets = f", with presets for {', '.join(entry.presets)}" if entry.presets else ""
+    word = shlex.quote(entry.name) if "model" in entry.values else "--serve"
+    return f"{entry.name} is in {path}{presets}. See its plan with: sparkserve plan {word}"

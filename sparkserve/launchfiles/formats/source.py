@@ -7,12 +7,26 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sparkserve.catalog.yaml_text import Text
+from sparkserve.core.presets import Preset
 from sparkserve.launchfiles.shell.caveats import Place, list_findings
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading
 
 # Commands that change nothing about the server, and so are no loss.
 _HARMLESS = frozenset({"tee", "exec", "grep", "head", "tail", "date", "clear"})
 _PLAIN_NAME = re.compile(r"[\w./-]*/[\w.-]+|[a-z][a-z-]{0,14}[\d.]{0,4}")
+
+
+@dataclass(frozen=True)
+class Program:
+    """A server's command, as a proxy's config gives it. It can be carried over without being understood."""
+
+    words: tuple[str, ...]
+    env: Mapping[str, str]
+    folder: str
+    url: str
+    health: str | None
+    stop_words: tuple[str, ...]
+    served_name: str | None
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,17 @@ class Source:
     published: bool = False  # a stranger's recipe for DGX Sparks, and not the user's own file
     has_key: bool = False  # a proxy in front of the server asks for an API key
     is_fenced: bool = False  # the file limits who reaches the server, whatever address it listens on
+    program: Program | None = None  # what to import if it starts none of our engines
+    presets: Mapping[str, Preset] = field(default_factory=dict)
+    lost_settings: tuple[str, ...] = ()  # of the file, whichever kind of entry it becomes
+
+    @property
+    def is_peer(self) -> bool:
+        return "url" in self.values
+
+    @property
+    def is_server(self) -> bool:
+        return bool(self.invocation or self.program or self.is_peer)
 
     def add_losses(self, lost: Iterable[str]) -> "Source":
         """Return the source with more that cannot be carried over. One that launches nothing stays as it is."""
