@@ -51,7 +51,10 @@ def find_connection(
     `overrides`, and `workload` if the entry has none, shape the plan of a model that is not up.
     """
     name = name or _choose_model(overrides, workload)
-    if not (found := _find_served(name, overrides.project, reporter)):
+    found = _find_served(name, overrides.project, reporter)
+    if not (found and found.gateway):
+        _check_preset(name, overrides.project, reporter)
+    if not found:
         is_unset = not entries.resolve_model(name, overrides)[1].workload
         chosen = replace(overrides, workload=workload) if is_unset else overrides
         (model,) = lineup.plan_models([name], chosen)
@@ -82,6 +85,20 @@ def advise_change(connection: Connection, options: str) -> str:
         return f"Add {options}."
     command = "add" if connection.gateway else "restart"
     return f"Run `sparkserve {command} {shlex.quote(connection.name)} {options}`."
+
+
+def _check_preset(name: str, project: Project, reporter: Reporter) -> None:
+    """Raise InputError for a preset that no gateway serves. One with its entry's own name gets only a warning."""
+    try:
+        found = config.load(project)
+    except InputError:  # a running server can be reached all the same
+        return
+    if name in found.presets:
+        message = f"{name} is a preset, and no gateway serves it."
+        fix = f"Only the gateway applies presets. Serve {found.presets[name].model} with: sparkserve serve -d"
+        if not found.find_entry(name):
+            raise InputError(message, fix, code="no-gateway")
+        report_findings(reporter, [Finding("warning", "preset-unused", message, fix)])
 
 
 def _choose_model(overrides: Options, workload: Workload | None) -> str:

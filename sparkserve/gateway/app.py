@@ -9,7 +9,7 @@ from aiohttp import web
 
 from sparkserve.catalog import folders
 from sparkserve.engines import routes
-from sparkserve.gateway import access, bodies, limits, status, tasks
+from sparkserve.gateway import access, bodies, limits, presets, status, tasks
 from sparkserve.gateway.answers import AnswerWriter, ClientGone
 from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.errors import Refusal
@@ -80,6 +80,8 @@ class App:
             self._require_place(take_place)
             body = await bodies.read_body(request, hold_body)
             upstream, inner_name = self._find_model(body)
+            if self._roster.presets and (preset := self._roster.presets.get(body.read_field("model"))):
+                body = presets.apply_preset(preset, route, body)
             upstream.require_route(route, body)
             answer = AnswerWriter(request, hold_lag)
             await Exchange(request, route, body, upstream.name, inner_name, answer, self._dispatcher).run(

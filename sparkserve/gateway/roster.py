@@ -9,6 +9,7 @@ from sparkserve.core.background import run_in_thread
 from sparkserve.core.errors import SparkserveError, explain_os_error, suggest
 from sparkserve.core.events import Reporter
 from sparkserve.core.planned import PlannedModel
+from sparkserve.core.presets import Preset
 from sparkserve.core.project import Project
 from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.entries import PlannedEntries
@@ -16,6 +17,7 @@ from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.upstreams.base import Upstream
 from sparkserve.gateway.upstreams.model import ModelUpstream
 from sparkserve.startup import provide
+from sparkserve.store import config
 
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 60  # for an entry that could not be planned or downloaded, since the Hub may have been out of reach
@@ -26,7 +28,8 @@ ProjectFiles = list[bytes | None]
 class Roster:
     def __init__(self, entries: PlannedEntries, dispatcher: Dispatcher) -> None:
         self.upstreams: list[Upstream] = []
-        self.names: dict[str, tuple[Upstream, str | None]] = {}  # as `Upstream.list_names` gives them
+        self.names: dict[str, tuple[Upstream, str | None]] = {}  # the upstreams' own, and the presets'
+        self.presets: dict[str, Preset] = {}
         self.faults: dict[str, SparkserveError] = {}
         self.config_fault: SparkserveError | None = None
         self._entries, self._dispatcher = entries, dispatcher
@@ -37,8 +40,10 @@ class Roster:
     def find_model(self, name: str) -> tuple[Upstream, str | None]:
         if name in self.names:
             return self.names[name]
-        if name in self.faults:
-            raise Refusal.from_failure(self.faults[name])
+        if (model := self.presets[name].model if name in self.presets else name) in self.faults:
+            raise Refusal.from_failure(self.faults[model])
+        if model != name:
+            raise Refusal(404, "model_not_found", f"{name} is a preset for {model}, which is not served.")
         raise Refusal(404, "model_not_found", f"No model is called {name[:200]!r}. {suggest(name[:200], self.names)}")
 
     async def follow_config(self, applied: ProjectFiles) -> None:
@@ -70,6 +75,7 @@ class Roster:
         return True
 
     def _apply(self, entries: PlannedEntries) -> None:
+        self.presets = config.load(entries.overrides.project).resolve_presets()
         self._entries, division = entries, entries.division
         for name, error in division.faults.items():
             if name not in self.faults or self.faults[name].message != error.message:
@@ -78,10 +84,14 @@ class Roster:
         if division.allotments is not self._dispatcher.division.allotments:
             models = [ModelUpstream(each, self._dispatcher) for each in division.allotments.values()]
             self.upstreams = [*models]
-            self.names = {name: (each, inner) for each in self.upstreams for name, inner in each.list_names().items()}
             self._dispatcher.configure(division, models)
+        self._collect_names()
         if entries.to_download and (not self._downloading or self._downloading.done()):
             self._downloading = asyncio.create_task(self._download(entries.to_download[0]))
+
+    def _collect_names(self) -> None:
+        own = {name: (each, inner) for each in self.upstreams for name, inner in each.list_names().items()}
+        self.names = own | {name: own[each.model] for name, each in self.presets.items() if each.model in own}
 
     async def _download(self, model: PlannedModel) -> None:
         history = self._dispatcher.history
