@@ -20,6 +20,7 @@ def measure_room(division: Division, held: Mapping[int, int], *, is_after_stop: 
     """
     if not (model := next((each.alone for each in division.allotments.values()), None)):
         return {}
+    free_memory.end_rehearsals()  # of another command, since the scheduler has ended its own
 
     def read_room() -> dict[int, int]:
         machine = machines.describe_machine(replace(model.options, env={}))

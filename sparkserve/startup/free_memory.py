@@ -2,36 +2,65 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from sparkserve import disk
 from sparkserve.core.events import Reporter, Waiting
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import MIB
+from sparkserve.hardware import detect
 from sparkserve.planning import policy
 from sparkserve.resolve import machines, plans
+from sparkserve.runtime import supervisor
 from sparkserve.store import servers
 
 _LONGEST_SECONDS = 30
 _RECENT_SECONDS = 180
+_RELEASE_SECONDS = 1
+_START_LOCK = "starting"
 _RISE_BYTES = 256 * MIB
 _EMPTY_BYTES = 768 * MIB  # in use; too little to be an engine's
 
 
-def hold_start_lock(plan: Plan, reporter: Reporter) -> contextlib.AbstractContextManager[bool]:
-    """Hold the lock that lets one engine start at a time, and yield True if that took a wait.
+@contextlib.contextmanager
+def hold_start_lock(plan: Plan, reporter: Reporter) -> Iterator[bool]:
+    """Hold the lock that lets one engine start at a time, and yield True if the free memory may have changed.
 
     Engines size themselves by the memory that is free, so two must not start at once.
     """
     machine = plan.facts.machine
-    if not (machine.gpus and machine.detected):
-        return contextlib.nullcontext(False)
-    return disk.hold_lock("starting", lambda: reporter.report(Waiting("start")))
+    lock = disk.hold_lock(_START_LOCK, lambda: reporter.report(Waiting("start")))
+    with lock if machine.gpus and machine.detected else contextlib.nullcontext(False) as waited:
+        yield end_rehearsals() or waited
+
+
+def take_start_lock(on_busy: Callable[[], NoReturn]) -> contextlib.AbstractContextManager[bool]:
+    """Hold the lock of `hold_start_lock` without waiting for it."""
+    return disk.hold_lock(_START_LOCK, on_busy)
+
+
+def end_rehearsals() -> bool:
+    """Stop any engine on dummy weights, and wait for its memory. Return True if there was one."""
+    if rehearsals := servers.list_rehearsals():
+        supervisor.stop_servers(rehearsals)
+        wait_for_release()
+    return bool(rehearsals)
+
+
+def wait_for_release() -> None:
+    """Wait until the GPUs' free memory has stopped rising after an engine's end."""
+
+    def measure_free() -> int:
+        return sum(gpu.free_bytes for gpu in detect.detect_machine(None).gpus)
+
+    if free := measure_free():
+        wait_while_rising(measure_free, free, _RELEASE_SECONDS, lambda: None)
 
 
 def replan_if_memory_freed(model: PlannedModel, reporter: Reporter) -> PlannedModel:
-    return plans.replan(model) if wait_for_memory(model, reporter) else model
+    return plans.replan(model) if end_rehearsals() | wait_for_memory(model, reporter) else model
 
 
 def wait_for_memory(model: PlannedModel, reporter: Reporter) -> bool:

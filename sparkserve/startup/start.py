@@ -30,6 +30,7 @@ from sparkserve.startup import (
     usage,
 )
 from sparkserve.startup.readiness import Readiness
+from sparkserve.startup.rehearsal import Rehearsal
 
 
 @dataclass(frozen=True)
@@ -97,10 +98,7 @@ def _take_turns(
     lineup.require_fit(models, force=start_options.force)
     for model in models:  # a taken name or port should not wait for a download
         launch.choose_site(model)
-    fetched = [
-        provide.provide_model(model, reporter, install=start_options.install, force=start_options.force)
-        for model in models
-    ]
+    fetched = [_provide_while_rehearsing(model, start_options, reporter) for model in models]
     if borrows := borrowing.needs_loan(models[0]):
         # Not under the lock, since the loan may wait for a start of the gateway's, which needs the lock too.
         serving.enter_context(borrowing.borrow_memory(models, reporter))
@@ -115,6 +113,13 @@ def _take_turns(
                 lineup.require_fit([model], force=start_options.force)
             reporter.report(Planned(model.plan, model.plan.findings))
             yield model
+
+
+def _provide_while_rehearsing(model: PlannedModel, start_options: StartOptions, reporter: Reporter) -> bool:
+    install, force = start_options.install, start_options.force
+    with Rehearsal(model, reporter, start_options.retries) as rehearsal:
+        meanwhile = None if force else rehearsal.follow_download  # a forced start is not to be stopped by a trial
+        return provide.provide_model(model, reporter, install=install, force=force, meanwhile=meanwhile)
 
 
 def _separate_ports(models: Sequence[PlannedModel]) -> list[PlannedModel]:

@@ -21,6 +21,7 @@ from sparkserve.core.project import Project
 from sparkserve.store import config
 
 GATEWAY_NAME = "gateway"
+REHEARSAL_NAME = "sparkserve-rehearsal"  # an engine on dummy weights, which is no server to anyone
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,16 @@ def hold_lock() -> contextlib.AbstractContextManager[bool]:
 
 
 def list_running() -> list[ServerRecord]:
-    """Return the running servers. Their pipes decide, so that a lost or damaged record hides none."""
+    """Return the running servers."""
+    return [server for server in _list_kept() if server.name != REHEARSAL_NAME]
+
+
+def list_rehearsals() -> list[ServerRecord]:
+    return [server for server in _list_kept() if server.name == REHEARSAL_NAME]
+
+
+def _list_kept() -> list[ServerRecord]:
+    """Return all that a keeper runs. The pipes decide, so that a lost or damaged record hides nothing."""
     try:
         pipes = sorted(path for path in _locate_folder().iterdir() if path.suffix == ".pipe")
         # A keeper removes its pipe before its record, so the pipe is tried last.
@@ -152,7 +162,7 @@ def find_gateway() -> ServerRecord | None:
 
 def is_running(server: ServerRecord) -> bool:
     """Return True if this very server runs, and not just a later one of its name."""
-    return any((each.name, each.started) == (server.name, server.started) for each in list_running())
+    return any((each.name, each.started) == (server.name, server.started) for each in _list_kept())
 
 
 def require_running(name: str, project: Project | None = None) -> ServerRecord:
@@ -211,8 +221,15 @@ def locate_key_file(name: str) -> Path:
 
 
 def list_logs() -> list[Path]:
-    """Return the servers' logs, the newest last. Of a cluster, only the first node's is listed."""
-    paths = (path for path in (disk.locate_state_folder() / "logs").glob("*.log") if "@" not in path.name)
+    """Return the servers' logs, the newest last.
+
+    Of a cluster, only the first node's is listed; of a rehearsal, none.
+    """
+    paths = (
+        path
+        for path in (disk.locate_state_folder() / "logs").glob("*.log")
+        if "@" not in path.name and path.stem != REHEARSAL_NAME
+    )
     return sorted(paths, key=lambda path: path.stat().st_mtime)
 
 
