@@ -53,6 +53,8 @@ def test_an_engine_listens_on_a_socket_in_a_closed_folder(child_engine, model, c
     assert stat.S_IMODE(path.parents[1].stat().st_mode) == 0o700
     shown = find_engine(cli)
     assert (shown["url"], shown["port"], shown["in_flight"]) == (f"http+unix://{path}", 0, 2)
+    assert shown["measured_bytes"] > MIB
+    assert cli("doctor", "--url", shown["url"]).code == 0
     assert wait_for(lambda: gateway.read_status()["models"][0]["measured_bytes"]) > MIB
     assert cli("restart", "a").code == 0
     assert gateway.ask("a").status_code == 200
@@ -80,12 +82,6 @@ def test_sglang_gets_secrets_in_a_file_in_place_of_typed_keys(prepare):
     prepared = prepare(engine="sglang", engine_version="1.0.1", args=("--api-key", "typed"))
     assert not {"typed", prepared.key} & set(prepared.command.argv)
     assert list(prepared.private_files.values()) == [f"api-key: {prepared.key}\n"]
-
-
-def test_a_container_gets_a_secret_and_no_socket(model):
-    planned = plans.plan_model(str(model()), make_options(hardware="h100", name="a"))
-    assert privacy.choose_socket(planned)
-    assert not privacy.choose_socket(replace(planned, options=replace(planned.options, image="vllm/vllm-openai")))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 from support import consumers
 from support.commands import run
 from support.engines import CHILD, free_port
+from support.gateways import Gateway
 
 IMAGE = "vllm/vllm-openai-cpu:v0.32.0"
 DOCKER = f"""#!{sys.executable} -IS
@@ -52,6 +53,15 @@ def test_an_image_that_cannot_be_had(calls, model, words, advice):
     result = run("up", model(), "--json", "--port", free_port(), "--image", *words)
     assert result.code == 1 and advice in result.advice
     assert "run" not in [call[1] for call in calls()]
+
+
+def test_behind_the_gateway_it_gets_a_secret_that_no_command_shows(cli, calls, model, children):
+    gateway = Gateway.start(model(), "--name", "a", "--image", IMAGE, "--hardware", "cpu")
+    assert gateway.ask("a").status_code == 200
+    started, secret = calls()[-1], children()[0]["env"]["VLLM_API_KEY"]
+    assert {"VLLM_API_KEY", "--middleware"} <= set(started)
+    assert "--uds" not in started
+    assert secret not in " ".join(started) + cli("ps", "--json").out
 
 
 def test_with_no_container_tool(model, monkeypatch, tmp_path):

@@ -23,6 +23,7 @@ class _Server(Struct):
     state: str
     in_flight: int | None
     queued: int | None
+    measured_bytes: int | None
     out_of_date: bool
     embeds = ("record",)
 
@@ -78,7 +79,7 @@ def _list_loans(checked: Sequence[CheckedServer]) -> Sequence[Loan]:
 
 def _report_server(checked: CheckedServer, is_outdated: bool) -> _Server:
     active, queued = checked.load or (None, None)
-    return _Server(checked.server, checked.state, active, queued, is_outdated)
+    return _Server(checked.server, checked.state, active, queued, checked.measured_bytes, is_outdated)
 
 
 def _format_row(checked: CheckedServer, is_outdated: bool) -> dict[str, str]:
@@ -90,6 +91,7 @@ def _format_row(checked: CheckedServer, is_outdated: bool) -> dict[str, str]:
         "URL": f"{server.gateway or server.url}/v1" if server.url else "",
         "CONTEXT": f"{server.context:,}" if server.context else "",
         "MEMORY": size(server.memory_bytes) if server.memory_bytes else "",
+        "MEASURED": size(checked.measured_bytes) if checked.measured_bytes else "",
         "LOAD": _format_load(*checked.load) if checked.load else "",
         "ENGINE": server.engine_label,
         "MODEL NAME": server.served_name,
