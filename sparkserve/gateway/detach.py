@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.events import Reporter
-from sparkserve.gateway import orders
 from sparkserve.gateway.server import Gateway
+from sparkserve.runtime import orders
 from sparkserve.store import servers
 
 

@@ -7,8 +7,7 @@ from sparkserve.core.errors import InputError
 from sparkserve.core.events import Happened, Reporter
 from sparkserve.core.options import Options
 from sparkserve.core.planned import IDLE
-from sparkserve.gateway import orders
-from sparkserve.runtime import ports, supervisor
+from sparkserve.runtime import orders, ports, supervisor
 from sparkserve.sharing import swapping
 from sparkserve.startup import origins, restart
 from sparkserve.startup.start import StartOptions
