@@ -68,7 +68,7 @@ def _merge_fields(fields: Fields, values: Mapping[str, Any], overwrites: bool) -
 
 
 def _split_table(text: memoryview | None) -> Fields | None:
-    return dict(bodies.split_json(bytearray(text)).fields) if text and text[:1] == b"{" else None
+    return dict(bodies.split_json(bytearray(text)).fields) if text and text[0] == ord("{") else None
 
 
 def _join_table(fields: Fields) -> memoryview:

@@ -1,5 +1,6 @@
 """Converts a server that is none of our engines to an entry with `command`."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from sparkserve.core import entry_kinds, secrets
+from sparkserve.core.command import LOOPBACK
 from sparkserve.core.errors import InputError
 from sparkserve.launchfiles.formats import llama_swap
 from sparkserve.launchfiles.formats.source import Program
@@ -14,6 +16,9 @@ from sparkserve.launchfiles.shell import unknowns
 
 _HERE = r"localhost|127\.0\.0\.1|0\.0\.0\.0|host\.(?:docker|containers)\.internal"
 _LOCAL_URL = re.compile(rf"http://(?:{_HERE}):(\{{port\}}|[0-9]{{1,5}})/?")
+_CONTAINER_TOOLS = ("docker", "podman")
+# What may hand its arguments to a container, inside which a server must listen on every address.
+_WRAPPER = re.compile(r"docker.*|podman.*|nerdctl|sudo|env|ssh|(ba|z)?sh|.*\.sh")
 _API_KEY = re.compile("API_?KEY", re.IGNORECASE)
 
 
@@ -47,7 +52,7 @@ def build_values(program: Program, known_secrets: set[str]) -> tuple[dict[str, A
         stop_command = []
         lost.append("the setting `cmdStop`")
     values = {
-        "command": command,
+        "command": command if address[1].isdigit() else _keep_to_loopback(command),
         "port": int(address[1]) if address[1].isdigit() else None,
         "health": program.health,
         "stop_command": stop_command,
@@ -71,10 +76,22 @@ def _carry_word(word: str, folder: str) -> str:
     return os.path.normpath(PurePath(folder, word)) if word.startswith(("./", "../")) else word
 
 
+def _keep_to_loopback(command: list[str]) -> list[str]:
+    """Return the command with its port on loopback, where that can be seen to work. Only the gateway needs it."""
+    program, kept = PurePath(command[0]).name, command[:1]
+    for flag, word in itertools.pairwise(command):
+        if program in _CONTAINER_TOOLS and flag in ("-p", "--publish") and word.startswith(f"{entry_kinds.PORT}:"):
+            word = f"{LOOPBACK}:{word}"
+        elif flag in ("--host", "--listen") and word == "0.0.0.0" and not _WRAPPER.fullmatch(program):
+            word = LOOPBACK
+        kept.append(word)
+    return kept
+
+
 def _pass_container_variables(words: tuple[str, ...]) -> tuple[list[str], list[str]]:
     """Return the words with `-e NAME` for each `-e NAME=${env.NAME}` of a container, and those names."""
     kept, passed = list(words), []
-    if PurePath(words[0]).name in ("docker", "podman"):
+    if PurePath(words[0]).name in _CONTAINER_TOOLS:
         for index, word in enumerate(words[1:], 1):
             name, equals, value = word.partition("=")
             if words[index - 1] in ("-e", "--env") and (not equals or llama_swap.name_variable(value) == name):

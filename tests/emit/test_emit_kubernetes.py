@@ -1,5 +1,6 @@
 """What `emit kubernetes` writes. A real API server judges it in tests/full/test_kubernetes.py."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -62,6 +63,14 @@ def test_a_pod_downloads_the_pinned_files_and_names_no_path_of_this_machine(emit
     assert "config.json" in files
     assert f"{cache}/models--acme--tiny/snapshots/{commit}" in read_engine(text)[0]
     assert str(tmp_path) not in text
+
+
+def test_a_draft_is_downloaded_too(emit, model, repo):
+    text = emit(model(), *WHERE, "--draft", repo)
+    argv, _ = read_engine(text)
+    draft = json.loads(argv[argv.index("--speculative-config") + 1])["model"]
+    assert draft == f"/root/.cache/huggingface/hub/models--acme--tiny/snapshots/{consumers.COMMIT}"
+    assert manifests.list_pods(text)[0]["initContainers"][0]["args"][0] == repo
 
 
 def test_a_local_folder_comes_from_the_node(cli, model):

@@ -36,7 +36,7 @@ models:
     env: [THREADS=2, "OTHER_TOKEN=${env.OTHER_TOKEN}"]
     ttl: 60
 """)
-    start = ["docker", "run", "--name", "draw", "-p", "{port}:80", "-e", "HF_TOKEN", "acme/engine"]
+    start = ["docker", "run", "--name", "draw", "-p", "127.0.0.1:{port}:80", "-e", "HF_TOKEN", "acme/engine"]
     assert written["models"]["draw"] == {
         "command": [*start, "--style", '{"a":1}', str(Path.cwd() / "model.bin")],
         "stop_command": ["docker", "stop", "draw"],
@@ -46,6 +46,12 @@ models:
         "pass_env": ["HF_TOKEN", "OTHER_TOKEN"],
         "ttl": 60,
     }
+
+
+@pytest.mark.parametrize(("program", "host"), [("llama-server", "127.0.0.1"), ("docker run acme/engine", "0.0.0.0")])
+def test_a_program_cannot_be_reached_past_the_gateway(imported, program, host):
+    written, _ = imported({"models": {"a": {"cmd": program + " --port ${PORT} --host 0.0.0.0"}}})
+    assert written["models"]["a"]["command"][-1] == host
 
 
 def test_a_fixed_port(imported):
