@@ -8,6 +8,7 @@ from types import MappingProxyType
 
 from sparkserve.core.command import Command, Site
 from sparkserve.core.finding import Finding
+from sparkserve.core.kv_connector import KvConnector
 from sparkserve.core.machine import Machine
 from sparkserve.core.plan import Decision, Facts, Memory, Plan
 from sparkserve.core.preloads import Preloads
@@ -29,6 +30,7 @@ class Engine(ABC):
     fraction_of = "total memory"  # what its memory fraction is a fraction of, in words
     phases: tuple[tuple[str, str], ...] = ()  # a pattern in the log, and the start-up phase that it begins
     figures: Mapping[str, str] = MappingProxyType({})  # patterns that capture what the engine reports, by name
+    kv_connector: KvConnector | None = None
 
     @cached_property
     def title(self) -> str:

@@ -72,6 +72,10 @@ def _read_memory(value: str | int) -> int | str:
     return "max" if str(value).lower() == "max" else parse_size(value)
 
 
+def _read_kept_kv(value: str | int) -> int | str:
+    return "off" if str(value).lower() == "off" else parse_size(value)
+
+
 def _read_words(words: list[object]) -> tuple[str, ...]:
     return tuple(map(str, words))
 
@@ -141,6 +145,9 @@ class PlannerOptions:
         lambda value: str(value).strip().lower(),
     )
     draft: str | None = _declare("planner", "path", "MODEL|mtp|ngram|off", "How to speculate.")
+    keep_kv: int | Literal["off"] | None = _declare(
+        "planner", "size", "SIZE|off", "Keep this much of conversations' KV on disk, across restarts.", _read_kept_kv
+    )
     text_only: bool = _declare("planner", "switch", "", "Leave out the vision tower.")
     trust_remote_code: bool = _declare("planner", "switch", "", "Let the engine run the model's own Python.")
     gpus: int | None = _declare(

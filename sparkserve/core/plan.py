@@ -70,6 +70,7 @@ class Share:
     gpus: tuple[int, ...] = ()  # empty where the machine leaves no choice
     free_bytes: int | None = None  # what the others will leave free at its start; None to take what is free now
     refusal: Finding | None = None  # replaces the findings about memory, should the model not fit
+    kv_ram_bytes: int = 0  # of the host's RAM, in which it may keep KV while it sleeps
 
     @property
     def variables(self) -> dict[str, str]:
@@ -90,6 +91,8 @@ class Request(PlannerOptions):
     findings: tuple[Finding, ...] = ()  # made before planning; they count towards the verdict
     decisions: tuple[Decision, ...] = ()  # made before planning, such as the engine
     refusal_advice: str = ""  # put first in the fix, should the verdict be no
+    disk_bytes_s: float | None = None  # these two are looked up only for `keep_kv`
+    gpu_tflops: float | None = None
 
     @property
     def share_bytes(self) -> int | None:

@@ -16,6 +16,8 @@ class Settings:
     kv_cache_bytes: int | None = None
     kv_cache_tokens: int | None = None
     kv_cache_dtype: str | None = None
+    kv_ram_bytes: int | None = None  # of earlier requests' KV, kept in the host's shared memory
+    kv_disk_bytes: int | None = None  # and on disk, behind that
     block_size: int | None = None
     state_slots: int | None = None
     state_ratio: float | None = None
@@ -85,6 +87,7 @@ class Settings:
 
 SETTING_NAMES = tuple(setting.name for setting in fields(Settings))
 DRAFT_SETTINGS = ("speculation", "draft_model", "draft_tokens", "draft_options")
+KEPT_KV_SETTINGS = ("kv_ram_bytes", "kv_disk_bytes")  # a start spells them, since they need a keeper to clear up
 LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")  # they guess by finding earlier text, and have no weights
 
 

@@ -31,6 +31,7 @@ class Retry:
 
 
 WITHOUT_DRAFT = Retry(set={"speculation": "auto"}, cost="There is no draft.")
+WITHOUT_KEPT_KV = Retry(set={"kv_ram_bytes": "auto"}, cost="Conversations are computed again after a sleep.")
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,6 +25,7 @@ class Profile(Struct, frozen=True):
     matches: str | None = None
     unified: bool = False
     bandwidth_gb_s: float | None = None
+    tflops: float | None = None  # the peak of dense BF16 arithmetic
     driver: str | None = None  # the branch that such a machine ships with
     cuda: str | None = None  # the newest that this driver runs
     images: Mapping[str, str] = {}  # an engine's own image with no tag gets that of the default release

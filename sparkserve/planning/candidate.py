@@ -8,7 +8,7 @@ from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.settings import DRAFT_SETTINGS, Given
 from sparkserve.core.sleep import SleepMethod
 from sparkserve.engines import loading
-from sparkserve.planning import budget, efforts, parsers, rules
+from sparkserve.planning import budget, efforts, kept_kv, parsers, rules
 from sparkserve.planning.judge import judge_settings
 from sparkserve.planning.rules import Choices
 
@@ -54,6 +54,10 @@ def _build_plan(facts: Facts, request: Request, candidate: Candidate, left_unset
     _drop_settings_without_flags(facts, request, choices)
 
     probe = judge_settings(facts, given, choices.settings, {}, planned=True)
+    if keeping := kept_kv.decide_settings(request, probe):
+        for decision in keeping:
+            choices.choose(decision)
+        probe = judge_settings(facts, given, choices.settings, {}, planned=True)
     claim = budget.claim_memory(facts, request, probe.effective, probe.memory, candidate.digits)
     if claim and getattr(choices.settings, claim.setting) is None:
         choices.choose(claim)

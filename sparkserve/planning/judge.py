@@ -45,6 +45,8 @@ def judge_settings(
 
 def _estimate_memory(facts: Facts, effective: Settings, overhead_bytes: int) -> Memory:
     memory = tasks.estimate_memory(facts, effective, overhead_bytes + facts.overhead_correction)
+    if kept := effective.kv_ram_bytes if facts.machine.unified else None:
+        memory = replace(memory, overhead_bytes=memory.overhead_bytes + kept, outside_bytes=memory.outside_bytes + kept)
     # Overhead that an earlier start measured is now certain, so it comes off the error band. The same context then
     # still fits, and the engine finds its compiled model in the cache.
     error = max(memory.error_bytes - facts.overhead_correction, min(memory.error_bytes, NOISE_BYTES))

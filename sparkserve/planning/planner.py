@@ -9,7 +9,7 @@ from sparkserve.core.machine import VISIBLE
 from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.settings import LOOKUP_METHODS
 from sparkserve.core.units import GIB, plural, size
-from sparkserve.planning import adapters, budget, compatibility, fit, policy, quantizing, tasks, tuning
+from sparkserve.planning import adapters, budget, compatibility, fit, kept_kv, policy, quantizing, tasks, tuning
 from sparkserve.planning.budget import POLICY, TYPICAL_CONTEXT
 from sparkserve.planning.candidate import YOU
 
@@ -22,6 +22,7 @@ def make_plan(facts: Facts, request: Request) -> Plan:
         [
             *_check_fit_and_options(facts, request, made),
             *tasks.check_task(made),
+            *kept_kv.list_findings(request, made),
             *adapters.check_adapters(made, served_name),
             *request.findings,
         ]

@@ -47,7 +47,8 @@ def _list_users_choices(request: Request) -> set[str]:
     given = request.given.settings
     typed = given.memory_fraction or given.kv_cache_bytes or given.kv_cache_tokens
     sized = request.share_bytes or request.memory or typed
-    return {*os.environ, *(["sequences"] if request.users else []), *(_AMOUNTS_OF_MEMORY if sized else ())}
+    asked = {"sequences": request.users, "kv_ram_bytes": request.keep_kv, **dict.fromkeys(_AMOUNTS_OF_MEMORY, sized)}
+    return {*os.environ, *(setting for setting, value in asked.items() if value)}
 
 
 def _explain_change(change: Change) -> str:

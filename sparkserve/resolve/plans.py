@@ -26,6 +26,7 @@ from sparkserve.resolve import (
     engines,
     entries,
     gather,
+    kept_kv,
     known_drafts,
     machines,
     past_tunings,
@@ -135,6 +136,7 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
         refusal_advice=setup.refusal_advice,
         **options.planner_options,
     )
+    request = kept_kv.add_rates(request, options, machine)
 
     def plan(facts: Facts, draft_notes: Sequence[Finding]) -> Plan:
         noted = replace(request, findings=(*draft_notes, *request.findings))

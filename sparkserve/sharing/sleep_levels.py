@@ -53,5 +53,7 @@ def measure_host_bytes(plan: Plan) -> int:
 
 
 def measure_asleep_bytes(plan: Plan, level: int) -> int:
-    """Return what a sleeping engine keeps: its CUDA context and graphs, and on unified memory its processes."""
-    return _SLEEPER_BYTES + room.measure_process_bytes(plan.facts.machine) if level else 0
+    """Return what a sleeping engine keeps: its CUDA context and graphs, and on unified memory all its RAM."""
+    machine = plan.facts.machine
+    kept_kv = plan.settings.kv_ram_bytes or 0 if machine.unified else 0
+    return _SLEEPER_BYTES + room.measure_process_bytes(machine) + kept_kv if level else 0

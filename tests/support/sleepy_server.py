@@ -82,7 +82,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path.startswith("/sleep") and (machine := os.environ.get("CHILD_FREES")):
             Path(machine).with_suffix(".asleep").replace(machine)
         if self.path.startswith("/sleep"):
-            state.update(asleep={"weights", "kv_cache"}, has_weights=self.path.endswith("1"), spoilt=state["spoil"])
+            state.update(asleep={"weights", "kv_cache"}, has_weights="level=1" in self.path, spoilt=state["spoil"])
         elif self.path.startswith("/wake_up"):
             state["asleep"] -= {self.path.partition("=")[2]} if "=" in self.path else {"weights", "kv_cache"}
         elif b"reload_weights" in data and "weights" not in state["asleep"]:
@@ -160,6 +160,8 @@ if __name__ == "__main__":
     time.sleep(float(os.environ.get("CHILD_DELAY", 0)))
     if "CHILD_FAIL" in os.environ or os.path.exists(os.environ.get("CHILD_FAIL_WHILE", "")):
         sys.exit(OUT_OF_MEMORY)
+    if os.environ.get("CHILD_REFUSES") in sys.argv:
+        sys.exit("AssertionError")
     signal.alarm(900)  # whatever a failing test leaves behind ends by itself
     socketserver.TCPServer.request_queue_size = int(os.environ.get("CHILD_BACKLOG", 4096))
     if "--uds" in sys.argv:

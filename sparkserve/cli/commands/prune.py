@@ -19,7 +19,7 @@ from sparkserve.library.cleanup import missing, removal
 @parameters.yes
 @parameters.as_json
 def command(forget: tuple[Path, ...], yes: bool) -> Result[object]:
-    """Show the snapshots, engines and compile caches that nothing refers to, and offer to delete them.
+    """Show the snapshots, engines, compile caches and kept KV that nothing refers to, and offer to delete them.
 
     It spares what sparkserve did not download, your edits, and what any project, running server, unit or emitted file
     uses. With no terminal it deletes only with --yes.

@@ -13,10 +13,10 @@ from sparkserve.library.cleanup import removal
 @parameters.yes
 @parameters.as_json
 def command(names: tuple[str, ...], yes: bool) -> Result[object]:
-    """Remove each entry and its pins, and offer to delete its download. NAME may also be a repo, or REPO@COMMIT.
+    """Remove each entry, its pins and its kept KV, and offer to delete its download.
 
-    It never deletes a folder of yours, your edits, or files that something else uses. With no terminal it deletes
-    files only with --yes.
+    NAME may also be a repo, or REPO@COMMIT. It never deletes a folder of yours, your edits, or files that something
+    else uses. With no terminal it deletes files only with --yes.
     """
     planned = removal.plan_model_removal(names, parameters.find_project())
     agreed = confirm_deletions(planned, yes=yes)

@@ -8,7 +8,7 @@ import click
 from sparkserve.cli import output
 from sparkserve.core.command import Command
 from sparkserve.core.plan import Decision, Plan, Verdict
-from sparkserve.core.settings import SETTING_NAMES
+from sparkserve.core.settings import KEPT_KV_SETTINGS, SETTING_NAMES
 from sparkserve.core.units import size
 from sparkserve.reporting import speeds
 
@@ -108,6 +108,8 @@ def _format_value(plan: Plan, decision: Decision) -> str:
         value = plan.draft.name.rpartition("/")[2]
     elif decision.setting == "quantization_options":
         value = "by layer"
+    elif decision.setting in KEPT_KV_SETTINGS and value:
+        value = size(value)
     elif decision.setting == "adapters":
         value = ",".join(value)
     elif isinstance(value, dict):

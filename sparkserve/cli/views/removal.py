@@ -61,17 +61,18 @@ def confirm_deletions(planned: Removal, *, yes: bool) -> bool:
 
 def describe_removal(planned: Removal, done: Removal | None, exit_code: int = 0) -> Result[RemovalReport]:
     """Return the result of a removal. `done` is None where no file was deleted."""
-    deleted, kept = done.deletions if done else (), (done or planned).kept
+    deleted, kept = [*planned.kept_kv, *(done.deletions if done else ())], (done or planned).kept
     unpinned = [*planned.pins, *(done.engine_pins if done else ())]
     report = RemovalReport(
         [_Entry(name, entry) for name, entry in planned.entries.items()],
         [_Pin(name, path) for path, name in unpinned],
-        [_Deletion(*_identify_item(item), item in deleted) for item in planned.deletions],
+        [_Deletion(*_identify_item(item), item in deleted) for item in (*planned.kept_kv, *planned.deletions)],
         [_Kept(*_identify_item(each.item), each.users, each.item.spared or None) for each in kept],
         sum(item.bytes for item in deleted),
     )
     lines = [f"Removed the entry {name} from {planned.project.config}." for name in planned.entries]
     lines += [f"Removed the pin of {name} from {path}." for path, name in unpinned]
+    lines += [f"Erased the KV that {item.name} had kept." for item in planned.kept_kv]
     lines += _format_kept(kept)
     lines.append(f"Freed {_total(deleted)}." if deleted else "No file was deleted.")
     shown_already = planned.deletions and not output.wants_json()

@@ -95,6 +95,18 @@ WAKE_KEEPS_KV_SCALES = Behaviour(
 SLEEP_KEEPS_DRAFT = Behaviour(
     "sleep at level 2 can preserve a draft", "0.32", ("v1/worker/gpu_worker.py",), has=r'f"draft\.\{name\}"'
 )
+SLEEP_KEEPS_OFFLOADED_KV = Behaviour(
+    "a sleep can keep offloaded KV", "0.34", ("entrypoints/serve/dev/sleep/api_router.py",), has="reset_connector"
+)
+OFFLOAD_NAMED_BY_ENGINE = Behaviour(
+    "offloaded KV's shared memory is named by the engine's id",
+    "0.34",
+    ("v1/kv_offload/cpu/shared_offload_region.py",),
+    has=r"vllm_offload_\{engine_id\}\.mmap",
+)
+LOST_BLOCK_IS_A_MISS = Behaviour(
+    "a block that is gone from disk is computed again", "0.34", ("v1/kv_offload/tiering/fs/*.py",), has="mark_miss"
+)
 
 FP8_BY_CHANNEL = Behaviour("it quantizes to FP8 by channel", "0.24", _FORMATS, has='"fp8_per_channel"')
 ONLINE_NVFP4_EXPERTS = Behaviour("it quantizes experts to NVFP4", "0.26", _FORMATS, has='"nvfp4_per_token": Quantiz')

@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 
 from sparkserve.core.command import Site
 from sparkserve.core.plan import Plan
-from sparkserve.core.settings import Argument, Misspelt, Settings
+from sparkserve.core.settings import KEPT_KV_SETTINGS, Argument, Misspelt, Settings
 from sparkserve.core.table import Table
 from sparkserve.engines.dialect import Dialect, find_python_module
 from sparkserve.engines.options import Option, amount, count, mapping, name, named_path, number, spelled
+from sparkserve.engines.vllm import offloading
 
 _DRAFT_KEYS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
 _EXAMPLE = '{"method": "mtp", "num_speculative_tokens": 2}'
@@ -75,6 +76,9 @@ class VllmDialect(Dialect):
         if module == "vllm.entrypoints.cli.main":
             return length + 1
         return length if module == "vllm.entrypoints.openai.api_server" else super().recognise(words)
+
+    def flag_for(self, setting: str, table: Table) -> str | None:
+        return offloading.FLAG if setting in KEPT_KV_SETTINGS else super().flag_for(setting, table)
 
     def read_draft(self, arguments: list[Argument], misspelt: list[Misspelt]) -> dict[str, Any]:
         config: dict[str, Any] = {}

@@ -19,7 +19,8 @@ _RELOAD = (
 def find_sleep_method(plan: Plan, level: int) -> SleepMethod | None:
     if _ENABLE not in plan.facts.release.table.flags or plan.settings.offload_gib or _wake_resets_kv_scales(plan):
         return None
-    sleep = (SleepCall(f"/sleep?level={level}"),)
+    keeping = "&reset_connector=false" if plan.settings.kv_ram_bytes else ""
+    sleep = (SleepCall(f"/sleep?level={level}{keeping}"),)
     if level == 1:
         return SleepMethod((_ENABLE,), sleep, (SleepCall("/wake_up"),), 0.025, 0.04, _OPEN_ROUTES)
     if _reload_loses_weights(plan):

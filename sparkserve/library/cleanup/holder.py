@@ -30,7 +30,7 @@ class Holder:
 
     def holds(self, item: Item) -> bool:
         if self.holds_all:
-            return item.kind != "compile cache"
+            return item.kind in ("snapshot", "engine")
         if any(path.is_relative_to(item.path) for path in self.paths):
             return True
         if item.kind == "snapshot":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-Kind = Literal["snapshot", "engine", "compile cache"]
+Kind = Literal["snapshot", "engine", "compile cache", "kept KV"]
 
 
 @dataclass(frozen=True)

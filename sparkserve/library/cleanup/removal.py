@@ -18,11 +18,12 @@ from sparkserve.core.units import join_first
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find
 from sparkserve.library import selection
-from sparkserve.library.cleanup import engines, in_use, missing, projects, snapshots
+from sparkserve.library.cleanup import engines, in_use, kept_kv, missing, projects, snapshots
 from sparkserve.library.cleanup.holder import Holder, Place, locate_place
 from sparkserve.library.cleanup.items import Item
 from sparkserve.resolve import pinned_engines
 from sparkserve.store import config, pins
+from sparkserve.store.kept_kv import KvOwner, erase_folder
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,14 @@ class Removal:
     engine_pins: Sequence[Place] = ()  # each goes only with its engine's files
     overruled: Sequence[Holder] = ()  # those that hold a deletion and do not stop it
     findings: Sequence[Finding] = ()
+    kept_kv: Sequence[Item] = ()  # it derives from prompts, so it is erased even if the files stay
 
 
 def plan_prune(project: Project) -> Removal:
     holders = _list_holders(project)
     made = _sort_items([*snapshots.list_snapshots(), *engines.list_engines()], holders, project)
     caches = map(engines.measure_item, engines.list_compile_caches([item.path for item in made.deletions]))
-    return replace(made, deletions=[*caches, *made.deletions])
+    return replace(made, deletions=[*kept_kv.list_kept_kv(kept_kv.is_unused), *caches, *made.deletions])
 
 
 def plan_model_removal(names: Sequence[str], project: Project) -> Removal:
@@ -76,6 +78,13 @@ def plan_model_removal(names: Sequence[str], project: Project) -> Removal:
         message = f"No entry uses {join_first([item.name for item in theirs])} now, but another tool may."
         fix = f"If none does, run: hf cache rm {' '.join(item.version for item in theirs)}"
         notes.append(Finding("note", "not-ours", message, fix))
+    served = {(str(found.path.resolve()), found.list_names(key)[0]) for key in keys}
+
+    def is_named(owner: KvOwner) -> bool:
+        is_typed = any(_covers(repo, owner.repo or "", owner.commit or "", project) for repo in typed)
+        return (owner.config, owner.name) in served or (is_typed and kept_kv.is_unused(owner))
+
+    made = replace(made, kept_kv=kept_kv.list_kept_kv(is_named))
     return replace(made, entries=keys, pins=dropped, overruled=going, findings=[*made.findings, *notes])
 
 
@@ -106,6 +115,8 @@ def remove_models(removal: Removal, *, with_files: bool) -> Removal | None:
 
     On a full disk the files go first, to make room for the new config. Returns what `delete_items` did, if it ran.
     """
+    for item in removal.kept_kv:
+        erase_folder(item.path)
     try:
         _remove_entries(removal)
     except OSError as error:
@@ -127,6 +138,8 @@ def delete_items(removal: Removal) -> Removal:
             snapshots.delete_snapshot(item, _list_pinned(holders))
         elif item.kind == "engine":
             engines.delete_engine(item)
+        elif item.kind == "kept KV":
+            erase_folder(item.path)
         else:
             engines.delete_compile_cache(item)
     for item in deletions:  # only now, since a full disk takes no write
