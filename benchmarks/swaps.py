@@ -3,12 +3,18 @@
     python benchmarks/swaps.py --out FOLDER --model FIRST --model SECOND [-- SERVE OPTION...]
 
 The two chat models are planned so that only one fits awake. A swap is timed from the request to its first token, once
-both have slept before. Level 0 is a whole restart. Each level's figures are kept in --out as soon as they are known.
+both have slept before. Each level's figures are kept in --out as soon as they are known.
+
+At level 0 a swap is a stop and a start, with the checks. It is set beside plain `vllm serve` of FIRST, from the command
+to its first answer, with warm caches. So is the longest gap between two answers during `sparkserve restart`.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
+import shlex
 import statistics
 import subprocess
 import sys
@@ -19,14 +25,17 @@ from unittest import mock
 import httpx
 import psutil
 import tomlkit
+from against_plain_servers import Server, Side, stop_servers
 
 from sparkserve.core.command import split_socket_url
 from sparkserve.hardware import detect
+from sparkserve.runtime import launch
 from sparkserve.runtime.api_key import KEY_VARIABLE, build_headers
 from sparkserve.store import servers
 from sparkserve.store.config_search import find_current_project
 
 SWAP_GOALS = {1: 1.5, 2: 4.0}
+STOPPED_SWAP_GOAL, SILENCE_GOAL = 0.35, 0.4  # of plain's start
 RATE_GOAL, ADDED_MS_GOAL, GATEWAY_MB_GOAL = 0.98, 5, 150
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -81,10 +90,88 @@ def measure_overhead(http, gateway, record, given):
     }
 
 
-def measure_level(level, given):
+def write_config(level, given, **more):
     entries = {name: {"model": model} for name, model in zip(("first", "second"), given.model, strict=True)}
-    defaults = {"memory": given.memory, "sleep_level": level}
+    defaults = {"memory": given.memory, "sleep_level": level, "env": dict(given.env), "args": given.flags, **more}
     Path("sparkserve.toml").write_text(tomlkit.dumps({"defaults": defaults, "models": entries}))
+
+
+def time_plain_start(given):
+    # Without this variable, plain vLLM's second start would compile Triton's kernels again.
+    env = {"TRITON_CACHE_DIR": str(launch.locate_triton_cache(os.environ)), **dict(given.env)}
+    side = Side("plain", given.model[0], None, given.flags, [], env, None)
+    server = Server(side, *side.build_command(shares_gpu=False), Path("plain.log"))
+    try:
+        return server.wait_for_answer()
+    finally:
+        stop_servers([server])
+
+
+def time_stopped_swaps(given, count, pause, **more):
+    """Each model serves for `pause` seconds before the other is asked for."""
+    write_config(0, given, **more)
+    served = run_sparkserve("serve", "-d", *given.options)
+    try:
+        url, http = served["url"], httpx.Client(trust_env=False, timeout=1800)
+        found = {"planned_s": served["models"][0]["swap_seconds"], "first_start_s": ask(http, url, "first")[0]}
+        swaps = []
+        for name in itertools.islice(itertools.cycle(["second", "first"]), count):
+            time.sleep(pause)
+            swaps.append(ask(http, url, name))
+            print(f"a swap to {name}: {swaps[-1]}", flush=True)
+        found |= {"swap_s": [seconds for seconds, _ in swaps], "right": sum(right for _, right in swaps)}
+        return found | {"median_s": statistics.median(found["swap_s"])}
+    finally:
+        run_sparkserve("down")
+
+
+def time_restart(given):
+    """The longest gap between two answers."""
+    write_config(0, given)
+    url, http = run_sparkserve("up", "first", "-d")["url"], httpx.Client(trust_env=False, timeout=1800)
+    body, answers = {"model": "first", "prompt": "Hello", "max_tokens": 1}, [time.perf_counter()]
+    try:
+        with subprocess.Popen([sys.executable, "-m", "sparkserve", "restart"], stdout=subprocess.DEVNULL) as restart:
+            while restart.poll() is None:
+                with contextlib.suppress(httpx.HTTPError):
+                    http.post(f"{url}/v1/completions", json=body).raise_for_status()
+                    answers.append(time.perf_counter())
+                time.sleep(0.05)
+        if restart.returncode:
+            sys.exit("sparkserve restart failed")
+        return max(after - before for before, after in itertools.pairwise([*answers, time.perf_counter()]))
+    finally:
+        run_sparkserve("down")
+
+
+def measure_stops(given):
+    """Level 0 and `restart`, beside plain vLLM. Returns the targets that were missed."""
+    found = {}
+
+    def keep(**figures):
+        found.update(figures)
+        Path("level-0.json").write_text(json.dumps(found, indent=2))
+        print("level 0:", json.dumps(figures), flush=True)
+
+    if not given.warm:
+        time_plain_start(given)
+    keep(plain_s=[time_plain_start(given) for _ in range(given.plain_starts)])
+    keep(here=time_stopped_swaps(given, given.stops, given.pause))
+    keep(silent_s=time_restart(given))
+    if given.also_as:
+        # Kernels that are compiled at run time must still be for this GPU.
+        env = dict(given.env) | {"CUTE_DSL_ARCH": f"sm_{detect.detect_machine(None).sm}a"}
+        keep(as_other=time_stopped_swaps(given, 1, 15, hardware=given.also_as, env=env))
+    plain, rounds = statistics.median(found["plain_s"]), [name for name in ("here", "as_other") if name in found]
+    keep(ratios={name: found[name]["median_s"] / plain for name in rounds} | {"restart": found["silent_s"] / plain})
+    goals = dict.fromkeys(rounds, STOPPED_SWAP_GOAL) | {"restart": SILENCE_GOAL}
+    misses = [f"level 0: {name}" for name, ratio in found["ratios"].items() if ratio > goals[name]]
+    wrong = [name for name in rounds if found[name]["right"] < len(found[name]["swap_s"])]
+    return misses + [f"level 0: {name}: every answer right" for name in wrong]
+
+
+def measure_level(level, given):
+    write_config(level, given)
     before = detect.detect_machine(find_current_project().visible_gpus)
     served = run_sparkserve("serve", "-d", *given.options)
     try:
@@ -96,10 +183,10 @@ def measure_level(level, given):
             ]
         }
         turns = ["second", "first"]
-        found["warm_up_s"] = [ask(http, url, name)[0] for name in ["first", *turns, *turns][: 5 if level else 1]]
-        swaps = [ask(http, url, name) for name in turns * (given.swaps if level else 1)]
+        found["warm_up_s"] = [ask(http, url, name)[0] for name in ["first", *turns, *turns]]
+        swaps = [ask(http, url, name) for name in turns * given.swaps]
         found |= {"swap_s": [seconds for seconds, _ in swaps], "right": sum(right for _, right in swaps)}
-        found["median_s"] = statistics.median(found["swap_s"] if level else found["swap_s"][1:])
+        found["median_s"] = statistics.median(found["swap_s"])
         running = {server["name"]: server for server in run_sparkserve("ps")["servers"]}
         if level == given.levels[0] and given.streams:
             found |= measure_overhead(http, url, servers.require_running("first"), given)
@@ -119,7 +206,7 @@ def measure_level(level, given):
 def list_misses(level, found):
     checks = {
         "every answer right": found["right"] == len(found["swap_s"]),
-        "the swap": found["median_s"] <= SWAP_GOALS.get(level, float("inf")),
+        "the swap": found["median_s"] <= SWAP_GOALS[level],
         "tok/s": all(ratio >= RATE_GOAL for ratio in found.get("ratios", {}).values()),
         "the first token": found.get("first_token_ms", {}).get("added", 0) < ADDED_MS_GOAL,
         "the gateway's memory": found["gateway_mb"] < GATEWAY_MB_GOAL,
@@ -136,6 +223,13 @@ def main():
     parser.add_argument("--swaps", type=int, default=20, help="each way")
     parser.add_argument("--streams", default="1,16,64", help="empty to leave out the comparison with the engine's port")
     parser.add_argument("--output-tokens", type=int, default=512)
+    parser.add_argument("--env", action="append", default=[], type=lambda text: text.split("=", 1), help="NAME=VALUE")
+    parser.add_argument("--flags", default=[], type=shlex.split, help="for every engine")
+    parser.add_argument("--stops", type=int, default=5, help="the swaps at level 0")
+    parser.add_argument("--pause", type=float, default=15, help="seconds between those")
+    parser.add_argument("--plain-starts", type=int, default=3)
+    parser.add_argument("--warm", action="store_true", help="plain vLLM has filled its caches already")
+    parser.add_argument("--also-as", metavar="HARDWARE", help="swap once more at level 0, with that machine's plan")
     parser.add_argument("options", nargs="*")
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
@@ -143,6 +237,9 @@ def main():
     os.environ["XDG_STATE_HOME"] = str(Path("state").resolve())  # so that `down` meets only these servers
     misses = []
     for level in given.levels:
+        if not level:
+            misses += measure_stops(given)
+            continue
         found = measure_level(level, given)
         Path(f"level-{level}.json").write_text(json.dumps(found, indent=2))
         print(

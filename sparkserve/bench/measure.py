@@ -16,6 +16,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options, Workload, spell_flag
 from sparkserve.core.planned import PlannedModel
 from sparkserve.resolve import entries, plans
+from sparkserve.runtime.spare import Spare
 from sparkserve.startup import borrowing, gateway_entries
 from sparkserve.startup.gateway_entries import GatewayEntry
 from sparkserve.startup.start import StartOptions, start
@@ -80,13 +81,16 @@ class Bench:
             baseline = _plan_without_loss(found[names[0]])
             subjects.require_measurable(baseline, self.reporter, force=self.start_options.force)
             found = {f"{names[0]} (baseline)": baseline, **found}
-        return self._measure_each(found, result)
+        with Spare() as spare:
+            return replace(self, start_options=replace(self.start_options, spare=spare))._measure_each(found, result)
 
     def _measure_each(self, found: Mapping[str, _Target], result: Measurements) -> Measurements:
         result.baseline = next(iter(found)) if self.with_fidelity else None
+        order = [*found.values(), *([found[result.baseline]] if result.baseline else [])]
         try:
-            for name, each in found.items():
-                with _keep_error(name, result), self._reach_subject(name, each, result.findings) as subject:
+            for position, (name, each) in enumerate(found.items(), 1):
+                following = next((later for later in order[position:] if isinstance(later, PlannedModel)), None)
+                with _keep_error(name, result), self._reach_subject(name, each, result.findings, following) as subject:
                     result.subjects.append(subject)
                     result.findings += self._measure_subject(subject, started=isinstance(each, PlannedModel))
             if self.with_fidelity:
@@ -108,7 +112,9 @@ class Bench:
                 result.restarted = isinstance(baseline, PlannedModel)
 
     @contextlib.contextmanager
-    def _reach_subject(self, name: str, found: _Target, findings: list[Finding]) -> Iterator[Subject]:
+    def _reach_subject(
+        self, name: str, found: _Target, findings: list[Finding], following: PlannedModel | None = None
+    ) -> Iterator[Subject]:
         """Yield a subject that answers, starting its model for the block if it is not up."""
         if isinstance(found, Subject):
             yield found
@@ -116,7 +122,9 @@ class Bench:
         if isinstance(found, GatewayEntry):
             yield subjects.reach_entry(name, found, self.reporter)
             return
-        with start([plans.replan(found)], self.start_options, self.reporter) as (ready,):
+        with start([plans.replan(found)], subjects.pass_on_spare(self.start_options, following), self.reporter) as (
+            ready,
+        ):
             findings += [_name_finding(name, finding) for finding in ready.readiness.findings]
             yield subjects.reach_started(name, ready)
 

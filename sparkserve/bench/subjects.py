@@ -26,10 +26,12 @@ from sparkserve.runtime import api_key, log_reader
 from sparkserve.runtime.probe.client import Client
 from sparkserve.startup import url_check
 from sparkserve.startup.gateway_entries import GatewayEntry
-from sparkserve.startup.start import ReadyServer
+from sparkserve.startup.start import ReadyServer, StartOptions
 from sparkserve.store import servers
 from sparkserve.store.history import Rate
 from sparkserve.store.servers import ServerRecord
+
+_ENOUGH_CORES = 6  # for an engine's processes, our load and a spare
 
 
 @dataclass
@@ -101,6 +103,12 @@ def reach_started(name: str, ready: ReadyServer) -> Subject:
     server, launch = ready.process.server, ready.process.launch
     endpoint = Endpoint(server.url, server.served_name, launch.key)
     return Subject(name, endpoint, launch.plan, server, _read_pool(ready.process.log))
+
+
+def pass_on_spare(start_options: StartOptions, following: PlannedModel | None) -> StartOptions:
+    """Return options with which a start makes a spare for the next, if its imports cannot slow what is measured."""
+    has_idle_core = following and following.plan.facts.machine.gpus and len(os.sched_getaffinity(0)) >= _ENOUGH_CORES
+    return replace(start_options, next_model=following if has_idle_core else None)
 
 
 def require_measurable(model: PlannedModel, reporter: Reporter, *, force: bool = False) -> None:

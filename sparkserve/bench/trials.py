@@ -15,6 +15,7 @@ from sparkserve.core.planned import PlannedModel
 from sparkserve.diagnosis.causes import Failure
 from sparkserve.resolve import plans
 from sparkserve.resolve.lineup import DoesNotFit
+from sparkserve.runtime.spare import Spare
 from sparkserve.startup.start import ReadyServer, StartOptions, start
 from sparkserve.store.tunings import Trial
 
@@ -83,6 +84,7 @@ class TrialRunner:
     with_fidelity: bool  # the baseline and lossy candidates also read the fixed text
     timeout: float | None  # for a start
     reporter: Reporter
+    spare: Spare | None = None
 
     def measure(self, trial: Trial) -> Trial:
         """Run a trial and return it with its outcome.
@@ -105,6 +107,7 @@ class TrialRunner:
         model = plans.replan(self.baseline, inputs=replace(self.baseline.inputs, tuning=trial.changes))
         # A retry would measure other settings than the trial's, and a candidate must not teach later plans.
         start_options = StartOptions(timeout=self.timeout, retries=0, learn=False)
+        start_options = subjects.pass_on_spare(replace(start_options, spare=self.spare), self.baseline)
         is_first = not trial.changes and trial.start == 1
         try:
             # In this order, so that the end of the budget cannot break into the stopping of the server.

@@ -18,6 +18,7 @@ from sparkserve.core.planned import PlanInputs, PlannedModel
 from sparkserve.diagnosis.causes import Failure
 from sparkserve.resolve import entries, plans
 from sparkserve.runtime import launch
+from sparkserve.runtime.spare import Spare
 from sparkserve.startup import borrowing, free_memory, provide
 from sparkserve.store import tunings
 
@@ -98,10 +99,11 @@ def tune_model(name: str, overrides: Options, tune_options: TuneOptions, reporte
         with (
             disk.hold_lock(tunings.locate_file(baseline.plan.facts), lambda: reporter.report(Waiting("tune"))),
             borrowing.borrow_memory([baseline], reporter, for_tuning=True),
+            Spare() as spare,
         ):
             baseline = borrowing.plan_with_loan(baseline, reporter)
             budget = Budget(tune_options.budget - min(_STOP_SECONDS, tune_options.budget / 4))
-            runner = TrialRunner(baseline, sweep, budget, aim.lossy, tune_options.timeout, reporter)
+            runner = TrialRunner(baseline, sweep, budget, aim.lossy, tune_options.timeout, reporter, spare)
             outcome = Tuner(baseline, aim, sweep, budget, runner.measure).run()
     except (SparkserveError, KeyboardInterrupt) as error:
         reporter.report(SearchBroke(baseline_failed=isinstance(error, Failure)))

@@ -40,6 +40,7 @@ class FlagNames:
     plugins: Mapping[str, str] = field(default_factory=dict)  # by flag, the one that lets it take any value
     loose_suffix: str = ""  # flags that end in it take values in any case, and with either kind of dash
     executor: str = ""  # the one that can hand the workers to Ray
+    drain: str = ""  # the one without which a stop aborts the running requests; empty where they are always finished
     socket: str = ""  # makes it listen on a unix socket, in place of its host and port
     other_ports: tuple[str, ...] = ()  # each serves the model on a port even then
 

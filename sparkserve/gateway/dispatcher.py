@@ -5,11 +5,12 @@ import contextlib
 import itertools
 import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from sparkserve.core.background import run_in_thread
 from sparkserve.core.errors import SparkserveError
+from sparkserve.core.planned import PlannedModel
 from sparkserve.gateway import memory
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.history import History
@@ -71,6 +72,9 @@ class Dispatcher:
     def configure(self, division: Division, tenants: Sequence[Tenant]) -> None:
         self.division, self._tenants = division, {each.spec.name: each for each in tenants}
         self.send(messages.Configured(division.room, [each.spec for each in tenants]))
+        is_quiet = all(model.state != "starting" for model in self.scheduler.models.values())  # or that start makes it
+        if is_quiet and (spare := self._setup.start_options.spare) and (model := self._guess_next_start()):
+            self._spawn(run_in_thread(lambda: spare.make(model)))
 
     @contextlib.asynccontextmanager
     async def hold(self, build_event: Callable[[Ticket], SchedulerEvent]) -> AsyncIterator[None]:
@@ -140,7 +144,11 @@ class Dispatcher:
 
     def _begin_work(self, name: str, state: messages.State, granted_bytes: int) -> None:
         if state in ("downloading", "starting"):
-            self.engines[name] = self._tenants[name].create_run(self._setup, self.history, self.send)
+            self.engines.pop(name, None)  # so that they are in the order of their starts
+            start_options = replace(self._setup.start_options, next_model=self._guess_next_start())
+            self.engines[name] = self._tenants[name].create_run(
+                replace(self._setup, start_options=start_options), self.history, self.send
+            )
         match state:
             case "downloading":
                 self._spawn(self.engines[name].download())
@@ -154,6 +162,17 @@ class Dispatcher:
                 self.engines[name].stop()
             case "stopped" | "failed":
                 self.expect_freed_memory()
+
+    def _guess_next_start(self) -> PlannedModel | None:
+        """Return the model that is likeliest to be started next, or None if all stay loaded or sleep.
+
+        That is the stopped one that ran last, else one that has never run, else one that is stopped when it is evicted.
+        """
+        names = dict.fromkeys([*reversed(self.engines), *self.division.allotments])
+        known = [each for name in names if (each := self.division.allotments.get(name))]
+        stopped = [each for each in known if self.get_state(each.name) in ("stopped", "stopping")]
+        likely = [*stopped, *(each for each in known if not each.level and not each.resident)]
+        return next((each.model for each in likely if not each.model.options.image), None)
 
     async def _measure(self, held: Mapping[int, int]) -> None:
         is_after_stop, room = self._loop.time() - self._stopped_at < _RETURNING_SECONDS, {}

@@ -16,6 +16,7 @@ from sparkserve.gateway.runs import DYING_SECONDS, EngineSetup, Run, Send
 from sparkserve.gateway.scheduling import messages
 from sparkserve.resolve import plans
 from sparkserve.runtime import exits
+from sparkserve.runtime.keeper.messages import STOP_QUICKLY
 from sparkserve.runtime.supervisor import EngineProcess
 from sparkserve.sharing import allotting, swap_costs
 from sparkserve.sharing.allotments import Allotment
@@ -27,6 +28,8 @@ from sparkserve.store import servers
 class EngineRun(Run, events.Reporter):
     allotment: Allotment
     _process: EngineProcess
+
+    _stop_order = STOP_QUICKLY  # its requests are over by then
 
     def __init__(self, allotment: Allotment, setup: EngineSetup, history: History, send: Send) -> None:
         super().__init__(allotment.name, setup, history, send)

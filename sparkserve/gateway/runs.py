@@ -43,6 +43,8 @@ class Run(abc.ABC):
     watchdog: Watchdog
     _process: EngineProcess
 
+    _stop_order = b"stop\n"  # for its keeper
+
     def __init__(self, name: str, setup: EngineSetup, history: History, send: Send) -> None:
         self.name, self.phase = name, ""
         self._setup, self._history, self._send = setup, history, send
@@ -73,7 +75,7 @@ class Run(abc.ABC):
         if not self._has_launched:  # its thread ends at its next report, and launches nothing before that
             self._abandoned.set_result(None)
         elif (record := servers.find_running(self.name)) and record.gateway == self._setup.gateway_url:
-            servers.tell_keeper(record.pipe, b"stop\n")
+            servers.tell_keeper(record.pipe, self._stop_order)
 
     async def download(self) -> None:
         raise NotImplementedError("its Spec says that it is on disk")

@@ -29,6 +29,7 @@ from sparkserve.hardware import detect
 from sparkserve.placement import keys
 from sparkserve.resolve import entries
 from sparkserve.runtime import api_key, ports
+from sparkserve.runtime.spare import Spare
 from sparkserve.startup import origins, provide
 from sparkserve.startup.start import StartOptions
 from sparkserve.store import config, servers
@@ -78,7 +79,8 @@ class Gateway:
         """Serve until a signal or `down`. If this process is killed instead, each keeper ends its engine."""
         servers.update(replace(self.record, pid=os.getpid()))
         try:
-            asyncio.run(self._serve(History(reporter, self.record.log)))
+            with Spare() as spare:
+                asyncio.run(self._serve(History(reporter, self.record.log), spare))
         finally:
             self.let_go()
             with servers.hold_lock():
@@ -89,10 +91,10 @@ class Gateway:
         self._socket.close()
         os.close(self._pipe)
 
-    async def _serve(self, history: History) -> None:
+    async def _serve(self, history: History, spare: Spare) -> None:
         limits.return_freed_memory()
         settings, most_requests = self._settings, limits.raise_file_limit()
-        setup = EngineSetup(self.record.url, self._start_options, settings.hang_timeout)
+        setup = EngineSetup(self.record.url, replace(self._start_options, spare=spare), settings.hang_timeout)
         dispatcher = Dispatcher(Scheduler(settings.queue, settings.drain_timeout), setup, history)
         models = roster.Roster(self.entries, dispatcher)
         app = App(models, dispatcher, api_key.read_from_environment(), most_requests)

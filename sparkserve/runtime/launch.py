@@ -116,9 +116,10 @@ def explain_twin(server: servers.ServerRecord, changes: Sequence[str] = ()) -> S
     return SparkserveError(message, fix, code="already-running")
 
 
-def prepare_launch(model: PlannedModel) -> Launch:
+def prepare_launch(model: PlannedModel, site: Site | None = None) -> Launch:
+    """Return the model's launch, at a free port unless a site is given."""
     plan, options, name = model.plan, model.options, model.server_name
-    site, is_private = choose_site(model), model.inputs.is_private
+    site, is_private = site or choose_site(model), model.inputs.is_private
     socket = privacy.choose_socket(model) if is_private else None
     secret = privacy.make_secret(plan) if is_private and not socket else None
     if secret:  # typed keys would show in the process list

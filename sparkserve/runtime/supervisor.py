@@ -28,6 +28,7 @@ from sparkserve.runtime.keeper import leader, log_writer
 from sparkserve.runtime.keeper.messages import Ending, KeeperJob
 from sparkserve.runtime.launch import Launch
 from sparkserve.runtime.probe import client, tasks
+from sparkserve.runtime.spare import Spare
 from sparkserve.store import servers
 from sparkserve.store.servers import ServerRecord
 
@@ -54,6 +55,7 @@ class EngineProcess:
         self._pid: int | None = None
         self._ending: Ending | None = None
         self._detached = False
+        self.was_spare = False
 
     def wait_until_answering(self, on_phase: Callable[[str], None], timeout: float | None = None) -> None:
         """Wait until the engine is healthy and has answered one real request."""
@@ -169,15 +171,16 @@ class EngineProcess:
 
 
 @contextlib.contextmanager
-def run_engine(model: PlannedModel) -> Iterator[EngineProcess]:
+def run_engine(model: PlannedModel, spare: Spare | None = None) -> Iterator[EngineProcess]:
     """Start a model's engine under a keeper, and stop it when the block ends unless it was detached."""
     nodes.require_placed(model)
     cluster = model.inputs.cluster
     with servers.hold_lock():
         prepared = launch.prepare_launch(model)
         server = replace(_build_record(prepared), hosts=tuple(node.host for node in cluster))
-        keeper = _spawn_keeper(server, prepared)
+        keeper, is_spare = _spawn_keeper(server, prepared, spare)
     process = EngineProcess(prepared, server, keeper)
+    process.was_spare = is_spare
     try:
         _write_private_files(prepared)
         process.tell(json.dumps(_build_job(prepared, server.log, cluster)).encode() + b"\n")
@@ -218,7 +221,7 @@ def stop_servers(targets: list[ServerRecord], order: bytes = b"stop\n") -> None:
 
 
 def stop_named(
-    names: Sequence[str], project: Project | None, *, everything: bool
+    names: Sequence[str], project: Project | None, *, everything: bool, order: bytes = b"stop\n"
 ) -> tuple[list[ServerRecord], list[str]]:
     """Stop the named servers, and return them with the names of those that had already died.
 
@@ -234,7 +237,7 @@ def stop_named(
         raise InputError(f"{len(separate)} servers are running.", f"Name one ({', '.join(separate)}), or pass --all.")
     gateways = {server.url for server in targets if server.is_gateway}
     targets += [server for server in running if server.gateway in gateways and server not in targets]
-    stop_servers(targets)
+    stop_servers(targets, order)
     return targets, dead
 
 
@@ -284,7 +287,10 @@ def _write_private_files(prepared: Launch) -> None:
         disk.write(path, text, 0o600)
 
 
-def _spawn_keeper(server: ServerRecord, prepared: Launch) -> "subprocess.Popen[bytes]":
+def _spawn_keeper(
+    server: ServerRecord, prepared: Launch, spare: Spare | None
+) -> "tuple[subprocess.Popen[bytes], bool]":
+    """Return a keeper that waits for its job, and True if it is the spare's."""
     server.log.parent.mkdir(0o700, parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         log = log_writer.begin_log(server.log)
@@ -292,10 +298,13 @@ def _spawn_keeper(server: ServerRecord, prepared: Launch) -> "subprocess.Popen[b
         pipe = servers.register(server)
         stack.callback(os.close, pipe)
         exits.presume_lost(server.log)
+        leftovers = [*prepared.private_files, server.pipe, server.record]
+        if spare and not server.hosts and (keeper := spare.take(prepared, pipe, log, leftovers)):
+            return keeper, True
         folder = prepared.plan.facts.project.folder
         script = leader.__file__ if server.hosts else Path(leader.__file__).with_name("engine_keeper.py")
-        return subprocess.Popen(
-            [sys.executable, "-I", "-S", script, str(pipe), *prepared.private_files, server.pipe, server.record],
+        keeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", script, str(pipe), *leftovers],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -304,3 +313,4 @@ def _spawn_keeper(server: ServerRecord, prepared: Launch) -> "subprocess.Popen[b
             pass_fds=[pipe],
             start_new_session=True,  # out of reach of the terminal's signals
         )
+        return keeper, False

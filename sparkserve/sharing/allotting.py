@@ -7,6 +7,7 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.machine import Machine
 from sparkserve.core.plan import Share
 from sparkserve.core.planned import PlannedModel
+from sparkserve.core.preloads import SPARE_BYTES
 from sparkserve.core.units import MIB, size
 from sparkserve.planning import fit, policy
 from sparkserve.resolve import plans
@@ -28,7 +29,7 @@ def allot_memory(
     """
     if not models:
         return Division({}, {})
-    machine = room.find_common_machine(models)
+    machine = _leave_room_for_spare(room.find_common_machine(models), models)
     kept = {m.name: old for m in models if (old := (running or {}).get(m.name)) and _is_same_launch(old.alone, m)}
     levels = _choose_levels(models, kept, machine)
     claims = [_make_claim(model, levels[model.name][0], kept.get(model.name)) for model in models]
@@ -88,6 +89,15 @@ def describe_launch(model: PlannedModel) -> object:
     snapshots = facts.checkpoint.snapshot, *(each.snapshot for each in facts.adapters)
     options = replace(model.options, ttl=None, aliases=(), resident=False)
     return options, facts.engine_label, [(each.folder, each.commit) for each in snapshots]
+
+
+def _leave_room_for_spare(machine: Machine, models: Sequence[PlannedModel]) -> Machine:
+    """Return the machine less the RAM of the gateway's spare process, if a model can have one."""
+    if not any(not each.options.image and each.plan.facts.engine.preloads(each.plan) for each in models):
+        return machine
+    if machine.shares_host_memory:
+        return machine.with_memory(free=machine.free_bytes - SPARE_BYTES)
+    return replace(machine, host_free_bytes=machine.host_free_bytes - SPARE_BYTES)
 
 
 def _is_same_launch(old: PlannedModel, new: PlannedModel) -> bool:

@@ -7,12 +7,14 @@ from dataclasses import replace
 import msgspec
 
 from sparkserve.core.errors import InputError
-from sparkserve.core.events import Happened, Reporter
+from sparkserve.core.events import Happened, Reporter, report_steps
 from sparkserve.core.options import Options, spell_flag
 from sparkserve.core.planned import IDLE, PlannedModel
 from sparkserve.core.project import Project
 from sparkserve.resolve import lineup
 from sparkserve.runtime import api_key, orders, supervisor
+from sparkserve.runtime.keeper.messages import STOP_QUICKLY
+from sparkserve.runtime.spare import Spare
 from sparkserve.startup import cluster, origins, provide, up
 from sparkserve.startup.start import ReadyServer, StartOptions
 from sparkserve.store import config, servers
@@ -73,12 +75,14 @@ def restart_server(server: ServerRecord, changes: Options, how: StartOptions, re
     how = replace(how, timeout=how.timeout or origin.timeout, verify=how.verify and origin.verify)
     how = replace(how, force=how.force or origin.force)
     word = origins.find_typed_name(origin, overrides, server.name)
-    make_way(server, word, overrides, how, reporter)
-    if server.hosts:
-        model = cluster.prepare_cluster(word, overrides, ",".join(server.hosts), how, reporter)
-    else:
-        (model,) = lineup.plan_models([word], overrides)
-    return up.start_detached(model, origin, how, reporter, _find_spare_port(server))
+    with Spare() as spare:
+        how = replace(how, spare=spare)
+        make_way(server, word, overrides, how, reporter)
+        if server.hosts:
+            model = cluster.prepare_cluster(word, overrides, ",".join(server.hosts), how, reporter)
+        else:
+            (model,) = lineup.plan_models([word], overrides)
+        return up.start_detached(model, origin, how, reporter, _find_old_port(server))
 
 
 def make_way(server: ServerRecord, word: str, overrides: Options, how: StartOptions, reporter: Reporter) -> None:
@@ -89,13 +93,20 @@ def make_way(server: ServerRecord, word: str, overrides: Options, how: StartOpti
     if gateway := servers.find_gateway():
         orders.fetch_terms(gateway)  # it must be within reach, since the next start borrows from it
     provide.provide_model(preview, reporter, install=how.install, force=how.force)
-    stop_for_restart(server, overrides.project, reporter)
+    if how.spare and servers.is_running(server):
+        how.spare.make(preview)
+        with report_steps(reporter) as step:
+            step("importing the engine while the old one serves")
+            how.spare.wait_until_ready()
+    plan = preview.plan
+    aborts = server.engine == plan.facts.engine.name and plan.flags.drain and plan.given.value(plan.flags.drain) is None
+    stop_for_restart(server, overrides.project, reporter, STOP_QUICKLY if aborts else b"stop\n")
 
 
-def stop_for_restart(server: ServerRecord, project: Project, reporter: Reporter) -> None:
+def stop_for_restart(server: ServerRecord, project: Project, reporter: Reporter, order: bytes = b"stop\n") -> None:
     if servers.is_running(server):
         reporter.report(Happened(f"Stopping {server.name}."))
-        supervisor.stop_named([server.name], project, everything=False)
+        supervisor.stop_named([server.name], project, everything=False, order=order)
 
 
 def require_key(server: ServerRecord, has_own: bool = False) -> None:
@@ -114,6 +125,6 @@ def find_replaceable(model: PlannedModel) -> tuple[ServerRecord, list[str]] | No
     return (server, changes) if (changes := origins.list_changes(server, model)) else None
 
 
-def _find_spare_port(server: ServerRecord) -> int | None:
+def _find_old_port(server: ServerRecord) -> int | None:
     """Return a server's old port, which its clients know, unless another server has taken it."""
     return None if any(each.port == server.port for each in servers.list_running()) else server.port

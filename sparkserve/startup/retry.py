@@ -1,5 +1,7 @@
 """Turns a failed start into another plan, and keeps what a good start showed."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +19,7 @@ from sparkserve.planning import fit, policy, rules
 from sparkserve.planning.judge import NOISE_BYTES
 from sparkserve.resolve import past_starts, plans
 from sparkserve.runtime.log_reader import LogReader
+from sparkserve.runtime.supervisor import EngineProcess
 from sparkserve.startup import plan_vs_log
 from sparkserve.store import history
 
@@ -31,6 +34,29 @@ def is_out_of_memory(error: SparkserveError) -> bool:
     """Return True if a start failed, or was refused, for lack of free memory."""
     cause = error.cause if isinstance(error, Failure) else None
     return (cause.code if cause else error.code) in (*_OUT_OF_MEMORY, *fit.CODES)
+
+
+@contextlib.contextmanager
+def blame_stall(process: EngineProcess, *, is_users_limit: bool) -> Iterator[None]:
+    """Turn a start's timeout into a Failure that is retried, if the plan took a shortcut that can hang."""
+    try:
+        yield
+    except SparkserveError as error:
+        if error.code != "timeout" or isinstance(error, Failure) or is_users_limit:
+            raise
+        plan = process.launch.plan
+        ours = {name: value for name, value in plan.env.items() if name not in plan.given.env}
+        for known in (each for each in signatures.load_signatures() if each.code == "stalled"):
+            undoing = (fix for fix in known.retry if any(ours.get(name, new) != new for name, new in fix.env.items()))
+            if fixes := tuple(undoing):
+                cause = Cause("cause", "error", known.code, known.why, known.fix, error.message, retry=fixes)
+                raise Failure(error.message, [cause], process.server.log, code=error.code) from None
+        raise
+
+
+def explain_plain_start(failure: Failure) -> Finding:
+    evidence = failure.cause.evidence if failure.cause else failure.message
+    return Finding("warning", "spare-failed", f"The start from a spare failed, so a plain one follows.\n  {evidence}")
 
 
 def find_cause(failure: Failure, failed: PlannedModel, is_last_retry: bool) -> Cause | None:

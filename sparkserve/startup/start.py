@@ -16,6 +16,7 @@ from sparkserve.resolve import lineup, plans
 from sparkserve.runtime import api_key, doctor, launch, privacy, supervisor
 from sparkserve.runtime.keeper import memory_guard
 from sparkserve.runtime.launch import Launch
+from sparkserve.runtime.spare import Spare
 from sparkserve.runtime.supervisor import EngineProcess
 from sparkserve.sharing import together
 from sparkserve.startup import (
@@ -45,6 +46,8 @@ class StartOptions:
     retries: int = 2
     learn: bool = True  # keep what the start showed, and how long it took, for later ones
     gateway: str | None = None  # the URL of the gateway that the servers stand behind
+    spare: Spare | None = None  # it becomes the engine if it suits
+    next_model: PlannedModel | None = None  # the one that the next spare is made for
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,7 @@ def _start_model(
             retry.remember_lesson(ready.model, ready.process.log)
             start_times.record_start(ready.model.plan, ready.phases)
     ready.process.mark_ready()
+    _make_next_spare(start_options)
     return replace(ready, findings=(*findings, *ready.findings, *report_findings(reporter, ready.readiness.findings)))
 
 
@@ -177,18 +181,29 @@ def _start_with_retries(
 ) -> ReadyServer:
     """Start the model, and after a failure again with each fix that is known for its cause."""
     findings: tuple[Finding, ...] = ()
-    retries = 0
+    retries, spare = 0, start_options.spare
     while True:
+        is_spare = False
         try:
             with contextlib.ExitStack() as trying:
-                process = trying.enter_context(supervisor.run_engine(model))
+                process = trying.enter_context(supervisor.run_engine(model, spare))
+                is_spare = process.was_spare
+                if not model.plan.facts.machine.shares_host_memory:  # there it would count against the engine's pool
+                    _make_next_spare(start_options)
                 if start_options.gateway:
                     process.amend_record(gateway=start_options.gateway)
                 with usage.record_usage(model, process), read_ahead.read_ahead(model.plan):
                     checked, phases = _wait_until_ready(process, start_options, reporter)
+                if start_options.spare and not spare and not retries:  # only the spare's start failed
+                    start_options.spare.close()
                 serving.enter_context(trying.pop_all())
                 return ReadyServer(model, process, checked, findings, phases)
         except Failure as failure:
+            if is_spare and not retry.is_out_of_memory(failure):  # only a plain start may be blamed, or teach a lesson
+                spare = None
+                findings += report_findings(reporter, [retry.explain_plain_start(failure)])
+                free_memory.wait_for_memory(model, reporter)
+                continue
             cause = retry.find_cause(failure, model, is_last_retry=retries + 1 == start_options.retries)
             if not cause or retries == start_options.retries:
                 raise
@@ -200,6 +215,11 @@ def _start_with_retries(
             notice = retry.explain_retry(cause, failed, better, retries, start_options.retries)
             findings += report_findings(reporter, [notice, *retry.list_costs(better, since=failed)])
             reporter.report(Planned(better.plan))
+
+
+def _make_next_spare(start_options: StartOptions) -> None:
+    if start_options.spare and start_options.next_model:
+        start_options.spare.make(start_options.next_model)
 
 
 def _check_machine(prepared: Launch, start_options: StartOptions, reporter: Reporter) -> tuple[Finding, ...]:
@@ -225,5 +245,6 @@ def _wait_until_ready(
         reporter.report(Expected(sentence))
     with report_steps(reporter) as step:
         watch = start_times.Stopwatch(step)
-        process.wait_until_answering(watch, start_options.timeout)
+        with retry.blame_stall(process, is_users_limit=bool(start_options.timeout)):
+            process.wait_until_answering(watch, start_options.timeout)
         return readiness.check_readiness(process, start_options.verify, watch), watch.read_phases()

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from sparkserve.core.errors import SparkserveError
+from sparkserve.core.preloads import SPARE_BYTES
 from sparkserve.core.units import GIB
 from sparkserve.hardware import named
 from sparkserve.resolve import plans
@@ -88,7 +89,7 @@ def test_an_amount_that_the_user_gave_does_not_shrink(alone):
 @pytest.mark.parametrize("hardware", ["h100", "dgx-spark"])
 def test_the_room_follows_the_free_memory(alone, hardware):
     machine = named.load_machine(hardware)
-    now = room.measure_room_by_gpu(machine, {0: machine.free_bytes})
+    now = room.measure_room_by_gpu(machine, {0: machine.free_bytes - (SPARE_BYTES if machine.unified else 0)})
     assert now == allotting.allot_memory([alone("a", hardware=hardware)]).room
     assert 25 * GIB < room.measure_room_by_gpu(machine, {0: 40 * GIB})[0] < 40 * GIB
 

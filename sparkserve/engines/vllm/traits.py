@@ -24,6 +24,7 @@ TRAITS = Traits(
         USUAL_FLAGS,
         plugins={"--tool-call-parser": "--tool-parser-plugin", "--reasoning-parser": "--reasoning-parser-plugin"},
         loose_suffix="-backend",
+        drain="--shutdown-timeout",
         executor="--distributed-executor-backend",
         socket="--uds",
         other_ports=("--grpc-port",),

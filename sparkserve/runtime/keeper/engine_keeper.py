@@ -12,23 +12,27 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import select
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parents[3]))
 
 from sparkserve.runtime.keeper import log_writer, memory_guard
-from sparkserve.runtime.keeper.messages import ENDING_VERSION, Ending, Heartbeat, KeeperJob, Started
+from sparkserve.runtime.keeper.messages import ENDING_VERSION, STOP_QUICKLY, Ending, Heartbeat, KeeperJob, Started
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MCL_CURRENT_ON_FAULT = 1 | 4
 STRAGGLER_SECONDS = 1.0
+_HURRIED_SECONDS = 0.2
+_NAMED_MEMORY = re.compile(rb"(?m) /dev/shm/\S+$")  # one that has been unlinked ends in "(deleted)"
 _STOP_COMMAND_SECONDS = 60
 _STOPPING_POLL_SECONDS = 0.05
 # Leads the engine's process group, and kills it if the keeper itself is killed.
@@ -37,10 +41,28 @@ _SENTINEL = ["/bin/sh", "-c", "trap '' TERM INT HUP; echo; read _; kill -KILL 0"
 _CLEANER = ["/bin/sh", "-c", "trap '' TERM INT HUP; read _; exec \"$@\" >/dev/null 2>&1", "sh"]
 
 
+class ProcessGroup:
+    """The process group that an engine runs in, and the pipe that it writes to."""
+
+    def __init__(self) -> None:
+        self.sentinel = subprocess.Popen(_SENTINEL, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+        assert self.sentinel.stdout
+        self.sentinel.stdout.readline()  # its trap is set
+        self.reader, self.output = os.pipe()
+
+    def start(
+        self, argv: Sequence[str], env: dict[str, str], stdin: int = subprocess.DEVNULL, pass_fds: Sequence[int] = ()
+    ) -> "subprocess.Popen[bytes]":
+        output, group = self.output, self.sentinel.pid
+        return subprocess.Popen(
+            argv, env=env, stdin=stdin, stdout=output, stderr=output, pass_fds=pass_fds, process_group=group
+        )
+
+
 class Keeper:
     largest_log = log_writer.LARGEST_BYTES
 
-    def __init__(self, job: KeeperJob, pipe: int) -> None:
+    def __init__(self, job: KeeperJob, pipe: int, group: ProcessGroup | None = None) -> None:
         self.job = job
         self.signals = _pipe_signals()
         self.inputs = [sys.stdin.fileno(), pipe, self.signals]
@@ -52,27 +74,21 @@ class Keeper:
         self.cleaner = subprocess.Popen(
             [*_CLEANER, *job["stop_command"]], env=job["env"], stdin=subprocess.PIPE, process_group=0
         )
-        self.sentinel = subprocess.Popen(_SENTINEL, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
-        assert self.sentinel.stdout
-        self.sentinel.stdout.readline()  # its trap is set
-        reader, self.output = os.pipe()
+        self.group = group or ProcessGroup()
+        self.sentinel = self.group.sentinel
         # A thread, so that a slow disk never holds up the guard.
         self.copier = threading.Thread(
-            target=self.log.copy, args=(reader, log_writer.Mask(job["secrets"])), daemon=True
+            target=self.log.copy, args=(self.group.reader, log_writer.Mask(job["secrets"])), daemon=True
         )
         self.copier.start()
+
+    def start_engine(self) -> "subprocess.Popen[bytes]":
+        return self.group.start(self.job["argv"], self.job["env"])
 
     def run(self) -> None:
         """Start the engine, and watch it, the inputs and the host's memory until it has to end."""
         try:
-            engine = subprocess.Popen(
-                self.job["argv"],
-                env=self.job["env"],
-                stdin=subprocess.DEVNULL,
-                stdout=self.output,
-                stderr=self.output,
-                process_group=self.sentinel.pid,
-            )
+            engine = self.start_engine()
         except (OSError, ValueError) as error:
             self.log.say(f"{type(error).__name__}: {error}")
             self.conclude(Ending(ended="exited", code=127))
@@ -119,7 +135,7 @@ class Keeper:
 
     def report_ending(self) -> None:
         """Write how the engine ended to the log and the ending file, and report it."""
-        os.close(self.output)
+        os.close(self.group.output)
         self.copier.join(5)
         ending = self.ending or Ending(ended="lost")
         self.log.say(self.describe_ending(ending))
@@ -153,11 +169,23 @@ class Keeper:
             if set(message) - {signal.SIGCHLD}:
                 self.stop(self.job["grace"], Ending(ended="stopped"))
         elif b"stop" in message:
-            self.stop(self.job["grace"], Ending(ended="stopped"))
+            is_hurried = STOP_QUICKLY in message and self._leaves_nothing_if_killed()
+            self.stop(_HURRIED_SECONDS if is_hurried else self.job["grace"], Ending(ended="stopped"))
         elif not message:
             self.inputs.remove(source)
             if not self.detached:
                 self.stop(STRAGGLER_SECONDS, Ending(ended="stopped"))
+
+    def _leaves_nothing_if_killed(self) -> bool:
+        """Return True if the engine is all on this machine, in no container, and maps no named shared memory."""
+        family = _map_children()
+        pids = family.pop(os.getpid())
+        for pid in pids:  # the list grows as it is read
+            pids += family.pop(pid, [])
+            with contextlib.suppress(OSError):
+                if _NAMED_MEMORY.search(Path(f"/proc/{pid}/maps").read_bytes()):
+                    return False
+        return not (self.job["stop_command"] or self.job.get("peers"))
 
     def _reap(self, engine: int) -> None:
         # The sentinel stays unreaped to the end, so that its group's id cannot be reused.
@@ -201,14 +229,19 @@ def send_report(fields: Started | Ending | Heartbeat) -> None:
         os.write(sys.stdout.fileno(), json.dumps(fields).encode() + b"\n")
 
 
-def main(pipe: str, *leftovers: str, kind: type[Keeper] = Keeper) -> None:
+def read_line() -> bytes:
+    """Return the next line of the input, or nothing if the input ends first."""
+    # Unbuffered, so that a message after the job is not swallowed with it.
+    line = os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False).readline()
+    return line if line.endswith(b"\n") else b""
+
+
+def main(pipe: str, *leftovers: str, kind: Callable[[KeeperJob, int], Keeper] = Keeper) -> None:
     """Read the job, keep its engine until it ends, and then remove the `leftovers` files."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     keeper = None
     try:
-        # Unbuffered, so that a message after the job is not swallowed with it.
-        line = os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False).readline()
-        if line.endswith(b"\n"):
+        if line := read_line():
             keeper = kind(json.loads(line), int(pipe))
             keeper.run()
     finally:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NotRequired, TypedDict
 
 ENDING_VERSION = 1  # of the file that keeps a server's ending
+STOP_QUICKLY = b"stop quickly\n"  # another start waits for the memory; an older keeper takes it for a plain stop
 
 
 class Peer(TypedDict):
@@ -29,6 +30,13 @@ class KeeperJob(TypedDict):
     peer_lost: NotRequired[str]  # for a leader: a pattern in the log of a rank that lost another
     path: NotRequired[Sequence[str]]  # for a follower: folders to put first on PATH
     silence: NotRequired[float]  # for a follower
+
+
+class SpareJob(TypedDict):
+    """What a spare's keeper is told first. Its KeeperJob follows when the spare is put to use."""
+
+    argv: Sequence[str]
+    env: dict[str, str]
 
 
 class Ending(TypedDict):
