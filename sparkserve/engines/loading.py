@@ -1,6 +1,6 @@
 """Chooses how the weights are read, and counts the memory that loading takes beyond them."""
 
-from sparkserve.core.plan import Decision, Facts, Plan
+from sparkserve.core.plan import Decision, Facts
 from sparkserve.core.settings import Settings
 from sparkserve.core.units import GIB, size
 from sparkserve.engines import footprint
@@ -11,7 +11,7 @@ _PLAIN_DTYPES = {"BF16", "F16", "F32", "F8_E4M3", "U8", "I8", "I32", "I64", "BOO
 _BUFFERING_FORMATS = ("fastsafetensors", "instanttensor", "runai_streamer")
 _SOURCE = "https://github.com/vcruz305/vllm-exl3/pull/28"
 DIRECT_FORMAT = "instanttensor"
-DIRECT_BYTES = int(4.4 * GIB)  # its buffers, as a rule counts them
+_DIRECT_BYTES = int(4.4 * GIB)  # its buffers, as a rule counts them
 _LEAST_DIRECT_BYTES = 8 * GIB  # of weights; fewer are not worth those buffers
 _DIRECT_SOURCE = "https://github.com/MiaAI-Lab/GLM-5.3-Flash-EXL3-2x-DGX-Sparks/issues/204"
 
@@ -32,16 +32,10 @@ def choose_direct_loading(facts: Facts, settings: Settings) -> list[Decision]:
         or settings.offload_gib
     ):
         return []
-    if _measure_shards(facts, 2) > _measure_room(facts, settings) - DIRECT_BYTES:
+    if _measure_shards(facts, 2) > _measure_room(facts, settings) - _DIRECT_BYTES:
         return []
     why = "On unified memory, direct reads have loaded weights four times sooner. The pool has room for their buffers."
     return [Decision("load_format", DIRECT_FORMAT, why, _DIRECT_SOURCE)]
-
-
-def measure_optional_bytes(plan: Plan) -> int:
-    """Return the memory that a plan spends on a loader which it could do without."""
-    is_ours = any(each.source == _DIRECT_SOURCE for each in plan.decisions if each.setting == "load_format")
-    return DIRECT_BYTES if is_ours else 0
 
 
 def choose_eager_loading(facts: Facts, settings: Settings) -> list[Decision]:

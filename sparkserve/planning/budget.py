@@ -8,7 +8,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Decision, Facts, Memory, Plan, Request
 from sparkserve.core.settings import Settings
 from sparkserve.core.units import GIB, MIB, plural, round_up, size
-from sparkserve.planning import tasks
+from sparkserve.planning import rules, tasks
 
 POLICY = "default policy"
 TYPICAL_CONTEXT = 32768
@@ -88,6 +88,14 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
         steps = min(steps, math.ceil((need - probe.outside_bytes) / base * scale))
     fraction = min(max(steps, 1), scale) / scale
     return Decision("memory_fraction", fraction, f"{why} A fraction of {engine.fraction_of}.", POLICY)
+
+
+def measure_loader_bytes(plan: Plan) -> int:
+    """Return the memory that a plan spends on a loader which the user did not ask for, and so could do without."""
+    if not plan.settings.load_format or plan.given.settings.load_format:
+        return 0
+    matching = rules.list_matching(plan.facts, plan.given, plan.effective)
+    return rules.sum_overhead([rule for rule in matching if "load_format" in rule.when])
 
 
 def cap_pool(plan: Plan) -> Decision | None:

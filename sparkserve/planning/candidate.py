@@ -7,7 +7,6 @@ from msgspec import Struct
 from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.settings import DRAFT_SETTINGS, Given
 from sparkserve.core.sleep import SleepMethod
-from sparkserve.engines import loading
 from sparkserve.planning import budget, efforts, kept_kv, parsers, rules
 from sparkserve.planning.judge import judge_settings
 from sparkserve.planning.rules import Choices
@@ -26,7 +25,7 @@ def build_plan(facts: Facts, request: Request, candidate: Candidate) -> Plan:
     """Return the candidate's plan. It has a loader that takes memory only where the pool loses nothing it needs."""
     plan = _build_plan(facts, request, candidate)
     memory = plan.memory
-    if not loading.measure_optional_bytes(plan):
+    if not budget.measure_loader_bytes(plan):
         return plan
     if memory.kv_bytes - memory.error_bytes >= budget.size_wanted_pool(facts, request, plan.effective, memory):
         return plan

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from sparkserve.core.plan import Plan, Request
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import MIB
-from sparkserve.engines import loading
 from sparkserve.planning import budget, policy
 from sparkserve.resolve import plans
 
@@ -58,7 +57,7 @@ def measure_need(model: PlannedModel) -> Need:
     few = given.sequences or min(options.users or budget.TYPICAL_USERS, budget.TYPICAL_USERS)
     state = (few + 1) * slot + few * memory.sequence_bytes
     fixed = memory.weights_bytes + memory.overhead_bytes + state + memory.error_bytes + _ROUNDING_BYTES
-    fixed -= loading.measure_optional_bytes(plan)
+    fixed -= budget.measure_loader_bytes(plan)
     is_asked = bool(options.context or given.context)
     return Need(fixed, alone + _ROUNDING_BYTES, plan, users, is_asked, max(users - few, 0) * slot)
 
@@ -69,7 +68,5 @@ def limit_to_wanted_pool(model: PlannedModel, need: Need) -> Need:
     if not need.base_plan or (options.memory == "max" and options.resident):
         return need
     pool = budget.size_wanted_pool(plan.facts, Request(users=options.users), plan.effective, memory)
-    wanted = (
-        memory.used_bytes - max(memory.kv_bytes, 0) + pool + memory.error_bytes - loading.measure_optional_bytes(plan)
-    )
+    wanted = memory.used_bytes - max(memory.kv_bytes, 0) + pool + memory.error_bytes - budget.measure_loader_bytes(plan)
     return replace(need, most=min(need.most, max(wanted, need.fixed) + _ROUNDING_BYTES))
