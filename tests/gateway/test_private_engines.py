@@ -73,6 +73,13 @@ def test_a_path_too_long_for_a_socket_gives_a_secret_that_nothing_shows(child_en
     assert "secret-" not in " ".join(shown)
 
 
+@pytest.mark.parametrize(("ours", "engines"), [(0o002, 0o022), (0o077, 0o077)])
+def test_no_other_user_may_write_to_the_sockets_that_an_engine_makes(configure, ours, engines):
+    configure(a={})
+    gateways.Gateway.start(umask=ours).ask("a")
+    assert stat.S_IMODE(servers.locate_socket("a").stat().st_mode) == 0o777 & ~engines
+
+
 def test_requests_wait_while_the_backlog_is_full(serve):
     gateway = serve(a={"env": {"CHILD_BACKLOG": "1"}})
     assert asyncio.run(gateways.open_streams(gateway.url, "a", 200, "")) == {"whole": 200}

@@ -45,6 +45,8 @@ class ProcessGroup:
     """The process group that an engine runs in, and the pipe that it writes to."""
 
     def __init__(self) -> None:
+        # An engine keeps the sockets of its queues in /tmp, and whoever may write to one can connect to it.
+        os.umask(os.umask(0o077) | 0o022)
         self.sentinel = subprocess.Popen(_SENTINEL, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
         assert self.sentinel.stdout
         self.sentinel.stdout.readline()  # its trap is set
