@@ -58,12 +58,12 @@ class Subject:
 
 def reach_url(url: str, name: str | None) -> Subject:
     """Return the subject for a server at any URL."""
-    base, key = url_check.parse_base_url(url), api_key.read_from_environment()
+    key, is_ours = api_key.find_url_key(base := url_check.parse_base_url(url))
     if "@" in base.split("/")[2]:
         raise InputError("--url holds a user or a password.", f"Put the key in {api_key.KEY_VARIABLE} instead.")
-    with contextlib.closing(Client(base, key, ours=False)) as client:
+    with contextlib.closing(Client(base, key, ours=is_ours)) as client:
         model = name or url_check.fetch_first_model(client)
-    return Subject(model, Endpoint(base, model, key, ours=False))
+    return Subject(model, Endpoint(base, model, key, ours=is_ours))
 
 
 def find_only_server() -> str:
@@ -95,7 +95,7 @@ def reach_running(name: str, server: ServerRecord, project: Project) -> Subject:
 def reach_entry(name: str, entry: GatewayEntry, reporter: Reporter) -> Subject:
     """Load one of the gateway's models, and return the subject for it at the gateway's address."""
     subject = reach_running(name, replace(entry.load(reporter), state="ready"), entry.project)
-    return replace(subject, endpoint=replace(subject.endpoint, key=api_key.read_from_environment()))
+    return replace(subject, endpoint=replace(subject.endpoint, key=api_key.find_server_key(entry.gateway)))
 
 
 def reach_started(name: str, ready: ReadyServer) -> Subject:

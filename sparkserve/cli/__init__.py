@@ -30,6 +30,10 @@ _JOBS = {
         "restart": "Start a server again, with today's settings.",
         "down": "Stop a server.",
     },
+    "Share with a team": {
+        "key": "Add, list or remove the gateway's keys.",
+        "usage": "Sum the requests and tokens by key, model or day.",
+    },
     "Choose a model": {
         "plan": "Show how a model would be served and why, or which of several fits.",
         "inspect": "Show what a checkpoint holds.",

@@ -9,6 +9,7 @@ from sparkserve.cli import parameters
 from sparkserve.startup.start import StartOptions
 
 detach = click.option("-d", "--detach", is_flag=True, help="Return once it takes requests, and leave it running.")
+url = click.option("--url", metavar="URL", help="Use a server elsewhere, with its key in SPARKSERVE_API_KEY.")
 starting = parameters.combine_decorators(
     click.option("-y", "--yes", is_flag=True, help="Install an engine without asking, if none is found."),
     parameters.timeout,

@@ -19,7 +19,7 @@ from sparkserve.clients.connection import Connection, advise_change
 from sparkserve.core.command import bypass_proxy
 from sparkserve.core.errors import InputError, SparkserveError, suggest
 from sparkserve.core.finding import Finding
-from sparkserve.runtime import supervisor
+from sparkserve.runtime import api_key, supervisor
 
 KEY = "{key}"
 NO_KEY = "none"  # most clients refuse to start with an empty key
@@ -142,7 +142,7 @@ def write_files(setup: Setup) -> None:
 def exec_client(setup: Setup, key: str | None) -> NoReturn:
     """Replace this process with the client, so that the terminal, the signals and the exit code are its own."""
     write_files(setup)
-    inherited = {name: value for name, value in os.environ.items() if name not in setup.unset}
+    inherited = {name: value for name, value in os.environ.items() if name not in (*setup.unset, api_key.KEY_VARIABLE)}
     supervisor.exec_program(setup.argv, {**inherited, **setup.env, **dict.fromkeys(setup.key_variables, key or NO_KEY)})
 
 

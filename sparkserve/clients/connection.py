@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import httpx
@@ -15,14 +15,13 @@ from sparkserve.core.options import Options, Workload, spell_flag
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.project import Project
 from sparkserve.engines import routes
-from sparkserve.gateway import orders
 from sparkserve.placement import sites
 from sparkserve.resolve import entries, lineup
-from sparkserve.runtime import api_key, launch
+from sparkserve.runtime import api_key, launch, orders
 from sparkserve.runtime.probe.client import Client
 from sparkserve.startup import origins, up
 from sparkserve.startup.start import StartOptions
-from sparkserve.store import config, servers
+from sparkserve.store import config, gateway_keys, servers
 from sparkserve.store.origins import Origin
 from sparkserve.store.servers import ServerRecord
 
@@ -40,6 +39,7 @@ class Connection:
     key: str | None = field(repr=False)
     gateway: ServerRecord | None = None
     is_loaded: bool = True
+    is_remote: bool = False  # it was given by its URL, and its certificate is checked
     unstarted: tuple[PlannedModel, Origin] | None = None  # no server runs, and the other fields are a forecast
 
 
@@ -83,6 +83,8 @@ def advise_change(connection: Connection, options: str) -> str:
     """Return advice on how to give the model these options, however it is served."""
     if connection.unstarted:
         return f"Add {options}."
+    if connection.is_remote:
+        return f"Ask its owner for {options}."
     command = "add" if connection.gateway else "restart"
     return f"Run `sparkserve {command} {shlex.quote(connection.name)} {options}`."
 
@@ -119,6 +121,10 @@ def _choose_model(overrides: Options, workload: Workload | None) -> str:
     if not (names := sorted(meant or loaded or known)):
         fix = "Give a MODEL: a folder, org/name, or a name in sparkserve.toml."
         raise InputError("No model was named, and none that writes text is running or listed.", fix, code="no-models")
+    return require_one_name(names)
+
+
+def require_one_name(names: Sequence[str]) -> str:
     if len(names) > 1:
         raise InputError(f"{len(names)} models could be meant.", f"Name one: {', '.join(names)}.", code="no-models")
     return names[0]
@@ -147,10 +153,18 @@ def _find_served(name: str, project: Project, reporter: Reporter) -> Connection 
     )
     if not gateway or not word:
         return None
-    model, key = listed[word], api_key.read_from_environment()
-    _require_text_model(word, model.get("task"))
+    model, key = listed[word], _choose_agent_key(gateway)
+    require_text_model(word, model.get("task"))
     context, is_loaded = model["max_model_len"], model["state"] == "ready"
-    return Connection(model["root"], gateway.url, word, context, model.get("parses_tools"), key, gateway, is_loaded)
+    return Connection(
+        model["root"], orders.drop_tls(gateway.url), word, context, model.get("parses_tools"), key, gateway, is_loaded
+    )
+
+
+def _choose_agent_key(gateway: ServerRecord) -> str | None:
+    """Return the owner's key without its right to manage, or None if the gateway needs none."""
+    is_needed = gateway.has_key or gateway_keys.is_closed()
+    return gateway_keys.derive_agent_key(gateway_keys.derive_owner_key()) if is_needed else None
 
 
 def _wait_until_ready(server: ServerRecord, reporter: Reporter) -> ServerRecord:
@@ -170,7 +184,7 @@ def _reach_server(server: ServerRecord, reporter: Reporter) -> Connection:
 
     Asking it also finds the context, which a record of an earlier release lacks.
     """
-    _require_text_model(server.name, server.task)
+    require_text_model(server.name, server.task)
     for key in _list_keys(server):
         with contextlib.closing(Client(server.url, key)) as client:
             try:
@@ -204,14 +218,14 @@ def _describe_server(server: ServerRecord, key: str | None) -> Connection:
 def _forecast_connection(model: PlannedModel, origin: Origin) -> Connection:
     """Return the connection that a model will have once it is started."""
     plan = model.plan
-    _require_text_model(model.name, plan.facts.checkpoint.task)
+    require_text_model(model.name, plan.facts.checkpoint.task)
     site, key = launch.choose_site(model), api_key.find_own_key(plan) or api_key.read_from_environment()
     url, settings = sites.build_url(plan, site), plan.effective
     forecast = Connection(model.name, url, site.served_name, settings.context, bool(settings.tool_parser), key)
     return replace(forecast, is_loaded=False, unstarted=(model, origin))
 
 
-def _require_text_model(name: str, task: str | None) -> None:
+def require_text_model(name: str, task: str | None) -> None:
     """Raise InputError if the model does not write text."""
     if task not in ("generate", None):
         message = f"{name} writes no text: its task is {task}."

@@ -77,8 +77,8 @@ class Conversation:
 
         The connection is closed after it, which makes the server stop writing.
         """
-        began = time.monotonic()
-        with contextlib.closing(Client(self.connection.url, self.connection.key)) as client:
+        began, connection = time.monotonic(), self.connection
+        with contextlib.closing(Client(connection.url, connection.key, ours=not connection.is_remote)) as client:
             try:
                 for event in client.stream(routes.CHAT, request, _SILENT_SECONDS):
                     if fault := event.get("error"):
@@ -88,14 +88,17 @@ class Conversation:
                 raise self._explain_refusal(_read_fault(error.response)) from None
             except (httpx.HTTPError, json.JSONDecodeError) as error:
                 message = f"{self.connection.name} broke off: {error!r}."
-                raise SparkserveError(message, "See: sparkserve ps", code="no-answer") from None
+                raise SparkserveError(message, self._advise("See: sparkserve ps"), code="no-answer") from None
+
+    def _advise(self, at_home: str) -> str:
+        return "Try again, or ask the server's owner." if self.connection.is_remote else at_home
 
     def _explain_refusal(self, fault: object) -> SparkserveError:
         text, name = str(fault.get("message", fault) if isinstance(fault, dict) else fault)[:500], self.connection.name
         if routes.is_too_long(text):
             fix = "Send less, or serve it with a longer --context."
             return SparkserveError(f"That is too long for {name}: {text}", fix, code="too-long")
-        fix = f"See: sparkserve logs {shlex.quote(name)}"
+        fix = self._advise(f"See: sparkserve logs {shlex.quote(name)}")
         return SparkserveError(f"{name} refused the request: {text}", fix, code="refused")
 
 

@@ -16,6 +16,9 @@ class ServeSettings(Struct, frozen=True, kw_only=True):
     queue: int = 256
     hang_timeout: Seconds = 300
     drain_timeout: Seconds = 1800
+    tls_certificate: str | None = None
+    tls_key: str | None = None  # None if the certificate's file holds it
+    origins: tuple[str, ...] = ()
 
     def override(self, **typed: str | float | None) -> "ServeSettings":
         """Return these settings with the values of a command line over them. None means that one was not given."""

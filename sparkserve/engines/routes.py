@@ -33,7 +33,6 @@ _BY_TASK: dict[Task, tuple[str, ...]] = {
     "transcribe": _AUDIO,
 }
 
-_OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
 # The cache's gauge moves during a long prefill, before any token is counted.
 _WORK_METRICS = re.compile(r"^\w+:(?:(?:generation|prompt)_tokens_total|kv_cache_usage_perc|token_usage)\b.*", re.M)
 _TOO_LONG = re.compile(r"maximum (?:context|model|allowed) length|model's context length")
@@ -53,10 +52,9 @@ def list_served(checkpoint: Checkpoint) -> tuple[str, ...]:
     return *((*_WRITING, *_AUDIO) if does_both else _BY_TASK[checkpoint.task]), *_TOKENS
 
 
-def read_output_tokens(tail: bytes) -> int | None:
-    """Return the count of output tokens in the usage at the end of an answer, OpenAI's or Anthropic's."""
-    found = _OUTPUT_TOKENS.findall(tail)
-    return int(found[-1]) if found else None
+def ends_stream(lines: bytes) -> bool:
+    """Return True if these lines hold the last event of a stream, OpenAI's or Anthropic's."""
+    return b"data: [DONE]\n" in lines or b'"message_stop"' in lines or b'"response.completed"' in lines
 
 
 def is_too_long(refusal: str) -> bool:

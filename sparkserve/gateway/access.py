@@ -1,51 +1,132 @@
-"""Who may use the gateway: the API key, and the rules that keep other sites' pages out."""
+"""Who may do what at the gateway: the rules of its routes, and those that keep other sites' pages out."""
 
 import base64
 import binascii
 import contextlib
-import hmac
+import enum
 import ipaddress
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from urllib.parse import urlsplit
 
+from aiohttp import web
+from msgspec import Struct
+
 from sparkserve.gateway.errors import Refusal
-from sparkserve.runtime.api_key import KEY_VARIABLE
+from sparkserve.gateway.keyring import Keyring
+from sparkserve.gateway.listener import is_own_address
+from sparkserve.store.gateway_keys import Key
 
 # No site can own a name with one of these endings.
 _LOCAL_DOMAINS = (".local", ".lan", ".internal", ".localhost", ".localdomain", ".home.arpa", ".ts.net")
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+_NO_KEY = Key(name="")
 
 
-def require_access(headers: Mapping[str, str], method: str, key: str | None, *, is_private: bool) -> None:
-    """Raise unless a request has the key, or no key is needed and it cannot come from another site's page.
+class Rule(enum.Enum):
+    """Whom a route is for."""
 
-    `is_private` marks a page that shows logs.
-    """
-    scheme, _, credentials = headers.get("authorization", "").partition(" ")
-    if key and any(_is_key(each.strip(), key) for each in (credentials, headers.get("x-api-key", ""))):
-        return
-    # A browser sends a password by itself, to any site that asks. So a password does not prove whose page is asking.
-    if key and not (scheme.lower() == "basic" and _is_key(_read_password(credentials), key)):
-        raise Refusal(401, "invalid_api_key", f"Give the key that the gateway has in {KEY_VARIABLE}.")
-    host, origin = headers.get("host", ""), headers.get("origin")
-    is_foreign = origin is not None and origin.partition("://")[2] != host
-    if is_foreign or (method == "POST" and headers.get("sec-fetch-site") in ("cross-site", "same-site")):
-        raise Refusal(
-            403, "cross-site", f"Another site's page may use the gateway only with the key of {KEY_VARIABLE}."
+    OPEN = "everyone"
+    USE = "any key; with no keys, everyone"
+    VIEW = "as USE, for what a browser shows: with no keys, it must come by this machine's own name"
+    WATCH = "an admin key; with no keys, everyone"
+    MANAGE = "an admin key; with no keys, this machine"
+
+
+class Caller(Struct, frozen=True):
+    key: Key = _NO_KEY
+    may_manage: bool = False
+    turn: str | None = None  # its name in queues and quotas, or None where there are no named keys to share them
+
+
+class Guard:
+    def __init__(self, keyring: Keyring, origins: Collection[str]) -> None:
+        """`origins` are the sites whose pages may use the models."""
+        self.keyring, self._origins = keyring, {origin.lower().rstrip("/") for origin in origins}
+
+    def admit(self, request: web.BaseRequest, rule: Rule) -> Caller:
+        """Return who sends a request, or raise a Refusal if the rule keeps them out."""
+        if rule is Rule.OPEN:
+            return Caller()
+        self.keyring.refresh()
+        if not self.keyring.is_closed:
+            return self._admit_without_keys(request, rule)
+        headers = request.headers
+        scheme, _, credentials = headers.get("authorization", "").partition(" ")
+        is_password = scheme.lower() == "basic"
+        secret = _read_password(credentials) if is_password else credentials.strip()
+        key = self.keyring.find_key((secret, headers.get("x-api-key", "").strip()), lambda: _is_local(request))
+        # A browser sends a password by itself, to any site that asks, so that does not prove whose page is asking.
+        if is_password and _is_cross_site(request):
+            raise _explain_cross_site()
+        if rule in (Rule.WATCH, Rule.MANAGE) and not key.admin:
+            raise Refusal(403, "not-admin", "This needs an admin key. The gateway's owner can make one with --admin.")
+        return Caller(key, key.admin, key.name if self.keyring.has_named_keys else None)
+
+    def build_origin_headers(self, headers: Mapping[str, str]) -> dict[str, str]:
+        """Return the headers that let a listed site's page read an answer, or none."""
+        if not self._origins or (origin := headers.get("origin", "")) not in self._origins:
+            return {}
+        return {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*", "Vary": "Origin"}
+
+    def answer_preflight(self, request: web.BaseRequest) -> web.Response:
+        """Tell a browser whether a page may send a request. It asks without the key."""
+        if not self.build_origin_headers(request.headers):
+            raise _explain_cross_site()
+        allowed = {
+            "Access-Control-Allow-Methods": "GET, POST",
+            "Access-Control-Allow-Headers": request.headers.get("access-control-request-headers", ""),
+            "Access-Control-Max-Age": "600",
+        }
+        return web.Response(status=204, headers=allowed)
+
+    def _admit_without_keys(self, request: web.BaseRequest, rule: Rule) -> Caller:
+        origin, name = request.headers.get("origin"), _read_name(request.headers.get("host", ""))
+        if rule is Rule.USE and origin in self._origins:
+            return Caller()
+        if _is_cross_site(request):
+            raise _explain_cross_site()
+        # A site can point its own name at this machine, and its page then passes for one of ours. A browser names the
+        # page's origin in a POST, but not in a GET.
+        is_plain_name = rule in (Rule.USE, Rule.WATCH) and ("." not in name or name.endswith(_LOCAL_DOMAINS))
+        if (origin or not (request.method == "POST" or is_plain_name)) and not _is_own_name(name):
+            message = (
+                "Reach the gateway by its address or this machine's own name, or run there: sparkserve key add NAME"
+            )
+            raise Refusal(403, "unknown-host", message)
+        is_local = rule is not Rule.USE and _is_local(request)
+        if rule is Rule.MANAGE and not is_local:
+            message = "From another machine this needs an admin key. Make one with: sparkserve key add NAME --admin"
+            raise Refusal(403, "not-local", message)
+        return Caller(may_manage=is_local)
+
+
+def require_interface(caller: Caller, name: str) -> None:
+    """Refuse a caller who may not use this program's own interface, since that may run code as the owner."""
+    if not caller.may_manage and name not in caller.key.interfaces:
+        message = (
+            f"The interface of {name} needs an admin key, or one made with: sparkserve key add NAME --interface {name}"
         )
-    if key:
-        return
-    # A site can point its own name at this machine, and its page then passes for one of ours. A browser names the
-    # page's origin in a POST, but not in a GET.
-    name = _read_name(host)
-    is_safe = False if origin or is_private else method == "POST" or "." not in name or name.endswith(_LOCAL_DOMAINS)
-    if not is_safe and not _is_own_name(name):
-        message = f"Reach the gateway by its address or this machine's own name, or give it a key in {KEY_VARIABLE}."
-        raise Refusal(403, "unknown-host", message)
+        raise Refusal(403, "not-granted", message)
 
 
-def _is_key(given: str, key: str) -> bool:
-    return hmac.compare_digest(given.encode(), key.encode())
+def _is_local(request: web.BaseRequest) -> bool:
+    """Return True if a request comes from this machine, and no proxy says that it passed it on."""
+    if not (transport := request.transport) or any(name in request.headers for name in _PROXY_HEADERS):
+        return False
+    return is_own_address(transport.get_extra_info("peername"), transport.get_extra_info("sockname"))
+
+
+def _is_cross_site(request: web.BaseRequest) -> bool:
+    headers, origin = request.headers, request.headers.get("origin")
+    if origin is not None and origin.partition("://")[2] != headers.get("host", ""):
+        return True
+    return request.method == "POST" and headers.get("sec-fetch-site") in ("cross-site", "same-site")
+
+
+def _explain_cross_site() -> Refusal:
+    message = "Another site's page may use the models only if it is among the `origins` of the [serve] table."
+    return Refusal(403, "cross-site", message)
 
 
 def _read_password(credentials: str) -> str:

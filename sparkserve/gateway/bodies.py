@@ -28,6 +28,11 @@ _SHORT_BYTES = 4096  # no field that the gateway reads is longer
 class JsonBody:
     data: memoryview
     fields: Mapping[str, memoryview]  # the text of each value, which is parsed only when it is asked for
+    is_edited: bool = False
+
+    @property
+    def is_stream(self) -> bool:
+        return "stream" in self.fields and is_true(self.read_field("stream"))
 
     def read_field(self, name: str) -> Any:
         """Return the value of a short field, or None."""
@@ -35,10 +40,13 @@ class JsonBody:
             return json.loads(bytes(text)) if len(text := self.fields.get(name, b"")) <= _SHORT_BYTES else None
         return None
 
+    def set_field(self, name: str, value: object) -> "JsonBody":
+        return JsonBody(self.data, {**self.fields, name: memoryview(json.dumps(value).encode())}, is_edited=True)
+
     def address_to(self, model: str) -> tuple[object, dict[str, str]]:
-        """Return the data and headers to send. The body passes untouched unless the name differs."""
+        """Return the data and headers to send. The body passes untouched unless it is edited or renamed."""
         pieces: list[Piece] = [self.data]
-        if model != self.read_field("model"):
+        if self.is_edited or model != self.read_field("model"):
             fields: dict[str, Piece] = {**self.fields, "model": json.dumps(model).encode()}
             pairs = [(b",", json.dumps(name).encode(), b":", text) for name, text in fields.items()]
             pieces = [b"{", *itertools.islice(itertools.chain(*pairs), 1, None), b"}"]
@@ -50,6 +58,10 @@ class JsonBody:
 @dataclass(frozen=True)
 class FormBody:
     parts: Sequence[tuple[str, bytearray, Mapping[str, Any]]]  # each one's name, value and file details
+
+    @property
+    def is_stream(self) -> bool:
+        return is_true(self.read_field("stream"))
 
     def read_field(self, name: str) -> Any:
         value = next((value for key, value, _ in reversed(self.parts) if key == name), b"")
@@ -64,6 +76,11 @@ class FormBody:
 
 
 Body = JsonBody | FormBody
+
+
+def is_true(value: object) -> bool:
+    """Return True if an engine takes a field's value for true."""
+    return str(value).lower() in ("true", "1", "1.0", "yes", "on", "t", "y")
 
 
 async def read_body(request: web.BaseRequest, reserve: Callable[[int], bool]) -> Body:

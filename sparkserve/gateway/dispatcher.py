@@ -112,9 +112,9 @@ class Dispatcher:
         holding = [name for name, model in self.scheduler.models.items() if model.held_bytes]
         return {name: run.allotment for name, run in self.engines.items() if name in holding and run.allotment}
 
-    def is_serving(self, name: str) -> bool:
+    def admits_at_once(self, name: str, key: str | None) -> bool:
         model = self.scheduler.models.get(name)
-        return bool(model and model.state == "ready" and model.draining_since is None)
+        return bool(model and model.is_serving and (key is None or model.turns.has_seat(model.running.seats)))
 
     def describe_wait(self, name: str) -> str:
         """Say what a request for this model is waiting for."""

@@ -1,7 +1,7 @@
 """What has happened at the gateway, for its log and its status. No prompt or answer ever reaches this."""
 
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,7 +12,6 @@ from sparkserve.gateway.scheduling.messages import Swap
 from sparkserve.runtime.keeper import log_writer
 
 _KEPT_SWAPS = 20
-_RATE_SECONDS = 5
 
 
 class History:
@@ -22,7 +21,7 @@ class History:
         self.swaps: deque[tuple[float, Swap]] = deque(maxlen=_KEPT_SWAPS)
         self.swap_counts: Counter[str] = Counter()
         self.failure_counts: Counter[str] = Counter()
-        self.usage: defaultdict[str, Usage] = defaultdict(Usage)
+        self.request_counts: Counter[str] = Counter()
         self._reporter = reporter
 
     def note(self, sentence: str) -> None:
@@ -41,21 +40,3 @@ class History:
     def note_findings(self, name: str, findings: Iterable[Finding]) -> None:
         for finding in findings:
             self.note(f"{name}: {finding.level}: {finding.message} {finding.fix}".strip())
-
-
-class Usage:
-    """Counts one model's requests and tokens."""
-
-    def __init__(self) -> None:
-        self.requests = 0
-        self.tokens = 0
-        self._marks: deque[tuple[float, int]] = deque()
-
-    def measure_rate(self) -> float:
-        """Tokens a second over the last few seconds, or since the call before if that was longer ago."""
-        now = time.monotonic()
-        self._marks.append((now, self.tokens))
-        while len(self._marks) > 2 and now - self._marks[1][0] > _RATE_SECONDS:
-            self._marks.popleft()
-        then, tokens = self._marks[0]
-        return (self.tokens - tokens) / (now - then) if now > then else 0

@@ -40,7 +40,7 @@ class Lender:
     def loans(self) -> tuple[Loan, ...]:
         return tuple(each.loan for each in self._open)
 
-    async def show_terms(self, _: web.BaseRequest, __: str) -> web.Response:
+    async def show_terms(self, *_: object) -> web.Response:
         await self._collect_ended()  # a restart asks straight after it has stopped its server
         scheduler = self._dispatcher.scheduler
         evictable, kept = dict.fromkeys(scheduler.room, 0), dict.fromkeys(scheduler.room, 0)
@@ -51,7 +51,7 @@ class Lender:
         terms = LoanTerms(evictable, kept, names, self.loans)
         return web.Response(body=msgspec.json.encode(terms), content_type="application/json")
 
-    async def lend(self, request: web.BaseRequest, _: str) -> web.StreamResponse:
+    async def lend(self, request: web.BaseRequest, *_: object) -> web.StreamResponse:
         """Begin the answer once the memory is free, and never end it."""
         loan = await self._read_loan(request)
         await self._collect_ended()

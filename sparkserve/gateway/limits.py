@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import resource
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sparkserve.core.units import MIB
 
@@ -26,24 +27,34 @@ class Quota:
 
     limit: int
     used: int = 0
+    by_key: Counter[str] = field(default_factory=Counter)
 
     @contextlib.contextmanager
-    def lease(self) -> Iterator[Callable[[int], bool]]:
-        """Yield a function that sets how much this request holds, or returns False if that much is not left."""
+    def lease(self, key: str | None = None) -> Iterator[Callable[[int], bool]]:
+        """Yield a function that sets how much this request holds, or returns False if that much is not left.
+
+        A key may hold no more than it leaves free, so that none can shut the others out.
+        """
         held = 0
 
         def resize(amount: int) -> bool:
             nonlocal held
             # The last eighth is kept for small amounts, so that a few large ones cannot shut everyone out.
             limit = self.limit if amount <= MIB else self.limit * 7 // 8
-            if fits := amount <= held or self.used + amount - held <= limit:
-                self.used, held = self.used + amount - held, amount
-            return fits
+            more = amount - held
+            if more > 0 and self.used + more > (
+                limit if key is None else min(limit, self.limit - self.by_key[key] - more)
+            ):
+                return False
+            self.used, held = self.used + more, amount
+            if more and key is not None:
+                self.by_key[key] += more
+            return True
 
         try:
             yield resize
         finally:
-            self.used -= held
+            resize(0)
 
 
 def return_freed_memory() -> None:

@@ -12,10 +12,13 @@ from aiohttp import web
 
 from sparkserve.core.units import MIB
 from sparkserve.engines import routes
+from sparkserve.gateway.access import Caller
 from sparkserve.gateway.answers import EVENT_STREAM, AnswerWriter, ClientGone
 from sparkserve.gateway.bodies import Body
 from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.errors import Refusal
+from sparkserve.gateway.keyring import Keyring
+from sparkserve.gateway.usage.meter import RequestMeter
 
 _HOP_HEADERS = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
 _NOT_SENT = {
@@ -26,7 +29,7 @@ _NOT_SENT = {
 _NOT_RETURNED = {*_HOP_HEADERS, "date", "server"}
 _SILENT_SECONDS, _COMMENT_SECONDS = 10, 5  # before a waiting stream's first comment, and between the later ones
 _WHOLE_BYTES = 8 * MIB  # a shorter answer is read whole, since no error can be sent once a part of it has gone out
-_TAIL_BYTES = 512
+_RECHECK_SECONDS = 0.1  # after a longer wait, a request's key is checked again
 
 
 @dataclass
@@ -38,15 +41,19 @@ class Exchange:
     inner_name: str | None  # what its server calls it, if not the entry's usual name, as with an adapter
     answer: AnswerWriter
     dispatcher: Dispatcher
+    caller: Caller
+    keyring: Keyring
+    meter: RequestMeter
 
     async def run(self, deliver: Callable[["Exchange"], Awaitable[None]]) -> None:
         """Answer the request. A failure is raised as a Refusal, unless a stream has begun and can carry it."""
-        self.dispatcher.history.usage[self.model].requests += 1
+        self.dispatcher.history.request_counts[self.model] += 1
         try:
             await deliver(self)
         except Refusal as refusal:
             if not self.answer.response.prepared:
                 raise
+            self.meter.row.status = refusal.status
             if not self.answer.is_stream:
                 self.answer.abort()
                 raise ClientGone from None
@@ -67,7 +74,7 @@ class Exchange:
                     await self.answer.write(f": {doing}\n\n".encode(errors="replace"))
                     await asyncio.sleep(_COMMENT_SECONDS)
 
-        is_waiting = not self.dispatcher.is_serving(self.model) and self.body.read_field("stream") in (True, "true")
+        is_waiting = not self.dispatcher.admits_at_once(self.model, self.caller.turn) and self.body.is_stream
         task = asyncio.create_task(comment()) if is_waiting else None
         try:
             yield
@@ -76,7 +83,9 @@ class Exchange:
                 task.cancel()
 
     def address_to(self, name: str) -> dict[str, Any]:
-        """Return the arguments with which to send the request on, to a server that knows the model by this name."""
+        """End the wait, and return the arguments for sending the request to a server that knows the model by `name`."""
+        if self.meter.end_wait() > _RECHECK_SECONDS:
+            self.keyring.require_current(self.caller.key)
         data, described = self.body.address_to(name)
         headers = {name: value for name, value in self.request.headers.items() if name.lower() not in _NOT_SENT}
         return {"data": data, "params": self.request.query, "headers": headers | described}
@@ -84,15 +93,13 @@ class Exchange:
     async def relay(self, reply: aiohttp.ClientResponse, on_piece: Callable[[], None] = lambda: None) -> None:
         """Pass a server's answer to the client as it comes, and count its tokens."""
         await self._take_headers(reply)
-        usage, counted, tail = self.dispatcher.history.usage[self.model], 0, b""
+        is_stream = reply.content_type == EVENT_STREAM
         async for piece in _read_pieces(reply):
             on_piece()
-            await self.answer.write(piece)
-            # Each event counts as a token, until the answer's end gives the true count.
-            events = piece.count(b"data: {") if reply.content_type == EVENT_STREAM else 0
-            counted, tail = counted + events, (tail + piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-            usage.tokens += events
-        usage.tokens += max((routes.read_output_tokens(tail) or 0) - counted, 0)
+            await self.answer.write(self.meter.take_piece(piece, is_stream))
+            if is_stream and routes.ends_stream(piece):  # a client may leave at once, and has had it all
+                self.meter.row.status = reply.status
+        self.meter.row.status = reply.status
 
     async def _take_headers(self, reply: aiohttp.ClientResponse) -> None:
         """Give the client the engine's status and headers. After comments, an engine's refusal becomes an event."""

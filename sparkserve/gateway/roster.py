@@ -46,6 +46,12 @@ class Roster:
             raise Refusal(404, "model_not_found", f"{name} is a preset for {model}, which is not served.")
         raise Refusal(404, "model_not_found", f"No model is called {name[:200]!r}. {suggest(name[:200], self.names)}")
 
+    def covers(self, granted: str, name: str) -> bool:
+        """Return True if a key for the name `granted` may use `name`. An entry's name or alias covers all of its."""
+        upstream, inner_name = self.names.get(granted, (None, None))
+        is_entry = inner_name is None and granted not in self.presets
+        return granted == name or (is_entry and name in self.names and self.names[name][0] is upstream)
+
     async def follow_config(self, applied: ProjectFiles) -> None:
         """Take up each change to the project's files, which were as `applied` before the first plan was made."""
         project, seen = self._entries.overrides.project, applied

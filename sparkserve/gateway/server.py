@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import ssl
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,15 +17,19 @@ from sparkserve.core.options import Options
 from sparkserve.core.planned import PlanInputs
 from sparkserve.core.serving import ServeSettings
 from sparkserve.core.version import __version__
-from sparkserve.gateway import limits, roster
+from sparkserve.gateway import limits, roster, tls
+from sparkserve.gateway.access import Guard
 from sparkserve.gateway.app import App
 from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.entries import PlannedEntries
 from sparkserve.gateway.history import History
+from sparkserve.gateway.keyring import Keyring
 from sparkserve.gateway.listener import Listener, open_socket
 from sparkserve.gateway.orders import STOP_GENTLY
 from sparkserve.gateway.runs import EngineSetup
 from sparkserve.gateway.scheduling.scheduler import Scheduler
+from sparkserve.gateway.usage import rates
+from sparkserve.gateway.usage.recorder import Recorder
 from sparkserve.hardware import detect
 from sparkserve.placement import keys
 from sparkserve.resolve import entries
@@ -32,7 +37,7 @@ from sparkserve.runtime import api_key, ports
 from sparkserve.runtime.spare import Spare
 from sparkserve.startup import origins, provide
 from sparkserve.startup.start import StartOptions
-from sparkserve.store import config, servers
+from sparkserve.store import config, gateway_keys, servers
 from sparkserve.store import origins as stored
 from sparkserve.store.servers import ServerRecord
 
@@ -73,6 +78,7 @@ class Gateway:
     _start_options: StartOptions
     _files: roster.ProjectFiles  # as they were when the entries were planned
     _socket: socket.socket
+    _tls: ssl.SSLContext | None
     _pipe: int
 
     def run(self, reporter: Reporter) -> None:
@@ -97,10 +103,17 @@ class Gateway:
         setup = EngineSetup(self.record.url, replace(self._start_options, spare=spare), settings.hang_timeout)
         dispatcher = Dispatcher(Scheduler(settings.queue, settings.drain_timeout), setup, history)
         models = roster.Roster(self.entries, dispatcher)
-        app = App(models, dispatcher, api_key.read_from_environment(), most_requests)
+        keyring = Keyring(
+            api_key.read_from_environment(), lambda error: history.note_findings("Keys", [error.finding()])
+        )
+        recorder = Recorder(history.note)
+        app = App(models, dispatcher, Guard(keyring, settings.origins), recorder, most_requests)
         listener = Listener(app.respond, 2 * most_requests)
         stopping = self._listen_for_stop(dispatcher)
-        chores = [asyncio.create_task(listener.accept_forever(self._socket))]
+        chores = [asyncio.create_task(listener.accept_forever(self._socket, self._tls))]
+        chores += map(
+            asyncio.create_task, (recorder.write_forever(), rates.sample_engines(dispatcher, recorder.throughputs))
+        )
         chores.append(asyncio.create_task(models.follow_config(self._files)))
         ended, _ = await asyncio.wait([*chores, stopping, dispatcher.crashed], return_when=asyncio.FIRST_COMPLETED)
         if stopping in ended:
@@ -109,6 +122,7 @@ class Gateway:
             chore.cancel()
         listener.pre_shutdown()
         await listener.shutdown(1)
+        await recorder.flush()
         for task in ended:
             task.result()
 
@@ -138,16 +152,17 @@ def open_gateway(names: Sequence[str], overrides: Options, options: ServeOptions
     _refuse_second_gateway()
     files, has_key = roster.read_files(overrides.project), bool(api_key.read_from_environment())
     settings = options.settle(overrides)
+    secure = tls.load_context(settings, overrides.project.config.parent)
     planned = _plan_entries(names, replace(overrides, host=None, port=None), options, reporter)
-    host, fix = settings.host or LOOPBACK, f"Set {keys.KEY_VARIABLE}, or leave out --host and the host in [serve]."
-    findings = () if has_key else tuple(keys.check_address("The gateway", host, fix))
+    host, fix = settings.host or LOOPBACK, "Run `sparkserve key add NAME`, or leave out --host and the host in [serve]."
+    findings = () if has_key or gateway_keys.is_closed() else tuple(keys.check_address("The gateway", host, fix))
     with servers.hold_lock():
         _refuse_second_gateway()
         listening = open_socket(host, port := ports.choose_port(host, settings.port))
         record = ServerRecord(
             name=servers.GATEWAY_NAME,
             served_name="",
-            url=format_url(host, port),
+            url=format_url(host, port).replace("http", "https" if secure else "http", 1),
             port=port,
             model="",
             engine="sparkserve",
@@ -169,7 +184,7 @@ def open_gateway(names: Sequence[str], overrides: Options, options: ServeOptions
         drain_seconds=options.drain_seconds,
     )
     stored.save(record, origin)
-    return Gateway(record, planned, findings, settings, options.start_options, files, listening, pipe)
+    return Gateway(record, planned, findings, settings, options.start_options, files, listening, secure, pipe)
 
 
 def _plan_entries(

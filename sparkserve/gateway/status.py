@@ -16,13 +16,14 @@ from sparkserve.gateway.history import History
 from sparkserve.gateway.roster import Roster
 from sparkserve.gateway.scheduling.messages import State
 from sparkserve.gateway.upstreams.base import Upstream
+from sparkserve.gateway.usage.recorder import Recorder
 
 # By the key of a model's status: its metric, and what that says.
 _GAUGES = {
     "memory_bytes": "What its plan takes now, per GPU.",
     "in_flight": "Requests that its engine is answering.",
-    "queued": "Requests that wait for it to be ready.",
-    "tokens_per_second": "Output tokens a second, of late.",
+    "queued": "Requests that wait for it to be ready, or for a seat.",
+    "tokens_per_second": "Tokens a second, of late: those out, or those in for a model that writes none.",
 }
 _COUNTERS = {
     "requests": "Requests for it.",
@@ -32,36 +33,43 @@ _COUNTERS = {
 }
 
 
-def describe_gateway(roster: Roster, dispatcher: Dispatcher, measured: Mapping[str, int]) -> dict[str, Any]:
+def describe_gateway(
+    roster: Roster, dispatcher: Dispatcher, recorder: Recorder, measured: Mapping[str, int]
+) -> dict[str, Any]:
     """Return the status. `measured` has the bytes that each running engine was found to hold."""
     return {
         "schema": SCHEMA,
         "version": __version__,
         "gpus": [{"index": gpu, "room_bytes": room} for gpu, room in dispatcher.scheduler.room.items()],
-        "models": [_describe_entry(each, dispatcher.history, measured.get(each.name)) for each in roster.upstreams],
+        "models": [
+            _describe_entry(each, dispatcher.history, recorder, measured.get(each.name)) for each in roster.upstreams
+        ],
         "faults": [{"name": name} | error.finding().as_json() for name, error in roster.faults.items()],
         "config_fault": _describe_error(roster.config_fault),
         "swaps": [{"at": at} | asdict(swap) for at, swap in reversed(dispatcher.history.swaps)],
     }
 
 
-def format_metrics(status: dict[str, Any]) -> bytes:
+def format_metrics(status: dict[str, Any], requests: Collector) -> bytes:
     registry = CollectorRegistry()
     registry.register(_StatusCollector(status))
+    registry.register(requests)
     return generate_latest(registry)
 
 
-def _describe_entry(upstream: Upstream, history: History, measured_bytes: int | None) -> dict[str, Any]:
-    name, usage = upstream.name, history.usage[upstream.name]
+def _describe_entry(
+    upstream: Upstream, history: History, recorder: Recorder, measured_bytes: int | None
+) -> dict[str, Any]:
+    name, status = upstream.name, upstream.describe_status()
     counts = {
-        "tokens_per_second": round(usage.measure_rate(), 1),
-        "requests": usage.requests,
-        "tokens": usage.tokens,
+        "tokens_per_second": round(recorder.throughputs[name].measure(is_busy=bool(status.in_flight)), 1),
+        "requests": history.request_counts[name],
+        "tokens": recorder.tallies.sum_tokens("output_tokens", name),
+        "input_tokens": recorder.tallies.sum_tokens("input_tokens", name),
         "swaps": history.swap_counts[name],
         "failures": history.failure_counts[name],
     }
     own = {"name": name, "kind": upstream.kind, "names": list(upstream.list_names())}
-    status = upstream.describe_status()
     return own | asdict(status) | {"measured_bytes": measured_bytes if status.memory_bytes else None} | counts
 
 

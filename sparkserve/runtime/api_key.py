@@ -6,12 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from sparkserve import disk
-from sparkserve.core.command import Command
+from sparkserve.core.command import LOOPBACK, Command
 from sparkserve.core.engine import list_key_variables
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.placement import keys
+from sparkserve.store import gateway_keys, servers
+from sparkserve.store.servers import ServerRecord
 
 KEY_VARIABLE = keys.KEY_VARIABLE
 
@@ -21,6 +23,18 @@ def read_from_environment() -> str | None:
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"{KEY_VARIABLE} cannot go in an HTTP header.", "Use only printable ASCII characters.")
     return key or None
+
+
+def find_server_key(server: ServerRecord) -> str | None:
+    """Return the key with which the owner's commands reach one of our servers."""
+    return gateway_keys.derive_owner_key() if server.is_gateway else server.secret or read_from_environment()
+
+
+def find_url_key(url: str) -> tuple[str | None, bool]:
+    """Return the key for a server at any URL, and whether that is our own gateway's."""
+    if (gateway := servers.find_gateway()) and gateway.url == url.replace("//localhost:", f"//{LOOPBACK}:"):
+        return read_from_environment() or find_server_key(gateway), True
+    return read_from_environment(), False
 
 
 def find_own_key(plan: Plan) -> str | None:

@@ -130,7 +130,7 @@ def _ask(server: ServerRecord, route: str, body: dict[str, object] | None, secon
 
     from sparkserve.runtime.probe.client import Client
 
-    with contextlib.closing(Client(server.url, server.secret or api_key.read_from_environment())) as client:
+    with contextlib.closing(Client(server.url, api_key.find_server_key(server))) as client:
         try:
             return client.send(route, seconds, body).text
         except httpx.TimeoutException:

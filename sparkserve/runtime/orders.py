@@ -18,7 +18,7 @@ from sparkserve.store import config, servers
 from sparkserve.store.servers import ServerRecord
 
 LOAD, UNLOAD, RESTART, STATUS = "/load", "/unload", "/restart", "/status"
-LOANS = "/loans"
+LOANS, WHOAMI = "/loans", "/whoami"
 STOP_GENTLY = b"stop gently\n"  # on its pipe: let the requests in flight finish first
 _LIST_SECONDS, _UNLOAD_SECONDS = 30, 120
 _FIX = "See: sparkserve logs gateway"
@@ -50,6 +50,11 @@ def unload_unready(names: Sequence[str], project: Project) -> list[str]:
     return unloaded
 
 
+def drop_tls(url: str) -> str:
+    """Return our gateway's URL for a client on this machine, which may not trust its certificate and needs none."""
+    return url.replace("https://", "http://", 1)
+
+
 def list_models(gateway: ServerRecord) -> dict[str, dict[str, Any]]:
     """By each name that a request may use."""
     return {model["id"]: model for model in _ask(gateway, routes.MODELS, None, _LIST_SECONDS)["data"]}
@@ -66,7 +71,7 @@ def hold_loan(gateway: ServerRecord, loan: Loan) -> Iterator[None]:
     The connection is also kept by a program that replaces this one. Children do not get it: Popen closes it for them.
     """
     with contextlib.ExitStack() as stack:
-        client = stack.enter_context(contextlib.closing(Client(gateway.url, api_key.read_from_environment())))
+        client = stack.enter_context(contextlib.closing(Client(gateway.url, api_key.find_server_key(gateway))))
         with _explain_silence(gateway):
             reply = stack.enter_context(client.open_reply(LOANS, msgspec.to_builtins(loan)))
             _require_success(gateway, reply)
@@ -75,7 +80,7 @@ def hold_loan(gateway: ServerRecord, loan: Loan) -> Iterator[None]:
 
 
 def _ask(gateway: ServerRecord, route: str, body: dict[str, str] | None, seconds: float | None) -> Any:
-    with _explain_silence(gateway), contextlib.closing(Client(gateway.url, api_key.read_from_environment())) as client:
+    with _explain_silence(gateway), contextlib.closing(Client(gateway.url, api_key.find_server_key(gateway))) as client:
         reply = client.send(route, seconds, body)
         _require_success(gateway, reply)
         return reply.json()

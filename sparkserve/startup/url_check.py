@@ -18,7 +18,8 @@ from sparkserve.startup.readiness import Readiness
 def check_url(url: str, name: str | None) -> tuple[str, Readiness]:
     """Check the output of the server at a URL. Return the model that was asked, and the result."""
     deadline = time.monotonic() + output_check.SECONDS
-    with contextlib.closing(Client(parse_base_url(url), api_key.read_from_environment(), ours=False)) as client:
+    key, is_ours = api_key.find_url_key(base := parse_base_url(url))
+    with contextlib.closing(Client(base, key, ours=is_ours)) as client:
         model = name or fetch_first_model(client)
         result = output_check.check_output(client, model, None, deadline - time.monotonic())
         if not any(sample.text or sample.ran_out for sample in result.samples):

@@ -37,6 +37,17 @@ _SERVE: dict[str, dict[str, Any]] = {
     "queue": {"type": "integer", "minimum": 1, "description": "How many requests may wait for a model, at least 1."},
     "hang_timeout": _SECONDS | {"description": "Seconds with no token, after which an engine is restarted."},
     "drain_timeout": _SECONDS | {"description": "Seconds that a request may run once its model is to be unloaded."},
+    "tls_certificate": _TEXT | {"description": "The path of a PEM certificate, which turns TLS on."},
+    "tls_key": _TEXT | {"description": "The path of its private key, unless the same file holds that."},
+    "origins": {
+        "type": "array",
+        "items": {
+            "type": "string",
+            "pattern": "^[a-z][a-z0-9+.-]*://[^/*\\s]+/?$",
+            "description": 'A site with no path, such as "https://chat.example.com".',
+        },
+        "description": 'A list of the sites whose pages may use the models, such as ["https://chat.example.com"].',
+    },
 }
 _WORDS = _FORMS["words"][0] | {"minItems": 1}
 _REMOTE_NAME = _TEXT | {"description": "What that server calls the model. By default, the entry's name."}

@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import aiohttp
 import httpx
 import tomlkit
 
+from sparkserve.store import gateway_keys
 from support import commands, engines
 
 
@@ -26,6 +28,10 @@ def write_config(engine, folder, **entries):
     defaults = {"hardware": "h100", "engine_path": str(engine), "memory": "45GiB"}
     models = {name: {"model": str(folder), **entry} for name, entry in entries.items()}
     Path("sparkserve.toml").write_text(tomlkit.dumps({"version": 1, "defaults": defaults, "models": models}))
+
+
+def add_key(name, **limits):
+    return gateway_keys.add_key(gateway_keys.Key(name=name, created=time.time(), **limits))
 
 
 def build_question(model, user="", **more):
@@ -46,6 +52,12 @@ class Gateway:
     @classmethod
     def at(cls, url):
         return cls(url, httpx.Client(base_url=url, trust_env=False, timeout=90))
+
+    def using(self, key):
+        """Gives the same gateway as the holder of this key reaches it."""
+        other = self.at(self.url)
+        other.http.headers["Authorization"] = f"Bearer {key}"
+        return other
 
     def ask(self, model, user="", route="/v1/chat/completions", **more):
         return self.http.post(route, json=build_question(model, user, **more))

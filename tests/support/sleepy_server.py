@@ -129,12 +129,15 @@ class Handler(BaseHTTPRequestHandler):
             os._exit(1)
         if state["asleep"]:
             report("cut off")
+        usage = {"prompt_tokens": 5, "completion_tokens": 7}
         if body.get("stream"):
+            if (body.get("stream_options") or {}).get("include_usage"):
+                self.send_chunk(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\n")
             self.send_chunk("data: [DONE]\n\n")
             self.send_chunk("")
             return
         choice = {"text": text, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
-        seen = {"body": data[:100_000].decode(), "headers": dict(self.headers), "usage": {"completion_tokens": 7}}
+        seen = {"body": data[:100_000].decode(), "headers": dict(self.headers), "usage": usage}
         self.reply(200, about | {"choices": [choice]} | seen)
 
     def send_chunk(self, text):

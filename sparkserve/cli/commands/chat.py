@@ -8,7 +8,7 @@ from sparkserve import disk
 from sparkserve.cli import chat_session, completion, output, parameters, start_parameters
 from sparkserve.cli.views.lineup import show_refusal
 from sparkserve.cli.views.terminal import TerminalReporter
-from sparkserve.clients import connection
+from sparkserve.clients import connection, remote
 from sparkserve.clients.conversation import Conversation
 from sparkserve.core.errors import InputError
 from sparkserve.core.project import Project
@@ -20,12 +20,18 @@ from sparkserve.store import config, servers
 @click.argument("prompt", nargs=-1, metavar="[PROMPT]")
 @click.option("--system", metavar="TEXT", help="The system message.")
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="The longest answer, thinking included.")
+@start_parameters.url
 @start_parameters.starting
 @parameters.force
 @parameters.planning
 @parameters.as_json
 def command(
-    model: str | None, prompt: tuple[str, ...], system: str | None, max_tokens: int | None, **values: Any
+    model: str | None,
+    prompt: tuple[str, ...],
+    system: str | None,
+    max_tokens: int | None,
+    url: str | None,
+    **values: Any,
 ) -> None:
     """Talk to MODEL, which is started unless it is up or the gateway serves it. The server stays up afterwards.
 
@@ -41,7 +47,10 @@ def command(
     if not question and (not is_typing or output.wants_json()):
         raise InputError("There is nothing to ask.", "Give a PROMPT, or pipe text in.", code="no-prompt")
     with show_refusal(listed=False):
-        opened = connection.open_connection(connection.find_connection(model, overrides, reporter), how, reporter)
+        if url:
+            opened = remote.find_connection(url, model, overrides)
+        else:
+            opened = connection.open_connection(connection.find_connection(model, overrides, reporter), how, reporter)
     conversation = Conversation(opened, system, max_tokens)
     if not question:
         chat_session.talk(conversation)

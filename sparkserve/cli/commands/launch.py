@@ -7,7 +7,7 @@ from sparkserve.cli.output import Result
 from sparkserve.cli.views.clients import describe_setup
 from sparkserve.cli.views.lineup import show_refusal
 from sparkserve.cli.views.terminal import TerminalReporter
-from sparkserve.clients import agents, connection
+from sparkserve.clients import agents, connection, remote
 from sparkserve.core.errors import InputError
 from sparkserve.core.events import report_findings
 
@@ -25,11 +25,14 @@ def _complete_client(_context: object, _parameter: object, typed: str) -> list[s
 @click.argument("client", shell_complete=_complete_client)
 @click.argument("model", required=False, shell_complete=completion.complete_model)
 @click.option("--print", "only_print", is_flag=True, help="Give the client's settings, and start nothing.")
+@start_parameters.url
 @start_parameters.starting
 @parameters.force
 @parameters.planning
 @parameters.as_json
-def command(client: str, model: str | None, only_print: bool, args: tuple[str, ...], **values: Any) -> Result[object]:
+def command(
+    client: str, model: str | None, only_print: bool, url: str | None, args: tuple[str, ...], **values: Any
+) -> Result[object]:
     """Run a coding agent on MODEL, which is started for --workload code unless it is up or the gateway serves it.
 
     CLIENT is claude, codex, opencode, aider or one that you have described; with --print, also continue or
@@ -41,7 +44,11 @@ def command(client: str, model: str | None, only_print: bool, args: tuple[str, .
         if output.wants_json():
             raise InputError("launch hands the process over, so --json goes only with --print.", "Add --print.")
         agents.require_installed(chosen)
-    found = connection.find_connection(model, parameters.parse_options(values), reporter, "code")
+    overrides = parameters.parse_options(values)
+    if url:
+        found = remote.find_connection(url, model, overrides, "code")
+    else:
+        found = connection.find_connection(model, overrides, reporter, "code")
     agents.require_direct_route(chosen, found.url)
     setup, findings = agents.build_setup(chosen, found, args), list(agents.check_model(chosen, found))
     if only_print:

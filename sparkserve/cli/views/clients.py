@@ -12,6 +12,7 @@ from sparkserve.clients.connection import Connection
 from sparkserve.core.command import HIDDEN
 from sparkserve.core.finding import Finding
 from sparkserve.runtime import api_key
+from sparkserve.store import gateway_keys
 
 
 class SetupReport(Struct):
@@ -42,7 +43,7 @@ def _format_setup(client: Agent, connection: Connection, setup: Setup) -> Iterat
     if setup.unset:
         yield shlex.join(["unset", *setup.unset])
     yield from (f"export {name}={shlex.quote(value)}" for name, value in setup.env.items())
-    key = f'"${api_key.name_variable(connection.key)}"' if connection.key else NO_KEY
+    key = _spell_key(connection.key)
     yield from (f"export {name}={key}" for name in setup.key_variables)
     if setup.argv:
         yield shlex.join(setup.argv)
@@ -50,6 +51,14 @@ def _format_setup(client: Agent, connection: Connection, setup: Setup) -> Iterat
         import yaml
 
         yield yaml.safe_dump(setup.file, sort_keys=False, allow_unicode=True).rstrip()
+
+
+def _spell_key(key: str | None) -> str:
+    """Return the words of a shell that stand for a key, which is never shown."""
+    if not key:
+        return NO_KEY
+    is_derived = key.startswith(gateway_keys.AGENT_PREFIX) and key != api_key.read_from_environment()
+    return '"$(sparkserve key agent)"' if is_derived else f'"${api_key.name_variable(key)}"'
 
 
 def _explain_unstarted(connection: Connection) -> Iterator[Finding]:

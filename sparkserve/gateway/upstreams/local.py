@@ -32,7 +32,8 @@ class LocalUpstream(Upstream):
     async def deliver(self, exchange: Exchange, *, may_repeat: bool = True) -> None:
         async with contextlib.AsyncExitStack() as admission:
             with exchange.comment_while_waiting():
-                await admission.enter_async_context(self._dispatcher.hold(lambda ticket: Requested(ticket, self.name)))
+                holding = self._dispatcher.hold(lambda ticket: Requested(ticket, self.name, key=exchange.caller.turn))
+                await admission.enter_async_context(holding)
             engine, began = self._dispatcher.engines[self.name], time.monotonic()
             try:
                 return await _relay(exchange, engine)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from sparkserve.core.plan import Plan
 from sparkserve.gateway import tasks
 from sparkserve.gateway.bodies import Body
 from sparkserve.gateway.dispatcher import Dispatcher
@@ -15,6 +16,9 @@ from sparkserve.gateway.upstreams.base import EntryStatus
 from sparkserve.gateway.upstreams.local import LocalUpstream
 from sparkserve.sharing import allotting, swap_costs, swapping
 from sparkserve.sharing.allotments import Allotment
+
+_USUAL_SEQUENCES = 256
+_BATCHES_AHEAD = 4  # for a model that answers in one step, whose engine would otherwise wait for each next batch
 
 
 class ModelUpstream(LocalUpstream):
@@ -61,5 +65,12 @@ def _build_spec(allotment: Allotment) -> Spec:
         ttl=allotment.ttl,
         return_seconds=swap_costs.estimate_cost(allotment).return_seconds,
         is_on_disk=is_on_disk(allotment.model) and not allotment.model.options.image,
+        seats=_count_seats(allotment.model.plan),
         launch=allotting.describe_launch(allotment.alone),
     )
+
+
+def _count_seats(plan: Plan) -> int:
+    """Return how many requests the engine is sent at once while keys take turns."""
+    running = (plan.effective.sequences or _USUAL_SEQUENCES) * (plan.effective.data_parallel or 1)
+    return running if plan.facts.checkpoint.task == "generate" else running * _BATCHES_AHEAD
