@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import resource
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -58,7 +59,9 @@ class Quota:
 
 
 def return_freed_memory() -> None:
-    """Have glibc give large buffers back to the system once they are freed. On a Spark that is the GPU's memory."""
+    """Have this long-lived process give back to the system what it frees. On a Spark that is the GPU's memory."""
+    gc.freeze()
+    gc.set_threshold(2000)  # a short command hardly collects at all
     trim_threshold, mmap_threshold = -1, -3  # from malloc.h
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_threshold, MIB // 2)
