@@ -107,7 +107,10 @@ def diagnose_stream(stream: BinaryIO, engine: Engine | None = None, *, died: boo
         last_lines = [line[:LONGEST_EVIDENCE] for line in search.end.splitlines() if line.strip()][-6:]
         why = "The log ends with these lines, and does not show the cause."
         evidence = "\n  ".join(map(_redact, last_lines))
-        return [Cause(UNKNOWN, "error", UNKNOWN, why, _NOT_KNOWN.fix, evidence), *causes]
+        return [
+            Cause(UNKNOWN, "error", UNKNOWN, why, placeholders.fill_values(_NOT_KNOWN.fix, lambda _: None), evidence),
+            *causes,
+        ]
     return causes
 
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparkserve.core.finding import LONGEST_FIX
+from sparkserve.diagnosis import causes
 from sparkserve.diagnosis.causes import diagnose_stream
 
 SITE = "/v/lib/python3.12/site-packages"
@@ -217,3 +218,9 @@ PIECES = [*itertools.chain(*CAUGHT.values()), *chain(trace(ODD, ENTRY), trace("K
 @given(st.lists(st.sampled_from([*PIECES, *(kind[0] for kind in KINDS)]), max_size=12))
 def test_any_jumble_of_lines_gets_a_whole_answer(lines):
     assert all(cause.why and 0 < len(cause.fix) <= LONGEST_FIX for cause in diagnose(*lines))
+
+
+def test_a_log_that_shows_no_cause_gets_a_fix_with_no_blank_left(tmp_path):
+    (log := tmp_path / "quiet.log").write_text("Loading the model\n")
+    (cause,) = causes.diagnose_file(log, died=True)
+    assert "Try without your own flags" in cause.fix
