@@ -74,7 +74,7 @@ class Bench:
                 found[name] = entry
             else:
                 found[name] = model = borrowing.plan_as_borrower(
-                    plans.plan_model(*entries.resolve_model(name, overrides))
+                    plans.plan_model(*entries.resolve_model(name, replace(overrides, keep_kv="off")))  # prompts recur
                 )
                 subjects.require_measurable(model, self.reporter, force=self.start_options.force)
         if needs_baseline:

@@ -115,7 +115,7 @@ def _plan_baseline(name: str, overrides: Options, *, any_machine: bool = False) 
     name, options = entries.resolve_model(name, overrides)
     if options.hardware and not any_machine:
         raise InputError("tune measures this machine, so --hardware goes only with --dry-run.", "Leave it out.")
-    return plans.plan_model(name, options, PlanInputs(tuning={}))
+    return plans.plan_model(name, replace(options, keep_kv="off"), PlanInputs(tuning={}))  # trials repeat prompts
 
 
 def _choose_aim(baseline: PlannedModel, tune_options: TuneOptions) -> Aim:

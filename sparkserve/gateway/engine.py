@@ -15,7 +15,7 @@ from sparkserve.gateway.history import History
 from sparkserve.gateway.runs import DYING_SECONDS, EngineSetup, Run, Send
 from sparkserve.gateway.scheduling import messages
 from sparkserve.resolve import plans
-from sparkserve.runtime import exits
+from sparkserve.runtime import exits, kept_kv
 from sparkserve.runtime.keeper.messages import STOP_QUICKLY
 from sparkserve.runtime.supervisor import EngineProcess
 from sparkserve.sharing import allotting, swap_costs
@@ -105,6 +105,8 @@ class EngineRun(Run, events.Reporter):
         try:
             for call in calls:
                 await self.connection.call(call, seconds)
+            if state == "ready" and self.allotment.level == 2:  # it has read its weights again
+                await self._probe(lambda: kept_kv.require_same_weights(self._process.launch))
             if state == "ready" and self._setup.start_options.verify:
                 await self._probe(lambda: wake_check.require_same_answer(self._process, self._sample, seconds))
         except SparkserveError as error:

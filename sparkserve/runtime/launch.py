@@ -34,6 +34,8 @@ class Launch:
     key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)  # for sleep and wake, in place of `key`
     private_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # they exist while the engine runs
+    cleaner: tuple[str, ...] = ()  # for an engine that keeps KV: runs beside it, and clears up after it
+    weights_digest: str = ""  # for such an engine: of the files that its KV is from
     socket: Path | None = None  # it listens there, and not at the site's host and port
     is_private: bool = False  # only the gateway may reach it
 

@@ -22,7 +22,7 @@ from sparkserve.core.planned import Node, PlannedModel
 from sparkserve.core.project import Project
 from sparkserve.engines import log_lines
 from sparkserve.placement import nodes
-from sparkserve.runtime import exits, launch, log_reader, start_clock
+from sparkserve.runtime import exits, kept_kv, launch, log_reader, start_clock
 from sparkserve.runtime.cluster import ranks
 from sparkserve.runtime.keeper import leader, log_writer
 from sparkserve.runtime.keeper.messages import Ending, KeeperJob
@@ -62,6 +62,8 @@ class EngineProcess:
         self._clock.limit = timeout or self._clock.limit
         while not self.client.is_healthy(min(self._check_time(on_phase), _HEALTH_SECONDS)):
             self.require_alive(after_seconds=_POLL_SECONDS)
+        kept_kv.remove_shared_memory(self.launch)
+        kept_kv.require_same_weights(self.launch)
         ask = functools.partial(tasks.ask_first, self.client, self.launch.plan, self.server.served_name)
         try:
             self.wait_for_request(ask, on_phase, "answering a first request")
@@ -176,7 +178,7 @@ def run_engine(model: PlannedModel, spare: Spare | None = None) -> Iterator[Engi
     nodes.require_placed(model)
     cluster = model.inputs.cluster
     with servers.hold_lock():
-        prepared = launch.prepare_launch(model)
+        prepared = kept_kv.add_connector(launch.prepare_launch(model))
         server = replace(_build_record(prepared), hosts=tuple(node.host for node in cluster))
         keeper, is_spare = _spawn_keeper(server, prepared, spare)
     process = EngineProcess(prepared, server, keeper)
@@ -248,6 +250,7 @@ def _build_job(prepared: Launch, log: Path, cluster: Sequence[Node]) -> KeeperJo
         grace=prepared.grace_seconds,
         floor=prepared.floor_bytes,
         stop_command=prepared.stop_command,
+        cleaner=prepared.cleaner,
         secrets=prepared.secrets,
         log=str(log),
         ending_file=str(servers.locate_ending(log)),

@@ -9,7 +9,7 @@ from sparkserve.core.plan import Share
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.preloads import SPARE_BYTES
 from sparkserve.core.units import MIB, size
-from sparkserve.planning import fit, policy
+from sparkserve.planning import fit, kept_kv, policy
 from sparkserve.resolve import plans
 from sparkserve.sharing import division, needs, room, sleep_levels
 from sparkserve.sharing.allotments import Allotment, Division
@@ -31,7 +31,8 @@ def allot_memory(
         return Division({}, {})
     machine = _leave_room_for_spare(room.find_common_machine(models), models)
     kept = {m.name: old for m in models if (old := (running or {}).get(m.name)) and _is_same_launch(old.alone, m)}
-    levels = _choose_levels(models, kept, machine)
+    levels, host_bytes = _choose_levels(models, kept, machine)
+    kv_ram = _grant_kv_ram([model for model in models if model.name not in kept and levels[model.name][0]], host_bytes)
     claims = [_make_claim(model, levels[model.name][0], kept.get(model.name)) for model in models]
     allotments = {}
     for claim, portion in zip(claims, division.divide_machine(claims, machine, "swapping"), strict=True):
@@ -39,7 +40,8 @@ def allot_memory(
         if name in kept:
             allotments[name] = replace(kept[name], alone=claim.model)
         else:
-            allotments[name] = _allot_portion(claim, portion, *levels[name], (earlier or {}).get(name))
+            granted = replace(portion, share=replace(portion.share, kv_ram_bytes=kv_ram.get(name, 0)))
+            allotments[name] = _allot_portion(claim, granted, *levels[name], (earlier or {}).get(name))
     return _refuse_misfits(allotments, machine, first=kept)
 
 
@@ -106,16 +108,29 @@ def _is_same_launch(old: PlannedModel, new: PlannedModel) -> bool:
 
 def _choose_levels(
     models: Sequence[PlannedModel], kept: Mapping[str, Allotment], machine: Machine
-) -> dict[str, tuple[int, str]]:
-    """Return each model's sleep level and the reason. The host's RAM goes to the running, and then in order."""
+) -> tuple[dict[str, tuple[int, str]], int]:
+    """Return each model's sleep level and the reason, and the RAM that is left. The running come first."""
     host = machine.host_free_bytes - machine.host_total_bytes // 10 - len(models) * room.PROCESS_BYTES
     host -= sum(sleep_levels.measure_host_bytes(each.model.plan) for each in kept.values() if each.level == 1)
+    host -= sum((kept[m.name].model if m.name in kept else m).plan.settings.kv_ram_bytes or 0 for m in models)
     levels = {name: (each.level, each.sleep_reason) for name, each in kept.items()}
     for model in (model for model in models if model.name not in kept):
         levels[model.name] = sleep_levels.choose_level(model, host)
         if levels[model.name][0] == 1:
             host -= sleep_levels.measure_host_bytes(model.plan)
-    return levels
+    return levels, host
+
+
+def _grant_kv_ram(sleepers: Sequence[PlannedModel], host_bytes: int) -> dict[str, int]:
+    """Give the RAM that the sleepers' weights leave to those that hold conversations, in order, for their KV."""
+    granted = {}
+    for model in sleepers:
+        options, plan = model.options, model.plan
+        is_wanted = options.workload in ("chat", "code") and options.keep_kv is None
+        if is_wanted and not plan.facts.machine.unified and not kept_kv.find_obstacle(plan):
+            granted[model.name] = kept_kv.size_ram(plan, host_bytes)
+            host_bytes -= granted[model.name]
+    return granted
 
 
 def _make_claim(model: PlannedModel, level: int, running: Allotment | None) -> Claim:

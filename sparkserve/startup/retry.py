@@ -14,7 +14,7 @@ from sparkserve.core.rules import Rule, Rulebook
 from sparkserve.core.settings import SETTING_NAMES
 from sparkserve.diagnosis import signatures
 from sparkserve.diagnosis.causes import Cause, Failure
-from sparkserve.diagnosis.signatures import WITHOUT_DRAFT, Retry
+from sparkserve.diagnosis.signatures import WITHOUT_DRAFT, WITHOUT_KEPT_KV, Retry
 from sparkserve.planning import fit, policy, rules
 from sparkserve.planning.judge import NOISE_BYTES
 from sparkserve.resolve import past_starts, plans
@@ -63,12 +63,15 @@ def find_cause(failure: Failure, failed: PlannedModel, is_last_retry: bool) -> C
     """Return the cause of a failed start, if anything can be tried against it.
 
     Whatever went wrong, a draft that sparkserve chose may be to blame. Going without it is the last of the fixes, or
-    the first where only one more start is left.
+    the first where only one more start is left. KV that was kept unasked goes just before it.
     """
     cause, plan = failure.cause, failed.plan
+    unknown = Cause("symptom", "error", failure.code, "Its log gives no cause.", "", failure.message)
+    if plan.settings.kv_ram_bytes and not plan.settings.kv_disk_bytes and not is_out_of_memory(failure):
+        cause = replace(cause or unknown, retry=(*(cause or unknown).retry, WITHOUT_KEPT_KV))
     if not plan.settings.speculation or plan.given.settings.speculation or failed.options.draft:
         return cause if cause and cause.retry else None
-    cause = cause or Cause("symptom", "error", failure.code, "Its log gives no cause.", "", failure.message)
+    cause = cause or unknown
     return replace(cause, retry=(WITHOUT_DRAFT, *cause.retry) if is_last_retry else (*cause.retry, WITHOUT_DRAFT))
 
 

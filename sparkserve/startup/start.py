@@ -82,6 +82,9 @@ def hand_over(model: PlannedModel, start_options: StartOptions, reporter: Report
         if prepared.floor_bytes:
             message = "With --exec there is no memory guard."
             report_findings(reporter, [Finding("warning", "unguarded", message, "Leave out --exec.")])
+        if prepared.plan.settings.kv_disk_bytes:
+            message = "With --exec no KV is kept, since nothing would hold it to its size."
+            report_findings(reporter, [Finding("warning", "kv-not-kept", message, "Leave out --exec.")])
         supervisor.exec_engine(prepared)
 
 

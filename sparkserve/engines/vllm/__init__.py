@@ -5,6 +5,7 @@ from pathlib import Path
 from sparkserve.core.table import Table
 from sparkserve.engines.vllm import log, memory
 from sparkserve.engines.vllm.flags import VllmDialect
+from sparkserve.engines.vllm.offloading import CONNECTOR
 from sparkserve.engines.vllm.preloads import list_preloads
 from sparkserve.engines.vllm.traits import TRAITS
 
@@ -14,6 +15,7 @@ class Vllm(VllmDialect):
     title = "vLLM"
     usual_packages = frozenset({"flashinfer", "humming-kernels"})
     traits = TRAITS
+    kv_connector = CONNECTOR
     needs_full_request = True
     phases = log.PHASES
     figures = log.FIGURES

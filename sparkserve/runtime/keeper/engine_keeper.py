@@ -73,9 +73,8 @@ class Keeper:
         self.ending: Ending | None = None
         self.guard = memory_guard.Guard(job["floor"]) if job["floor"] else None
         self.log = log_writer.LogWriter(Path(job["log"]), sys.stderr.fileno(), self.largest_log)
-        self.cleaner = subprocess.Popen(
-            [*_CLEANER, *job["stop_command"]], env=job["env"], stdin=subprocess.PIPE, process_group=0
-        )
+        cleaner = job.get("cleaner") or [*_CLEANER, *job["stop_command"]]
+        self.cleaner = subprocess.Popen(cleaner, env=job["env"], stdin=subprocess.PIPE, process_group=0)
         self.group = group or ProcessGroup()
         self.sentinel = self.group.sentinel
         # A thread, so that a slow disk never holds up the guard.

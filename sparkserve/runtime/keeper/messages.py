@@ -26,6 +26,7 @@ class KeeperJob(TypedDict):
     secrets: Sequence[str]  # to keep out of the log
     log: str
     ending_file: str | None  # where to record how it ended
+    cleaner: NotRequired[Sequence[str]]  # in place of `stop_command`: started first, and its input closes at the end
     peers: NotRequired[Sequence[Peer]]  # for a leader
     peer_lost: NotRequired[str]  # for a leader: a pattern in the log of a rank that lost another
     path: NotRequired[Sequence[str]]  # for a follower: folders to put first on PATH
