@@ -113,7 +113,7 @@ class Clues:
 
     @property
     def caller(self) -> str | None:
-        """Return the package that asked for what is not there."""
+        """Return the package whose code used the missing name or module of another."""
         packages = (frame.package for frame in reversed(self._frames))
         return next((package for package in packages if package and package != self.callee), None)
 

@@ -156,6 +156,7 @@ class _EnvironmentBuilder:
     say: Say
 
     def run(self, version: str) -> Install:
+        """Make the environment, and install this release of the engine in it."""
         self.say("making the environment")
         try:
             # uv's own Python has the headers that Triton needs, and DGX OS's has not.
