@@ -134,6 +134,10 @@ def test_the_owners_commands_need_nothing_exported(serve, cli):
     assert "Paris" in commands.run("chat", "a", "Hello").out
     assert next(each for each in cli("ps", "--json").json["servers"] if each["is_gateway"])["in_flight"] == 0
     assert [cli(*words).code for words in (("restart", "a"), ("up", "a", "-d"), ("restart", "gateway"))] == [0, 0, 0]
+    holder = commands.spawn("serve", "--hold", "a")
+    wait_for(lambda: gateway.using(gateway_keys.derive_owner_key()).read_states()["a"] == "ready")
+    holder.terminate()
+    assert commands.finish(holder, 60).code == 0
     agent = gateway.using(cli("key", "agent").out.strip())
     assert [knock(agent, "GET", route) for route in ("/v1/models", "/status")] == ["in", 403]
     assert knock(agent, "GET", "/v1/models", ELSEWHERE) == 401

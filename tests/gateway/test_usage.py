@@ -13,6 +13,7 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.engines import token_counts
 from sparkserve.gateway.usage.meter import RequestMeter
 from sparkserve.gateway.usage.rates import Throughput
+from sparkserve.gateway.usage.recorder import Recorder
 from sparkserve.store import usage
 from sparkserve.store.usage import RequestRow
 from support.engines import wait_for
@@ -45,6 +46,16 @@ def test_each_apis_counts_are_read_from_a_stream(events):
 def test_counts_are_read_wherever_a_long_answer_is_cut():
     answer = json.dumps({"data": [0.5] * 9, "usage": OPENAI, "more": "x"}).encode()
     assert {read_counts([answer[:cut], answer[cut:]], False) for cut in range(len(answer))} == {(10, 4, 3)}
+
+
+def test_an_embedders_figures_are_its_tokens_in(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 100)
+    meter, recorder = RequestMeter("ann", "/v1/embeddings"), Recorder(print)
+    meter.end_wait()
+    monkeypatch.setattr(time, "monotonic", lambda: 102)
+    meter.take_piece(b'{"data":[],"usage":{"prompt_tokens":50,"total_tokens":50,"completion_tokens":0}}', False)
+    recorder.record(row := meter.finish())
+    assert (row.prefill_rate, row.decode_rate, recorder.throughputs[row.model].measure(False)) == (25, None, 25)
 
 
 def test_the_rate_of_a_busy_engine_comes_from_its_own_counter(monkeypatch):
