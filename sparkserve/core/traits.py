@@ -43,6 +43,7 @@ class FlagNames:
     drain: str = ""  # the one without which a stop aborts the running requests; empty where they are always finished
     socket: str = ""  # makes it listen on a unix socket, in place of its host and port
     other_ports: tuple[str, ...] = ()  # each serves the model on a port even then
+    cache_report: str = ""  # makes an answer's usage tell its cached tokens
 
 
 class VariableNames(Struct, frozen=True):

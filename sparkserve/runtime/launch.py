@@ -129,6 +129,8 @@ def prepare_launch(model: PlannedModel, site: Site | None = None) -> Launch:
     command = containers.build_engine_command(plan, site) if options.image else plan.facts.engine.command(plan, site)
     if socket:
         command = replace(command, argv=(*command.argv, plan.flags.socket, str(socket)))
+    if is_private and _lacks_cache_report(plan):
+        command = replace(command, argv=(*command.argv, plan.flags.cache_report))
     command, key, key_flags = api_key.pass_key(plan, command, secret)
     admin_key, admin_flags = api_key.choose_admin_key(plan) if plan.sleep else (None, {})
     command, files = api_key.hide_flags(plan, command, key_flags | admin_flags, servers.locate_key_file(name))
@@ -147,6 +149,13 @@ def prepare_launch(model: PlannedModel, site: Site | None = None) -> Launch:
         is_private=is_private,
     )
     return wrap_in_container(prepared, options.image) if options.image else prepared
+
+
+def _lacks_cache_report(plan: Plan) -> bool:
+    """Return True if the engine can report cached tokens for the gateway's usage, and the user has not chosen."""
+    flag = plan.flags.cache_report
+    is_chosen = any(each.flag in (flag, flag.replace("--", "--no-")) for each in plan.given.arguments)
+    return flag in plan.facts.release.table.flags and not is_chosen
 
 
 def wrap_in_container(prepared: Launch, image: str) -> Launch:

@@ -21,7 +21,9 @@ from sparkserve.engines.sglang.sleep import find_sleep_method
 TRAITS = Traits(
     family="sglang",
     abilities=Abilities(pools_encoders=True),
-    flags=replace(USUAL_FLAGS, draft_revision="--speculative-draft-model-revision"),
+    flags=replace(
+        USUAL_FLAGS, cache_report="--enable-cache-report", draft_revision="--speculative-draft-model-revision"
+    ),
     # It reads many variables where it needs them, so its table cannot list them all.
     variables=VariableNames(
         prefix="SGLANG_",

@@ -27,6 +27,7 @@ TRAITS = Traits(
         drain="--shutdown-timeout",
         executor="--distributed-executor-backend",
         socket="--uds",
+        cache_report="--enable-prompt-tokens-details",
         other_ports=("--grpc-port",),
     ),
     variables=VariableNames(
