@@ -1,11 +1,13 @@
 """Where profiles and templates are looked for."""
 
+import functools
 from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.catalog import plugins
 
 
+@functools.cache
 def locate_shipped(name: str) -> Path:
     """Return a data folder that ships with sparkserve: inside the package in a wheel, or beside it in a checkout."""
     package = Path(__file__).parents[1]

@@ -22,7 +22,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _Data = TypeVar("_Data", covariant=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)  # --help defines it too, and those methods are slow to make
 class Result(Generic[_Data]):
     """What a command returns. The fields of `data` are its JSON, and `lines` is its text.
 

@@ -19,6 +19,8 @@ def name_repo(folder_name: str) -> str:
 
 @dataclass(frozen=True)
 class File:
+    """One file of a snapshot."""
+
     size: int
     hash: str | None = None  # the Hub's: SHA-256 for large files, git's SHA-1 for the rest
 
@@ -114,6 +116,8 @@ class State:
 
 @dataclass(frozen=True)
 class Shape:
+    """A model's sizes, and what its layers keep."""
+
     layers: int
     hidden: int
     heads: int
@@ -162,6 +166,8 @@ class Weights:
 
 @dataclass(frozen=True)
 class Quantization:
+    """How a checkpoint's weights are quantized."""
+
     method: str | None = None
     dense: tuple[str, ...] = ()  # schemes, the largest share first
     experts: tuple[str, ...] = ()
@@ -175,6 +181,8 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that is known of a model without loading its weights."""
+
     snapshot: Snapshot
     architecture: str
     model_type: str

@@ -28,6 +28,8 @@ class Site:
 
 @dataclass(frozen=True)
 class Command:
+    """An engine's words and variables, with its secrets marked."""
+
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
     secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -81,6 +83,8 @@ def split_socket_url(url: str) -> tuple[str, str | None]:
 
 @dataclass(frozen=True)
 class Container:
+    """The parts of a `docker run` or `podman run` line."""
+
     image: str
     name: str
     entrypoint: str | None  # in place of the image's own

@@ -11,6 +11,8 @@ SCHEMA = 1  # of every JSON result
 
 @dataclass(frozen=True)
 class Finding:
+    """An error, warning or note, with the step that mends it."""
+
     level: Level
     code: str
     message: str

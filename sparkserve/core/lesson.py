@@ -25,6 +25,8 @@ class Change(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Lesson:
+    """What earlier starts taught, for later plans to apply."""
+
     changes: tuple[Change, ...] = ()
     overhead_bytes: int = 0  # beyond the estimate
     failed_parsers: tuple[tuple[str, str | None], ...] = ()  # each setting and value that was tried, and did no better

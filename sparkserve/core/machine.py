@@ -11,6 +11,8 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class GpuProcess:
+    """A process that holds memory on a GPU."""
+
     pid: int
     name: str
     used_bytes: int
@@ -18,6 +20,8 @@ class GpuProcess:
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, and its memory."""
+
     name: str
     sm: int
     total_bytes: int  # as CUDA reports it, which is what the engines multiply
@@ -29,6 +33,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Machine:
+    """A host and its GPUs, detected or described."""
+
     name: str
     gpus: tuple[Gpu, ...]
     host_total_bytes: int

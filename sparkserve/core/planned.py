@@ -43,6 +43,8 @@ IDLE = PlanInputs(idle=True)
 
 @dataclass(frozen=True)
 class PlannedModel:
+    """A plan, with the options and inputs that it was made from."""
+
     plan: Plan
     options: Options
     inputs: PlanInputs = DEFAULT_INPUTS

@@ -33,6 +33,8 @@ def label_build(version: str, *, cpu: bool) -> str:
 
 @dataclass(frozen=True)
 class Install:
+    """An engine that was found on this machine."""
+
     engine: str
     version: str
     executable: Path
@@ -48,6 +50,8 @@ class Install:
 
 @dataclass(frozen=True)
 class Release:
+    """The engine release that a plan is for, installed or not."""
+
     version: str  # as the engine or the user gave it
     base: Version  # what rules and arithmetic go by
     table: Table = field(repr=False)

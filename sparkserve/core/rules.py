@@ -11,6 +11,8 @@ from sparkserve.core.chat import WireFormat
 
 @dataclass(frozen=True)
 class Rule:
+    """What to set, expect or refuse where a condition holds."""
+
     source: str
     why: str = ""
     when: Mapping[str, Any] = field(default_factory=dict)
@@ -61,6 +63,8 @@ class DraftTarget(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Rulebook:
+    """All the knowledge of the profiles in force."""
+
     rules: tuple[Rule, ...] = ()
     renames: tuple[Rename, ...] = ()
     draft_targets: tuple[DraftTarget, ...] = ()  # the user's first

@@ -19,6 +19,8 @@ class JsonValue:
 
 @dataclass(frozen=True)
 class Flag:
+    """What one flag of a release takes."""
+
     takes: Literal["nothing", "one", "optional", "many"] = "one"
     aliases: tuple[str, ...] = ()
     choices: tuple[str, ...] = ()  # empty where any value may do
@@ -27,6 +29,8 @@ class Flag:
 
 @dataclass(frozen=True)
 class Table:
+    """The flags, variables and architectures of a release."""
+
     engine: str
     release: str
     flags: Mapping[str, Flag] = field(default_factory=dict)

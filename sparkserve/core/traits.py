@@ -120,6 +120,8 @@ class RehearsalLimits(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Traits:
+    """An engine's names and abilities, as plain data."""
+
     flags: FlagNames
     family: str = ""  # rules for the engine of this name apply too
     abilities: Abilities = field(default_factory=Abilities)

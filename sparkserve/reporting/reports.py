@@ -32,6 +32,8 @@ class MemoryReport:
 
 @dataclass(frozen=True)
 class FindingReport:
+    """An error, warning or note, with its fix."""
+
     level: Level
     code: str
     message: str
@@ -40,6 +42,8 @@ class FindingReport:
 
 @dataclass(frozen=True)
 class NodeReport:
+    """The command of one of a cluster's machines."""
+
     rank: int
     argv: list[str]
     env: dict[str, str]
@@ -47,6 +51,8 @@ class NodeReport:
 
 @dataclass(frozen=True)
 class _Judgement:
+    """The fields that a plan and a check share."""
+
     verdict: Verdict
     model: str
     commit: str | None
@@ -68,6 +74,8 @@ class _Judgement:
 
 @dataclass(frozen=True)
 class PlanReport(_Judgement):
+    """How a model would be served, and why."""
+
     nodes: tuple[NodeReport, ...] = ()  # only for several machines; `argv` and `env` are then the first one's
     task: Task = "generate"
     expected_speed: Speed | None = None

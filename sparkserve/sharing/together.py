@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
@@ -11,8 +12,9 @@ from sparkserve.core.units import MIB, size
 from sparkserve.placement import nodes
 from sparkserve.planning import fit
 from sparkserve.resolve import lineup, plans
-from sparkserve.sharing import division, needs, room
-from sparkserve.sharing.division import Claim
+
+if TYPE_CHECKING:
+    from sparkserve.sharing.division import Claim
 
 
 def plan_lineup(names: Sequence[str], overrides: Options, *, at_once: bool) -> lineup.Lineup:
@@ -27,8 +29,10 @@ def divide_memory(models: Sequence[PlannedModel], *, any_order: bool = False) ->
     """Plan each for the memory that those before it leave; with `any_order`, for what all the others leave."""
     if len(models) < 2 or any(model.plan.verdict == "no" for model in models):
         return list(models)
+    from sparkserve.sharing import division, needs, room  # the plan of one model need not load them
+
     machine = room.find_common_machine(models)
-    claims = [Claim(model, needs.measure_need(model)) for model in models]
+    claims = [division.Claim(model, needs.measure_need(model)) for model in models]
     portions = division.divide_machine(claims, machine, "together")
     free, extra = room.list_free_bytes(machine), room.measure_process_bytes(machine)
     on_gpu = {gpu: [c for c, portion in zip(claims, portions, strict=True) if gpu in portion.gpus] for gpu in free}
@@ -64,7 +68,7 @@ def replan_in_turn(model: PlannedModel) -> PlannedModel:
     return plans.replan(model, inputs=replace(model.inputs, share=share))
 
 
-def _explain_refusal(machine: Machine, claims: Sequence[Claim], room_bytes: int) -> Finding:
+def _explain_refusal(machine: Machine, claims: Sequence["Claim"], room_bytes: int) -> Finding:
     least = {claim.model.name: claim.need.least for claim in claims}
     parts = ", ".join(f"{name} {size(count)}" for name, count in least.items())
     message = (

@@ -41,6 +41,8 @@ class Rate(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class _Starts:
+    """The stored file of start times."""
+
     starts: tuple[Start, ...] = ()
     version: int = _STARTS_VERSION
 

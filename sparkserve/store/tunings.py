@@ -17,6 +17,8 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Trial:
+    """One set of settings that `tune` tried."""
+
     setup: str  # a digest of the load and the baseline
     changes: dict[str, Any]  # none for the baseline
     start: int = 1  # 2 for the fresh start that confirms a leader
@@ -52,6 +54,8 @@ class Winner(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Tuning:
+    """The stored file of trials, and their winner."""
+
     winner: Winner | None = None
     trials: tuple[Trial, ...] = ()
     about: str = ""
