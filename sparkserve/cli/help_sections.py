@@ -19,6 +19,7 @@ _TITLES: dict[Group, str] = {  # by the group of an option's declaration
     "env": "The engine",
     "machine": "The machine",
     "spread": "The machine",
+    "hosts": "The machine",
 }
 
 

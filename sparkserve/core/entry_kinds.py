@@ -22,17 +22,22 @@ class ProgramEntry(Struct, frozen=True, kw_only=True):
     stop_command: tuple[str, ...] = ()
     interface_port: int | None = None  # on which the gateway forwards all of it
     remote_name: str | None = None  # what the program calls its model
+    peak_bytes: int | None = None  # as it was measured
 
     @property
     def names(self) -> tuple[str, ...]:
         return self.name, *self.options.aliases
+
+    def is_healthy(self, status: int) -> bool:
+        """Judge the answer of its health path. With none given, a server that has no /health is up once it says so."""
+        return status < (400 if self.health else 500)
 
     @property
     def launch(self) -> object:
         """All that a run of it depends on."""
         options = self.options
         own = self.command, self.health, self.stop_command, self.remote_name, self.pass_env
-        return *own, options.env, options.port, options.min_free
+        return *own, sorted(options.env.items()), options.port, options.min_free
 
 
 class PeerEntry(Struct, frozen=True, kw_only=True):

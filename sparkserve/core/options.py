@@ -18,7 +18,9 @@ from sparkserve.core.units import parse_size, parse_tokens
 DRAFT_METHODS = ("mtp", "ngram", "ngram_gpu", "suffix", "off")  # the values of `draft` that name no model
 Workload = Literal["chat", "code", "batch"]
 Form = Literal["text", "path", "number", "size", "switch", "names", "words", "variables", "named paths"]
-Group = Literal["planner", "server", "engine", "machine", "spread", "offline", "guard", "swapping", "env", "args"]
+Group = Literal[
+    "planner", "server", "engine", "machine", "spread", "offline", "guard", "swapping", "env", "args", "hosts"
+]
 _EMPTY: dict[Form, Callable[[], Any]] = {
     "switch": bool,
     "names": tuple,
@@ -66,6 +68,13 @@ def _read_name(value: str) -> str:
 
 def _read_names(names: str | list[str]) -> tuple[str, ...]:
     return tuple(map(_read_name, [names] if isinstance(names, str) else names))
+
+
+def _read_hosts(hosts: str | list[str]) -> tuple[str, ...]:
+    found = tuple(host.strip() for text in _read_names(hosts) for host in text.split(","))
+    if found and len(set(found)) < max(len(found), 2):
+        raise InputError("It needs two or more different machines.", "List each once, this one included.")
+    return found
 
 
 def _read_memory(value: str | int) -> int | str:
@@ -218,6 +227,15 @@ class Options(PlannerOptions):
         "0|1|2",
         "How it unloads: 0 stops it, 1 keeps its weights in RAM, 2 reloads them.",
         _make_count_reader(2, least=0),
+        guarded=False,
+    )
+    hosts: tuple[str, ...] = _declare(
+        "hosts",
+        "names",
+        "A,B",
+        "Spread the model over these machines, this one among them, by ssh.",
+        _read_hosts,
+        per_model=True,
         guarded=False,
     )
     # `emit --guard` spells these two itself, since they may hold secrets.

@@ -184,4 +184,4 @@ class Plan:
 
 
 def find_worst_verdict(plans: Iterable[Plan]) -> Verdict:
-    return max((plan.verdict for plan in plans), key=VERDICTS.index)
+    return max((plan.verdict for plan in plans), key=VERDICTS.index, default=VERDICTS[0])

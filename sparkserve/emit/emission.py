@@ -9,7 +9,7 @@ from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.options import Options
 from sparkserve.core.planned import IDLE, PlannedModel
-from sparkserve.emit import installed_units, serve_command, systemd, targets, writing
+from sparkserve.emit import gateway_entries, installed_units, serve_command, systemd, targets, writing
 from sparkserve.emit.job import Job
 from sparkserve.emit.targets import Target
 from sparkserve.emit.writing import Written
@@ -60,9 +60,11 @@ def emit_models(name: str, model_names: Sequence[str], overrides: Options, emit_
     target = targets.find_target(name)
     _check_options(name, emit_options)
     prepare = _prepare_gateway if emit_options.serve or emit_options.sleep else _prepare_servers
+    if name == "llama-swap" and not emit_options.sleep:
+        prepare = _prepare_every_kind
     planned, job, notes = prepare(target, model_names, overrides, emit_options)
     models, texts = planned.models, target.emit(job)
-    if emit_options.install:
+    if emit_options.install and models:
         installed = installed_units.list_installed(system=emit_options.system)
         texts, rivalries = installed_units.emit_among(job, installed, models[0].plan.facts.machine)
         notes += [*rivalries, *systemd.check_secret_files(job)]
@@ -98,19 +100,34 @@ def _prepare_servers(
     return planned, replace(job, replicas=emit_options.replicas or 1), notes
 
 
+def _prepare_every_kind(
+    target: Target, names: Sequence[str], overrides: Options, emit_options: EmitOptions
+) -> tuple[lineup.Lineup, Job, list[Finding]]:
+    """Build a job with a server for each model, and with the entries that have `command`, `url` or `hosts`."""
+    models, others = gateway_entries.split_names(names, overrides)
+    planned, job, notes = lineup.Lineup([]), Job(()), list[Finding]()
+    if models or not others:
+        planned, job, notes = _prepare_servers(target, models if names else (), overrides, emit_options)
+    job, faults, limits = gateway_entries.extend_job(job, others, overrides)
+    if faults and (names or not (job.servers or job.peers)):
+        raise next(iter(faults.values()))
+    return replace(planned, faults={**planned.faults, **faults}), job, [*notes, *limits]
+
+
 def _prepare_gateway(
     target: Target, names: Sequence[str], overrides: Options, emit_options: EmitOptions
 ) -> tuple[lineup.Lineup, Job, list[Finding]]:
     """Plan the models as the gateway would, and build the job for --serve or --sleep."""
     seating = swapping.plan_division(names, overrides, IDLE)
-    if seating.faults and (names or not seating.allotments):
+    if seating.faults and (names or seating.is_empty):
         raise next(iter(seating.faults.values()))
     if emit_options.serve:
         job = serve_command.build_gateway_job(names, overrides, system=emit_options.system)
     else:
         job = serve_command.build_holding_job(seating, names, overrides)
-    planned = lineup.Lineup([seat.model for seat in seating.allotments.values()], seating.faults)
-    return planned, job, serve_command.check_job_exposure(job, overrides)
+    job, faults, limits = gateway_entries.extend_job(job, [*seating.peers] if emit_options.sleep else [], overrides)
+    planned = lineup.Lineup([seat.model for seat in seating.allotments.values()], {**seating.faults, **faults})
+    return planned, job, [*serve_command.check_job_exposure(job, overrides), *limits]
 
 
 def _check_options(name: str, emit_options: EmitOptions) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sparkserve.core.command import Container
+from sparkserve.core.entry_kinds import PeerEntry
 
 
 class Variable(str):
@@ -53,6 +54,7 @@ class Server:
     supervised: bool = False  # `argv` runs sparkserve, whose exit code tells a failure from a stop
     notifies: bool = False  # it tells systemd when it is ready, since its `url` may change with the config
     pod: Pod | None = None
+    health: str | None = None  # the path that answers once it is ready, if not the engines' own
 
 
 @dataclass(frozen=True)
@@ -61,3 +63,4 @@ class Job:
     together: bool = False  # they fit at once; otherwise each is sized to run alone
     system: bool = False  # for the whole machine, not one user's session
     replicas: int = 1
+    peers: tuple[PeerEntry, ...] = ()  # only for llama-swap

@@ -15,11 +15,12 @@ _MACRO = re.compile(r"\$\{")
 _ODD_NAME = re.compile(r"^(?![A-Z_][A-Z0-9_]*$)")
 _LINE_BREAK = re.compile("\n")
 _FEWEST_REQUESTS = 64
+_DEFAULT_TIMEOUT = 120  # llama-swap's own
 
 
 def emit(job: Job) -> dict[str, str]:
     entries = [_build_entry(server) for server in job.servers]
-    timeout = max(server.start_seconds for server in job.servers)
+    timeout = max((server.start_seconds for server in job.servers), default=_DEFAULT_TIMEOUT)
     filters = {"quoted": quoting.quote_for_yaml, "comment": quoting.format_comment}
     residents = [server.name for server in job.servers if server.resident]
     sharers = [server.name for server in job.servers if job.together and not server.resident]
@@ -60,12 +61,19 @@ def _require_expressible(server: Server, env: Mapping[str, str], settings: Seque
     refuse(server.argv, quoting.UNPRINTABLE, "garbles line breaks and control characters", one_line)
     refuse(settings, _LINE_BREAK, "takes no line break in a variable", one_line)
     refuse([*env, *server.secrets], _ODD_NAME, "wants variables in capitals", "Rename it.")
-    outside = [server.name, server.served_name, *server.aliases, *settings]
+    outside = [server.name, server.served_name, *server.aliases, server.health or ""]
+    outside += [
+        setting for setting, value in zip(settings, env.values(), strict=True) if not isinstance(value, Variable)
+    ]
     refuse(outside, _MACRO, "would take ${ for a macro", "Change that name or value.")
 
 
 def _quote_word(text: str) -> str:
     if isinstance(text, Variable):
-        return text if "${PORT}" in text else f"'{text.replace('${', '${env.')}'"
+        return (
+            "${PORT}".join(part and shlex.quote(part) for part in text.split("${PORT}"))
+            if "${PORT}" in text
+            else f"'{text.replace('${', '${env.')}'"
+        )
     # Macros are expanded even inside quotes, so ${ is cut in two.
     return shlex.quote(text).replace("${", "$''{")

@@ -38,6 +38,8 @@ def _list_changes(theirs: Document, ours: Document) -> Changes:
     if is_number and int(timeout) < int(ours.root["healthCheckTimeout"]):
         changes["healthCheckTimeout"] = ours.extract_block("healthCheckTimeout")
     changes["models"] = {name: _merge_entry(theirs, ours, name, mine) for name in get_mapping(ours.root, "models")}
+    if peers := get_mapping(ours.root, "peers"):
+        changes["peers"] = {name: ours.extract_block("peers", name) for name in peers}
     return {**changes, **_merge_groups(theirs.root, ours)}
 
 

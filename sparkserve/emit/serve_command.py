@@ -13,7 +13,7 @@ from sparkserve.emit import key_variables, systemd
 from sparkserve.emit.job import Job, Server
 from sparkserve.emit.up_command import locate_program, spell_option
 from sparkserve.placement import containers, environment, keys, sites
-from sparkserve.sharing.allotments import Allotment, Division
+from sparkserve.sharing.allotments import Allotment, Division, ProgramShare
 from sparkserve.store import config, config_search
 
 _BEHIND_LLAMA_SWAP_PORT = 5799  # just below those that llama-swap gives out
@@ -43,7 +43,8 @@ def build_holding_job(seating: Division, names: Sequence[str], overrides: Option
     address = _settle_address(overrides)  # llama-swap's config holds it, so the command must too
     fixed = replace(overrides, host=address.host, port=address.port or _BEHIND_LLAMA_SWAP_PORT)
     gateway = _describe_gateway(names, fixed)
-    return Job(tuple(_describe_holder(gateway, seat) for seat in seating.allotments.values()))
+    holders = [_describe_holder(gateway, seat) for seat in seating.allotments.values()]
+    return Job((*holders, *(_hold_tenant(gateway, each) for each in seating.programs.values())))
 
 
 def check_job_exposure(job: Job, overrides: Options) -> list[Finding]:
@@ -92,15 +93,21 @@ def _describe_holder(gateway: Server, seat: Allotment) -> Server:
     plan = seat.model.plan
     way = f"It sleeps at level {seat.level}." if seat.level else "It does not sleep."
     return replace(
-        gateway,
-        name=seat.name,
-        slug=sites.make_slug(seat.name),
-        served_name=seat.name,
-        argv=(*gateway.argv, f"--hold={seat.name}"),
+        _hold_tenant(gateway, seat),
         start_seconds=environment.choose_start_timeout(plan),
         sequences=plan.effective.sequences or 1,
         notes=(f"{way} {seat.sleep_reason}",),
-        ttl=seat.ttl,
-        aliases=seat.alone.options.aliases,
-        resident=seat.resident,
+    )
+
+
+def _hold_tenant(gateway: Server, tenant: Allotment | ProgramShare) -> Server:
+    return replace(
+        gateway,
+        name=tenant.name,
+        slug=sites.make_slug(tenant.name),
+        served_name=tenant.name,
+        argv=(*gateway.argv, f"--hold={tenant.name}"),
+        ttl=tenant.ttl,
+        aliases=tenant.options.aliases,
+        resident=tenant.resident,
     )

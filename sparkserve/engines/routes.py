@@ -22,8 +22,9 @@ _AUDIO = (TRANSCRIPTIONS, "/v1/audio/translations")
 _RANKING = (RERANK, "/v2/rerank", "/rerank", "/v1/score")
 _CLASSIFYING = (CLASSIFY, "/v1/classify")
 _TOKENS = (TOKENIZE, "/detokenize")
+_MEDIA = ("/v1/images/generations", "/v1/images/edits", "/v1/images/variations", "/v1/audio/speech")  # of no engine
 # What clients may ask through the gateway. Every other route stays private.
-FORWARDED = (*_WRITING, *_AUDIO, EMBEDDINGS, *_RANKING, *_CLASSIFYING, *_TOKENS)
+FORWARDED = (*_WRITING, *_AUDIO, EMBEDDINGS, *_RANKING, *_CLASSIFYING, *_TOKENS, *_MEDIA)
 # Those that either engine may answer for a task.
 _BY_TASK: dict[Task, tuple[str, ...]] = {
     "generate": (*_WRITING, "/v1/score"),

@@ -7,6 +7,7 @@ import functools
 import os
 import socket
 import ssl
+from collections.abc import Callable
 from typing import Any, Self
 
 import aiohttp
@@ -17,7 +18,7 @@ from sparkserve.core.errors import SparkserveError
 from sparkserve.core.sleep import SleepCall
 from sparkserve.engines import routes
 from sparkserve.runtime import api_key
-from sparkserve.runtime.launch import Launch
+from sparkserve.store.servers import ServerRecord
 
 _KEEP_ALIVE_SECONDS = 3  # less than the engines' own 5, so that they never close a connection as we use it
 _HEALTH_SECONDS = 25
@@ -76,15 +77,23 @@ def _make_connector(path: str | None) -> aiohttp.BaseConnector:
 
 
 class EngineConnection:
-    def __init__(self, launch: Launch) -> None:
-        self.served_name = launch.site.served_name
-        self._launch = launch
-        url, path = split_socket_url(launch.url)
+    def __init__(
+        self,
+        server: ServerRecord,
+        key: str | None = None,
+        admin_key: str | None = None,
+        health: str = routes.HEALTH,
+        accepts: Callable[[int], bool] = lambda status: status < 400,
+    ) -> None:
+        """`accepts` tells which statuses of the `health` path mean that the server is well."""
+        self.url, self.served_name = server.url, server.served_name
+        self._name, self._admin_key, self._health, self._accepts = server.name, admin_key or key, health, accepts
+        url, path = split_socket_url(server.url)
         # It adds nothing but the key.
         self._http = aiohttp.ClientSession(
             url,
             connector=_make_connector(path),
-            headers=api_key.build_headers(launch.key),
+            headers=api_key.build_headers(key),
             timeout=aiohttp.ClientTimeout(),
             auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -104,8 +113,8 @@ class EngineConnection:
 
     async def is_healthy(self) -> bool:
         try:
-            async with asyncio.timeout(_HEALTH_SECONDS), self.request("GET", routes.HEALTH) as reply:
-                return bool(reply.ok)
+            async with asyncio.timeout(_HEALTH_SECONDS), self.request("GET", self._health) as reply:
+                return self._accepts(reply.status)
         except (aiohttp.ClientError, TimeoutError) as error:
             return is_own_trouble(error)
 
@@ -118,7 +127,7 @@ class EngineConnection:
 
     async def call(self, call: SleepCall, seconds: float) -> None:
         """Make one of the calls that put an engine to sleep or wake it."""
-        name, headers = self._launch.name, api_key.build_headers(self._launch.admin_key or self._launch.key)
+        name, headers = self._name, api_key.build_headers(self._admin_key)
         try:
             async with (
                 asyncio.timeout(seconds),

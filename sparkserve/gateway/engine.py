@@ -8,7 +8,9 @@ from typing import Literal
 from sparkserve.core import events
 from sparkserve.core.background import run_in_thread
 from sparkserve.core.errors import SparkserveError
+from sparkserve.core.planned import PlannedModel
 from sparkserve.core.sleep import SleepCall
+from sparkserve.core.units import size
 from sparkserve.gateway import entries
 from sparkserve.gateway.connection import EngineConnection
 from sparkserve.gateway.history import History
@@ -16,11 +18,12 @@ from sparkserve.gateway.runs import DYING_SECONDS, EngineSetup, Run, Send
 from sparkserve.gateway.scheduling import messages
 from sparkserve.resolve import plans
 from sparkserve.runtime import exits, kept_kv
+from sparkserve.runtime.cluster import ssh
 from sparkserve.runtime.keeper.messages import STOP_QUICKLY
 from sparkserve.runtime.supervisor import EngineProcess
-from sparkserve.sharing import allotting, swap_costs
+from sparkserve.sharing import allotting, room, swap_costs
 from sparkserve.sharing.allotments import Allotment
-from sparkserve.startup import origins, provide, wake_check
+from sparkserve.startup import cluster, origins, provide, wake_check
 from sparkserve.startup.start import start
 from sparkserve.store import servers
 
@@ -80,6 +83,8 @@ class EngineRun(Run, events.Reporter):
         allotment = allotting.shrink_allotment(entries.keep_lock_readable(self.allotment), granted_bytes)
         model, start_options = allotment.model, replace(self._setup.start_options, gateway=self._setup.gateway_url)
         model = plans.replan(model, inputs=replace(model.inputs, machine=None))
+        if model.options.hosts:
+            allotment, model = self._place_on_hosts(replace(allotment, model=model))
         with contextlib.ExitStack() as stack:
             (ready,) = stack.enter_context(start([model], start_options, self))
             ready.process.amend_record(options=origins.digest_options(allotment.alone, behind_gateway=True))
@@ -88,8 +93,21 @@ class EngineRun(Run, events.Reporter):
             self.allotment = replace(allotment, model=ready.model)
             self._process, self._serving = ready.process, stack.pop_all()
 
+    def _place_on_hosts(self, allotment: Allotment) -> tuple[Allotment, PlannedModel]:
+        """Look at the other nodes, shrink the model to what the fullest leaves, and copy its files there."""
+        model, self.phase = allotment.model, "preparing the other nodes"
+        found = cluster.find_nodes(model, ssh.order_hosts(",".join(model.options.hosts)), self)
+        fullest = min(found[1:], key=lambda node: node.free_bytes)
+        left = room.measure_engine_room(model.plan.facts.machine, fullest.free_bytes)
+        try:
+            allotment = allotting.shrink_allotment(allotment, left)
+        except SparkserveError as error:
+            message = f"The node {fullest.host} has only {size(fullest.free_bytes)} free. {error.message}"
+            raise SparkserveError(message, f"Unload what runs on {fullest.host}.", code=error.code) from None
+        return allotment, cluster.provide_on_nodes(allotment.model, found, self._setup.start_options, self)
+
     def _connect(self) -> EngineConnection:
-        return EngineConnection(self._process.launch)
+        return EngineConnection(self._process.server, self._process.launch.key, self._process.launch.admin_key)
 
     def _can_sleep(self) -> bool:
         return bool(self.allotment.model.plan.sleep)

@@ -10,15 +10,16 @@ from sparkserve.checkpoint import files
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.options import Options
 from sparkserve.core.planned import PlanInputs, PlannedModel
-from sparkserve.resolve import entries
-from sparkserve.sharing import allotting, swapping
+from sparkserve.resolve import entries, gateway_entries
+from sparkserve.sharing import swapping
 from sparkserve.sharing.allotments import Allotment, Division
-from sparkserve.store import pins
+from sparkserve.sharing.swapping import ServedEntry
+from sparkserve.store import config, pins
 
 
 @dataclass(frozen=True)
 class _Entry:
-    model: PlannedModel  # planned alone
+    served: ServedEntry  # a model is planned alone
     source: object  # all of the config and the lock that its plan depends on
 
 
@@ -31,6 +32,7 @@ class PlannedEntries:
     inputs: PlanInputs
     division: Division = field(default_factory=lambda: Division({}, {}))
     in_force: Mapping[str, _Entry] = field(default_factory=dict)
+    configured_names: frozenset[str] = frozenset()  # of all the config's entries, served or not
     to_download: Sequence[PlannedModel] = ()  # changed entries, whose earlier versions serve until their files are here
 
     def update(self, running: Mapping[str, Allotment]) -> "PlannedEntries":
@@ -42,50 +44,56 @@ class PlannedEntries:
         if self.in_force and not self.names and not project.config.exists():
             raise InputError(f"{project.config} is gone.", "Put it back, or stop the gateway with: sparkserve down")
         locked = pins.load(project.lock), pins.load_engines(project.lock)
-        served, chosen, faults, to_download = swapping.ModelList(), {}, {}, []
-        for word in self.names or entries.list_names(project):
+        served, chosen, faults, to_download = swapping.EntryList(), {}, {}, []
+        for word in self.names or config.load(project).models:
             old = self.in_force.get(word)
-            can_stay = old and (old.model.name in running or is_on_disk(old.model))
+            can_stay = old and (old.served.name in running or not _find_download(old.served))
             try:
                 new = self._plan_entry(word, old, *locked)
-                if old and can_stay and new is not old and not is_on_disk(new.model):
-                    to_download.append(new.model)
+                if old and can_stay and new is not old and (lacking := _find_download(new.served)):
+                    to_download.append(lacking)
                     new = old
-                served.admit(new.model)
+                served.admit(new.served)
                 chosen[word] = new
             except SparkserveError as error:
                 faults[word] = error
                 if old and can_stay and error.code not in ("no-such-model", "name-taken"):
-                    served.add(old.model)
+                    served.add(old.served)
                     chosen[word] = old
         division = self._divide(chosen, running)
-        misfits = {word: old for word, old in self.in_force.items() if old.model.name in division.faults}
+        misfits = {word: old for word, old in self.in_force.items() if old.served.name in division.faults}
         faults |= division.faults
         if any(chosen.get(word) is not old for word, old in misfits.items()):
             chosen |= {word: old for word, old in misfits.items() if word in chosen}
             division = self._divide(chosen, running)
         _copy_lock(project.lock)
         division = replace(division, faults=faults | dict(division.faults))
-        return replace(self, division=division, in_force=chosen, to_download=to_download)
+        found = config.load(project)
+        names = frozenset(name for key in found.models for name in (key, *found.list_names(key))).union(found.presets)
+        return replace(self, division=division, in_force=chosen, configured_names=names, to_download=to_download)
 
     def _plan_entry(
         self, word: str, old: _Entry | None, models: Mapping[str, pins.Pin], engines: Mapping[str, pins.EnginePin]
     ) -> _Entry:
-        def describe_source(model: PlannedModel) -> object:
-            repos = {each.repo for each in model.plan.snapshots}
+        def describe_source(model: ServedEntry) -> object:
+            repos = {each.repo for each in model.plan.snapshots} if isinstance(model, PlannedModel) else set()
             return resolved, engines, {key: pin for key, pin in models.items() if key.partition("@")[0] in repos}
 
-        resolved = entries.resolve_model(word, self.overrides)
-        if old and old.source == describe_source(old.model):
+        resolved = gateway_entries.find_trusted(word, self.overrides) or entries.resolve_model(word, self.overrides)
+        if old and old.source == describe_source(old.served):
             return old
-        model = swapping.plan_alone(word, self.overrides, self.inputs)
+        model = swapping.plan_entry(word, self.overrides, self.inputs)
         return _Entry(model, describe_source(model))
 
     def _divide(self, chosen: Mapping[str, _Entry], running: Mapping[str, Allotment]) -> Division:
-        models, earlier = [each.model for each in chosen.values()], self.division.allotments
+        served, earlier = [each.served for each in chosen.values()], self.division.allotments
         if chosen == self.in_force and not self.division.faults:
             return self.division
-        return allotting.allot_memory(models, running, earlier)
+        return swapping.divide_among(served, self.inputs, running, earlier)
+
+
+def _find_download(entry: ServedEntry) -> PlannedModel | None:
+    return entry if isinstance(entry, PlannedModel) and not is_on_disk(entry) else None
 
 
 def is_on_disk(model: PlannedModel) -> bool:

@@ -18,13 +18,13 @@ def measure_room(division: Division, held: Mapping[int, int], *, is_after_stop: 
 
     A stopped engine gives its memory back slowly, so after a stop a shortfall is waited out while it shrinks.
     """
-    if not (model := next((each.alone for each in division.allotments.values()), None)):
+    if not (planned := division.machine) or not division.tenants:
         return {}
     free_memory.end_rehearsals()  # of another command, since the scheduler has ended its own
 
     def read_room() -> dict[int, int]:
-        machine = machines.describe_machine(replace(model.options, env={}))
-        if machine.gpus and not model.plan.facts.machine.gpus:  # the engines are builds for the CPU
+        machine = machines.describe_machine(replace(division.tenants[0].options, env={}))
+        if machine.gpus and not planned.gpus:  # the engines are builds for the CPU
             machine = replace(machine, gpus=(), unified=False)
         free = {gpu: count + held[gpu] for gpu, count in room.list_free_bytes(machine).items() if gpu in held}
         found = room.measure_room_by_gpu(machine, free)

@@ -20,13 +20,13 @@ from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.keyring import Keyring
 from sparkserve.gateway.usage.meter import RequestMeter
 
-_HOP_HEADERS = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
+HOP_HEADERS = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
 _NOT_SENT = {
-    *_HOP_HEADERS,
+    *HOP_HEADERS,
     *("authorization", "cookie", "proxy-authorization", "x-api-key"),
     *("accept-encoding", "content-encoding", "content-length", "content-type", "expect", "host", "origin"),
 }
-_NOT_RETURNED = {*_HOP_HEADERS, "date", "server"}
+_NOT_RETURNED = {*HOP_HEADERS, "date", "server", "set-cookie"}
 _SILENT_SECONDS, _COMMENT_SECONDS = 10, 5  # before a waiting stream's first comment, and between the later ones
 _WHOLE_BYTES = 8 * MIB  # a shorter answer is read whole, since no error can be sent once a part of it has gone out
 _RECHECK_SECONDS = 0.1  # after a longer wait, a request's key is checked again
@@ -66,12 +66,10 @@ class Exchange:
 
         async def comment() -> None:
             await asyncio.sleep(_SILENT_SECONDS)
-            if not self.answer.response.prepared:
-                self.answer.response.headers.update({"Content-Type": EVENT_STREAM, "X-Accel-Buffering": "no"})
             with contextlib.suppress(ClientGone):
                 while True:
                     doing = " ".join(self.dispatcher.describe_wait(self.model).split())
-                    await self.answer.write(f": {doing}\n\n".encode(errors="replace"))
+                    await self.write_comment(f": {doing}\n\n".encode(errors="replace"))
                     await asyncio.sleep(_COMMENT_SECONDS)
 
         is_waiting = not self.dispatcher.admits_at_once(self.model, self.caller.turn) and self.body.is_stream
@@ -82,6 +80,11 @@ class Exchange:
             if task:
                 task.cancel()
 
+    async def write_comment(self, lines: bytes) -> None:
+        if not self.answer.response.prepared:
+            self.answer.response.headers.update({"Content-Type": EVENT_STREAM, "X-Accel-Buffering": "no"})
+        await self.answer.write(lines)
+
     def address_to(self, name: str) -> dict[str, Any]:
         """End the wait, and return the arguments for sending the request to a server that knows the model by `name`."""
         if self.meter.end_wait() > _RECHECK_SECONDS:
@@ -90,11 +93,13 @@ class Exchange:
         headers = {name: value for name, value in self.request.headers.items() if name.lower() not in _NOT_SENT}
         return {"data": data, "params": self.request.query, "headers": headers | described}
 
-    async def relay(self, reply: aiohttp.ClientResponse, on_piece: Callable[[], None] = lambda: None) -> None:
-        """Pass a server's answer to the client as it comes, and count its tokens."""
+    async def relay(
+        self, reply: aiohttp.ClientResponse, on_piece: Callable[[], None] = lambda: None, first: bytes = b""
+    ) -> None:
+        """Pass a server's answer to the client as it comes, and count its tokens. `first` was read of it already."""
         await self._take_headers(reply)
         is_stream = reply.content_type == EVENT_STREAM
-        async for piece in _read_pieces(reply):
+        async for piece in _read_pieces(reply, first):
             on_piece()
             await self.answer.write(self.meter.take_piece(piece, is_stream))
             if is_stream and routes.ends_stream(piece):  # a client may leave at once, and has had it all
@@ -111,14 +116,14 @@ class Exchange:
             raise Refusal(max(reply.status, 400), "engine-refused", _read_complaint(await reply.text(errors="replace")))
 
 
-async def _read_pieces(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+async def _read_pieces(reply: aiohttp.ClientResponse, first: bytes) -> AsyncIterator[bytes]:
     """Yield an answer as it comes. A stream comes in whole lines, so that an error event can follow any piece."""
     if reply.content_length is not None and reply.content_length <= _WHOLE_BYTES:
-        yield await reply.read()
+        yield first + await reply.read()
         return
     rest, is_stream = b"", reply.content_type == EVENT_STREAM
-    while piece := await reply.content.readany():
-        piece = rest + piece
+    while piece := first or await reply.content.readany():
+        piece, first = rest + piece, b""
         end = piece.rfind(b"\n") + 1 if is_stream and len(piece) < _WHOLE_BYTES else len(piece)
         piece, rest = piece[:end], piece[end:]
         yield piece

@@ -46,7 +46,7 @@ def restart_gateway(server: ServerRecord, changes: Options, how: StartOptions, r
     # The old gateway still has its own port, so there only the host can be tried.
     ports.choose_port(settings.host or LOOPBACK, None if settings.port == server.port else settings.port)
     division = swapping.plan_division(origin.models, overrides, IDLE)
-    if division.faults and (origin.models or not division.allotments):
+    if division.faults and (origin.models or division.is_empty):
         raise next(iter(division.faults.values()))
     if servers.is_running(server):
         reporter.report(Happened("Stopping the gateway once its requests have ended, or after a minute."))

@@ -13,7 +13,7 @@ from sparkserve.gateway.connection import EngineConnection
 from sparkserve.gateway.history import History
 from sparkserve.gateway.scheduling import messages
 from sparkserve.gateway.watchdog import Watchdog
-from sparkserve.runtime.supervisor import EngineProcess
+from sparkserve.runtime.kept_process import KeptProcess
 from sparkserve.sharing.allotments import Allotment
 from sparkserve.startup import retry
 from sparkserve.startup.start import StartOptions
@@ -41,7 +41,7 @@ class Run(abc.ABC):
     allotment: Allotment | None = None  # of a model, as it was started
     connection: EngineConnection  # these three are there once it has been ready
     watchdog: Watchdog
-    _process: EngineProcess
+    _process: KeptProcess
 
     _stop_order = b"stop\n"  # for its keeper
 

@@ -23,6 +23,7 @@ from sparkserve.gateway.app import App
 from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.entries import PlannedEntries
 from sparkserve.gateway.history import History
+from sparkserve.gateway.interfaces import Interfaces
 from sparkserve.gateway.keyring import Keyring
 from sparkserve.gateway.listener import Listener, open_socket
 from sparkserve.gateway.orders import STOP_GENTLY
@@ -32,7 +33,7 @@ from sparkserve.gateway.usage import rates
 from sparkserve.gateway.usage.recorder import Recorder
 from sparkserve.hardware import detect
 from sparkserve.placement import keys
-from sparkserve.resolve import entries
+from sparkserve.resolve import gateway_entries
 from sparkserve.runtime import api_key, ports
 from sparkserve.runtime.spare import Spare
 from sparkserve.startup import origins, provide
@@ -107,7 +108,9 @@ class Gateway:
             api_key.read_from_environment(), lambda error: history.note_findings("Keys", [error.finding()])
         )
         recorder = Recorder(history.note)
-        app = App(models, dispatcher, Guard(keyring, settings.origins), recorder, most_requests)
+        guard = Guard(keyring, settings.origins)
+        interfaces = Interfaces(dispatcher, guard, settings.host or LOOPBACK, self._tls)
+        app = App(models, dispatcher, guard, recorder, most_requests)
         listener = Listener(app.respond, 2 * most_requests)
         stopping = self._listen_for_stop(dispatcher)
         chores = [asyncio.create_task(listener.accept_forever(self._socket, self._tls))]
@@ -115,6 +118,7 @@ class Gateway:
             asyncio.create_task, (recorder.write_forever(), rates.sample_engines(dispatcher, recorder.throughputs))
         )
         chores.append(asyncio.create_task(models.follow_config(self._files)))
+        chores.append(asyncio.create_task(interfaces.follow_config()))
         ended, _ = await asyncio.wait([*chores, stopping, dispatcher.crashed], return_when=asyncio.FIRST_COMPLETED)
         if stopping in ended:
             await dispatcher.wait_until_closed()
@@ -191,11 +195,11 @@ def _plan_entries(
     names: Sequence[str], overrides: Options, options: ServeOptions, reporter: Reporter
 ) -> PlannedEntries:
     """Plan the entries for the first time. A missing engine is installed now, while someone is there to be asked."""
-    entries.choose_names(names, overrides.project)
+    gateway_entries.choose_names(names, overrides.project)
     inputs = PlanInputs(machine=detect.detect_machine(overrides.project.visible_gpus))
     planned = PlannedEntries(names, overrides, inputs).update({})
     division = planned.division
-    if division.faults and (names or not division.allotments):
+    if division.faults and (names or division.is_empty):
         raise next(iter(division.faults.values()))
     for model in (each.model for each in division.allotments.values()):
         if not model.plan.facts.release.install and not model.options.image:

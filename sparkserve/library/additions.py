@@ -65,7 +65,7 @@ def prepare_addition(
     """
     project = options.project
     _require_no_secret(options)
-    given = make_portable(config.convert_values({**written, "lora": options.lora}), project)
+    given = make_portable(config.convert_values({**written, "lora": options.lora, "hosts": options.hosts}), project)
     addition = (
         _prepare_defaults(found, given, project)
         if model is None
@@ -147,7 +147,7 @@ def _merge_tables(old: Mapping[str, Any], new: Table, found: ConfigFile) -> Tabl
             merged[key] = entries.overlay_flags(
                 [*map(str, old[key])], [*map(str, new[key])], _find_engine(merged, found)
             )
-        elif isinstance(new[key], list):
+        elif isinstance(new[key], list) and key != "hosts":
             merged[key] = list(dict.fromkeys([*old[key], *new[key]]))
         elif isinstance(new[key], dict):
             merged[key] = {**old[key], **new[key]}

@@ -1,13 +1,15 @@
 """The entries of sparkserve.toml and the models in the cache, from this machine's files alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from sparkserve.checkpoint import adapter, cache, files
 from sparkserve.checkpoint.reference import Repo
+from sparkserve.core import secrets
 from sparkserve.core.checkpoint import Snapshot
+from sparkserve.core.entry_kinds import EntryKind, find_kind
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
@@ -17,16 +19,18 @@ from sparkserve.library.cleanup import snapshots
 from sparkserve.library.cleanup.items import Item
 from sparkserve.library.selection import SelectedModel
 from sparkserve.resolve.snapshots import pinned
-from sparkserve.store import ledger, pins, servers
+from sparkserve.store import config, ledger, pins, servers, trust
 from sparkserve.store.servers import ServerRecord
 
-Pulled = Literal["yes", "partly", "no", "folder", "missing"]  # the last two are of a user's folder
+Pulled = (
+    Literal["yes", "partly", "no", "folder", "missing"] | None
+)  # a user's folder has the last two; a program or a peer, none
 
 
 @dataclass(frozen=True)
 class Row:
     name: str | None  # of its entry
-    model: str  # a repo or a folder
+    model: str  # a repo, a folder, a program or a URL
     pulled: Pulled
     bytes: int | None = None  # when it is whole; None if only the Hub knows
     commit: str | None = None
@@ -35,6 +39,7 @@ class Row:
     last_used: float | None = None
     folder: Path | None = None
     is_ours: bool = False  # sparkserve alone downloaded it, so `rm` may delete it
+    kind: EntryKind = "model"
 
 
 def list_models(project: Project) -> tuple[list[Row], list[Finding]]:
@@ -46,6 +51,10 @@ def list_models(project: Project) -> tuple[list[Row], list[Finding]]:
             findings.append(model.error.finding(f"{model.name}: ", "warning"))
         else:
             rows.append(_add_use(_describe_entry(model, cached), model.options.name, running))
+    found = config.load(project)
+    rows += [_describe_other(key, table, running) for key, table in found.models.items() if find_kind(table) != "model"]
+    untrusted = trust.list_untrusted(found)
+    rows = [replace(row, state=row.state or "untrusted") if row.name in untrusted else row for row in rows]
     shown = {row.folder for row in rows}
     others = (_describe_cached(item, project) for path, item in cached.items() if path not in shown)
     return [*rows, *(_add_use(row, None, running) for row in others if row)], findings
@@ -66,6 +75,12 @@ def _describe_entry(model: SelectedModel, cached: dict[Path, Item]) -> Row:
     return Row(
         model.name, repo.id, pulled, total, own.commit, pin, folder=folder, is_ours=bool(item and not item.spared)
     )
+
+
+def _describe_other(key: str, table: Mapping[str, Any], running: Sequence[ServerRecord]) -> Row:
+    value = table[kind := find_kind(table)]
+    first = secrets.redact(str(value if isinstance(value, str) else value[0]), ())
+    return Row(key, first, None, state=next((each.state for each in running if each.name == key), None), kind=kind)
 
 
 def _describe_folder(entry: str, folder: Path) -> Row:

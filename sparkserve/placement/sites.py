@@ -40,7 +40,7 @@ def place_side_by_side(models: Sequence[PlannedModel]) -> list[Site]:
 
 def build_commands(models: Sequence[PlannedModel]) -> list[Command]:
     """Return each model's engine command. For a model that spans machines, it is the first node's."""
-    is_placed_by_us = len(models) > 1 or nodes.count_nodes(models[0].plan) > 1
+    is_placed_by_us = len(models) > 1 or any(nodes.count_nodes(model.plan) > 1 for model in models)
     plans = [drop_host_and_port(model.plan) if is_placed_by_us else model.plan for model in models]
     return [plan.facts.engine.command(plan, site) for plan, site in zip(plans, place_side_by_side(models), strict=True)]
 

@@ -57,6 +57,8 @@ def resolve_model(model: str, overrides: Options) -> tuple[str, Options]:
     merged: dict[str, Any] = {key: value for layer in layers for key, value in layer.items()}
     for table in ("env", "lora"):
         merged[table] = {key: value for layer in layers for key, value in layer.get(table, {}).items()}
+    if merged.get("hosts"):
+        merged["nodes"] = overrides.nodes or len(merged["hosts"])
     merged["args"] = ()
     for layer in layers:
         merged["args"] = tuple(overlay_flags(merged["args"], layer.get("args", ()), merged.get("engine")))

@@ -1,20 +1,42 @@
 """Reads the entries with `command` or `url`, which only the gateway serves."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from msgspec import structs
+
 from sparkserve.core.entry_kinds import PORT, PeerEntry, ProgramEntry, find_kind
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import Options, parse_values
+from sparkserve.core.project import Project
 from sparkserve.resolve import entries
-from sparkserve.store import config
+from sparkserve.store import config, program_memory, trust
 from sparkserve.store.config_schema import SHARED_KEYS
 
 # What a program takes from [defaults] and from the command line. The rest there is meant for engines.
 _INHERITED = ("ttl", "resident", "min_free", "hardware", "total_memory", "free_memory")
+
+
+def choose_names(named: Sequence[str], project: Project) -> Sequence[str]:
+    """Return the named entries, or with none those of every kind."""
+    return entries.choose_names(named or list(config.load(project).models), project)
+
+
+def find_trusted(word: str, overrides: Options) -> ProgramEntry | PeerEntry | None:
+    """Return the program or the peer that a word names, or None for a model. Raises if its entry lacks a yes."""
+    found = config.load(overrides.project)
+    if not (key := entries.find_entry(word, found, overrides.project)):
+        return None
+    trust.require_trusted(found, key)
+    if find_kind(found.models[key]) == "model":
+        return None
+    entry = read_entry(key, found, overrides)
+    if isinstance(entry, ProgramEntry) and not entry.options.memory:
+        return structs.replace(entry, peak_bytes=program_memory.find_peak(entry))
+    return entry
 
 
 def read_entry(key: str, found: config.ConfigFile, overrides: Options) -> ProgramEntry | PeerEntry:

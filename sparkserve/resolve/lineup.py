@@ -12,6 +12,7 @@ from sparkserve.engines.installed import images
 from sparkserve.hardware import named
 from sparkserve.planning import fit
 from sparkserve.resolve import entries, machines, plans
+from sparkserve.store import config
 
 _UNSHARED = ("name", "aliases", "lora")
 
@@ -57,11 +58,15 @@ def plan_models(
 def plan_entries(
     names: Sequence[str], overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS, *, contained: bool = False
 ) -> Lineup:
-    """Plan as `plan_models` does, except that with no names a faulty entry does not stop the others."""
+    """Plan as `plan_models` does, except that with no names a faulty entry does not stop the others.
+
+    One with `hosts` is then passed over, since it can only be planned alone.
+    """
     if names:
         return Lineup(plan_models(names, overrides, inputs, contained=contained))
-    models, faults = [], {}
-    for name in list_names(names, overrides):
+    models, faults, every = [], {}, list_names(names, overrides)
+    tables = config.load(overrides.project).models
+    for name in [name for name in every if not tables[name].get("hosts")] or every:
         try:
             models.append(_plan_entry(name, overrides, inputs, contained))
         except SparkserveError as error:

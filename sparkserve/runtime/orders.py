@@ -60,6 +60,12 @@ def list_models(gateway: ServerRecord) -> dict[str, dict[str, Any]]:
     return {model["id"]: model for model in _ask(gateway, routes.MODELS, None, _LIST_SECONDS)["data"]}
 
 
+def list_peers(gateway: ServerRecord, seconds: float) -> list[dict[str, Any]]:
+    """Return the name, state and URL of each entry with `url`."""
+    entries = _ask(gateway, STATUS, None, seconds)["models"]
+    return [{key: each[key] for key in ("name", "state", "url")} for each in entries if each.get("url")]
+
+
 def fetch_terms(gateway: ServerRecord, seconds: float = _LIST_SECONDS) -> LoanTerms:
     return msgspec.convert(_ask(gateway, LOANS, None, seconds), LoanTerms, str_keys=True)
 

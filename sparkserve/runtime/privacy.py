@@ -18,9 +18,12 @@ def choose_socket(model: PlannedModel) -> Path | None:
     """Return the unix socket for a private engine, or None if it cannot listen on one.
 
     In a container it cannot: the socket would belong to the container's user, and we could not connect to it.
+    Nor in a cluster, whose other nodes get the same flags and lack the folder.
     """
     path, plan = servers.locate_socket(model.name), model.plan
-    is_possible = plan.flags.socket in plan.facts.release.table.flags and not model.options.image
+    is_possible = plan.flags.socket in plan.facts.release.table.flags and not (
+        model.options.image or model.inputs.cluster
+    )
     return path if is_possible and len(os.fsencode(path)) <= _LONGEST_SOCKET_BYTES else None
 
 

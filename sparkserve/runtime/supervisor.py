@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from sparkserve import disk
 from sparkserve.core import background
@@ -24,8 +24,8 @@ from sparkserve.engines import log_lines
 from sparkserve.placement import nodes
 from sparkserve.runtime import exits, kept_kv, launch, log_reader, start_clock
 from sparkserve.runtime.cluster import ranks
-from sparkserve.runtime.keeper import leader, log_writer
 from sparkserve.runtime.keeper.messages import Ending, KeeperJob
+from sparkserve.runtime.kept_process import KeptProcess, spawn_keeper
 from sparkserve.runtime.launch import Launch
 from sparkserve.runtime.probe import client, tasks
 from sparkserve.runtime.spare import Spare
@@ -39,22 +39,18 @@ _HEALTH_SECONDS = 25  # SGLang's check generates a token, with a limit of 20
 _STOP_SECONDS = 120  # a killed process can take long to give back unified memory
 
 
-class EngineProcess:
+class EngineProcess(KeptProcess):
     """An engine that we started. Leaving `run_engine`'s block stops it, unless it was detached."""
 
     def __init__(self, launch: Launch, server: ServerRecord, keeper: "subprocess.Popen[bytes]") -> None:
+        super().__init__(server, keeper)
         self.launch = launch
-        self.server = server
         self._engine = launch.plan.facts.engine
         self.log = log_reader.LogReader(server.log, self._engine)
         self.client = client.Client(launch.url, launch.key)
-        self._keeper = keeper
         self._clock = start_clock.StartClock(
             launch.start_seconds, keeper.pid, self.log, in_container=bool(launch.image)
         )
-        self._pid: int | None = None
-        self._ending: Ending | None = None
-        self._detached = False
         self.was_spare = False
 
     def wait_until_answering(self, on_phase: Callable[[str], None], timeout: float | None = None) -> None:
@@ -89,63 +85,9 @@ class EngineProcess:
             raise self._explain_ending(ending)
         self.log.catch_up()
 
-    def mark_ready(self) -> None:
-        self.amend_record(state="ready", pid=self._pid)
-
-    def amend_record(self, **changes: Any) -> None:
-        self.server = replace(self.server, **changes)
-        servers.update(self.server)
-
-    def fileno(self) -> int:
-        """Return a descriptor that is readable when the keeper has a report."""
-        assert self._keeper.stdout
-        return self._keeper.stdout.fileno()
-
-    def is_over(self) -> bool:
-        """Return True if the engine was stopped and False if it still runs. Raise if it ended in any other way."""
-        ending = self._wait_for_ending(0)
-        if ending and ending["ended"] != "stopped":
-            raise self._explain_ending(ending)
-        return ending is not None
-
-    @property
-    def exit_code(self) -> int | None:
-        """The engine's exit code, once `is_over` has seen it end by itself."""
-        return self._ending.get("code") if self._ending and self._ending["ended"] == "exited" else None
-
-    def detach(self) -> None:
-        """Tell the keeper to keep the engine running after this process exits."""
-        self.tell(b"detach\n")
-        self._detached = True
-
     def close(self) -> None:
-        """Stop the engine, unless it was detached, and wait until all its processes are gone.
-
-        It may be called again.
-        """
-        assert self._keeper.stdin
-        assert self._keeper.stdout
-        if self._keeper.stdout.closed:
-            return
         self.client.close()
-        try:
-            if not self._detached:
-                self.tell(b"stop\n")
-                self._keeper.wait()
-        finally:
-            self._keeper.stdin.close()  # after a second Ctrl-C, this cuts the grace short
-            if not self._detached:
-                self._keeper.wait()
-                with servers.hold_lock():
-                    servers.sweep()
-            self._keeper.stdout.close()
-
-    def tell(self, message: bytes) -> None:
-        """Send a message to the keeper."""
-        assert self._keeper.stdin
-        with contextlib.suppress(BrokenPipeError):
-            while message:
-                message = message[self._keeper.stdin.write(message) :]
+        super().close()
 
     def _check_time(self, on_phase: Callable[[str], None], phase: str | None = None) -> float:
         """Report the phase and return the seconds left for the start. Raise if there are none."""
@@ -155,17 +97,6 @@ class EngineProcess:
         message = f"{self.server.name} was not ready within {self._clock.limit:.0f} s; it was still {doing}."
         error = SparkserveError(message, f"Allow longer with --timeout, or read {self.server.log}", code="timeout")
         raise exits.add_logged_cause(error, self.server, self._engine)
-
-    def _wait_for_ending(self, timeout: float) -> Ending | None:
-        assert self._keeper.stdout
-        while not self._ending and select.select([self._keeper.stdout], [], [], timeout)[0]:
-            line = self._keeper.stdout.readline()
-            report: Any = json.loads(line) if line else Ending(ended="lost")
-            if "pid" in report:
-                self._pid = report["pid"]
-            else:
-                self._ending = report
-        return self._ending
 
     def _explain_ending(self, ending: Ending) -> SparkserveError:
         self.log.catch_up()
@@ -180,7 +111,8 @@ def run_engine(model: PlannedModel, spare: Spare | None = None) -> Iterator[Engi
     with servers.hold_lock():
         prepared = kept_kv.add_connector(launch.prepare_launch(model))
         server = replace(_build_record(prepared), hosts=tuple(node.host for node in cluster))
-        keeper, is_spare = _spawn_keeper(server, prepared, spare)
+        take_spare = functools.partial(spare.take, prepared) if spare and not cluster else None
+        keeper, is_spare = spawn_keeper(server, prepared.plan.facts.project.folder, prepared.private_files, take_spare)
     process = EngineProcess(prepared, server, keeper)
     process.was_spare = is_spare
     try:
@@ -288,32 +220,3 @@ def _build_record(prepared: Launch) -> ServerRecord:
 def _write_private_files(prepared: Launch) -> None:
     for path, text in prepared.private_files.items():
         disk.write(path, text, 0o600)
-
-
-def _spawn_keeper(
-    server: ServerRecord, prepared: Launch, spare: Spare | None
-) -> "tuple[subprocess.Popen[bytes], bool]":
-    """Return a keeper that waits for its job, and True if it is the spare's."""
-    server.log.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        log = log_writer.begin_log(server.log)
-        stack.callback(os.close, log)
-        pipe = servers.register(server)
-        stack.callback(os.close, pipe)
-        exits.presume_lost(server.log)
-        leftovers = [*prepared.private_files, server.pipe, server.record]
-        if spare and not server.hosts and (keeper := spare.take(prepared, pipe, log, leftovers)):
-            return keeper, True
-        folder = prepared.plan.facts.project.folder
-        script = leader.__file__ if server.hosts else Path(leader.__file__).with_name("engine_keeper.py")
-        keeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", script, str(pipe), *leftovers],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            bufsize=0,
-            cwd=folder if os.path.isdir(folder) else "/",  # a gateway may outlive its folder
-            pass_fds=[pipe],
-            start_new_session=True,  # out of reach of the terminal's signals
-        )
-        return keeper, False

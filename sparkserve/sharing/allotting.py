@@ -21,11 +21,12 @@ def allot_memory(
     models: Sequence[PlannedModel],
     running: Mapping[str, Allotment] | None = None,
     earlier: Mapping[str, Allotment] | None = None,
+    taken: Mapping[int, int] | None = None,
 ) -> Division:
     """Divide the machine among models that were each planned alone, and plan each once more within its share.
 
     A running model keeps its allotment unless its entry has changed. An earlier allotment is taken over without
-    planning where the model, its share and its sleep level are as they were.
+    planning where the model, its share and its sleep level are as they were. `taken` is as for `divide_machine`.
     """
     if not models:
         return Division({}, {})
@@ -35,7 +36,7 @@ def allot_memory(
     kv_ram = _grant_kv_ram([model for model in models if model.name not in kept and levels[model.name][0]], host_bytes)
     claims = [_make_claim(model, levels[model.name][0], kept.get(model.name)) for model in models]
     allotments = {}
-    for claim, portion in zip(claims, division.divide_machine(claims, machine, "swapping"), strict=True):
+    for claim, portion in zip(claims, division.divide_machine(claims, machine, "swapping", taken), strict=True):
         name = claim.model.name
         if name in kept:
             allotments[name] = replace(kept[name], alone=claim.model)

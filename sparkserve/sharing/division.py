@@ -1,6 +1,6 @@
 """Divides a machine's GPUs and memory among models. `--together`, the gateway and llama-swap all go by this."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,8 +35,13 @@ class Portion:
     share: Share  # the same, as the planner takes it
 
 
-def divide_machine(claims: Sequence[Claim], machine: Machine, mode: Mode) -> list[Portion]:
-    """Return the portion of each claim. A model on several GPUs gets the least that any of them can give."""
+def divide_machine(
+    claims: Sequence[Claim], machine: Machine, mode: Mode, taken: Mapping[int, int] | None = None
+) -> list[Portion]:
+    """Return the portion of each claim. A model on several GPUs gets the least that any of them can give.
+
+    `taken` has the bytes that resident programs hold, by GPU.
+    """
     free = room.list_free_bytes(machine)
     places = _assign_gpus(claims, machine, free)
     amounts = [claim.need.most for claim in claims]
@@ -46,7 +51,9 @@ def divide_machine(claims: Sequence[Claim], machine: Machine, mode: Mode) -> lis
         if mode == "together":
             found = _divide_evenly([claim.need for claim in here], room.measure_room(machine, free_bytes, len(here)))
         else:
-            found = _divide_around_residents(here, machine, free_bytes, mode)
+            found = _divide_around_residents(
+                here, machine, room.measure_engine_room(machine, free_bytes) - (taken or {}).get(gpu, 0), mode
+            )
         for number, amount in zip(numbers, found, strict=True):
             amounts[number] = min(amounts[number], amount)
     has_choice = machine.detected and len(machine.gpus) > 1
@@ -86,9 +93,9 @@ def _divide_evenly(wants: Sequence[Need], room_bytes: int) -> list[int]:
     return amounts
 
 
-def _divide_around_residents(claims: Sequence[Claim], machine: Machine, free_bytes: int, mode: Mode) -> list[int]:
+def _divide_around_residents(claims: Sequence[Claim], machine: Machine, room_bytes: int, mode: Mode) -> list[int]:
     """Serve the residents first. Each other model gets all the rest, or less if that lets a second be awake too."""
-    room_bytes, extra = room.measure_engine_room(machine, free_bytes), room.measure_process_bytes(machine)
+    extra = room.measure_process_bytes(machine)
     wants = [needs.limit_to_wanted_pool(claim.model, claim.need) for claim in claims]
     residents = [number for number, claim in enumerate(claims) if claim.model.options.resident]
     others = [number for number, claim in enumerate(claims) if not claim.model.options.resident]

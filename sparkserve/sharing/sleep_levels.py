@@ -18,6 +18,8 @@ def choose_level(model: PlannedModel, host_bytes: int) -> tuple[int, str]:
         return 0, "It is resident."
     if asked == 0:
         return 0, "You asked for a stop."
+    if model.options.hosts:
+        return 0, f"It runs on {', '.join(model.options.hosts)}, and is stopped on all of them."
     if not machine.gpus:
         return 0, "Only an engine on a GPU can sleep."
     if machine.unified and asked != 2:

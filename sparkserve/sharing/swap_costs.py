@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sparkserve.core.units import GIB
 from sparkserve.engines.loading import DIRECT_FORMAT
-from sparkserve.sharing.allotments import Allotment, Division
+from sparkserve.sharing.allotments import Allotment, Division, ProgramShare
 from sparkserve.store import history
 
 # docs/performance.md gives the measurements behind these.
@@ -40,7 +40,7 @@ def estimate_swaps(division: Division, allotment: Allotment) -> Swaps:
     """Return the models that fit beside this one, and the time of a swap to it from each of the rest."""
     left = {gpu: division.room[gpu] - held for gpu, held in division.sum_resident_bytes().items()}
 
-    def fits(newcomer: Allotment, other: Allotment, held: int) -> bool:
+    def fits(newcomer: Allotment | ProgramShare, other: Allotment | ProgramShare, held: int) -> bool:
         return all(newcomer.awake_bytes + held <= left[gpu] for gpu in newcomer.gpus if gpu in other.gpus)
 
     returns = {stops: _estimate_return(allotment, stops=stops) for stops in (False, True)}
@@ -54,6 +54,11 @@ def estimate_swaps(division: Division, allotment: Allotment) -> Swaps:
         # What a sleeper leaves on the GPU can itself be too much, and then it is stopped.
         leaving = _estimate_leaving(other, stops=not fits(allotment, other, other.asleep_bytes))
         swaps[name] = round(leaving + returns[not fits(other, allotment, allotment.asleep_bytes)], 1)
+    for share in division.programs.values():
+        if allotment.resident or share.resident or fits(allotment, share, share.awake_bytes):
+            beside.append(share.name)
+        else:
+            swaps[share.name] = round(_STOP_SECONDS + returns[not fits(share, allotment, allotment.asleep_bytes)], 1)
     return Swaps(tuple(beside), swaps)
 
 

@@ -1,17 +1,20 @@
 """Plans the entries that a gateway swaps among: each alone, and then all on one machine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from sparkserve.core.command import LOOPBACK, is_loopback
+from sparkserve.core.entry_kinds import PeerEntry, ProgramEntry
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.options import Options
 from sparkserve.core.planned import DEFAULT_INPUTS, IDLE, PlanInputs, PlannedModel
 from sparkserve.placement import nodes, sites
-from sparkserve.resolve import entries, gather, lineup
-from sparkserve.sharing import allotting, room
-from sparkserve.sharing.allotments import Division
+from sparkserve.resolve import gateway_entries, gather, lineup, machines
+from sparkserve.sharing import allotting, programs, room
+from sparkserve.sharing.allotments import Allotment, Division
 from sparkserve.store import servers
+
+ServedEntry = PlannedModel | ProgramEntry | PeerEntry
 
 
 def plan_division(names: Sequence[str], overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> Division:
@@ -19,14 +22,14 @@ def plan_division(names: Sequence[str], overrides: Options, inputs: PlanInputs =
 
     An entry that cannot be served is listed among the faults, and stops no other.
     """
-    served = ModelList()
+    served = EntryList()
     faults: dict[str, SparkserveError] = {}
-    for name in entries.choose_names(names, overrides.project):
+    for name in gateway_entries.choose_names(names, overrides.project):
         try:
-            served.admit(plan_alone(name, overrides, inputs))
+            served.admit(plan_entry(name, overrides, inputs))
         except SparkserveError as error:
             faults[name] = error
-    division = allotting.allot_memory(served.models)
+    division = divide_among(served.entries, inputs)
     return replace(division, faults=faults | dict(division.faults))
 
 
@@ -34,42 +37,75 @@ def preview_division(names: Sequence[str], overrides: Options) -> Division:
     """Plan as a new gateway would, which could give out the memory that a running one's engines hold."""
     division = plan_division(names, overrides, IDLE if servers.find_gateway() else DEFAULT_INPUTS)
     mistakes = [error for error in division.faults.values() if isinstance(error, InputError)]
-    if mistakes and not division.allotments:
+    if mistakes and division.is_empty:
         raise mistakes[0]
     return division
 
 
-def plan_alone(name: str, overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> PlannedModel:
-    """Plan one entry with the machine to itself. Raises if no gateway could serve it."""
-    (model,) = lineup.plan_models([name], overrides, inputs)
-    if model.name == servers.GATEWAY_NAME:
-        message = f"No model can be called {model.name}, which is the gateway's own name in `ps`, `logs` and `down`."
+def divide_among(
+    served: Sequence[ServedEntry],
+    inputs: PlanInputs,
+    running: Mapping[str, Allotment] | None = None,
+    earlier: Mapping[str, Allotment] | None = None,
+) -> Division:
+    """Divide the machine among entries of every kind. `running` and `earlier` are as for `allot_memory`."""
+    models = [each for each in served if isinstance(each, PlannedModel)]
+    commands = [each for each in served if isinstance(each, ProgramEntry)]
+    peers = {each.name: each for each in served if isinstance(each, PeerEntry)}
+    if not (models or commands):
+        return Division({}, {}, peers=peers)
+    machine = (
+        room.find_common_machine(models)
+        if models
+        else machines.describe_machine(replace(commands[0].options, env={}), inputs)
+    )
+    rooms = room.measure_room_by_gpu(machine, room.list_free_bytes(machine))
+    taken = programs.add_to_division(Division({}, rooms), commands).sum_resident_bytes()
+    division = allotting.allot_memory(models, running, earlier, taken) if models else Division({}, rooms)
+    return programs.add_to_division(replace(division, peers=peers, machine=machine), commands)
+
+
+def plan_entry(name: str, overrides: Options, inputs: PlanInputs = DEFAULT_INPUTS) -> ServedEntry:
+    """Read or plan an entry of any kind, with the machine to itself. Raises if no gateway could serve it."""
+    entry = gateway_entries.find_trusted(name, overrides) or _plan_alone(name, overrides, inputs)
+    if entry.name == servers.GATEWAY_NAME:
+        message = f"No model can be called {entry.name}, which is the gateway's own name in `ps`, `logs` and `down`."
         raise InputError(message, "Give the entry another name.", code="name-taken")
+    return entry
+
+
+def _plan_alone(name: str, overrides: Options, inputs: PlanInputs) -> PlannedModel:
+    (model,) = lineup.plan_models([name], overrides, inputs)
     lineup.require_fit([model], force=False)
-    if nodes.count_nodes(model.plan) > 1:
-        raise InputError(f"{model.name} spans several machines.", "Serve it by itself: sparkserve up MODEL --hosts")
+    if nodes.count_nodes(model.plan) > 1 and not model.options.hosts:
+        raise InputError(f"{model.name} spans several machines.", "Name them: sparkserve add MODEL --hosts A,B")
     return _drop_address(model)
 
 
-class ModelList:
-    """Models that one gateway can serve: they are planned for one machine, and no two answer to one name."""
+class EntryList:
+    """Entries that one gateway can serve: they are planned for one machine, and no two answer to one name."""
 
     def __init__(self) -> None:
-        self.models: list[PlannedModel] = []
+        self.entries: list[ServedEntry] = []
         self._owners: dict[str, str] = {}
 
-    def admit(self, model: PlannedModel) -> None:
-        """Add a model, or raise if it clashes with those before it."""
-        if taken := min((name for name in list_model_names(model) if name in self._owners), default=None):
+    def admit(self, entry: ServedEntry) -> None:
+        """Add an entry, or raise if it clashes with those before it."""
+        if taken := min((name for name in _list_names(entry) if name in self._owners), default=None):
             message = f"{self._owners[taken]} already answers to {taken}."
             raise InputError(message, "Give each model its own name and aliases.", code="name-taken")
-        room.require_one_machine([*self.models[:1], model])
-        self.add(model)
+        if isinstance(entry, PlannedModel):
+            room.require_one_machine([next((e for e in self.entries if isinstance(e, PlannedModel)), entry), entry])
+        self.add(entry)
 
-    def add(self, model: PlannedModel) -> None:
-        """Add a model without a check, such as one that is running."""
-        self.models.append(model)
-        self._owners.update(dict.fromkeys(list_model_names(model), model.name))
+    def add(self, entry: ServedEntry) -> None:
+        """Add an entry without a check, such as one that is running."""
+        self.entries.append(entry)
+        self._owners.update(dict.fromkeys(_list_names(entry), entry.name))
+
+
+def _list_names(entry: ServedEntry) -> Iterable[str]:
+    return list_model_names(entry) if isinstance(entry, PlannedModel) else entry.names
 
 
 def list_model_names(model: PlannedModel) -> dict[str, str | None]:

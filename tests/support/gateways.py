@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ import tomlkit
 from sparkserve.store import gateway_keys
 from support import commands, engines
 
+ANY_SERVER = Path(__file__).with_name("any_server.py")
+
 
 def make_sleepy_engine(folder):
     engines.environment(folder, version="0.35.0")
@@ -26,12 +29,19 @@ def make_sleepy_engine(folder):
 def write_config(engine, folder, **entries):
     """Unless an entry says otherwise, it takes over half of the GPU."""
     defaults = {"hardware": "h100", "engine_path": str(engine), "memory": "45GiB"}
-    models = {name: {"model": str(folder), **entry} for name, entry in entries.items()}
+    models = {
+        name: entry if entry.keys() & {"command", "url"} else {"model": str(folder), **entry}
+        for name, entry in entries.items()
+    }
     Path("sparkserve.toml").write_text(tomlkit.dumps({"version": 1, "defaults": defaults, "models": models}))
 
 
 def add_key(name, **limits):
     return gateway_keys.add_key(gateway_keys.Key(name=name, created=time.time(), **limits))
+
+
+def build_program(label="any", **more):
+    return {"command": [sys.executable, str(ANY_SERVER), "{port}", label], **more}
 
 
 def build_question(model, user="", **more):

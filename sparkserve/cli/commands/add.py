@@ -40,6 +40,7 @@ from sparkserve.store.config_schema import OWN_KEYS
 @parameters.planning
 @parameters.min_free
 @parameters.swapping
+@parameters.declare_options("hosts")
 @parameters.variables
 @parameters.as_json
 def command(

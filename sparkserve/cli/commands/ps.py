@@ -31,6 +31,7 @@ class _Server(Struct):
 class _Report(Struct):
     servers: list[_Server]
     loans: Sequence[Loan]
+    peers: Sequence[Mapping[str, str]]
 
 
 @click.command("ps")
@@ -51,12 +52,13 @@ def _describe_servers(
 ) -> Result[_Report]:
     """Return the table of servers. `outdated` has a finding under the name of each whose settings are out of date."""
     rows = [_format_row(each, each.server.name in outdated) for each in checked]
+    loans, peers = _ask_gateway(checked)
+    rows += [dict.fromkeys(rows[0], "") | {key.upper(): value for key, value in each.items()} for each in peers]
     lines = ["No server is running."]
     if rows:
         titles = [title for title in rows[0] if title in _ALWAYS_SHOWN or any(row[title] for row in rows)]
         lines = output.format_table(titles, ([row[title] for title in titles] for row in rows))
     servers = [_report_server(each, each.server.name in outdated) for each in checked]
-    loans = _list_loans(checked)
     lines = [
         *lines,
         *(
@@ -64,17 +66,17 @@ def _describe_servers(
             for each in loans
         ),
     ]
-    return Result(_Report(servers, loans), lines, [*found, *outdated.values()])
+    return Result(_Report(servers, loans, peers), lines, [*found, *outdated.values()])
 
 
-def _list_loans(checked: Sequence[CheckedServer]) -> Sequence[Loan]:
-    """Return the gateway's loans. Its silence must not keep the servers from being listed."""
+def _ask_gateway(checked: Sequence[CheckedServer]) -> tuple[Sequence[Loan], Sequence[Mapping[str, str]]]:
+    """Return the gateway's loans and peers. Its silence must not keep the servers from being listed."""
     if gateway := next((each.server for each in checked if each.server.is_gateway), None):
         from sparkserve.runtime import orders  # the HTTP client is slow to import
 
         with contextlib.suppress(SparkserveError):
-            return orders.fetch_terms(gateway, seconds=5).loans
-    return ()
+            return orders.fetch_terms(gateway, seconds=5).loans, orders.list_peers(gateway, seconds=5)
+    return (), ()
 
 
 def _report_server(checked: CheckedServer, is_outdated: bool) -> _Server:

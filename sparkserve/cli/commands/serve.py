@@ -5,7 +5,9 @@ import click
 from sparkserve.cli import output, parameters, start_parameters
 from sparkserve.cli.views.division import describe_gateway
 from sparkserve.cli.views.terminal import TerminalReporter
+from sparkserve.cli.views.trust import ask_for_trust
 from sparkserve.core.command import DEFAULT_PORT
+from sparkserve.store import config
 
 
 @click.command("serve", cls=parameters.WithModels)
@@ -40,6 +42,7 @@ def command(
 
     A model starts on its first request, and unloads when another needs its memory. --host, --port, --queue and
     the two timeouts are the gateway's own, and outrank the [serve] table; the other options apply to every model.
+    --yes also trusts the entries that `sparkserve trust` would ask about.
     """
     from sparkserve.gateway import detach as detaching  # the web server is slow to import
     from sparkserve.gateway.server import ServeOptions, open_gateway
@@ -49,6 +52,8 @@ def command(
     how, port = start_parameters.take_start_options(values), DEFAULT_PORT if systemd else None
     options = ServeOptions(how, queue, hang_timeout, drain_timeout, is_managed, port)
     overrides = parameters.parse_options(values)
+    # A unit's command runs again after each pull, so there --yes is no yes to what has changed since.
+    ask_for_trust(config.load(overrides.project), models, yes=how.install and not (systemd or hold))
     if hold:
         detaching.hold_model(hold, lambda: open_gateway(models, overrides, options, TerminalReporter()))
         return

@@ -59,6 +59,8 @@ def command(
     if is_plain and (entry := gateway_entries.find_entry(models[0], overrides, unless_placed=True)):
         output.render(describe_loaded(entry.load(reporter)))
         return 0
+    if hosts is None and not (together or become):
+        hosts = cluster.find_entry_hosts(models[0], overrides)
     origin = origins.capture_origin(models, overrides, is_managed=start_parameters.is_managed(detach=detach))
     port = None
     with show_refusal(listed=together):

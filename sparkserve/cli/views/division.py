@@ -14,7 +14,7 @@ from sparkserve.core.plan import Verdict, find_worst_verdict
 from sparkserve.core.units import size
 from sparkserve.engines import routes
 from sparkserve.reporting import reports
-from sparkserve.sharing.allotments import Allotment, Division
+from sparkserve.sharing.allotments import Allotment, Division, ProgramShare
 from sparkserve.sharing.swap_costs import estimate_swaps
 from sparkserve.store.servers import ServerRecord
 
@@ -38,10 +38,27 @@ class _Model(Struct):
     embeds = ("report",)
 
 
+class _Program(Struct):
+    name: str
+    resident: bool
+    ttl: float | None
+    awake_bytes: int
+    basis: str
+    interface_port: int | None
+
+
+class _Peer(Struct):
+    name: str
+    urls: Sequence[str]
+    all_models: bool
+
+
 class DivisionReport(Struct):
     verdict: Verdict
     gpus: list[_Gpu]
     models: list[_Model]
+    programs: list[_Program]
+    peers: list[_Peer]
     findings: Sequence[Finding]
 
 
@@ -79,6 +96,11 @@ def _report_division(division: Division, first: Sequence[Finding] = ()) -> Divis
         "no" if division.faults else find_worst_verdict(plans.values()),
         [_Gpu(index, room) for index, room in division.room.items()],
         [_report_model(division, allotment) for allotment in division.allotments.values()],
+        [
+            _Program(e.name, e.resident, e.ttl, e.awake_bytes, e.basis, e.entry.interface_port)
+            for e in division.programs.values()
+        ],
+        [_Peer(each.name, each.urls, each.all_models) for each in division.peers.values()],
         [*first, *sort_findings([*_list_faults(division), *own])],
     )
 
@@ -104,15 +126,25 @@ def _format_findings(division: Division, first: Sequence[Finding] = ()) -> list[
 
 
 def _format_division(division: Division) -> Iterator[str]:
-    if not division.allotments:
+    yield from _format_tenants(division)
+    for peer in division.peers.values():
+        what = "Every model" if peer.all_models else f"The model {peer.remote_name or peer.name}"
+        yield from [
+            "",
+            *output.hang_text(output.sanitize(f"{peer.name}: "), f"{what} of {', or else '.join(peer.urls)}"),
+        ]
+
+
+def _format_tenants(division: Division) -> Iterator[str]:
+    if not (machine := division.machine) or not division.tenants:
         return
     allotments = list(division.allotments.values())
-    machine = allotments[0].model.plan.facts.machine
     yield f"{machine.name}: models that are loaded together share {' and '.join(map(size, division.room.values()))}."
     if large := [each.name for each in allotments if each.awake_bytes > max(division.room.values())]:
         yield f"A model that runs alone may take more: {', '.join(large)}."
     yield ""
-    yield from output.format_table(("MODEL", "CONTEXT", "AWAKE", "ASLEEP", "UNLOADS BY"), map(_format_row, allotments))
+    rows = [*map(_format_row, allotments), *map(_format_program, division.programs.values())]
+    yield from output.format_table(("MODEL", "CONTEXT", "AWAKE", "ASLEEP", "UNLOADS BY"), rows)
     names_by_reason: dict[str, list[str]] = {}
     swapped = [each for each in allotments if not each.resident]
     for each in swapped:
@@ -124,6 +156,24 @@ def _format_division(division: Division) -> Iterator[str]:
     for reason, names in names_by_reason.items():
         if len(names) > 1:
             yield from ["", *output.hang_text("", f"For each of {', '.join(names)}: {reason}")]
+    for share in division.programs.values():
+        yield from ["", *output.hang_text(output.sanitize(f"{share.name}: "), _describe_program(share))]
+
+
+def _format_program(share: ProgramShare) -> tuple[str, ...]:
+    awake = {"alone": "all", "unmeasured": "unknown"}.get(share.basis) or size(share.awake_bytes)
+    return share.name, "-", awake, "-", "never: resident" if share.resident else "stopping"
+
+
+def _describe_program(share: ProgramShare) -> str:
+    memory = {
+        "declared": "with the memory that its entry gives",
+        "measured": "with the memory that it was seen to take, and a margin",
+        "unmeasured": "whose memory is measured as it starts",
+        "alone": "alone until its memory has been measured" if share.is_to_be_measured else "alone",
+    }[share.basis]
+    port = share.entry.interface_port
+    return f"It runs {share.entry.command[0]}, {memory}." + (f" Its own pages are on port {port}." if port else "")
 
 
 def _format_row(allotment: Allotment) -> tuple[str, ...]:

@@ -10,6 +10,10 @@ from sparkserve.core.entry_kinds import EntryKind
 from sparkserve.gateway.bodies import Body
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.scheduling.messages import State
+from sparkserve.runtime.keeper import log_writer
+from sparkserve.store import servers
+
+_TAIL_BYTES = 4000
 
 
 class EntryStatus(Struct, kw_only=True):
@@ -17,6 +21,8 @@ class EntryStatus(Struct, kw_only=True):
 
     state: State
     phase: str = ""
+    url: str | None = None  # of a peer
+    interface_port: int | None = None
     draining: bool = False
     resident: bool = False
     sleep_level: int = 0
@@ -39,6 +45,14 @@ class Upstream(abc.ABC):
     def list_names(self) -> Mapping[str, str | None]:
         """Return the names that a request may use, each with its server's name for it if that is not the usual one."""
 
+    def list_found_names(self) -> Mapping[str, str | None]:
+        """Return the names that its server lists, in the same form. They count only where they are free."""
+        return {}
+
+    def match_name(self, name: str) -> str | None:
+        """Return its server's name for a name that is its own though it is not listed, or else None."""
+        return None
+
     @abc.abstractmethod
     def require_route(self, route: str, body: Body) -> None:
         """Refuse a request that cannot succeed, before anything is loaded or sent for it."""
@@ -59,3 +73,8 @@ class Upstream(abc.ABC):
 
     @abc.abstractmethod
     def describe_status(self) -> EntryStatus: ...
+
+
+def read_log_tail(name: str) -> str:
+    tail = log_writer.read_tail(servers.locate_log(name), _TAIL_BYTES).decode(errors="replace")
+    return tail.partition("\n")[2] if len(tail) > _TAIL_BYTES - 100 else tail

@@ -14,12 +14,9 @@ from sparkserve.gateway.history import History
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.runs import EngineSetup, Run, Send
 from sparkserve.gateway.scheduling.messages import Requested, Spec, UnloadOrdered
-from sparkserve.gateway.upstreams.base import EntryStatus, Upstream
-from sparkserve.runtime.keeper import log_writer
-from sparkserve.store import servers
+from sparkserve.gateway.upstreams.base import EntryStatus, Upstream, read_log_tail
 
 _AT_ONCE_SECONDS = 1
-_TAIL_BYTES = 4000
 
 
 class LocalUpstream(Upstream):
@@ -63,7 +60,6 @@ class LocalUpstream(Upstream):
     def describe_status(self) -> EntryStatus:
         if not (model := self._dispatcher.scheduler.models.get(self.name)):  # the gateway is stopping
             return EntryStatus(state="stopped")
-        tail = log_writer.read_tail(servers.locate_log(self.name), _TAIL_BYTES).decode(errors="replace")
         return EntryStatus(
             state=model.state,
             phase=self._dispatcher.engines[self.name].phase if model.state in ("downloading", "starting") else "",
@@ -76,7 +72,7 @@ class LocalUpstream(Upstream):
             queued=len(model.waiting),
             last_failure=model.failure.finding().as_json() if model.failure else None,
             retry_seconds=round(max(model.retry_at - time.monotonic(), 0)),
-            log_tail=tail.partition("\n")[2] if len(tail) > _TAIL_BYTES - 100 else tail,
+            log_tail=read_log_tail(self.name),
         )
 
 
