@@ -137,6 +137,10 @@ class Dispatcher:
             case messages.Enter(name, state, granted_bytes):
                 self.history.note(f"{name} is {state}.")
                 self._begin_work(name, state, granted_bytes)
+            case messages.Rehearse(name):
+                self._spawn(self.engines[name].rehearse())
+            case messages.EndRehearsal(name):
+                self.engines[name].end_rehearsal()
             case messages.Failed(name, error):
                 self.history.note_failure(name, error)
             case messages.Swap():

@@ -1,5 +1,6 @@
 """One run of a model's engine: its download, its start, its sleeps and its wakes."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ from sparkserve.runtime.supervisor import EngineProcess
 from sparkserve.sharing import allotting, room, swap_costs
 from sparkserve.sharing.allotments import Allotment
 from sparkserve.startup import cluster, origins, provide, wake_check
+from sparkserve.startup.rehearsal import Rehearsal
 from sparkserve.startup.start import start
 from sparkserve.store import servers
 
@@ -31,6 +33,7 @@ from sparkserve.store import servers
 class EngineRun(Run, events.Reporter):
     allotment: Allotment
     _process: EngineProcess
+    _rehearsal: Rehearsal | None = None
 
     _stop_order = STOP_QUICKLY  # its requests are over by then
 
@@ -43,6 +46,16 @@ class EngineRun(Run, events.Reporter):
         self._send(
             messages.Ended(self.name, outcome) if outcome or self._is_stopping else messages.Downloaded(self.name)
         )
+
+    async def rehearse(self) -> None:
+        assert self._rehearsal
+        with contextlib.suppress(SparkserveError):  # the download ends with it
+            await asyncio.wrap_future(self._rehearsal.begin())
+        self._send(messages.Rehearsed())
+
+    def end_rehearsal(self) -> None:
+        if self._rehearsal:
+            self._rehearsal.stop()
 
     async def sleep(self) -> None:
         assert self.allotment.model.plan.sleep
@@ -68,6 +81,8 @@ class EngineRun(Run, events.Reporter):
                     self._loop.call_soon_threadsafe(self._send, messages.Profiling(self.name, self._is_profiling))
             case events.Noticed(findings) | events.Planned(findings=findings):
                 self._history.note_findings(self.name, findings)
+            case events.Happened(sentence):
+                self._history.note(sentence)
 
     def _profiles_during(self, step: str) -> bool:
         """Return True if, in this step of its start, the engine takes any change in the free memory for its own."""
@@ -77,7 +92,17 @@ class EngineRun(Run, events.Reporter):
         return is_measuring and bool(plan.facts.machine.gpus) and not plan.settings.kv_cache_bytes
 
     def _download(self) -> None:
-        provide.provide_model(entries.keep_lock_readable(self.allotment).model, self, install=False, force=False)
+        def ask_to_rehearse() -> None:
+            self._loop.call_soon_threadsafe(self._send, messages.RehearsalDue(self.name))
+
+        def follow(bytes_left: int) -> None:
+            self._raise_if_stopping()
+            rehearsal.follow_download(bytes_left)
+
+        model = entries.keep_lock_readable(self.allotment).model
+        self._rehearsal = Rehearsal(model, self, self._setup.start_options.retries, ask_to_rehearse)
+        with self._rehearsal as rehearsal:
+            provide.provide_model(model, self, install=False, force=False, meanwhile=follow)
 
     def _start(self, granted_bytes: int) -> None:
         allotment = allotting.shrink_allotment(entries.keep_lock_readable(self.allotment), granted_bytes)

@@ -80,6 +80,12 @@ class Run(abc.ABC):
     async def download(self) -> None:
         raise NotImplementedError("its Spec says that it is on disk")
 
+    async def rehearse(self) -> None:
+        raise NotImplementedError("it downloads nothing")
+
+    def end_rehearsal(self) -> None:
+        raise NotImplementedError("it downloads nothing")
+
     async def sleep(self) -> None:
         raise NotImplementedError("its Spec says that it cannot sleep")
 
