@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from sparkserve.bench.noise import SIGN_TEST_PAIRS
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import Workload
 from sparkserve.core.units import plural
@@ -86,3 +87,9 @@ def choose_sweep(workload: Workload | None, given: Mapping[str, Any]) -> Sweep:
     if "turns" in given:
         raise InputError("--turns goes only with a workload's traffic.", "Add --workload, and leave out --corpus.")
     return Sweep(**given)
+
+
+def spread_over_prompts(sweep: Sweep) -> Sweep:
+    """Return a sweep that writes as many tokens, in enough rounds to judge a draft, whose gain differs by prompt."""
+    shorter = tuple(tokens * sweep.repeats // SIGN_TEST_PAIRS for tokens in sweep.output_tokens)
+    return replace(sweep, repeats=SIGN_TEST_PAIRS, output_tokens=shorter)

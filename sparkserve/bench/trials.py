@@ -124,9 +124,10 @@ class TrialRunner:
     def _apply_load(self, trial: Trial, ready: ReadyServer) -> Trial:
         """Measure the sweep on a trial's server, and return the trial with its rates."""
         subject = subjects.reach_started("", ready)
+        seed = trial.start - 1  # trials that are compared get the same prompts, and a confirmation gets new ones
         try:
             with report_steps(self.reporter) as step:
-                found = list(load.sweep_cells(subject.endpoint, self.sweep, step, subject.pool_tokens))
+                found = list(load.sweep_cells(subject.endpoint, self.sweep, step, subject.pool_tokens, seed))
                 if self.with_fidelity and (not trial.changes or fidelity.list_lossy(trial.changes)):
                     step("reading fixed text")
                     trial = replace(trial, readings=fidelity.read_passages(subject.endpoint))

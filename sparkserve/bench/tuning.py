@@ -7,7 +7,7 @@ from typing import Any
 from sparkserve import disk
 from sparkserve.bench import candidates, fidelity, subjects
 from sparkserve.bench.candidates import Aim
-from sparkserve.bench.sweep import MOST_STREAMS, Cell, Sweep, choose_sweep
+from sparkserve.bench.sweep import MOST_STREAMS, Cell, Sweep, choose_sweep, spread_over_prompts
 from sparkserve.bench.trials import Budget, TrialRunner
 from sparkserve.bench.tuner import SearchOutcome, Tuner
 from sparkserve.core.errors import InputError, SparkserveError
@@ -15,6 +15,7 @@ from sparkserve.core.events import Event, Reporter, Waiting
 from sparkserve.core.options import Options, Workload
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlanInputs, PlannedModel
+from sparkserve.core.settings import DRAFT_SETTINGS
 from sparkserve.diagnosis.causes import Failure
 from sparkserve.resolve import entries, plans
 from sparkserve.runtime import launch
@@ -93,7 +94,7 @@ def tune_model(name: str, overrides: Options, tune_options: TuneOptions, reporte
     launch.choose_site(baseline)  # a taken name or port should not wait for a download
     if provide.provide_model(baseline, reporter, install=False, force=False):
         baseline = plans.replan(baseline)
-    sweep = _choose_sweep(baseline, aim, tune_options)
+    sweep = _choose_sweep(baseline, aim, tune_options, offers)
     reporter.report(SearchBegan(aim.goal, sweep.cells[0]))
     try:
         with (
@@ -131,12 +132,15 @@ def _find_offers(baseline: PlannedModel, aim: Aim) -> Offers:
     return Offers(baseline.plan, tuple(step for step in steps if step not in withheld), tuple(withheld))
 
 
-def _choose_sweep(baseline: PlannedModel, aim: Aim, tune_options: TuneOptions) -> Sweep:
+def _choose_sweep(baseline: PlannedModel, aim: Aim, tune_options: TuneOptions, offers: Offers) -> Sweep:
     settings = baseline.plan.effective
     many = min(baseline.options.users or _THROUGHPUT_STREAMS, settings.sequences or _THROUGHPUT_STREAMS, MOST_STREAMS)
     sweep = choose_sweep(
         baseline.options.workload, {"streams": (1 if aim.goal == "latency" else many,), **tune_options.load}
     )
+    has_drafts = settings.speculation or any(setting in DRAFT_SETTINGS for setting, _ in offers.steps)
+    if has_drafts and not tune_options.load.keys() & {"repeats", "output_tokens"}:
+        sweep = spread_over_prompts(sweep)
     if (length := sweep.cells[0].length) > (settings.context or length):
         message = f"A request takes {length:,} tokens, and the context is {settings.context:,}."
         raise InputError(
