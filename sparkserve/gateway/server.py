@@ -36,7 +36,7 @@ from sparkserve.placement import keys
 from sparkserve.resolve import gateway_entries
 from sparkserve.runtime import api_key, ports
 from sparkserve.runtime.spare import Spare
-from sparkserve.startup import origins, provide
+from sparkserve.startup import free_memory, origins, provide
 from sparkserve.startup.start import StartOptions
 from sparkserve.store import config, gateway_keys, servers
 from sparkserve.store import origins as stored
@@ -196,6 +196,7 @@ def _plan_entries(
 ) -> PlannedEntries:
     """Plan the entries for the first time. A missing engine is installed now, while someone is there to be asked."""
     gateway_entries.choose_names(names, overrides.project)
+    free_memory.end_rehearsals()  # or its memory would count as taken for good
     inputs = PlanInputs(machine=detect.detect_machine(overrides.project.visible_gpus))
     planned = PlannedEntries(names, overrides, inputs).update({})
     division = planned.division
