@@ -250,6 +250,16 @@ def test_memory_that_another_program_took_is_made_up_by_evicting():
     assert world.states == {"a": "asleep", "b": "ready"}
 
 
+def test_one_that_runs_alone_shares_with_residents_only():
+    world = Simulation(
+        spec("home", 10, resident=True), spec("a", 10), spec("alone", 20, can_sleep=False, runs_alone=True)
+    )
+    world.use("home", "a", "alone")
+    assert world.states == {"home": "ready", "a": "stopped", "alone": "ready"}
+    world.use("a")
+    assert world.states == {"home": "ready", "a": "ready", "alone": "stopped"}
+
+
 def test_memory_that_came_back_is_used_again():
     world = Simulation(spec("a", 40), spec("b", 40))
     world.real_room[0] = 60

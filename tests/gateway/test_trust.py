@@ -37,6 +37,11 @@ def test_a_cloned_entry_is_shown_and_needs_a_yes_again_when_it_changes(cli):
     assert list_untrusted(cli) == ["tool"]
 
 
+def test_a_script_is_shown_no_key(cli):
+    Path("sparkserve.toml").write_text(CLONED + 'env = { HF_TOKEN = "hunter2-hunter2" }\n')
+    assert '"HF_TOKEN": "<hidden>"' in cli("trust").err
+
+
 def test_editing_a_cloned_entry_does_not_trust_it(cli):
     Path("sparkserve.toml").write_text(CLONED)
     cli("add", "tool", "--ttl", "5")

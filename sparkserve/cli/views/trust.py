@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from sparkserve.cli import output
+from sparkserve.library.additions import hide_secrets
 from sparkserve.store import trust
 from sparkserve.store.config import ConfigFile
 
@@ -20,6 +21,7 @@ def ask_for_trust(found: ConfigFile, names: Sequence[str], *, yes: bool) -> list
 
 
 def _format_entry(found: ConfigFile, key: str) -> Iterator[str]:
-    """Yield an entry whole and in ASCII. Nothing is masked, since a mask could hide what it runs."""
+    """Yield an entry in ASCII. A mask could hide what it runs, so keys are masked only where this may reach a log."""
     yield f"{json.dumps(key)} in {found.path} {trust.describe_act(found.models[key])}:"
-    yield from (f"  {name} = {json.dumps(value)}" for name, value in found.models[key].items())
+    for name, value in found.models[key].items():
+        yield f"  {name} = {json.dumps(value if output.can_ask() else hide_secrets(name, value))}"

@@ -122,7 +122,7 @@ def _choose_victims(
 ) -> dict[str, bool]:
     """Choose whom to evict once the sleeps and stops that have begun are done."""
     staying = [each for each in neighbours if each.is_evictable and each.state != "stopping"]
-    if model.ran_out_of_memory:
+    if model.ran_out_of_memory or newcomer.runs_alone:
         return {each.name: True for each in staying}
     awake, asleep = [], []
     for each in sorted(staying, key=_rank_victim):
@@ -130,7 +130,8 @@ def _choose_victims(
             asleep.append(each.running)
         else:
             awake.append(replace(each.running, can_sleep=False) if each.state == "starting" else each.running)
-    return choose_evictions(room, newcomer, awake, asleep)
+    loners = {each.name: True for each in staying if each.running.runs_alone}
+    return choose_evictions(room, newcomer, awake, asleep) | loners
 
 
 def _rank_victim(model: Model) -> tuple[bool, bool, float]:

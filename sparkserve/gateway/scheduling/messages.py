@@ -20,6 +20,7 @@ class Spec(Footprint):
 
     least_bytes: int = 0  # with less than this it cannot start at all
     resident: bool = False
+    runs_alone: bool = False  # only residents may share its GPUs, however much memory seems free
     ttl: float | None = None
     return_seconds: float = 0  # to load it again, until that has been timed
     is_on_disk: bool = True

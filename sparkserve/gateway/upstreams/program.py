@@ -40,6 +40,7 @@ class ProgramUpstream(LocalUpstream):
             awake_bytes=share.awake_bytes,
             least_bytes=share.least_bytes,
             resident=share.resident,
+            runs_alone=share.basis == "alone",
             ttl=share.ttl,
             launch=share.entry.launch,
         )
