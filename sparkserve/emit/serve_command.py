@@ -14,7 +14,7 @@ from sparkserve.emit.job import Job, Server
 from sparkserve.emit.up_command import locate_program, spell_option
 from sparkserve.placement import containers, environment, keys, sites
 from sparkserve.sharing.allotments import Allotment, Division, ProgramShare
-from sparkserve.store import config, config_search
+from sparkserve.store import config, config_search, gateway_keys
 
 _BEHIND_LLAMA_SWAP_PORT = 5799  # just below those that llama-swap gives out
 _STOP_SECONDS = containers.STOP_SECONDS + 30
@@ -52,6 +52,8 @@ def check_job_exposure(job: Job, overrides: Options) -> list[Finding]:
     if any(server.secrets for server in job.servers):
         message = f"Secrets are left out. The gateway needs {keys.KEY_VARIABLE} set when it starts."
         return [Finding("note", "secrets", message)]
+    if gateway_keys.is_closed():
+        return []
     return keys.check_address("The gateway", _settle_address(overrides).host or LOOPBACK, key_variables.FIX)
 
 

@@ -1,9 +1,8 @@
 """Reads an engine's own counts of tokens: from an answer of OpenAI's API or Anthropic's, and from its metrics."""
 
-import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from sparkserve.engines import routes
@@ -22,7 +21,7 @@ _GENERATED = re.compile(
 
 def list_usages(data: bytes) -> list[dict[str, Any]]:
     """List the whole `usage` objects in a part of an answer."""
-    return [usage for found in _USAGE.finditer(data) for usage in _parse_object(data, found.end())]
+    return [usage for found in _USAGE.finditer(data) if (usage := _parse_object(data, found.end()))]
 
 
 def read_counts(usage: Mapping[str, Any]) -> tuple[int | None, int | None, int | None]:
@@ -53,9 +52,11 @@ def read_generated(page: str) -> float | None:
     return sum(map(float, found)) if (found := _GENERATED.findall(page)) else None
 
 
-def _parse_object(data: bytes, start: int) -> Iterator[dict[str, Any]]:
-    with contextlib.suppress(ValueError, RecursionError):
-        yield _DECODER.raw_decode(data[start : start + USAGE_BYTES].decode(errors="replace"))[0]
+def _parse_object(data: bytes, start: int) -> Any:
+    try:
+        return _DECODER.raw_decode(data[start : start + USAGE_BYTES].decode(errors="replace"))[0]
+    except (ValueError, RecursionError):
+        return None
 
 
 def _pick(fields: Mapping[str, Any], *names: str) -> int | None:

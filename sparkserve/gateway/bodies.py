@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import contextlib
 import itertools
 import json
 import re
@@ -32,13 +31,16 @@ class JsonBody:
 
     @property
     def is_stream(self) -> bool:
-        return "stream" in self.fields and is_true(self.read_field("stream"))
+        return is_true(self.read_field("stream"))
 
     def read_field(self, name: str) -> Any:
         """Return the value of a short field, or None."""
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(bytes(text)) if len(text := self.fields.get(name, b"")) <= _SHORT_BYTES else None
-        return None
+        if not 0 < len(text := self.fields.get(name, b"")) <= _SHORT_BYTES:
+            return None
+        try:
+            return json.loads(str(text, "utf-8"))
+        except (ValueError, RecursionError):
+            return None
 
     def set_field(self, name: str, value: object) -> "JsonBody":
         return JsonBody(self.data, {**self.fields, name: memoryview(json.dumps(value).encode())}, is_edited=True)

@@ -45,7 +45,7 @@ END;
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
-_ROWS_AT_ONCE = 500  # in one statement, during which other threads can run
+_ROWS_AT_ONCE = 50  # in one statement, during which other threads can run
 
 
 class RequestRow(Struct, gc=False):
