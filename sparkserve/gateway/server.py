@@ -17,7 +17,7 @@ from sparkserve.core.options import Options
 from sparkserve.core.planned import PlanInputs
 from sparkserve.core.serving import ServeSettings
 from sparkserve.core.version import __version__
-from sparkserve.gateway import limits, roster, tls
+from sparkserve.gateway import limits, memory, roster, tls
 from sparkserve.gateway.access import Guard
 from sparkserve.gateway.app import App
 from sparkserve.gateway.dispatcher import Dispatcher
@@ -26,7 +26,6 @@ from sparkserve.gateway.history import History
 from sparkserve.gateway.interfaces import Interfaces
 from sparkserve.gateway.keyring import Keyring
 from sparkserve.gateway.listener import Listener, open_socket
-from sparkserve.gateway.orders import STOP_GENTLY
 from sparkserve.gateway.runs import EngineSetup
 from sparkserve.gateway.scheduling.scheduler import Scheduler
 from sparkserve.gateway.usage import rates
@@ -35,6 +34,7 @@ from sparkserve.hardware import detect
 from sparkserve.placement import keys
 from sparkserve.resolve import gateway_entries
 from sparkserve.runtime import api_key, ports
+from sparkserve.runtime.orders import STOP_GENTLY
 from sparkserve.runtime.spare import Spare
 from sparkserve.startup import free_memory, origins, provide
 from sparkserve.startup.start import StartOptions
@@ -197,7 +197,8 @@ def _plan_entries(
     """Plan the entries for the first time. A missing engine is installed now, while someone is there to be asked."""
     gateway_entries.choose_names(names, overrides.project)
     free_memory.end_rehearsals()  # or its memory would count as taken for good
-    inputs = PlanInputs(machine=detect.detect_machine(overrides.project.visible_gpus))
+    machine = detect.detect_machine(overrides.project.visible_gpus)
+    inputs = PlanInputs(machine=memory.add_back_servers(machine, servers.list_running()))
     planned = PlannedEntries(names, overrides, inputs).update({})
     division = planned.division
     if division.faults and (names or division.is_empty):
