@@ -13,6 +13,7 @@ from sparkserve.store import usage
 from sparkserve.store.usage import RequestRow
 
 _PAUSE_SECONDS, _RETRY_SECONDS = 0.2, 5
+_BUSY_ROWS, _BUSY_PAUSE_SECONDS = 20, 1  # each batch has a fixed cost, so a busy gateway writes fewer
 _WAITING_ROWS = 100_000  # kept while the file cannot be written; older ones are lost
 
 
@@ -36,8 +37,9 @@ class Recorder:
     async def write_forever(self) -> None:
         while True:
             await self._has_rows.wait()
+            pause = _BUSY_PAUSE_SECONDS if len(self._waiting) >= _BUSY_ROWS else _PAUSE_SECONDS
             await self.flush()
-            await asyncio.sleep(_RETRY_SECONDS if self._fault else _PAUSE_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS if self._fault else pause)
 
     async def flush(self) -> None:
         """Store the rows that wait. A caller that is cancelled does not lose them."""
