@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from sparkserve.catalog import folders
 from sparkserve.core.units import plural
 from sparkserve.engines import routes
 from sparkserve.gateway import bodies, limits, presets, status, tasks
@@ -18,6 +17,8 @@ from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.lending import Lender
 from sparkserve.gateway.meter import MemoryMeter
+from sparkserve.gateway.page import files, logs
+from sparkserve.gateway.page.background import BackgroundOrders
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.roster import Roster
 from sparkserve.gateway.upstreams.base import Upstream
@@ -26,11 +27,7 @@ from sparkserve.gateway.usage.meter import RequestMeter
 from sparkserve.gateway.usage.recorder import Recorder
 from sparkserve.runtime.orders import LOAD, LOANS, RESTART, STATUS, UNLOAD, WHOAMI
 
-PAGE, USAGE = "/", "/usage"
-_PAGE_POLICY = (
-    "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "frame-ancestors 'none'"
-)
+USAGE = "/usage"
 
 Handler = Callable[[web.BaseRequest, str, Caller], Awaitable[web.StreamResponse]]  # the text is the route
 
@@ -40,7 +37,7 @@ class App:
         self, roster: Roster, dispatcher: Dispatcher, guard: Guard, recorder: Recorder, most_requests: int
     ) -> None:
         self._roster, self._dispatcher, self._guard, self._recorder = roster, dispatcher, guard, recorder
-        self._meter, self._lender = MemoryMeter(), Lender(dispatcher)
+        self._meter, self._lender, self._background = MemoryMeter(), Lender(dispatcher), BackgroundOrders()
         self._requests = limits.Quota(most_requests)
         self._bodies = limits.Quota(limits.ALL_BODIES_BYTES)
         self._lag = limits.Quota(limits.ALL_LAG_BYTES)
@@ -51,15 +48,16 @@ class App:
         """Return each route with its rule. One that ends in a slash stands for all those below it."""
         return {
             ("GET", routes.HEALTH): (Rule.OPEN, self._show_health),
+            **{("GET", route): (Rule.OPEN, files.send_file) for route in (files.PAGE, files.FILES)},
             ("GET", routes.MODELS): (Rule.USE, self._list_models),
             ("GET", f"{routes.MODELS}/"): (Rule.USE, self._show_model),
             **{("POST", route): (Rule.USE, self._forward) for route in routes.FORWARDED},
             **{(verb, f"{routes.RESPONSES}/"): (Rule.USE, self._refuse_stored) for verb in ("GET", "POST", "DELETE")},
-            ("GET", PAGE): (Rule.VIEW, self._show_page),
             ("GET", WHOAMI): (Rule.VIEW, self._show_caller),
             ("GET", USAGE): (Rule.VIEW, self._show_usage),
             ("GET", routes.METRICS): (Rule.WATCH, self._show_metrics),
             ("GET", STATUS): (Rule.MANAGE, self._show_status),
+            ("GET", logs.LOGS): (Rule.MANAGE, self._show_log),
             ("GET", LOANS): (Rule.MANAGE, self._lender.show_terms),
             ("POST", LOANS): (Rule.MANAGE, self._lender.lend),
             **{("POST", route): (Rule.MANAGE, self._obey) for route in (LOAD, UNLOAD, RESTART)},
@@ -72,6 +70,8 @@ class App:
             response = await handler(request, route, self._guard.admit(request, rule))
         except Refusal as refusal:
             body, headers = refusal.build_body(route), refusal.build_headers()
+            if "x-requested-with" in request.headers:  # a page that has a sign-in of its own
+                headers.pop("WWW-Authenticate", None)
             response = web.Response(status=refusal.status, body=body, headers=headers, content_type="application/json")
             if refusal.code == "gateway-busy":
                 response.force_close()
@@ -83,8 +83,10 @@ class App:
 
     def _find_route(self, method: str, route: str) -> tuple[Rule, Handler]:
         method = "GET" if method == "HEAD" else method
-        for path in (route, "/".join(route.split("/")[:3]) + "/"):
-            if found := self._routes.get((method, path)):
+        if found := self._routes.get((method, route)):
+            return found
+        for depth in (3, 2):
+            if found := self._routes.get((method, "/".join(route.split("/")[:depth]) + "/")):
                 return found
         return (Rule.OPEN, self._answer_preflight) if method == "OPTIONS" else (Rule.USE, self._refuse_route)
 
@@ -123,13 +125,20 @@ class App:
             return answer.response
 
     async def _obey(self, request: web.BaseRequest, route: str, caller: Caller) -> web.Response:
-        """Load, unload or restart a model, and answer once that is done."""
+        """Load, unload or restart a model, and answer once that is done, unless the sender prefers not to wait."""
         with self._bodies.lease() as hold_body:
             upstream, inner_name = self._find_model(await bodies.read_body(request, hold_body), caller)
-        if route != LOAD:
-            await upstream.unload(restarts=route == RESTART)
-        if route != UNLOAD:
-            await upstream.load()
+
+        async def obey() -> None:
+            if route != LOAD:
+                await upstream.unload(restarts=route == RESTART)
+            if route != UNLOAD:
+                await upstream.load()
+
+        if "respond-async" in request.headers.get("prefer", ""):
+            self._background.begin(upstream.name, route, obey)
+            return web.json_response({"model": upstream.name}, status=202)
+        await obey()
         return web.json_response({"model": upstream.name, "state": upstream.describe_model(inner_name)["state"]})
 
     def _require_place(self, take_place: Callable[[int], bool], caller: Caller) -> None:
@@ -185,13 +194,14 @@ class App:
         await self._recorder.flush()
         return web.Response(body=await report.describe_usage(caller, request.query), content_type="application/json")
 
-    async def _show_page(self, *_: object) -> web.Response:
-        page = (folders.locate_shipped("templates") / "status.html").read_text(encoding="utf-8")
-        return web.Response(text=page, content_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
+    async def _show_log(self, request: web.BaseRequest, *_: object) -> web.Response:
+        name = self._roster.find_model(request.query["model"])[0].name if "model" in request.query else None
+        return logs.read_piece(name, request.query, self._dispatcher.history)
 
     async def _show_status(self, *_: object) -> web.Response:
         described = status.describe_gateway(self._roster, self._dispatcher, self._recorder, await self._meter.read())
-        return web.json_response(described | {"loans": msgspec.to_builtins(self._lender.loans)})
+        loans, refusals = msgspec.to_builtins(self._lender.loans), self._background.describe_refusals()
+        return web.json_response(described | {"loans": loans, "refused_orders": refusals})
 
     async def _show_metrics(self, *_: object) -> web.Response:
         described = status.describe_gateway(self._roster, self._dispatcher, self._recorder, {})

@@ -143,6 +143,7 @@ class Dispatcher:
                 self.engines[name].end_rehearsal()
             case messages.Failed(name, error):
                 self.history.note_failure(name, error)
+                self.history.note_failed_run(name, self.engines[name].progress.began)
             case messages.Swap():
                 self.history.note_swap(effect)
 

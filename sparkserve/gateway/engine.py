@@ -73,6 +73,7 @@ class EngineRun(Run, events.Reporter):
         self._has_launched |= isinstance(event, events.Planned)
         if not isinstance(event, events.Finished):
             self._raise_if_stopping()
+        self.progress.follow(event)
         match event:
             case events.StepBegan(name) | events.TransferBegan(name):
                 self.phase = name

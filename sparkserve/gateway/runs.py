@@ -11,6 +11,7 @@ from sparkserve.core.background import run_in_thread
 from sparkserve.core.errors import SparkserveError, explain_os_error
 from sparkserve.gateway.connection import EngineConnection
 from sparkserve.gateway.history import History
+from sparkserve.gateway.progress import Progress
 from sparkserve.gateway.scheduling import messages
 from sparkserve.gateway.watchdog import Watchdog
 from sparkserve.runtime.kept_process import KeptProcess
@@ -46,7 +47,7 @@ class Run(abc.ABC):
     _stop_order = b"stop\n"  # for its keeper
 
     def __init__(self, name: str, setup: EngineSetup, history: History, send: Send) -> None:
-        self.name, self.phase = name, ""
+        self.name, self.phase, self.progress = name, "", Progress()
         self._setup, self._history, self._send = setup, history, send
         self._loop = asyncio.get_running_loop()
         self._serving = contextlib.ExitStack()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
+import msgspec
 from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -44,6 +45,7 @@ def describe_gateway(
         "models": [
             _describe_entry(each, dispatcher.history, recorder, measured.get(each.name)) for each in roster.upstreams
         ],
+        "presets": msgspec.to_builtins(roster.presets),
         "faults": [{"name": name} | error.finding().as_json() for name, error in roster.faults.items()],
         "config_fault": _describe_error(roster.config_fault),
         "swaps": [{"at": at} | asdict(swap) for at, swap in reversed(dispatcher.history.swaps)],

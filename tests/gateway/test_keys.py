@@ -20,11 +20,11 @@ from support.gateways import Gateway, add_key
 # Who gets past the door with no key, a revoked one, an ordinary one and an admin's. A new route must be added here.
 EVERYONE, ANY_KEY, ADMINS = ("in", "in", "in", "in"), (401, 401, "in", "in"), (401, 401, 403, "in")
 EXPECTED = {
-    ("GET", "/health"): EVERYONE,
-    **{("GET", route): ANY_KEY for route in ("/", "/whoami", "/usage", "/v1/models", "/v1/models/")},
+    **{("GET", route): EVERYONE for route in ("/health", "/", "/page/")},
+    **{("GET", route): ANY_KEY for route in ("/whoami", "/usage", "/v1/models", "/v1/models/")},
     **{("POST", route): ANY_KEY for route in routes.FORWARDED},
     **{(method, "/v1/responses/"): ANY_KEY for method in ("GET", "POST", "DELETE")},
-    **{("GET", route): ADMINS for route in ("/status", "/metrics", "/loans")},
+    **{("GET", route): ADMINS for route in ("/status", "/logs", "/metrics", "/loans")},
     **{("POST", route): ADMINS for route in ("/load", "/unload", "/restart", "/loans")},
 }
 ELSEWHERE = {"X-Forwarded-For": "192.0.2.7"}

@@ -78,16 +78,16 @@ def test_bad_requests_start_nothing(serve, events):
     assert events() == []
 
 
-def test_the_key_guards_all_but_health(serve, monkeypatch):
+def test_the_key_guards_all_but_health_and_the_empty_page(serve, monkeypatch):
     monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame")
     gateway = serve(a={})
     pages = {
         route: gateway.http.get(route).status_code for route in ("/health", "/", "/status", "/metrics", "/v1/models")
     }
-    assert pages == dict.fromkeys(pages, 401) | {"/health": 200}
+    assert pages == dict.fromkeys(pages, 401) | {"/health": 200, "/": 200}
     wrong, right = {"Authorization": "Bearer open"}, [{"Authorization": "Bearer sesame"}, {"X-Api-Key": "sesame"}]
     assert [send_raw(gateway, CHAT, headers) for headers in (wrong, *right)] == [401, 200, 200]
-    assert gateway.http.get("/", auth=("", "sesame")).status_code == 200
+    assert gateway.http.get("/status", auth=("", "sesame")).status_code == 200
     from_a_page = {"json": {"model": "a"}, "auth": ("", "sesame"), "headers": {"Origin": "https://other.example"}}
     assert gateway.http.post("/unload", **from_a_page).status_code == 403
 

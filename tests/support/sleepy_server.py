@@ -11,6 +11,8 @@ It appends what it does to the file CHILD_REPORT. A request's `user` can start w
     spoil    answer gibberish after the next wake
     fall     exit when it is next told to sleep
     slow:S   take S seconds over the answer
+
+A streamed answer to a message that starts with "echo" first thinks that message, and then repeats it.
 """
 
 import contextlib
@@ -114,6 +116,9 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             for _ in range(int(user.split(":")[1]) * 10 if user.startswith("flood") else 0):
                 self.send_chunk(f": {'x' * 100_000}\n\n")
+            if str(asked := (body.get("messages") or [{}])[-1].get("content")).startswith("echo"):
+                text = asked
+                self.send_chunk(f"data: {json.dumps({'choices': [{'delta': {'reasoning': f'Hm: {asked}'}}]})}\n\n")
             for word in text.split():
                 if not self.send_chunk(
                     f"data: {json.dumps(about | {'choices': [{'delta': {'content': f'{word} '}}]})}\n\n"

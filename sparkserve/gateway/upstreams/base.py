@@ -10,10 +10,6 @@ from sparkserve.core.entry_kinds import EntryKind
 from sparkserve.gateway.bodies import Body
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.scheduling.messages import State
-from sparkserve.runtime.keeper import log_writer
-from sparkserve.store import servers
-
-_TAIL_BYTES = 4000
 
 
 class EntryStatus(Struct, kw_only=True):
@@ -21,6 +17,10 @@ class EntryStatus(Struct, kw_only=True):
 
     state: State
     phase: str = ""
+    progress: dict[str, Any] | None = None  # of its download or its start
+    model: str | None = None
+    task: str | None = None
+    hosts: tuple[str, ...] = ()
     url: str | None = None  # of a peer
     interface_port: int | None = None
     draining: bool = False
@@ -34,7 +34,6 @@ class EntryStatus(Struct, kw_only=True):
     queued: int = 0
     last_failure: dict[str, Any] | None = None
     retry_seconds: int = 0
-    log_tail: str = ""
 
 
 class Upstream(abc.ABC):
@@ -73,8 +72,3 @@ class Upstream(abc.ABC):
 
     @abc.abstractmethod
     def describe_status(self) -> EntryStatus: ...
-
-
-def read_log_tail(name: str) -> str:
-    tail = log_writer.read_tail(servers.locate_log(name), _TAIL_BYTES).decode(errors="replace")
-    return tail.partition("\n")[2] if len(tail) > _TAIL_BYTES - 100 else tail

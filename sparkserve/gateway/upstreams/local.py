@@ -7,6 +7,7 @@ from typing import Any
 
 import aiohttp
 
+from sparkserve.core.errors import SparkserveError
 from sparkserve.gateway.connection import is_own_trouble
 from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.errors import Refusal
@@ -14,7 +15,7 @@ from sparkserve.gateway.history import History
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.runs import EngineSetup, Run, Send
 from sparkserve.gateway.scheduling.messages import Requested, Spec, UnloadOrdered
-from sparkserve.gateway.upstreams.base import EntryStatus, Upstream, read_log_tail
+from sparkserve.gateway.upstreams.base import EntryStatus, Upstream
 
 _AT_ONCE_SECONDS = 1
 
@@ -60,9 +61,11 @@ class LocalUpstream(Upstream):
     def describe_status(self) -> EntryStatus:
         if not (model := self._dispatcher.scheduler.models.get(self.name)):  # the gateway is stopping
             return EntryStatus(state="stopped")
+        starting = self._dispatcher.engines[self.name] if model.state in ("downloading", "starting") else None
         return EntryStatus(
             state=model.state,
-            phase=self._dispatcher.engines[self.name].phase if model.state in ("downloading", "starting") else "",
+            phase=starting.phase if starting else "",
+            progress=starting.progress.describe() if starting else None,
             draining=model.draining_since is not None and model.state == "ready",
             resident=model.spec.resident,
             ttl=model.spec.ttl,
@@ -70,10 +73,13 @@ class LocalUpstream(Upstream):
             memory_bytes=model.held_bytes,
             in_flight=len(model.in_flight),
             queued=len(model.waiting),
-            last_failure=model.failure.finding().as_json() if model.failure else None,
+            last_failure=self._describe_failure(model.failure) if model.failure else None,
             retry_seconds=round(max(model.retry_at - time.monotonic(), 0)),
-            log_tail=read_log_tail(self.name),
         )
+
+    def _describe_failure(self, error: SparkserveError) -> dict[str, Any]:
+        run = self._dispatcher.history.failures[self.name]
+        return error.finding().as_json() | {"at": run.at, "is_mended": run.is_mended, "has_log": bool(run.log)}
 
 
 async def _relay(exchange: Exchange, engine: Run) -> None:

@@ -50,7 +50,10 @@ class ModelUpstream(LocalUpstream):
     def describe_status(self) -> EntryStatus:
         status, model = super().describe_status(), self._dispatcher.scheduler.models.get(self.name)
         allotment = (status.memory_bytes and self._dispatcher.engines[self.name].allotment) or self.allotment
+        checkpoint = allotment.model.plan.facts.checkpoint
+        status.model, status.task = checkpoint.snapshot.label, checkpoint.task
         status.context = allotment.model.plan.effective.context
+        status.hosts = tuple(allotment.model.options.hosts or ())
         status.sleep_level = (
             allotment.level if model and model.footprint.can_sleep and not model.sleep_is_harmful else 0
         )

@@ -24,7 +24,7 @@ from sparkserve.gateway.errors import Refusal
 from sparkserve.gateway.history import History
 from sparkserve.gateway.proxy import Exchange
 from sparkserve.gateway.scheduling.messages import State
-from sparkserve.gateway.upstreams.base import EntryStatus, Upstream, read_log_tail
+from sparkserve.gateway.upstreams.base import EntryStatus, Upstream
 from sparkserve.runtime import api_key
 from sparkserve.runtime.keeper import log_writer
 from sparkserve.store import servers
@@ -68,6 +68,7 @@ class PeerUpstream(Upstream):
         self._listed: dict[str, _Listed] = {}  # kept while it is down, so that its names get a 502 and not a 404
         self._has_answered = False
         self._failure: SparkserveError | None = None
+        self._failed_at = 0.0
         self._in_flight = 0
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, socket_factory=_open_socket),
@@ -129,8 +130,7 @@ class PeerUpstream(Upstream):
             url=self.entry.urls[0],
             context=self.describe_model(None)["max_model_len"],
             in_flight=self._in_flight,
-            last_failure=self._failure.finding().as_json() if self._failure else None,
-            log_tail=read_log_tail(self.name),
+            last_failure=self._failure.finding().as_json() | {"at": self._failed_at} if self._failure else None,
         )
 
     @property
@@ -227,6 +227,7 @@ class PeerUpstream(Upstream):
     def _note_down(self, reasons: list[str]) -> SparkserveError:
         message, fix = f"{self.name} cannot be used: {'; '.join(reasons)}.", "It is served again as soon as it answers."
         if not self._failure:
+            self._failed_at = time.time()
             self._history.failure_counts[self.name] += 1
             self._write_log(message)
         self._failure = SparkserveError(message, fix, code="peer-down")
