@@ -137,7 +137,10 @@ def test_the_schema_is_valid_and_has_every_option():
 
     schema = json.loads((folders.locate_shipped("profiles") / "schemas/config.json").read_text())
     jsonschema.Draft202012Validator.check_schema(schema)
-    keys = schema["properties"]["models"]["additionalProperties"]["properties"]
+    entry = schema["properties"]["models"]["additionalProperties"]
+    while "else" in entry:  # past the other kinds of entry, to a model's
+        entry = entry["else"]
+    keys = entry["properties"]
     assert keys.keys() - {"model"} == vars(make_options()).keys() - {"project"}
 
 
