@@ -74,3 +74,12 @@ def test_a_gateway_rehearses_a_download_and_stops_that_for_a_request(hub, serve,
     gate.set()
     asking.join()
     assert replies[0].is_success
+
+
+def test_a_failure_that_real_weights_would_share_answers_the_waiting_request(hub, serve):
+    repos.publish(hub)
+    repos.hold_back_weights(hub, gate := threading.Event())
+    failing = {"CHILD_SAY": "vllm: error: unrecognized arguments: --nonsense", "CHILD_FAIL": "1"}
+    reply = serve(new={"model": repos.REPO, "env": failing}).ask("new")
+    gate.set()
+    assert "failed a trial start on dummy weights" in reply.text
