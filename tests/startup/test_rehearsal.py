@@ -36,9 +36,9 @@ def wait_for_end(children):
 
 
 def list_settings(child):
-    """The flags of a child with their values, but for its loader, name and address."""
+    """A child's flags with their values, but for its loader and those of the API server, which compiles nothing."""
     pairs = zip(child["argv"], [*child["argv"][1:], ""], strict=True)
-    own = "--load-format", "--served-model-name", "--port", "--uds", "--middleware"
+    own = "--load-format", "--served-model-name", "--port", "--uds", "--middleware", "--enable-prompt-tokens-details"
     return {flag: value for flag, value in pairs if flag.startswith("--") and flag not in own}
 
 
