@@ -25,7 +25,7 @@ ENTRIES = {
 def draw_page(gateway: gateways.Gateway, key: str) -> None:
     pace = random.Random(0)
     with pages.open_browser() as browser:
-        page = browser.new_page(viewport={"width": 1180, "height": 572}, color_scheme="dark")
+        page = browser.new_page(viewport={"width": 1180, "height": 560}, color_scheme="dark")
         page.goto(gateway.url)
         pages.sign_in(page, key)
         for name in ("small", "chat", "coder"):

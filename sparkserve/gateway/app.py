@@ -37,7 +37,8 @@ class App:
         self, roster: Roster, dispatcher: Dispatcher, guard: Guard, recorder: Recorder, most_requests: int
     ) -> None:
         self._roster, self._dispatcher, self._guard, self._recorder = roster, dispatcher, guard, recorder
-        self._meter, self._lender, self._background = MemoryMeter(), Lender(dispatcher), BackgroundOrders()
+        self._meter, self._lender = MemoryMeter(), Lender(dispatcher)
+        self._background = BackgroundOrders(dispatcher.history)
         self._requests = limits.Quota(most_requests)
         self._bodies = limits.Quota(limits.ALL_BODIES_BYTES)
         self._lag = limits.Quota(limits.ALL_LAG_BYTES)

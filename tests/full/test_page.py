@@ -133,6 +133,9 @@ def test_a_loan_is_shown_and_so_is_the_load_that_it_keeps_out(shared, visit, exp
         expect(find_card(page, "sleeper").locator(".state")).to_have_text(re.compile("stopped|asleep"))
         find_card(page, "sleeper").locator(".order").click()
         expect(find_card(page, "sleeper").get_by_role("alert")).to_contain_text(f"{HOSTILE} leaves")
+    expect(page.locator("#gpus")).not_to_contain_text("lent")
+    shared.gateway.ask("sleeper")
+    expect(find_card(page, "sleeper").get_by_role("alert")).to_be_hidden()
 
 
 def test_the_rate_of_a_request_that_does_not_stream(shared, visit, expect):

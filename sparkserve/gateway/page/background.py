@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from sparkserve.gateway.errors import Refusal
+from sparkserve.gateway.history import History
 
 
 class BackgroundOrders:
-    def __init__(self) -> None:
-        self._latest: dict[str, tuple[str, asyncio.Task[Refusal | None]]] = {}  # by entry, with its route
+    def __init__(self, history: History) -> None:
+        self._loads = history.swap_counts
+        self._latest: dict[str, tuple[str, asyncio.Task[None]]] = {}  # by entry, with its route
+        self._refusals: dict[str, tuple[Refusal, int]] = {}  # by entry, with its count of loads by then
 
     def begin(self, name: str, route: str, obey: Callable[[], Awaitable[None]]) -> None:
         """Begin an order in place of the entry's last, unless that is the same one and still runs."""
@@ -17,19 +20,19 @@ class BackgroundOrders:
             if last_route == route and not task.done():
                 return
             task.cancel()
-        self._latest[name] = route, asyncio.create_task(_catch_refusal(obey))
+        self._refusals.pop(name, None)
+        self._latest[name] = route, asyncio.create_task(self._carry_out(name, obey))
 
     def describe_refusals(self) -> dict[str, dict[str, str]]:
-        """Return why each entry's last order was refused, for those whose was."""
-        ended = {
-            name: task.result() for name, (_, task) in self._latest.items() if task.done() and not task.cancelled()
+        """Return why an entry's last order was refused, for each that has not been loaded since."""
+        return {
+            name: {"code": refusal.code, "message": refusal.message}
+            for name, (refusal, loads) in self._refusals.items()
+            if loads == self._loads[name]
         }
-        return {name: {"code": each.code, "message": each.message} for name, each in ended.items() if each}
 
-
-async def _catch_refusal(obey: Callable[[], Awaitable[None]]) -> Refusal | None:
-    try:
-        await obey()
-    except Refusal as refusal:
-        return refusal
-    return None
+    async def _carry_out(self, name: str, obey: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await obey()
+        except Refusal as refusal:
+            self._refusals[name] = refusal, self._loads[name]

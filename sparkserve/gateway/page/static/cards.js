@@ -72,7 +72,7 @@ function showCard(card, model, refusal) {
   const isWaiting = model.queued && ["stopped", "asleep", "failed"].includes(model.state);
   const failure = model.last_failure;
   const when = failure?.at ? ` at ${moment(failure.at)}` : "";
-  const isNews = refusal.code !== "stopped" && refusal.code !== failure?.code && model.state !== "ready";
+  const isNews = refusal.code !== "stopped" && refusal.code !== failure?.code;
   const texts = {
     ".source": model.model ?? model.url ?? "",
     ".about": describeEntry(model),

@@ -47,10 +47,16 @@ function beginText() {
     const lines = (unfinished + decoder.decode(bytes, { stream: true })).split("\n");
     unfinished = lines.pop();
     for (let start = 0; start < lines.length; start += BLOCK_LINES) {
-      lastLine.before(make("pre", "", `${lines.slice(start, start + BLOCK_LINES).map(clean).join("\n")}\n`));
+      lastLine.before(drawBlock(lines.slice(start, start + BLOCK_LINES)));
     }
     setText(lastLine, clean(unfinished));
   };
+}
+
+function drawBlock(lines) {
+  const block = make("pre", "", `${lines.map(clean).join("\n")}\n`);
+  block.style.containIntrinsicHeight = `auto ${lines.length}lh`;
+  return block;
 }
 
 /** Return a line without its colour codes, and of a progress bar only the last state. */
