@@ -23,7 +23,7 @@ _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 _NO_KEY = Key(name="")
 
 
-class Rule(enum.Enum):
+class AccessRule(enum.Enum):
     """Whom a route is for."""
 
     OPEN = "everyone"
@@ -39,14 +39,14 @@ class Caller(Struct, frozen=True):
     turn: str | None = None  # its name in queues and quotas, or None where there are no named keys to share them
 
 
-class Guard:
+class Gatekeeper:
     def __init__(self, keyring: Keyring, origins: Collection[str]) -> None:
         """`origins` are the sites whose pages may use the models."""
         self.keyring, self._origins = keyring, {origin.lower().rstrip("/") for origin in origins}
 
-    def admit(self, request: web.BaseRequest, rule: Rule) -> Caller:
+    def admit(self, request: web.BaseRequest, rule: AccessRule) -> Caller:
         """Return who sends a request, or raise a Refusal if the rule keeps them out."""
-        if rule is Rule.OPEN:
+        if rule is AccessRule.OPEN:
             return Caller()
         self.keyring.refresh()
         if not self.keyring.is_closed:
@@ -59,7 +59,7 @@ class Guard:
         # A browser sends a password by itself, to any site that asks, so that does not prove whose page is asking.
         if is_password and _is_cross_site(request):
             raise _explain_cross_site()
-        if rule in (Rule.WATCH, Rule.MANAGE) and not key.admin:
+        if rule in (AccessRule.WATCH, AccessRule.MANAGE) and not key.admin:
             raise Refusal(403, "not-admin", "This needs an admin key. The gateway's owner can make one with --admin.")
         return Caller(key, key.admin, key.name if self.keyring.has_named_keys else None)
 
@@ -80,22 +80,24 @@ class Guard:
         }
         return web.Response(status=204, headers=allowed)
 
-    def _admit_without_keys(self, request: web.BaseRequest, rule: Rule) -> Caller:
+    def _admit_without_keys(self, request: web.BaseRequest, rule: AccessRule) -> Caller:
         origin, name = request.headers.get("origin"), _read_name(request.headers.get("host", ""))
-        if rule is Rule.USE and origin in self._origins:
+        if rule is AccessRule.USE and origin in self._origins:
             return Caller()
         if _is_cross_site(request):
             raise _explain_cross_site()
         # A site can point its own name at this machine, and its page then passes for one of ours. A browser names the
         # page's origin in a POST, but not in a GET.
-        is_plain_name = rule in (Rule.USE, Rule.WATCH) and ("." not in name or name.endswith(_LOCAL_DOMAINS))
+        is_plain_name = rule in (AccessRule.USE, AccessRule.WATCH) and (
+            "." not in name or name.endswith(_LOCAL_DOMAINS)
+        )
         if (origin or not (request.method == "POST" or is_plain_name)) and not _is_own_name(name):
             message = (
                 "Reach the gateway by its address or this machine's own name, or run there: sparkserve key add NAME"
             )
             raise Refusal(403, "unknown-host", message)
-        is_local = rule is not Rule.USE and _is_local(request)
-        if rule is Rule.MANAGE and not is_local:
+        is_local = rule is not AccessRule.USE and _is_local(request)
+        if rule is AccessRule.MANAGE and not is_local:
             message = "From another machine this needs an admin key. Make one with: sparkserve key add NAME --admin"
             raise Refusal(403, "not-local", message)
         return Caller(may_manage=is_local)

@@ -11,7 +11,7 @@ from aiohttp import web
 from sparkserve.core.units import plural
 from sparkserve.engines import routes
 from sparkserve.gateway import bodies, limits, presets, status, tasks
-from sparkserve.gateway.access import Caller, Guard, Rule
+from sparkserve.gateway.access import AccessRule, Caller, Gatekeeper
 from sparkserve.gateway.answers import AnswerWriter, ClientGone
 from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.errors import Refusal
@@ -34,9 +34,9 @@ Handler = Callable[[web.BaseRequest, str, Caller], Awaitable[web.StreamResponse]
 
 class App:
     def __init__(
-        self, roster: Roster, dispatcher: Dispatcher, guard: Guard, recorder: Recorder, most_requests: int
+        self, roster: Roster, dispatcher: Dispatcher, gatekeeper: Gatekeeper, recorder: Recorder, most_requests: int
     ) -> None:
-        self._roster, self._dispatcher, self._guard, self._recorder = roster, dispatcher, guard, recorder
+        self._roster, self._dispatcher, self._gatekeeper, self._recorder = roster, dispatcher, gatekeeper, recorder
         self._meter, self._lender = MemoryMeter(), Lender(dispatcher)
         self._background = BackgroundOrders(dispatcher.history)
         self._requests = limits.Quota(most_requests)
@@ -45,30 +45,33 @@ class App:
         self._open_requests: Counter[str] = Counter()  # by key
         self._routes = self.list_routes()
 
-    def list_routes(self) -> dict[tuple[str, str], tuple[Rule, Handler]]:
+    def list_routes(self) -> dict[tuple[str, str], tuple[AccessRule, Handler]]:
         """Return each route with its rule. One that ends in a slash stands for all those below it."""
         return {
-            ("GET", routes.HEALTH): (Rule.OPEN, self._show_health),
-            **{("GET", route): (Rule.OPEN, files.send_file) for route in (files.PAGE, files.FILES)},
-            ("GET", routes.MODELS): (Rule.USE, self._list_models),
-            ("GET", f"{routes.MODELS}/"): (Rule.USE, self._show_model),
-            **{("POST", route): (Rule.USE, self._forward) for route in routes.FORWARDED},
-            **{(verb, f"{routes.RESPONSES}/"): (Rule.USE, self._refuse_stored) for verb in ("GET", "POST", "DELETE")},
-            ("GET", WHOAMI): (Rule.VIEW, self._show_caller),
-            ("GET", USAGE): (Rule.VIEW, self._show_usage),
-            ("GET", routes.METRICS): (Rule.WATCH, self._show_metrics),
-            ("GET", STATUS): (Rule.MANAGE, self._show_status),
-            ("GET", logs.LOGS): (Rule.MANAGE, self._show_log),
-            ("GET", LOANS): (Rule.MANAGE, self._lender.show_terms),
-            ("POST", LOANS): (Rule.MANAGE, self._lender.lend),
-            **{("POST", route): (Rule.MANAGE, self._obey) for route in (LOAD, UNLOAD, RESTART)},
+            ("GET", routes.HEALTH): (AccessRule.OPEN, self._show_health),
+            **{("GET", route): (AccessRule.OPEN, files.send_file) for route in (files.PAGE, files.FILES)},
+            ("GET", routes.MODELS): (AccessRule.USE, self._list_models),
+            ("GET", f"{routes.MODELS}/"): (AccessRule.USE, self._show_model),
+            **{("POST", route): (AccessRule.USE, self._forward) for route in routes.FORWARDED},
+            **{
+                (verb, f"{routes.RESPONSES}/"): (AccessRule.USE, self._refuse_stored)
+                for verb in ("GET", "POST", "DELETE")
+            },
+            ("GET", WHOAMI): (AccessRule.VIEW, self._show_caller),
+            ("GET", USAGE): (AccessRule.VIEW, self._show_usage),
+            ("GET", routes.METRICS): (AccessRule.WATCH, self._show_metrics),
+            ("GET", STATUS): (AccessRule.MANAGE, self._show_status),
+            ("GET", logs.LOGS): (AccessRule.MANAGE, self._show_log),
+            ("GET", LOANS): (AccessRule.MANAGE, self._lender.show_terms),
+            ("POST", LOANS): (AccessRule.MANAGE, self._lender.lend),
+            **{("POST", route): (AccessRule.MANAGE, self._obey) for route in (LOAD, UNLOAD, RESTART)},
         }
 
     async def respond(self, request: web.BaseRequest) -> web.StreamResponse:
         route = posixpath.normpath("/" + request.path.lstrip("/"))
         try:
             rule, handler = self._find_route(request.method, route)
-            response = await handler(request, route, self._guard.admit(request, rule))
+            response = await handler(request, route, self._gatekeeper.admit(request, rule))
         except Refusal as refusal:
             body, headers = refusal.build_body(route), refusal.build_headers()
             if "x-requested-with" in request.headers:  # a page that has a sign-in of its own
@@ -79,17 +82,19 @@ class App:
         except (ClientGone, ConnectionError):
             return web.Response(status=499)
         if not response.prepared:
-            response.headers.update(self._guard.build_origin_headers(request.headers))
+            response.headers.update(self._gatekeeper.build_origin_headers(request.headers))
         return response
 
-    def _find_route(self, method: str, route: str) -> tuple[Rule, Handler]:
+    def _find_route(self, method: str, route: str) -> tuple[AccessRule, Handler]:
         method = "GET" if method == "HEAD" else method
         if found := self._routes.get((method, route)):
             return found
         for depth in (3, 2):
             if found := self._routes.get((method, "/".join(route.split("/")[:depth]) + "/")):
                 return found
-        return (Rule.OPEN, self._answer_preflight) if method == "OPTIONS" else (Rule.USE, self._refuse_route)
+        return (
+            (AccessRule.OPEN, self._answer_preflight) if method == "OPTIONS" else (AccessRule.USE, self._refuse_route)
+        )
 
     async def _forward(self, request: web.BaseRequest, route: str, caller: Caller) -> web.StreamResponse:
         """Pass a request to its model, and record it however it ends."""
@@ -120,8 +125,8 @@ class App:
             body = meter.ask_for_usage(body, upstream.name)
             upstream.require_route(route, body)
             answer = AnswerWriter(request, hold_lag)
-            answer.response.headers.update(self._guard.build_origin_headers(request.headers))
-            about = self._dispatcher, caller, self._guard.keyring, meter
+            answer.response.headers.update(self._gatekeeper.build_origin_headers(request.headers))
+            about = self._dispatcher, caller, self._gatekeeper.keyring, meter
             await Exchange(request, route, body, upstream.name, inner_name, answer, *about).run(upstream.deliver)
             return answer.response
 
@@ -168,7 +173,7 @@ class App:
         return not caller.key.models or any(self._roster.covers(granted, name) for granted in caller.key.models)
 
     async def _answer_preflight(self, request: web.BaseRequest, *_: object) -> web.Response:
-        return self._guard.answer_preflight(request)
+        return self._gatekeeper.answer_preflight(request)
 
     async def _refuse_route(self, request: web.BaseRequest, route: str, _: Caller) -> web.Response:
         raise Refusal(404, "no-such-route", f"The gateway does not serve {request.method} {route[:200]}.")

@@ -29,8 +29,10 @@ Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
 class Interfaces:
-    def __init__(self, dispatcher: Dispatcher, guard: access.Guard, host: str, tls: ssl.SSLContext | None) -> None:
-        self._dispatcher, self._guard, self._host, self._tls = dispatcher, guard, host, tls
+    def __init__(
+        self, dispatcher: Dispatcher, gatekeeper: access.Gatekeeper, host: str, tls: ssl.SSLContext | None
+    ) -> None:
+        self._dispatcher, self._gatekeeper, self._host, self._tls = dispatcher, gatekeeper, host, tls
         self._lag = limits.Quota(limits.ALL_LAG_BYTES)
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -76,7 +78,7 @@ class Interfaces:
 
     async def _respond(self, name: str, request: web.BaseRequest) -> web.StreamResponse:
         try:
-            access.require_interface(self._guard.admit(request, access.Rule.VIEW), name)
+            access.require_interface(self._gatekeeper.admit(request, access.AccessRule.VIEW), name)
             if _is_background(request) and self._dispatcher.get_state(name) != "ready":
                 raise Refusal(503, "stopped", f"{name} is not loaded. Reload its page to load it.")
             return await self._forward(name, request)

@@ -18,7 +18,7 @@ from sparkserve.core.planned import PlanInputs
 from sparkserve.core.serving import ServeSettings
 from sparkserve.core.version import __version__
 from sparkserve.gateway import limits, memory, roster, tls
-from sparkserve.gateway.access import Guard
+from sparkserve.gateway.access import Gatekeeper
 from sparkserve.gateway.app import App
 from sparkserve.gateway.dispatcher import Dispatcher
 from sparkserve.gateway.entries import PlannedEntries
@@ -108,9 +108,9 @@ class Gateway:
             api_key.read_from_environment(), lambda error: history.note_findings("Keys", [error.finding()])
         )
         recorder = Recorder(history.note)
-        guard = Guard(keyring, settings.origins)
-        interfaces = Interfaces(dispatcher, guard, settings.host or LOOPBACK, self._tls)
-        app = App(models, dispatcher, guard, recorder, most_requests)
+        gatekeeper = Gatekeeper(keyring, settings.origins)
+        interfaces = Interfaces(dispatcher, gatekeeper, settings.host or LOOPBACK, self._tls)
+        app = App(models, dispatcher, gatekeeper, recorder, most_requests)
         listener = Listener(app.respond, 2 * most_requests)
         stopping = self._listen_for_stop(dispatcher)
         chores = [asyncio.create_task(listener.accept_forever(self._socket, self._tls))]
