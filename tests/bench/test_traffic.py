@@ -56,11 +56,11 @@ def test_the_copied_share_counts_runs_and_not_single_words():
     assert traffic.measure_copied_share([("text", "")]) is None
 
 
-def test_without_a_workload_a_row_has_the_released_columns(cli, serve):
+def test_without_a_workload_a_row_has_the_same_columns(cli, serve):
     words = ("bench", "--url", serve().url, *SMALL, "--streams", 1, "--format", "csv")
     header = cli(*words).out.splitlines()[0]
-    assert header.startswith("model,prompt_tokens,output_tokens,depth,streams,ttft_s,")
-    assert header.endswith(",draft_acceptance,counted_prompt_tokens,counted_output_tokens,speedup,tie")
+    assert header.startswith("model,prompt_tokens,output_tokens,depth,streams,workload,turns,ttft_s,")
+    assert header.endswith(",counted_prompt_tokens,counted_output_tokens,later_ttft_s,copied_share,speedup,tie")
     assert cli(*words, "--workload", "code", "--corpus", "prose").out.splitlines()[0] == header
     assert cli(*words, "--turns", 2).code == cli(*words, "--workload", "poems").code == 2
 

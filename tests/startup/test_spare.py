@@ -154,7 +154,13 @@ def test_restart_imports_before_it_stops_the_old_server(cli, model, engine, trac
     assert is_alive(children()[1]["pid"])  # it has outlived the command that made it
 
 
-def test_the_gateway_keeps_one_ready_and_it_dies_with_the_gateway(model, engine, children, list_spares):
+def test_the_gateway_keeps_one_ready_and_it_dies_with_the_gateway(
+    model, engine, children, list_spares, tmp_path_factory, monkeypatch
+):
+    # Under a longer path the engine gets a secret in place of a socket, which no spare was made with.
+    (state := Path(os.environ["XDG_STATE_HOME"])).mkdir(parents=True, exist_ok=True)
+    (short := tmp_path_factory.mktemp("s") / "s").symlink_to(state)
+    monkeypatch.setenv("XDG_STATE_HOME", str(short))
     gateways.write_config(engine, model(), first={}, second={})
     gateway = gateways.Gateway.start("--no-verify")
     for count, name in enumerate(("first", "second"), 1):
