@@ -100,12 +100,12 @@ SLEEP_KEEPS_OFFLOADED_KV = Behaviour(
 )
 OFFLOAD_NAMED_BY_ENGINE = Behaviour(
     "offloaded KV's shared memory is named by the engine's id",
-    "0.34",
+    "0.32",
     ("v1/kv_offload/cpu/shared_offload_region.py",),
     has=r"vllm_offload_\{engine_id\}\.mmap",
 )
 LOST_BLOCK_IS_A_MISS = Behaviour(
-    "a block that is gone from disk is computed again", "0.34", ("v1/kv_offload/tiering/fs/*.py",), has="mark_miss"
+    "a block that is gone from disk is computed again", "0.32", ("v1/kv_offload/tiering/fs/*.py",), has="mark_miss"
 )
 
 FP8_BY_CHANNEL = Behaviour("it quantizes to FP8 by channel", "0.24", _FORMATS, has='"fp8_per_channel"')
