@@ -1,7 +1,10 @@
 """Shows the plans of one command's models."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import click
 from msgspec import Struct
@@ -24,13 +27,15 @@ from sparkserve.core.units import size
 from sparkserve.placement import nodes, sites
 from sparkserve.planning import fit
 from sparkserve.planning.draft_choice import LEFT_OUT
-from sparkserve.reporting import reports
 from sparkserve.resolve.lineup import DoesNotFit, Lineup, gather_findings, judge_lineup
+
+if TYPE_CHECKING:  # a plan that is shown as text need not load the reports
+    from sparkserve.reporting.reports import PlanReport
 
 
 class NamedPlan(Struct):
     name: str
-    report: reports.PlanReport
+    report: PlanReport
     embeds = ("report",)
 
 
@@ -40,13 +45,17 @@ class LineupReport(Struct):
     findings: Sequence[Finding]
 
 
-def describe_lineup(lineup: Lineup, *, listed: bool) -> Result[LineupReport | reports.PlanReport]:
+def describe_lineup(lineup: Lineup, *, listed: bool) -> Result[LineupReport | PlanReport | None]:
     """Return the result of `plan`. With `listed`, the JSON has a list of models even for one."""
     models = lineup.models
     exit_code = lineup.exit_code or EXIT_CODES[judge_lineup(models)]
     if nodes.count_nodes(models[0].plan) > 1:
-        return Result(reports.report_model(models[0]), _format_cluster(models[0]), lineup.findings, exit_code)
-    return Result(_report_lineup(models, listed), _format_lineup(models), lineup.findings, exit_code)
+        from sparkserve.reporting import reports
+
+        lines = _format_cluster(models[0], reports.list_cluster_findings(models[0].plan))
+        return Result(reports.report_model(models[0]), lines, lineup.findings, exit_code)
+    report = _report_lineup(models, listed) if output.wants_json() else None
+    return Result(report, _format_lineup(models), lineup.findings, exit_code)
 
 
 @contextlib.contextmanager
@@ -62,6 +71,8 @@ def show_refusal(*, listed: bool) -> Iterator[None]:
 
 
 def name_plans(models: Sequence[PlannedModel]) -> list[NamedPlan]:
+    from sparkserve.reporting import reports
+
     return [NamedPlan(model.name, report) for model, report in zip(models, reports.report_models(models), strict=True)]
 
 
@@ -74,7 +85,7 @@ def fold_draft_notes(findings: Sequence[Finding], models: Sequence[PlannedModel]
     return [*(each for each in findings if each.code != LEFT_OUT), Finding("note", LEFT_OUT, message, fix)]
 
 
-def _report_lineup(models: Sequence[PlannedModel], listed: bool) -> LineupReport | reports.PlanReport:
+def _report_lineup(models: Sequence[PlannedModel], listed: bool) -> LineupReport | PlanReport:
     plans = name_plans(models)
     return LineupReport(judge_lineup(models), plans, gather_findings(models)) if listed else plans[0].report
 
@@ -122,11 +133,11 @@ def _sum_memory(models: Sequence[PlannedModel]) -> Iterator[str]:
         yield f"{where} they take {size(taken)} of the {size(first.free_bytes)} available; {size(left)} is {rest}."
 
 
-def _format_cluster(model: PlannedModel) -> Iterator[str]:
+def _format_cluster(model: PlannedModel, findings: Sequence[Finding]) -> Iterator[str]:
     yield from summarize_plan(model.plan)
     if model.plan.verdict != "no":
         yield from ["", *format_decisions(model.plan)]
         for rank, command in enumerate(sites.build_rank_commands(model)):
             title = f"Node {rank}" if rank else "Node 0, which serves the API"
             yield from ["", f"  # {title}", *format_command(command)]
-    yield from ["", *output.format_findings(reports.list_cluster_findings(model.plan))]
+    yield from ["", *output.format_findings(findings)]
