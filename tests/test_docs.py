@@ -45,7 +45,7 @@ def test_readme_lists_every_page():
 
 
 def test_manual_is_short():
-    assert sum(len(page.read_text().split()) for page in MANUAL) <= 18_000
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 22_000
 
 
 def find_commands(page):

@@ -1,5 +1,6 @@
 """What is known about a model or a LoRA adapter from its config and its tensor headers."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from sparkserve.core.units import ceil_div
 
 Task = Literal["generate", "embed", "rerank", "classify", "transcribe"]  # what a server is started for
 TASKS: tuple[Task, ...] = get_args(Task)
+WeightFormat = Literal["safetensors", "gguf"]  # the first stands for all of Hugging Face's layout
 
 
 def name_repo(folder_name: str) -> str:
@@ -33,12 +35,32 @@ class Snapshot:
     files: Mapping[str, File]
     repo: str | None = None
     commit: str | None = None
+    quant: str | None = None  # which of a repo's GGUF builds the files are
 
     @property
     def name(self) -> str:
         """Return the repo id, or else the folder's name. A folder in the Hub cache goes by its repo too."""
         cached = self.repo_folder and name_repo(self.repo_folder.name)
         return self.repo or cached or self.folder.name
+
+    @property
+    def format(self) -> WeightFormat:
+        return "gguf" if self.gguf_parts else "safetensors"
+
+    @property
+    def gguf_parts(self) -> list[str]:
+        """List a GGUF model's files in their order, without its vision projector."""
+        return sorted(name for name in self.files if name.lower().endswith(".gguf") and name != self.projector)
+
+    @property
+    def projector(self) -> str | None:
+        """Return the file that holds a GGUF model's vision projector, if it has one."""
+        return next((name for name in self.files if re.search(r"mmproj[^/]*\.gguf$", name, re.IGNORECASE)), None)
+
+    @property
+    def path(self) -> Path:
+        """Return what an engine is given: a GGUF model's first file, or else the folder."""
+        return self.folder / self.gguf_parts[0] if self.gguf_parts else self.folder
 
     @property
     def repo_folder(self) -> Path | None:

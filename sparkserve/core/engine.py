@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 
+from sparkserve.core.checkpoint import WeightFormat
 from sparkserve.core.command import Command, Site
 from sparkserve.core.finding import Finding
 from sparkserve.core.kv_connector import KvConnector
@@ -24,6 +25,7 @@ class Engine(ABC):
     """
 
     name: str  # also of its package and its executable
+    weight_format: WeightFormat = "safetensors"  # of the checkpoints that it loads
     companions: tuple[str, ...] = ()  # distributions without which it cannot serve
     usual_packages: frozenset[str] = frozenset()  # what a stock install brings, for a rule's `has`
     needs_full_request = False  # it refuses to start unless one full-length request fits
