@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from sparkserve import disk
 from sparkserve.checkpoint import edits
-from sparkserve.checkpoint.reference import explain_gguf
+from sparkserve.checkpoint.gguf import local
+from sparkserve.checkpoint.gguf import names as gguf_names
 from sparkserve.core.checkpoint import File, Snapshot
 from sparkserve.core.errors import InputError, explain_unreadable
 from sparkserve.core.finding import Finding
@@ -53,6 +54,13 @@ def has_config(listing: Mapping[str, object]) -> bool:
     return CONFIG in listing or PARAMS in listing
 
 
+def is_only_gguf(listing: Mapping[str, object]) -> bool:
+    """Return True if a listing has GGUF files, and no model or adapter in Hugging Face's format."""
+    is_described = has_config(listing) or "adapter_config.json" in listing
+    is_usual = is_described and any(map(is_weights, select_wanted(listing)))
+    return not is_usual and any(".gguf" in name.lower() for name in listing)
+
+
 def is_weights(name: str) -> bool:
     return name.endswith((".safetensors", ".bin"))
 
@@ -72,8 +80,6 @@ def require_model(name: str, listing: Mapping[str, object]) -> None:
             f"Serve the base model that its adapter_config.json names, and add: --lora {shlex.quote(f'NAME={name}')}",
             code="adapter",
         )
-    if not has_weights and any(file.lower().endswith(".gguf") for file in listing):
-        raise explain_gguf(name)
     if is_mistral_format(listing):
         return
     if PARAMS in listing and not (has_weights and CONFIG in listing):
@@ -97,8 +103,13 @@ def list_folder(folder: Path) -> dict[str, File]:
         raise explain_unreadable(error.filename, error) from None
 
 
-def read_folder(folder: Path) -> Snapshot:
+def read_folder(folder: Path, *, prefer_gguf: bool = False) -> Snapshot:
+    """Return the snapshot of a model's folder, or of a GGUF file that is given in its place."""
+    if gguf_names.is_gguf(folder.name) and not folder.is_dir():
+        return local.read_file(folder)
     found = list_folder(folder)
+    if is_only_gguf(found) or (prefer_gguf and any(map(gguf_names.is_gguf, found))):
+        return gguf_names.select_build(Snapshot(folder, found), None)
     require_model(str(folder), found)
     return Snapshot(folder, select_wanted(found))
 
@@ -241,4 +252,4 @@ def explain_damage(snapshot: Snapshot, name: str, fault: str) -> InputError:
 
 
 def _explain_restoring(snapshot: Snapshot, name: str) -> str:
-    return f"For the original, delete {snapshot.folder / name} and run: sparkserve pull {snapshot.repo}"
+    return f"For the original, delete {snapshot.folder / name} and run: sparkserve pull {snapshot.name}"

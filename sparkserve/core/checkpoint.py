@@ -12,6 +12,12 @@ from sparkserve.core.units import ceil_div
 Task = Literal["generate", "embed", "rerank", "classify", "transcribe"]  # what a server is started for
 TASKS: tuple[Task, ...] = get_args(Task)
 WeightFormat = Literal["safetensors", "gguf"]  # the first stands for all of Hugging Face's layout
+GGUF_FILE = re.compile(r"(?P<stem>.+?)(?:-\d{5}-of-(?P<count>\d{5}))?\.gguf", re.IGNORECASE)
+
+
+def is_projector(name: str) -> bool:
+    """Return True if a file's name marks it as a GGUF model's vision projector."""
+    return name.lower().endswith(".gguf") and "mmproj" in name.rpartition("/")[2].lower()
 
 
 def name_repo(folder_name: str) -> str:
@@ -39,9 +45,25 @@ class Snapshot:
 
     @property
     def name(self) -> str:
-        """Return the repo id, or else the folder's name. A folder in the Hub cache goes by its repo too."""
+        """Return the repo id with any quant, or else the name of the GGUF file or the folder.
+
+        A folder in the Hub cache goes by its repo too.
+        """
+        if self.quant:
+            return f"{self.repo}:{self.quant}"
+        if match := GGUF_FILE.fullmatch(self.path.name) if self.gguf_parts else None:
+            return match["stem"]
         cached = self.repo_folder and name_repo(self.repo_folder.name)
         return self.repo or cached or self.folder.name
+
+    @property
+    def source(self) -> str:
+        """Return the MODEL argument without a revision: the repo with any quant, or the path."""
+        return self.name if self.repo else str(self.path)
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
 
     @property
     def format(self) -> WeightFormat:
@@ -50,12 +72,12 @@ class Snapshot:
     @property
     def gguf_parts(self) -> list[str]:
         """List a GGUF model's files in their order, without its vision projector."""
-        return sorted(name for name in self.files if name.lower().endswith(".gguf") and name != self.projector)
+        return sorted(name for name in self.files if name.lower().endswith(".gguf") and not is_projector(name))
 
     @property
     def projector(self) -> str | None:
         """Return the file that holds a GGUF model's vision projector, if it has one."""
-        return next((name for name in self.files if re.search(r"mmproj[^/]*\.gguf$", name, re.IGNORECASE)), None)
+        return next(filter(is_projector, self.files), None)
 
     @property
     def path(self) -> Path:
@@ -70,12 +92,12 @@ class Snapshot:
 
     @property
     def exact_name(self) -> str:
-        """Return the MODEL argument that names these very files: repo@commit, or the folder."""
-        return f"{self.repo}@{self.commit}" if self.repo else str(self.folder)
+        """Return the MODEL argument that names these very files: repo[:quant]@commit, or the path."""
+        return f"{self.name}@{self.commit}" if self.repo else str(self.path)
 
     @property
     def label(self) -> str:
-        return f"{self.repo}@{self.commit[:7]}" if self.commit else self.name
+        return f"{self.name}@{self.commit[:7]}" if self.commit else self.name
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ def only(folder, *names):
 DAMAGE = {
     "no config.json": lambda f: (f / "config.json").unlink(),
     "no weights": lambda f: (f / SHARD).unlink(),
-    "GGUF": lambda f: only(f, "model-Q4_K_M.gguf", "README.md"),
+    "no GGUF model": lambda f: only(f, "mmproj-F16.gguf", "README.md"),
     "LoRA adapter": lambda f: only(f, "adapter_config.json", "adapter_model.safetensors"),
     "truncated: its header's": lambda f: os.truncate(f / SHARD, (f / SHARD).stat().st_size - 100),
     "ends inside its header": lambda f: os.truncate(f / SHARD, 5),

@@ -19,7 +19,7 @@ def entries(isolated, model):
 
 def assert_names_the_entry(result):
     (fault,) = [finding for finding in result.json["findings"] if finding["level"] == "error"]
-    assert (result.code, fault["code"], fault["message"].split()[0].rstrip(":")) == (2, "gguf", "broken")
+    assert (result.code, fault["code"], fault["message"].split()[0].rstrip(":")) == (2, "no-such-model", "broken")
 
 
 @pytest.mark.parametrize("command", [("plan", "--together"), ("emit", "llama-swap"), ("emit", "systemd")])
