@@ -109,7 +109,7 @@ def read_folder(folder: Path, *, prefer_gguf: bool = False) -> Snapshot:
         return local.read_file(folder)
     found = list_folder(folder)
     if is_only_gguf(found) or (prefer_gguf and any(map(gguf_names.is_gguf, found))):
-        return gguf_names.select_build(Snapshot(folder, found), None)
+        return local.read_folder(folder, None)
     require_model(str(folder), found)
     return Snapshot(folder, select_wanted(found))
 

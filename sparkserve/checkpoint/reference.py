@@ -7,9 +7,7 @@ from urllib.parse import unquote
 
 from msgspec import Struct
 
-from sparkserve.checkpoint import files
-from sparkserve.checkpoint.gguf import names
-from sparkserve.core.checkpoint import Snapshot
+from sparkserve.checkpoint.gguf import local, names
 from sparkserve.core.errors import InputError
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
@@ -70,7 +68,7 @@ def parse(text: str, base: Path) -> Path | Repo:
     if place and quant and os.path.isdir(folder := _locate(place, base)):
         if quant.upper() == names.ANY_QUANT:
             return folder
-        return names.select_build(Snapshot(folder, files.list_folder(folder)), names.spell_tag(quant)).path
+        return local.read_folder(folder, names.spell_tag(quant)).path
     if page := _PAGE.fullmatch(text):
         text = _name_page(page) or text
     if names.is_gguf(text) and ":" not in text and (text.count("/") != 1 or os.path.isdir(path.parent)):

@@ -1,10 +1,15 @@
-"""Finds the other parts and the vision projector of a GGUF file on disk."""
+"""Finds a GGUF model's files on disk: in a folder, or beside one of them."""
 
 from pathlib import Path
 
 from sparkserve.checkpoint.gguf import names
 from sparkserve.core.checkpoint import File, Snapshot, is_projector
 from sparkserve.core.errors import InputError, explain_unreadable
+
+
+def read_folder(folder: Path, tag: str | None) -> Snapshot:
+    """Return the snapshot of the build in a folder, or one level down, that `tag` means."""
+    return names.select_build(Snapshot(folder, _list_gguf_files(folder, "[!.]*/*")), tag)
 
 
 def read_file(path: Path) -> Snapshot:
@@ -26,9 +31,10 @@ def read_file(path: Path) -> Snapshot:
     return Snapshot(folder, {each: found[each] for each in siblings})  # such as the split twin of a whole file
 
 
-def _list_gguf_files(folder: Path) -> dict[str, File]:
+def _list_gguf_files(folder: Path, below: str = "") -> dict[str, File]:
     try:
-        paths = [path for path in folder.iterdir() if names.is_gguf(path.name) and path.is_file()]
-        return {path.name: File(path.stat().st_size) for path in paths}
+        paths = [*folder.iterdir(), *(folder.glob(below) if below else ())]
+        found = (path for path in paths if ".gguf" in path.name.lower() and path.is_file())
+        return {path.relative_to(folder).as_posix(): File(path.stat().st_size) for path in found}
     except OSError as error:
         raise explain_unreadable(error.filename, error) from None
