@@ -1,6 +1,7 @@
 """Writes the table of each vLLM, SGLang or Transformers wheel to profiles/engines/ENGINE-RELEASE.toml.
 
 Give a release's x86_64 and aarch64 wheels together, and for SGLang those of the kernel package that it requires.
+For an engine that is not a Python package, give its executable.
 """
 
 import argparse
@@ -18,6 +19,8 @@ from packaging.version import Version
 
 from sparkserve.core.build import Build
 from sparkserve.core.table import Flag, JsonValue, Table
+from sparkserve.engines import registry
+from sparkserve.engines.installed import find
 from sparkserve.engines.installed.binaries import scan_libraries
 from sparkserve.engines.sglang.extract import extract as sglang
 from sparkserve.engines.transformers.extract import extract as transformers
@@ -49,6 +52,13 @@ def read_release(wheel: Path, others: Sequence[Path]) -> Table:
     return replace(table, build=read_build([each for each in others if name_wheel(each) in wanted]))
 
 
+def read_program(executable: Path) -> Table:
+    for engine in registry.load_engines().values():
+        if engine.packaging and (install := find.find_at(engine, executable)):
+            return engine.extract(install.package, install.version.partition("+")[0])
+    raise ValueError("neither a wheel nor an engine's executable")
+
+
 def name_wheel(wheel: Path) -> tuple[str, str]:
     name, version, _, _ = parse_wheel_filename(wheel.name)
     return name, str(version)
@@ -64,12 +74,15 @@ def read_build(wheels: Sequence[Path]) -> Build:
 
 def render_table(table: Table) -> str:
     fields = {"version": table.version} | asdict(table)
-    del fields["flags"], fields["behaviours"], fields["defaults"], fields["build"]
-    lines = [HEADER, *(_append_value(f"{key} = ", value) for key, value in fields.items() if value)]
+    del fields["flags"], fields["behaviours"], fields["defaults"], fields["build"], fields["removed"]
+    header = HEADER.replace("wheel", "program") if table.whole_flags else HEADER
+    lines = [header, *(_append_value(f"{key} = ", value) for key, value in fields.items() if value)]
     if table.build != Build():
         lines += ["", "[build]", f"cuda_major = {table.build.cuda_major}"]
         rows = [_format_inline("", list(vars(kernel).items())).removeprefix(" = ") for kernel in table.build.kernels]
         lines += ["kernels = [", *(f"    {row}," for row in rows), "]"] if rows else []
+    if table.removed:
+        lines += ["", "[removed]", *(_append_value(f"{name} = ", advice) for name, advice in table.removed.items())]
     if table.flags:
         lines += ["", "[flags]", *(_format_flag(name, flag) for name, flag in table.flags.items() if not flag.json)]
     for name, flag in table.flags.items():
@@ -129,10 +142,13 @@ def main() -> None:
     done = set()
     for wheel in arguments.wheels:
         try:
-            if (release := name_wheel(wheel)) in done or release[0] in KERNEL_WHEELS:
+            if wheel.suffix != ".whl":
+                table = read_program(wheel)
+            elif (release := name_wheel(wheel)) in done or release[0] in KERNEL_WHEELS:
                 continue
-            done.add(release)
-            table = read_release(wheel, arguments.wheels)
+            else:
+                done.add(release)
+                table = read_release(wheel, arguments.wheels)
             path = arguments.into / f"{table.engine}-{table.release}.toml"
             path.write_text(render_table(table), encoding="utf-8")
         except (OSError, ValueError, zipfile.BadZipFile) as error:

@@ -134,4 +134,4 @@ def read_table(path: Path) -> Table:
 
 def _is_table_of(path: Path, engine: str) -> bool:
     name, _, release = path.stem.rpartition("-")
-    return name == engine and release[:1].isdigit()
+    return name == engine and any(map(str.isdigit, release[:2]))  # as in 0.25.1 or b9222

@@ -11,6 +11,7 @@ from sparkserve.core.command import Command, Site
 from sparkserve.core.finding import Finding
 from sparkserve.core.kv_connector import KvConnector
 from sparkserve.core.machine import Machine
+from sparkserve.core.packaging import Packaging
 from sparkserve.core.plan import Decision, Facts, Memory, Plan
 from sparkserve.core.preloads import Preloads
 from sparkserve.core.release import Install
@@ -24,7 +25,9 @@ class Engine(ABC):
     do not hold for it. `engines.dialect.Dialect` supplies the other abstract members, which concern the command line.
     """
 
-    name: str  # also of its package and its executable
+    name: str  # by default also of its package and its executable
+    packaging: Packaging | None = None  # None for a Python package, which is found by its Python and installed by uv
+    release_prefix = ""  # a letter before the number in the names of its releases
     weight_format: WeightFormat = "safetensors"  # of the checkpoints that it loads
     companions: tuple[str, ...] = ()  # distributions without which it cannot serve
     usual_packages: frozenset[str] = frozenset()  # what a stock install brings, for a rule's `has`
@@ -44,8 +47,17 @@ class Engine(ABC):
         """The package to install, without a version."""
         return self.name
 
+    @cached_property
+    def program(self) -> str:
+        """The name of the engine's executable."""
+        return self.name
+
+    def spell_release(self, version: str) -> str:
+        """Return a release's name as the engine writes it, whether or not the user typed its letter."""
+        return self.release_prefix + version.strip().removeprefix(self.release_prefix or "v")
+
     def extract(self, package: Path, release: str) -> Table:
-        """Read what the source in `package` accepts, without running it. With an empty table, any flag passes."""
+        """Read what an install's `package` accepts. With an empty table, any flag passes."""
         return Table(self.name, release)
 
     def complete(self, facts: Facts, settings: Settings) -> Settings:

@@ -14,8 +14,8 @@ Version = tuple[int, ...]
 
 
 def parse_version(text: str) -> Version:
-    """Parse a version into the numbers of its release: 0.20.2rc1.dev53 counts as 0.20.2."""
-    match = re.match(r"v?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?", text.strip())
+    """Parse a version into the numbers of its release: 0.20.2rc1.dev53 counts as 0.20.2, and b9222 as 9222.0.0."""
+    match = re.match(r"[a-z]?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?", text.strip())
     if not match:
         raise InputError(f"{text!r} is not a version.", "Give one such as 0.25.1.")
     return tuple(int(part or 0) for part in match.groups())
@@ -38,8 +38,8 @@ class Install:
     engine: str
     version: str
     executable: Path
-    python: Path
-    package: Path
+    python: Path | None  # None for an engine that is not a Python package
+    package: Path  # what its table is read from: the folder of its source, or else its executable
     packages: Mapping[str, str] = field(repr=False)  # all that its environment holds, with versions
     found_by: str = ""
 

@@ -25,6 +25,8 @@ class Flag:
     aliases: tuple[str, ...] = ()
     choices: tuple[str, ...] = ()  # empty where any value may do
     json: JsonValue | None = None
+    variable: str = ""  # the one that does the same
+    negates: str = ""  # the switch that this one turns off
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Table:
     model_types: tuple[str, ...] = ()  # configs that load without the checkpoint's own code
     speculative_methods: tuple[str, ...] = ()
     speculative_keys: tuple[str, ...] = ()  # of a draft's options, where they are one JSON value
+    removed: Mapping[str, str] = field(default_factory=dict)  # flags that it names only to refuse, with its advice
+    whole_flags: bool = False  # a flag cannot be cut to a prefix
     build: Build = field(default_factory=Build)  # of its wheels, for all processors together
     # Only a table that was read from an installed source has these two. They are not true of the releases near it.
     behaviours: tuple[str, ...] | None = None
@@ -47,12 +51,14 @@ class Table:
     loose_suffix: str = ""  # from the engine's traits
 
     def matches(self, word: str) -> list[str]:
-        """List the flags that a word may stand for. Both engines accept an unambiguous prefix."""
+        """List the flags that a word may stand for. Most engines accept an unambiguous prefix."""
         if word in self.flags:
             return [word]
         spellings = [(spelling, name) for name, flag in self.flags.items() for spelling in (name, *flag.aliases)]
         exact = [name for spelling, name in spellings if spelling == word]
-        return exact or sorted({name for spelling, name in spellings if word[:2] == "--" and spelling.startswith(word)})
+        if exact or self.whole_flags:
+            return exact
+        return sorted({name for spelling, name in spellings if word[:2] == "--" and spelling.startswith(word)})
 
     def accepts(self, name: str, value: str) -> bool:
         """Return True if the release has this flag, and the flag takes this value."""

@@ -25,6 +25,11 @@ def find_engine(name: str) -> Engine:
     return known[name.lower()]
 
 
+def list_rivals(engine: Engine) -> list[str]:
+    """List the names of the engines that load the same checkpoints as this one, itself included."""
+    return [name for name, each in load_engines().items() if each.weight_format == engine.weight_format]
+
+
 def list_production_engines() -> list[Engine]:
     return [engine for engine in load_engines().values() if engine.traits.abilities.production]
 

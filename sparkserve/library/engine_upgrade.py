@@ -6,8 +6,11 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
+from sparkserve.catalog import profiles
 from sparkserve.checkpoint import adapter
+from sparkserve.core.checkpoint import WeightFormat
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding
@@ -24,6 +27,7 @@ from sparkserve.library.pin_moves import list_losses
 from sparkserve.library.selection import SelectedModel
 from sparkserve.placement import sites
 from sparkserve.resolve import engines, machines, pinned_engines, plans
+from sparkserve.resolve.snapshots.pinned import load_checkpoint
 from sparkserve.store import ledger, pins
 from sparkserve.store.pins import EnginePin
 
@@ -162,9 +166,11 @@ def _check_driver(engine: Engine, version: str, machine: Machine) -> list[Findin
 
 def _choose_engine(machine: Machine, overrides: Options) -> Engine:
     """Return the engine that plans get, if an entry uses it. The demo engine counts only once it is here."""
-    choices = [
-        engine for engine, _ in pinned_engines.list_choices(Options(project=overrides.project), machine, DEFAULT_INPUTS)
-    ]
+    bare, pinned = Options(project=overrides.project), pinned_engines.load_pins(overrides.project)
+    groups = (pinned_engines.list_choices(bare, machine, DEFAULT_INPUTS, each) for each in get_args(WeightFormat))
+    usual = [engine for group in groups for engine, _ in group]
+    here = [engine for engine in usual if engine.name in pinned or engines.list_suitable(engine, machine)]
+    choices = here or usual[:1]
     if entries := selection.select_entries(overrides):
         followed = _list_followed(entries, machine)
         choices = [engine for engine in choices if engine in followed] or followed
@@ -175,7 +181,7 @@ def _choose_engine(machine: Machine, overrides: Options) -> Engine:
         names = " or ".join(engine.name for engine in choices)
         raise InputError("Plans choose among several engines.", f"Name the one to upgrade: {names}.")
     engine = choices[0]
-    is_here = engine.name in pinned_engines.load_pins(overrides.project) or engines.list_suitable(engine, machine)
+    is_here = engine.name in pinned or engines.list_suitable(engine, machine)
     if not (engine.traits.abilities.production or is_here):
         fix = "Install one with `sparkserve engine install`, or name the one to pin."
         raise InputError("No engine is installed or pinned, so there is none to upgrade.", fix, code="no-upgrade")
@@ -184,14 +190,20 @@ def _choose_engine(machine: Machine, overrides: Options) -> Engine:
 
 def _list_followed(models: Sequence[SelectedModel], machine: Machine) -> list[Engine]:
     """Return the engines whose pins these models would follow."""
-    options = (model.options for model in models if not pinned_engines.names_release(model.options))
-    choices = (choice for each in options for choice in pinned_engines.list_choices(each, machine, DEFAULT_INPUTS))
-    return list({engine.name: engine for engine, _ in choices}.values())
+    following = (model for model in models if not pinned_engines.names_release(model.options))
+    choices = (pinned_engines.list_choices(m.options, machine, DEFAULT_INPUTS, _read_format(m)) for m in following)
+    return list({engine.name: engine for engine, _ in itertools.chain.from_iterable(choices)}.values())
+
+
+def _read_format(model: SelectedModel) -> WeightFormat:
+    with contextlib.suppress(SparkserveError):  # the comparison of its plans will tell
+        return load_checkpoint(model.model, model.options, profiles.load_rulebook()).snapshot.format
+    return "safetensors"
 
 
 def _install_release(engine: Engine, version: str | None, machine: Machine, say: Say) -> str:
     """Install a release, and return its version. With no GPU it refuses, since the index has no CPU builds."""
-    if not machine.gpus and not engine.traits.abilities.any_device:
+    if not engines.can_install(engine, machine):
         message = f"No NVIDIA GPU is visible, and no CPU build of that release of {engine.title} was found."
         fix = "Put one on PATH, and run this again. To pin for another machine, add --hardware."
         raise SparkserveError(message, fix, code="no-gpu")

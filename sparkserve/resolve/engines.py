@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+from sparkserve.core.checkpoint import WeightFormat
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError
 from sparkserve.core.machine import Machine
@@ -14,15 +15,32 @@ from sparkserve.engines.installed import find, images, releases
 Choice = tuple[Engine, Release]
 
 
-def list_choices(options: Options, machine: Machine) -> list[Choice]:
+def list_candidates(options: Options, weight_format: WeightFormat) -> list[Engine]:
+    """List the engine that the options name, or else those that load a format."""
+    if options.engine:
+        return [registry.find_engine(options.engine)]
+    return [engine for engine in registry.load_engines().values() if engine.weight_format == weight_format]
+
+
+def require_format(engine: Engine, weight_format: WeightFormat) -> None:
+    """Refuse an engine that the user chose, if it is for another format of checkpoint."""
+    if engine.weight_format != weight_format:
+        loaders = " or ".join(e.title for e in registry.list_production_engines() if e.weight_format == weight_format)
+        message = f"This checkpoint is in the {weight_format} format, and {engine.title} is for {engine.weight_format}."
+        fix = f"Leave out --engine, --engine-path and --image to use {loaders}, or give a {engine.weight_format} build."
+        raise InputError(message, fix, code="no-engine")
+
+
+def list_choices(options: Options, machine: Machine, weight_format: WeightFormat = "safetensors") -> list[Choice]:
     """List the installed engines that suit the machine, the preferred first, or else the one to install."""
-    engines = [registry.find_engine(options.engine)] if options.engine else list(registry.load_engines().values())
+    engines = list_candidates(options, weight_format)
     production = [engine for engine in engines if engine.traits.abilities.production]
     real = production or engines
     if options.image:
         return [_find_in_image(real, images.check_name(options.image), options.engine_version, machine)]
     if options.engine_path:
-        return [_find_at_path(engines, options, machine)]
+        others = [] if options.engine else [each for each in registry.load_engines().values() if each not in engines]
+        return [_find_at_path([*engines, *others], options, machine)]
     if options.engine_version:
         return [(real[0], _find_version(real[0], options.engine_version, machine))]
     demo = [] if machine.gpus else [engine for engine in engines if engine not in production]
@@ -56,8 +74,13 @@ def suits_machine(engine: Engine, install: Install, machine: Machine) -> bool:
     return not (machine.driver_assumed and releases.find_shortfall(engine, install, machine))
 
 
+def can_install(engine: Engine, machine: Machine) -> bool:
+    """Return True if sparkserve can install a build for the machine. PyPI's builds of a real engine need a GPU."""
+    return bool(machine.gpus or engine.traits.abilities.any_device or engine.packaging)
+
+
 def _describe_named(engine: Engine, version: str) -> Release:
-    return releases.describe_version(engine, version.removeprefix("v"))
+    return releases.describe_version(engine, engine.spell_release(version))
 
 
 def list_suitable(engine: Engine, machine: Machine) -> list[Install]:
@@ -77,10 +100,11 @@ def _find_in_image(engines: list[Engine], image: str, version: str | None, machi
         if version and parse_version(version) != parse_version(tagged):
             raise InputError(f"{image} holds release {tagged}, not {version}.", "Leave out --engine-version.")
     for engine in sorted(engines, key=lambda engine: engine.name not in image):
-        if release := images.find_release(engine, image, version and version.removeprefix("v"), machine):
+        if release := images.find_release(engine, image, version and engine.spell_release(version), machine):
             return engine, release
     message = f"The image {image} does not hold the engine that is wanted."
-    raise InputError(message, "Give an image of vLLM or SGLang, and an --engine that matches it.", code="no-engine")
+    fix = "Give an image of an engine that loads this model, and an --engine that matches it."
+    raise InputError(message, fix, code="no-engine")
 
 
 def _find_at_path(engines: list[Engine], options: Options, machine: Machine) -> Choice:
@@ -88,7 +112,8 @@ def _find_at_path(engines: list[Engine], options: Options, machine: Machine) -> 
     for engine in engines:
         if install := find.find_at(engine, options.project.folder / os.path.expanduser(options.engine_path)):
             if options.engine_version:  # for a build that misreports itself
-                install = replace(install, version=label_build(options.engine_version, cpu=install.cpu_only))
+                version = engine.spell_release(options.engine_version)
+                install = replace(install, version=label_build(version, cpu=install.cpu_only))
             release = releases.describe_install(engine, install)
             stands_in = install.cpu_only and machine.gpus
             return engine, replace(release, packages=engine.usual_packages) if stands_in else release

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from sparkserve.core.checkpoint import WeightFormat
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.finding import Finding
@@ -23,32 +24,36 @@ from sparkserve.resolve.engines import Choice
 from sparkserve.store import ledger, pins
 from sparkserve.store.pins import EnginePin
 
-_PUBLISHED = re.compile(r"\d+(\.\d+)+(rc\d+)?(\.post\d+)?")  # as opposed to a nightly, or a build from source
+_PUBLISHED = re.compile(r"\d+(\.\d+)+(rc\d+)?(\.post\d+)?|[a-z][1-9]\d*")  # not a nightly, or a build from source
 
 
-def list_choices(options: Options, machine: Machine, inputs: PlanInputs) -> list[Choice]:
+def list_choices(
+    options: Options, machine: Machine, inputs: PlanInputs, weight_format: WeightFormat = "safetensors"
+) -> list[Choice]:
     """Return the engine releases that a plan may use: the pinned ones, even where they are not installed."""
     pinned = load_pins(options.project)
     pinned |= {name: replace(pinned.get(name) or EnginePin(v), release=v) for name, v in inputs.releases.items()}
     if names_release(options) or not pinned:
-        return engines.list_choices(options, machine)
+        return engines.list_choices(options, machine, weight_format)
 
     def choose(engine: Engine) -> Choice | None:
         is_firm = engine.name in inputs.releases or engine.name in pins.load_engines(options.project.lock)
         return _choose_release(engine, pinned[engine.name], machine, is_firm) if engine.name in pinned else None
 
-    usual = [each for each in registry.load_engines().values() if each.name in pinned]
-    usual = [each for each in usual if not pinned[each.name].on_request]
-    found = list(filter(None, map(choose, [registry.find_engine(options.engine)] if options.engine else usual)))
-    return found or [choose(engine) or (engine, release) for engine, release in engines.list_choices(options, machine)]
+    candidates = engines.list_candidates(options, weight_format)
+    usual = [each for each in candidates if options.engine or each.name in _list_usual(each, pinned)]
+    return list(filter(None, map(choose, usual))) or [
+        choose(engine) or (engine, release) for engine, release in engines.list_choices(options, machine, weight_format)
+    ]
 
 
 def load_pins(project: Project) -> dict[str, EnginePin]:
     """Return the engines' pins. The lock outranks the remembered ones, also in which engines plans may use."""
     locked = pins.load_engines(project.lock)
     found = pins.load_engines(pins.locate_remembered_engines())
-    if any(not pin.on_request for pin in locked.values()):
-        found = {name: replace(pin, on_request=True) for name, pin in found.items()}
+    for name, engine in registry.load_engines().items():
+        if name in found and _list_usual(engine, locked):
+            found[name] = replace(found[name], on_request=True)
     return found | {
         name: replace(pin, path=found[name].path if name in found else None) for name, pin in locked.items()
     }
@@ -110,7 +115,7 @@ def explain_unused(engine: Engine, install: Install, project: Project) -> list[F
     if pin and pin.release != name_release(install.version):
         fix = f"To see what would change, and to move them, run: {_spell_move(engine, install.version)}"
         return [Finding("note", "engine-pinned", f"Plans stay on {engine.title} {pin.release}, which is pinned.", fix)]
-    usual = [name for name, each in pinned.items() if not each.on_request]
+    usual = _list_usual(engine, pinned)
     if usual and engine.name not in usual:
         fix = f'To use it, add --engine {engine.name}, or engine = "{engine.name}" in sparkserve.toml.'
         return [Finding("note", "engine-pinned", f"Plans stay on {' and '.join(usual)}, as pinned.", fix)]
@@ -179,7 +184,7 @@ def _choose_release(engine: Engine, pin: EnginePin, machine: Machine, is_firm: b
     """Return the pinned release of an engine, or None if the pin cannot hold on this machine."""
     if install := find_install(engine, pin, machine):
         return engine, releases.describe_install(engine, install)
-    can_install = (machine.gpus or engine.traits.abilities.any_device) and _PUBLISHED.fullmatch(pin.release)
+    can_install = engines.can_install(engine, machine) and _PUBLISHED.fullmatch(pin.release)
     # Nobody asked for a pin that is only remembered. It says nothing of a machine that is only planned for,
     # and it must not stop the starts of a user who has replaced the engine with pip.
     applies = is_firm or (machine.detected and not engines.list_suitable(engine, machine))
@@ -188,13 +193,17 @@ def _choose_release(engine: Engine, pin: EnginePin, machine: Machine, is_firm: b
 
 def _propose_pins(pinned: Mapping[str, EnginePin], machine: Machine) -> dict[str, EnginePin]:
     """Return pins for the installed engines that have none. The demo engine never keeps a real one out."""
-    is_settled = any(not pin.on_request for pin in pinned.values())
     proposed = {}
     for name, engine in registry.load_engines().items():
         if name not in pinned and (installs := engines.list_suitable(engine, machine)):
-            on_request = is_settled or not engine.traits.abilities.production
+            on_request = bool(_list_usual(engine, pinned)) or not engine.traits.abilities.production
             proposed[name] = EnginePin(name_release(installs[0].version), None, on_request, str(installs[0].executable))
     return proposed
+
+
+def _list_usual(engine: Engine, pinned: Mapping[str, EnginePin]) -> list[str]:
+    """List the pinned engines that plans get unasked, among those that load the same checkpoints as this one."""
+    return [name for name in registry.list_rivals(engine) if name in pinned and not pinned[name].on_request]
 
 
 def _spell_move(engine: Engine, version: str) -> str:

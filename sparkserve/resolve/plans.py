@@ -92,7 +92,8 @@ def _find_fitting_commit(repo: str, refused: str | None, setup: _Setup) -> str |
 
 
 def _plan_for_best_engine(checkpoint: Checkpoint, setup: _Setup) -> Plan:
-    choices = pinned_engines.list_choices(setup.options, setup.machine, setup.inputs)
+    choices = pinned_engines.list_choices(setup.options, setup.machine, setup.inputs, checkpoint.snapshot.format)
+    engines.require_format(choices[0][0], checkpoint.snapshot.format)
     return engine_choice.choose_best([_plan_for_engine(choice, checkpoint, setup) for choice in choices])
 
 

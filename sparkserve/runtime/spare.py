@@ -134,7 +134,7 @@ def _write_recipe(prepared: Launch) -> _Recipe | None:
         source = top.joinpath(*words[1].split(".")).with_suffix(".py").read_text(errors="replace")
     else:
         source = Path(program).read_text(errors="replace")
-        python, launcher = _find_python(source, install.python), (program,)
+        python, launcher = _find_python(source, install.python) if install.python else (), (program,)
     if not python or "__main__" not in source:  # without that test, importing the launcher would run it
         return None
     preloads = Preloads(tuple(name for name in preloads.modules if name not in lacking), preloads.forks)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from sparkserve import disk
@@ -50,11 +51,14 @@ def find_at(engine: Engine, place: Path, found_by: str | None = None) -> Install
     """
     place = Path(os.path.expanduser(place)).absolute()
     folder = next((path for path in (place / "bin", place) if path.is_dir()), place.parent)
-    names_another = place.is_file() and not place.name.startswith((engine.name, "python"))
-    executable = place if place.is_file() and place.name.startswith(engine.name) else folder / engine.name
+    names_another = place.is_file() and not place.name.startswith((engine.program, "python"))
+    executable = place if place.is_file() and place.name.startswith(engine.program) else folder / engine.program
     if names_another or not place.exists() or not executable.is_file():
         return None
     executable = executable.resolve() if executable.is_symlink() else executable  # as pipx and uv link them
+    if engine.packaging:
+        install = engine.packaging.describe(executable)
+        return install and replace(install, found_by=found_by or "--engine-path")
     python = _find_interpreter(executable)
     origin, search_path = _probe_python(python, engine.name) if python else (None, [])
     packages = _list_distributions(search_path)
@@ -72,9 +76,9 @@ def _list_places(engine: Engine) -> Iterator[tuple[Path, str]]:
     for prefix in filter(None, (os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX"), sys.prefix)):
         yield Path(prefix), "the active environment"
     for folder in filter(None, os.get_exec_path()):
-        if found := shutil.which(engine.name, path=folder):
+        if found := shutil.which(engine.program, path=folder):
             yield Path(found), "PATH"
-    own = locate_own_folder().glob(f"{engine.name}-[0-9]*")
+    own = locate_own_folder().glob(f"{engine.name}-{engine.release_prefix}[0-9]*")
     for path in sorted(own, key=lambda path: parse_version(path.name.rpartition("-")[2]), reverse=True):
         yield path, OWN
 

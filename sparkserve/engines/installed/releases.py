@@ -51,7 +51,8 @@ def choose_image_default(engine: Engine, machine: Machine) -> str:
 
 def describe_build(engine: Engine, install: Install) -> Release:
     """Return an install's release with what its libraries hold, or if none can be seen, with what its wheel does."""
-    release, scanned = describe_version(engine, install.version), binaries.scan_package(install.package)
+    release = describe_version(engine, install.version)
+    scanned = engine.packaging.scan(install) if engine.packaging else binaries.scan_package(install.package)
     return release if scanned == Build() else replace(release, build=scanned, build_known=True)
 
 
@@ -134,7 +135,8 @@ def list_library_model_types(release: Release) -> tuple[str, ...]:
 def _extract_table(engine: Engine, package: Path, version: str) -> Table | None:
     with contextlib.suppress(ValueError, OSError, SyntaxError, RecursionError):
         # Editing a checkout or replacing a file touches the folder that holds it.
-        changed = max(path.stat().st_mtime_ns for path in (package, *package.iterdir()) if path.name != "__pycache__")
+        paths = (package, *package.iterdir()) if package.is_dir() else (package, package.parent)
+        changed = max(path.stat().st_mtime_ns for path in paths if path.name != "__pycache__")
         return _cache_table(engine, (str(package), version, changed), lambda: engine.extract(package, version))
     return None
 

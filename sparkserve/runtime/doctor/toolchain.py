@@ -79,7 +79,7 @@ def check_c_compiler(install: Install, env: Mapping[str, str]) -> Iterator[Findi
     if not any(shutil.which(name, path=env["PATH"]) for name in names):
         message = f"No C compiler ({' or '.join(names)}) is on PATH, and the engine compiles code while it starts."
         yield Finding("warning", "no-compiler", message, "Install build-essential, or point CC at a compiler.")
-    include, version = [*capture_output([install.python, "-I", "-c", _HEADERS]).splitlines(), "", ""][:2]
+    include, version = [*capture_output([str(install.python), "-I", "-c", _HEADERS]).splitlines(), "", ""][:2]
     if version and not Path(include, "Python.h").exists():
         message = f"{include} has no Python.h, which Triton needs to compile its launcher."
         yield Finding("warning", "no-python-headers", message, f"Install the headers: apt install python{version}-dev")
