@@ -8,11 +8,18 @@ from sparkserve import disk
 from sparkserve.checkpoint import files, headers, mistral, task
 from sparkserve.checkpoint.chat import samples
 from sparkserve.checkpoint.config import ModelConfig, get_section
+from sparkserve.checkpoint.gguf_reader import model as gguf_model
 from sparkserve.core.chat import ChatSamples
 from sparkserve.core.checkpoint import Checkpoint, Quantization, Shape, Snapshot, Tensors, Weights
 
 
 def read_checkpoint(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[str, Any]]) -> Checkpoint:
+    reader = gguf_model.read_model if snapshot.format == "gguf" else _read_safetensors
+    checkpoint = reader(snapshot, config_defaults)
+    return task.assign_task(checkpoint, task.guess_task(checkpoint))
+
+
+def _read_safetensors(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[str, Any]]) -> Checkpoint:
     config = _read_config(snapshot, config_defaults)
     document, tensors = config.document, headers.read_tensors(snapshot)
     sidecar = files.read_json(snapshot, "hf_quant_config.json")
@@ -31,7 +38,7 @@ def read_checkpoint(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[st
     own_code = [*get_section(document, "auto_map")]
     if tokenizer.get("auto_map") and "tokenizer.json" not in snapshot.files:
         own_code.append("tokenizer")
-    checkpoint = Checkpoint(
+    return Checkpoint(
         snapshot=snapshot,
         architecture=architecture,
         model_type=config.model_type,
@@ -46,7 +53,6 @@ def read_checkpoint(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[st
         text_type=config.text_type,
         own_code=tuple(own_code),
     )
-    return task.assign_task(checkpoint, task.guess_task(checkpoint))
 
 
 def _read_config(snapshot: Snapshot, defaults: Mapping[str, Mapping[str, Any]]) -> ModelConfig:
@@ -71,13 +77,17 @@ def _measure_model(
 
 
 def has_tokenizer(snapshot: Snapshot) -> bool:
-    return any(name.startswith(("tokenizer", "vocab", "tekken", "spiece")) for name in snapshot.files)
+    is_built_in = snapshot.format == "gguf"
+    return is_built_in or any(name.startswith(("tokenizer", "vocab", "tekken", "spiece")) for name in snapshot.files)
 
 
 def has_vocabulary(snapshot: Snapshot) -> bool:
     """Return True if a snapshot has a tokenizer's vocabulary. Its config alone is not enough to serve with."""
     names = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
-    return any(name in names or ".model" in name or name.endswith(".tiktoken") for name in snapshot.files)
+    is_built_in = snapshot.format == "gguf"
+    return is_built_in or any(
+        name in names or ".model" in name or name.endswith(".tiktoken") for name in snapshot.files
+    )
 
 
 def _read_chat_templates(snapshot: Snapshot, tokenizer: Mapping[str, Any]) -> dict[str, str]:

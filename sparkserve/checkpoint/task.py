@@ -7,6 +7,7 @@ from dataclasses import replace
 import msgspec
 
 from sparkserve.checkpoint import files
+from sparkserve.checkpoint.gguf_reader import model as gguf_model
 from sparkserve.core.checkpoint import Checkpoint, Task
 
 # Models that hear and also chat, such as Voxtral, are not among these: their servers offer both routes.
@@ -18,6 +19,8 @@ _ENCODER_LAYER = re.compile(r"(^|\.)encoder\.layers?\.")
 
 def guess_task(checkpoint: Checkpoint) -> Task:
     snapshot, architecture = checkpoint.snapshot, checkpoint.architecture
+    if snapshot.format == "gguf":
+        return gguf_model.guess_task(checkpoint)
     name = snapshot.name.rpartition("/")[2].lower()
     if _TRANSCRIBER.search(architecture):
         return "transcribe"
@@ -36,6 +39,8 @@ def guess_task(checkpoint: Checkpoint) -> Task:
 
 def assign_task(checkpoint: Checkpoint, task: Task) -> Checkpoint:
     """Return the checkpoint as the engines load it for a task, with the pooling and context that it then has."""
+    if checkpoint.snapshot.format == "gguf":  # its header has given all that
+        return replace(checkpoint, task=task)
     if task in ("generate", "transcribe"):
         return replace(checkpoint, task=task, is_encoder=False)
     shape = checkpoint.shape

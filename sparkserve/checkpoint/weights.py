@@ -1,4 +1,4 @@
-"""Sorts tensors into the parts of a model."""
+"""Sorts tensors into the parts of a model, by Hugging Face's names or by GGUF's."""
 
 import re
 from collections import Counter
@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from sparkserve.core.checkpoint import Tensors, Weights
 
-LAYER = re.compile(r"(?:^|\.)(?:layers|layer|blocks|h)\.(\d{1,9})\.")
-_MEDIA = re.compile(r"vis(ion|ual)|audio|multi_?modal|mm_projector|image_(newline|encoder)|^mlp1\.")
+LAYER = re.compile(r"(?:^|\.)(?:layers|layer|blocks|blk|h)\.(\d{1,9})\.")
+_MEDIA = re.compile(r"vis(ion|ual)|audio|multi_?modal|mm_projector|image_(newline|encoder)|^(mlp1|mmproj)\.")
 _MTP = re.compile(r"(^|\.)mtp[._]")
+_EXPERTS = re.compile(r"\.experts\.|_(ch)?exps\.")
 _TABLE = re.compile(r"\.(engram|ple)\.(.*[._])?(table|embed|embedding)s?\.")
-_EMBEDDING = re.compile(r"embed_tokens|(^|[._])embeddings?\.weight|(^|\.)(wte|wpe|embed)\.")
+_EMBEDDING = re.compile(r"embed_tokens|(^|[._])embeddings?\.weight|(^|\.)(wte|wpe|embed)\.|(token|position)_embd\.")
 _HEAD = re.compile(r"(^|\.)(lm_head|unembed)\.|^(output|head)\.")
 _IN_MLP = re.compile(r"(moe|mlp|ffn|feed_forward)\.(?=(\w+)(\.\w+)?$)")
 _NOT_PACKED = re.compile(r"\.experts\.|share|conv")
@@ -26,7 +27,7 @@ def classify_tensor(name: str, layers: int) -> str:
     # GLM and DeepSeek keep MTP as one more layer.
     if _MTP.search(name) or (layer and int(layer[1]) >= layers and "encoder." not in name):
         return "mtp"
-    if ".experts." in name:
+    if _EXPERTS.search(name):
         return "experts"
     if _TABLE.search(name):
         return "tables"

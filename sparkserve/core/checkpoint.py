@@ -128,6 +128,8 @@ class Attention:
     index_bytes: int = 0  # a sparse-attention indexer's keys, per token
     ratio: int = 1  # tokens for each entry of a compressed cache
     fixed_bytes: int = 0  # of an entry, where the model has a cache format of its own
+    key_width: int = 0  # K's share of head_width; only a GGUF model gives it
+    numbers: tuple[int, ...] = ()  # which layers these are; likewise
 
     def token_bytes(self, element_bytes: float, tensor_parallel: int = 1) -> int:
         """Return a token's cache bytes per layer and GPU. Heads are copied once there are more GPUs than heads."""
@@ -151,6 +153,7 @@ class State:
     conv_kernel: int
     ssm_elements: int
     ssm_dtype: str | None = None
+    numbers: tuple[int, ...] = ()  # which layers these are; only a GGUF model gives them
 
     def slot_bytes(self, ssm_dtype: str, tensor_parallel: int, draft_tokens: int = 0) -> int:
         """Return the bytes of one sequence's state, for one layer on one GPU."""

@@ -1,0 +1,1 @@
+"""Reads a GGUF model from its headers. `gguf` finds its files."""
