@@ -1,8 +1,9 @@
 """Times `--help` and `plan` against their targets. Exits 1 on a miss.
 
-    python benchmarks/plan_speed.py [--model FOLDER] [--beside 'OTHER COMMAND']...
+    python benchmarks/plan_speed.py [--model FOLDER] [--gguf FILE] [--beside 'OTHER COMMAND']...
 
 With no --model it writes an NVFP4 MoE of about 147,000 tensors, with holes for weights. The growth test always does.
+With no --gguf it writes a GGUF MoE whose header is 10 MB.
 """
 
 import argparse
@@ -34,6 +35,11 @@ changes = dict(num_hidden_layers=48, num_experts=experts, num_experts_per_tok=8)
 changes |= dict(moe_intermediate_size=131072 // experts, quantization_config=checkpoints.nvfp4())
 tensors = checkpoints.tensors_of(checkpoints.MODELS["dense-8b"][0] | changes, "nvfp4")
 checkpoints.write(pathlib.Path(sys.argv[1]), "dense-8b", tensors=tensors, shards=experts // 16, **changes)
+"""
+WRITE_GGUF = """
+import pathlib, sys
+from support import gguf_files
+gguf_files.write_model(pathlib.Path(sys.argv[1]), "qwen3-30b-a3b", gguf_files.make_tokenizer(151_936, 400_000))
 """
 WRITE_CACHE = """
 import os, pathlib
@@ -73,6 +79,7 @@ def written(folder, experts):
 def main(scratch):
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--model", type=Path)
+    parser.add_argument("--gguf", type=Path)
     parser.add_argument("--beside", action="append", default=[])
     args = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -90,6 +97,11 @@ def main(scratch):
     loads, _ = measure([sys.executable, "-c", BARE_LOADS, model])
     first, peak = measure(plan(model), forget)
     once, tenfold = measure(plan(small), forget, 3), measure(plan(large), forget, 3)
+    if not (gguf := args.gguf):
+        gguf = scratch / "moe-Q4_K_M.gguf"
+        subprocess.run([sys.executable, "-c", WRITE_GGUF, gguf], cwd=sys.path[0], check=True)
+    plan_gguf = [SPARKSERVE, "plan", gguf, "--hardware", "dgx-spark"]
+    first_gguf, _ = measure(plan_gguf, lambda: shutil.rmtree(scratch / "CACHE/sparkserve/gguf", ignore_errors=True))
     os.environ["HF_HUB_CACHE"] = str(scratch / "hub")
     cached = subprocess.check_output([sys.executable, "-c", WRITE_CACHE], cwd=sys.path[0], text=True).split()
     table, _ = measure([SPARKSERVE, "plan", *cached[:10], "--hardware", "dgx-spark"])
@@ -99,6 +111,7 @@ def main(scratch):
         ("a table of ten, ms", 1000 * table, 1000, 1),
         ("first plan, ms", 1000 * first, 1000 * loads, 3),
         ("first plan, MB", peak, 250, 1),
+        ("first plan of a GGUF, ms", 1000 * first_gguf, 500, 1),
         ("ten times the tensors, ms", 1000 * tenfold[0], 1000 * once[0], 10),
         ("ten times the tensors, MB", tenfold[1], once[1], 10),
     ]

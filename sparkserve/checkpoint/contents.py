@@ -22,12 +22,12 @@ _WHOLE = {
 _COMPONENTS = {
     "KV scales": re.compile(r"\.(k|v|kv)_scale$"),
     OTHER: re.compile(r"norm|e_score_correction|(^|\.)ln_"),
-    "shared experts": re.compile(r"\.shared_experts?\."),
-    "experts": re.compile(r"\.experts\."),
-    "routers": re.compile(r"\.(gate|router(\.\w+)?|shared_expert_gate)$"),
-    "attention": re.compile(r"\.(self_attn|attn|attention)\.|\.mixer\.[qkvo]_proj"),
-    "MLP": re.compile(r"\.(mlp|feed_forward|ffn)\.|\.mixer\.(up|down)_proj"),
-    "recurrent layers": re.compile(r"\.(linear_attn|mixer|mamba)\."),
+    "shared experts": re.compile(r"\.shared_experts?\.|_shexp$"),
+    "experts": re.compile(r"\.experts\.|_(ch)?exps$"),
+    "routers": re.compile(r"\.(gate|router(\.\w+)?|shared_expert_gate|ffn_gate_inp|exp_probs_b)$"),
+    "attention": re.compile(r"\.(self_attn|attn|attention)\.|\.mixer\.[qkvo]_proj|^blk\.\d+\.attn_"),
+    "MLP": re.compile(r"\.(mlp|feed_forward|ffn)\.|\.mixer\.(up|down)_proj|^blk\.\d+\.(ffn|channel_mix)_"),
+    "recurrent layers": re.compile(r"\.(linear_attn|mixer|mamba)\.|^blk\.\d+\.(ssm_|shortconv|time_mix_)"),
 }
 
 

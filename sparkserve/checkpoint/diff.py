@@ -73,16 +73,21 @@ def compare(old: Snapshot, new: Snapshot, config_defaults: Mapping[str, Mapping[
     """Return how two snapshots differ in their tensors, configs, chat template and other files."""
     before, after = (_read_side(snapshot, config_defaults) for snapshot in (old, new))
     templates = [(side.checkpoint.chat_template or "").splitlines() for side in (before, after)]
-    hashes = [{file.hash for name, file in each.files.items() if files.is_weights(name)} for each in (old, new)]
+    hashes = [{file.hash for name, file in each.files.items() if _is_weights(name)} for each in (old, new)]
+    group = _group_changes if old.format == new.format else _group_components
     return Diff(
         old=before,
         new=after,
-        groups=_group_changes(before.checkpoint, after.checkpoint),
-        settings=tuple(_compare_configs(old, new)),
+        groups=tuple(sorted(group(before.checkpoint, after.checkpoint), key=lambda g: (-abs(g.bytes), g.name))),
+        settings=tuple(_compare_configs(before.checkpoint, after.checkpoint)),
         chat_template=tuple(difflib.unified_diff(templates[0], templates[1], old.label, new.label, lineterm="")),
-        files=dict(_compare_files(old, new)),
+        files=dict(_compare_files(old, new)) if old.format == new.format else {},
         same_values=None if None in hashes[0] | hashes[1] else hashes[0] == hashes[1],
     )
+
+
+def _is_weights(name: str) -> bool:
+    return files.is_weights(name) or name.lower().endswith(".gguf")
 
 
 def _read_side(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[str, Any]]) -> Side:
@@ -91,8 +96,8 @@ def _read_side(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[str, An
     return Side(checkpoint, survey.payload_bytes, (*survey.findings, *export_faults.find_faults(checkpoint)))
 
 
-def _group_changes(old: Checkpoint, new: Checkpoint) -> tuple[Group, ...]:
-    """Group the modules that differ by component and by kind of change, the largest change first."""
+def _group_changes(old: Checkpoint, new: Checkpoint) -> list[Group]:
+    """Group the modules that differ by component and by kind of change."""
     before, after = contents.list_modules(old), contents.list_modules(new)
     members = defaultdict(set)  # the modules' names within a layer, by component and layer
     changes = defaultdict(list)  # by component and how it changed
@@ -122,7 +127,27 @@ def _group_changes(old: Checkpoint, new: Checkpoint) -> tuple[Group, ...]:
                 tensors=sum(_count_tensors(b) - _count_tensors(a) for _, _, a, b in changed),
             )
         )
-    return tuple(sorted(groups, key=lambda group: (-abs(group.bytes), group.name)))
+    return groups
+
+
+def _group_components(old: Checkpoint, new: Checkpoint) -> list[Group]:
+    """Compare whole components, for checkpoints in two formats, whose modules have different names."""
+    sides: defaultdict[str, tuple[list[Module], list[Module]]] = defaultdict(lambda: ([], []))
+    layers = defaultdict(set)
+    for side, checkpoint in enumerate((old, new)):
+        for module in contents.list_modules(checkpoint).values():
+            component, layer = contents.place_module(module.name, checkpoint.shape.layers)
+            sides[component][side].append(module)
+            layers[component] |= set() if layer is None else {layer}
+    groups = []
+    for component, (before, after) in sides.items():
+        was, now = ("/".join(sorted({each.scheme.upper() for each in side})) or None for side in (before, after))
+        growth = sum(each.bytes for each in after) - sum(each.bytes for each in before)
+        added = sum(map(_count_tensors, after)) - sum(map(_count_tensors, before))
+        if growth or was != now:
+            change: Kind = "changed" if was and now else "appeared" if now else "vanished"
+            groups.append(Group(component, change, tuple(sorted(layers[component])), was, now, growth, added))
+    return groups
 
 
 def _count_tensors(module: Module | None) -> int:
@@ -148,7 +173,7 @@ def _describe_sides(a: Module | None, b: Module | None) -> tuple[str | None, str
     return "x".join(map(str, x.shape)) or "scalar", "x".join(map(str, y.shape)) or "scalar"
 
 
-def _compare_configs(old: Snapshot, new: Snapshot) -> Iterator[ConfigChange]:
+def _compare_configs(old: Checkpoint, new: Checkpoint) -> Iterator[ConfigChange]:
     def walk(file: str, path: tuple[str, ...], a: Any, b: Any) -> Iterator[ConfigChange]:
         if isinstance(a, dict) and isinstance(b, dict) and len(path) < 8:
             for key in a | b:
@@ -156,14 +181,19 @@ def _compare_configs(old: Snapshot, new: Snapshot) -> Iterator[ConfigChange]:
         elif json.dumps(a) != json.dumps(b) and path != ("chat_template",):  # as text, since NaN differs from itself
             yield ConfigChange(file, ".".join(path), a, b)
 
-    for name in _CONFIGS:
-        yield from walk(name, (), files.read_json(old, name), files.read_json(new, name))
+    if old.snapshot.format != new.snapshot.format:  # they have no key in common
+        yield ConfigChange("the files", "format", old.snapshot.format, new.snapshot.format)
+    elif old.snapshot.format == "gguf":
+        yield from walk("the GGUF header", (), old.config, new.config)
+    else:
+        for name in _CONFIGS:
+            yield from walk(name, (), files.read_json(old.snapshot, name), files.read_json(new.snapshot, name))
 
 
 def _compare_files(old: Snapshot, new: Snapshot) -> Iterator[tuple[str, Kind]]:
     for name in sorted({*old.files, *new.files}):
         a, b = old.files.get(name), new.files.get(name)
-        if files.is_weights(name) or name in _COMPARED_APART:
+        if _is_weights(name) or name in _COMPARED_APART:
             continue
         if not (a and b):
             yield name, "vanished" if a else "appeared"

@@ -154,10 +154,11 @@ class State:
     ssm_elements: int
     ssm_dtype: str | None = None
     numbers: tuple[int, ...] = ()  # which layers these are; only a GGUF model gives them
+    conv_element_bytes: int = 2
 
     def slot_bytes(self, ssm_dtype: str, tensor_parallel: int, draft_tokens: int = 0) -> int:
         """Return the bytes of one sequence's state, for one layer on one GPU."""
-        conv = self.conv_channels * (self.conv_kernel - 1 + draft_tokens) * 2
+        conv = self.conv_channels * (self.conv_kernel - 1 + draft_tokens) * self.conv_element_bytes
         return (conv + self.ssm_elements * (4 if ssm_dtype == "float32" else 2)) // tensor_parallel
 
 

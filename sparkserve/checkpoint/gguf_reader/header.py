@@ -11,11 +11,13 @@ from sparkserve.core.checkpoint import Snapshot, Tensors
 from sparkserve.core.errors import InputError
 from sparkserve.core.units import MIB, ceil_div, size
 
-MOST_TENSORS = 50_000  # the largest models have about 2,000
+MOST_TENSORS = 20_000  # the largest models have about 2,000
 TEMPLATE = "tokenizer.chat_template"
 _MOST_KEYS = 10_000
 _MOST_KEPT = 4 * MIB  # of keys, names and values, without the tokenizer
 _LONGEST_VALUE = 2**12  # of a text other than a chat template
+_LONGEST_NAME = 256  # of a tensor; llama.cpp allows 63 bytes
+_ITEM_BYTES = 32  # what Python takes for an item of an array
 _FIRST_READ = 2**17  # all of the header of a projector, or of a later part
 _LONGEST_READ = 8 * MIB
 _HEADER_BYTES_PER_TOKEN = 64  # with its type and its merges, in the larger vocabularies
@@ -63,11 +65,15 @@ class _Cursor:
         if self.position > self.total:
             raise self.explain("is truncated: it ends inside its header")
 
-    def take(self, count: int) -> bytes:
+    def reserve(self, count: int) -> None:
+        """Count bytes that will stay in memory, and raise InputError if they pass the limit."""
         self._kept += count
         if self._kept > _MOST_KEPT:
             raise self.explain(f"has a damaged header: it claims over {size(_MOST_KEPT)} of names and settings")
-        at = self._fetch(count, _FIRST_READ * 8)
+
+    def take(self, count: int) -> bytes:
+        self.reserve(count)
+        at = self._fetch(count, MIB)
         self.position += count
         return self.buffer[at : at + count]
 
@@ -153,6 +159,7 @@ def _read_pair(cursor: _Cursor, header: Header) -> None:
         else:
             cursor.skip(count * struct.calcsize(f"<{_NUMBERS[kind]}"))
         return
+    cursor.reserve(count * _ITEM_BYTES)
     values = [_read_text(cursor, key) for _ in range(count)] if kind == _STRING else _read_numbers(cursor, kind, count)
     header.metadata[key] = values if is_array else values[0]
 
@@ -176,8 +183,8 @@ def _read_numbers(cursor: _Cursor, kind: int, count: int) -> list[Any]:
 def _read_entry(cursor: _Cursor) -> _Entry:
     name = cursor.take_text()
     (rank,) = cursor.unpack("I")
-    if rank > 4:
-        raise cursor.explain(f"has a damaged header: the tensor {name[:60]!r} claims {rank:,} dimensions")
+    if rank > 4 or len(name) > _LONGEST_NAME:
+        raise cursor.explain(f"has a damaged header: the tensor {name[:60]!r} has an impossible name or shape")
     *dimensions, kind, offset = cursor.unpack(f"{rank}QIQ")
     if math.prod(filter(None, dimensions)) >= 2**63:
         raise cursor.explain(f"has a damaged header: the tensor {name[:60]!r} has an impossible shape")

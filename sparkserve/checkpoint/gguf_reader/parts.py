@@ -76,5 +76,6 @@ def _add_projector(snapshot: Snapshot, name: str, model: Header) -> None:
     projector = read_header(snapshot, name)
     if projector.metadata.get("general.architecture") != "clip":
         raise files.explain_damage(snapshot, name, "is named as a vision projector, and is not one")
-    model.metadata.update((key, value) for key, value in projector.metadata.items() if key.startswith("clip."))
+    # A part that the projector lacks may still have a key, which is false.
+    model.metadata.update({key: each for key, each in projector.metadata.items() if key.startswith("clip.") and each})
     model.tensors.extend(replace(each, name=PROJECTOR + each.name) for each in projector.tensors)

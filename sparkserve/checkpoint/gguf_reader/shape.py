@@ -25,7 +25,8 @@ def read_settings(label: str, file: str, header: Header, defaults: Mapping[str, 
     config = ModelConfig(label, own | {"model_type": f"gguf:{architecture}"}, defaults, file)
     if not (architecture and isinstance(architecture, str)):
         raise config.explain_fault("names no architecture")
-    listed = {f"is_{kind}": architecture in names for kind, names in defaults.get("gguf", {}).items()}
+    lists = defaults.get("gguf", {})
+    listed = {f"is_{kind}": architecture in names for kind, names in lists.items() if isinstance(names, list)}
     return config.override(listed | {"is_known": bool(config.defaults) or any(listed.values())})
 
 
@@ -41,10 +42,15 @@ def read_shape(config: ModelConfig, header: Header) -> Shape:
     promised = config.find_count("nextn_predict_layers") or 0
     are_counted = promised < blocks and any("nextn" in each or not each for each in modules[blocks - promised :])
     layers = blocks - promised if are_counted else blocks
+    # A looped layer has a cache for each pass. Where only some layers loop, this is an upper bound.
+    passes = config.find_count("num_loops", "loop.count") or 1
+    if layers * passes > MOST_LAYERS:
+        raise config.explain_fault(f"claims {passes:,} passes through its layers")
     heads = config.find_count("attention.head_count") or 0
     recurrent = tuple(n for n in range(layers) if any(name.startswith(_RECURRENT) for name in modules[n]))
     # Falcon-H1 has both in each layer. Elsewhere a recurrent layer takes the place of attention.
     attending = [number for number in range(layers) if number not in recurrent or "attn_output" in modules[number]]
+    attending, recurrent = attending * passes, recurrent * passes
     state = _read_state(config, len(recurrent), hidden, heads) if recurrent else None
     doubts = [*_list_doubts(config, header)]
     if recurrent and not state:
@@ -67,11 +73,12 @@ def read_shape(config: ModelConfig, header: Header) -> Shape:
         context=context,
         longest_context=context,
         attention=_group_attention(config, attending, layers, hidden),
-        state=state and replace(state, numbers=recurrent),
+        state=state and replace(state, numbers=recurrent, conv_element_bytes=4),
         experts=experts,
         active_experts=active,
         expert_width=expert_width,
         mtp_layers=promised,
+        repeats=layers * (passes - 1),
         is_diffusion=bool(config.get("is_diffusion")),
         vision_work=next(tower) * next(tower) ** 2,
         doubts=tuple(doubts),

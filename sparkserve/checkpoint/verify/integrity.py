@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 
 from sparkserve import disk
+from sparkserve.catalog import profiles
 from sparkserve.checkpoint import download, files, headers, weights
+from sparkserve.checkpoint.gguf_reader import model as gguf_model
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding
@@ -42,6 +44,9 @@ def survey_headers(snapshot: Snapshot) -> Survey:
     names = [name for name in snapshot.files if files.is_weights(name) or name == files.INDEX]
     key = [files.identify_file(snapshot, name) for name in names]
     try:
+        if snapshot.format == "gguf":  # reading it makes every check
+            tensors = gguf_model.read_model(snapshot, profiles.load_rulebook().config_defaults).tensors
+            return Survey((), sum(each.bytes for each in tensors))
         return disk.cache_result("surveys", (snapshot.label, key), Survey, lambda: _read_survey(snapshot))
     except InputError as error:
         if error.code != "damaged":

@@ -27,6 +27,9 @@ _FAULTS = {"nan-scales": "NaN or infinite values in", "zero-scales": "nothing bu
 
 
 def count_bytes(checkpoint: Checkpoint) -> int:
+    """Count the bytes of the scale tensors. GGUF has its scales inside the blocks of weights, where none is read."""
+    if checkpoint.snapshot.format == "gguf":
+        return 0
     return sum(group.bytes for group in checkpoint.tensors if _is_scale(group.name, group.dtype))
 
 

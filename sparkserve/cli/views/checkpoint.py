@@ -94,7 +94,10 @@ def _format_checkpoint(checkpoint: Checkpoint, report: CheckpointReport) -> Iter
     density = "pickled, so their tensors are not known"
     if report.parameters:
         density = f"{_format_count(report.parameters)} parameters at {report.bits_per_parameter} bits"
-    kv = f"{size(report.kv_bytes_per_token)} a token, or {size(report.fp8_kv_bytes_per_token)} in FP8"
+    halved = f"{size(report.fp8_kv_bytes_per_token)} in FP8"
+    if checkpoint.snapshot.format == "gguf":  # a block of 32 values has 2 bytes of scale
+        halved = f"{size(report.fp8_kv_bytes_per_token * 34 // 32)} in Q8_0"
+    kv = f"{size(report.kv_bytes_per_token)} a token, or {halved}"
     if shape.doubts:
         kv = f"at most {kv}"
     if report.declared_kv_dtype:
