@@ -59,7 +59,7 @@ def test_no_two_public_classes_share_a_name():
 
 def test_the_keepers_contract_forbids_every_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    modules = {"nvidia-ml-py": "pynvml", "pyyaml": "yaml"}
+    modules = {"nvidia-ml-py": "pynvml", "py-rattler": "rattler", "pyyaml": "yaml"}
     names = [re.match(r"[\w-]+", line)[0] for line in project["project"]["dependencies"]]
     (contract,) = [each for each in project["tool"]["importlinter"]["contracts"] if "keeper" in each["name"]]
     assert {modules.get(name, name.replace("-", "_")) for name in names} <= set(contract["forbidden_modules"])

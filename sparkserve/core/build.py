@@ -67,6 +67,11 @@ class Build:
         """Return the CUDA version that the engine was built with, as far as its libraries show it."""
         return max([(self.cuda_major, 0), *(kernel.cuda for kernel in self.kernels)])
 
+    def lacks_gpu(self, sm: int) -> bool:
+        """Return True if the basic kernels are known, and have neither native code nor PTX for a GPU."""
+        basic = [kernel for kernel in self.kernels if kernel.name == EVERY_KERNEL]
+        return bool(basic) and not any(k.needs_ptx(sm) or any(_covers(each, sm) for each in k.native) for k in basic)
+
     def find_shortfall(self, machine: Machine) -> Shortfall | None:
         """Return what the machine's driver cannot run of this build. Native code needs only the major version."""
         if not (driver := machine.cuda_version):

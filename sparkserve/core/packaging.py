@@ -1,13 +1,17 @@
 """How an engine that is not a Python package is recognised and installed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sparkserve.core.build import Build
-from sparkserve.core.errors import InputError
+from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.release import Install
+from sparkserve.core.table import Table
+
+# Takes a folder to install in, the name that it will then get, and a function to tell each step to. Raises OSError.
+Installer = Callable[[Path, Path, Callable[[str], None]], None]
 
 
 class Packaging(ABC):
@@ -21,10 +25,14 @@ class Packaging(ABC):
         """Return the CUDA code that an install holds."""
         return Build()
 
-    def choose_release(self, machine: Machine, wanted: str | None) -> str:
-        """Return the release to install: the wanted one if it can be had for the machine, or else the newest."""
-        raise InputError("sparkserve cannot install this engine.", "Put it on PATH, or give --engine-path.")
+    def list_offers(self, machine: Machine) -> Mapping[str, Installer]:
+        """Return the releases that can be installed for a machine, the newest first. Raise OSError on failure."""
+        return {}
 
-    def install(self, release: str, machine: Machine, folder: Path, target: Path, say: Callable[[str], None]) -> None:
-        """Install a release that `choose_release` gave into a folder, which is then renamed to `target`."""
-        raise NotImplementedError
+    def check(self, install: Install) -> list[Finding]:
+        """Return what is wrong with an install, for `doctor`."""
+        return []
+
+    def probe(self, ask: Callable[[str], str]) -> Table | None:
+        """Return the table of a build that can only be run, as in an image. `ask` gives what it prints for a flag."""
+        return None

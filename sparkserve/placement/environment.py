@@ -41,7 +41,7 @@ def list_named_files(plan: Plan) -> Iterator[tuple[str, Path]]:
 def list_path_folders(plan: Plan) -> tuple[str, ...]:
     """List the folders to put on the engine's PATH. Run-time compiles look for ninja beside it, and for nvcc."""
     facts, install = plan.facts, plan.facts.release.install
-    would_be = find.locate_own_folder() / f"{facts.engine.name}-{facts.release.version}" / "bin"
+    would_be = find.locate_own_install(facts.engine, facts.release.version, facts.machine) / "bin"
     cuda = [Path(plan.env.get("CUDA_HOME", "/usr/local/cuda"), "bin")] if facts.machine.gpus else []
     folders = map(str, [install.executable.parent if install else would_be, *cuda])
     return tuple(folder for folder in folders if os.pathsep not in folder)  # PATH has no way to quote one

@@ -17,7 +17,7 @@ from sparkserve.engines.installed.install import add_packages
 from sparkserve.hardware import detect
 from sparkserve.library import pull
 from sparkserve.planning import tasks
-from sparkserve.resolve import known_drafts, pinned_engines, plans
+from sparkserve.resolve import engines, known_drafts, pinned_engines, plans
 from sparkserve.resolve.snapshots import pinned
 from sparkserve.resolve.snapshots.pinned import Resolved
 
@@ -66,7 +66,7 @@ def _provide_engine(model: PlannedModel, install: bool, reporter: Reporter) -> b
     if facts.release.install:
         return False
     abilities, label = facts.engine.traits.abilities, facts.engine_label
-    if not facts.machine.gpus and not abilities.any_device:
+    if not engines.can_install(facts.engine, facts.machine):
         message = f"No NVIDIA GPU is visible, and no CPU build of {facts.engine.title} was found."
         fix = "Leave out --engine to use the demo engine, or give --engine-path."
         raise SparkserveError(message, fix, code="no-gpu")

@@ -23,7 +23,7 @@ from sparkserve.resolve import pinned_engines
 from sparkserve.startup import origins
 from sparkserve.store import servers
 
-_REQUIREMENT = "vllm|sglang[==VERSION]"
+_REQUIREMENT = "ENGINE[==VERSION]"
 
 
 class _Install(Struct):
@@ -60,7 +60,7 @@ def list_engines() -> Result[object]:
 @click.argument("requirement", metavar=_REQUIREMENT)
 @parameters.as_json
 def install_engine(requirement: str) -> Result[object]:
-    """Build an environment for an engine. By default it gets the newest known release that runs on this driver.
+    """Install vllm, sglang or llama.cpp. By default it takes the newest known release that runs on this driver.
 
     Plans stay on the engine that they had. To move them, use `engine upgrade`.
     """
@@ -71,7 +71,8 @@ def install_engine(requirement: str) -> Result[object]:
         built = pinned_engines.install_beside(engine, version, machine, say)
     line = f"{engine.title} {built.version} is installed: {built.executable}"
     unrunnable = releases.check_driver(engine, releases.describe_build(engine, built), machine, "warning")
-    return Result(_report_install(built), [line], [*unrunnable, *pinned_engines.explain_unused(engine, built, project)])
+    findings = [*unrunnable, *(engine.packaging.check(built) if engine.packaging else ())]
+    return Result(_report_install(built), [line], [*findings, *pinned_engines.explain_unused(engine, built, project)])
 
 
 @command.command("upgrade")

@@ -43,14 +43,35 @@ def scan_package(package: Path) -> Build:
     return Build()
 
 
+def scan_kernels(library: Path) -> Build:
+    """Return what one library holds, where its kernels are all built alike and no model runs without them."""
+
+    def scan() -> Build:
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            entries = next(_list_fatbins(data), [])
+            major = _read_cuda_major(data)
+        native = tuple(entry.target for entry in entries if entry.kind == _NATIVE)
+        portable = (entry for entry in entries if entry.kind == _PTX)
+        return Build(major, tuple(Kernel(EVERY_KERNEL, native, each.target, each.version) for each in portable))
+
+    with contextlib.suppress(OSError, ValueError):
+        return disk.cache_result("builds", (str(library), library.stat().st_mtime_ns), Build, scan)
+    return Build()
+
+
 def scan_libraries(paths: Iterable[Path]) -> Build:
     major, kernels = 0, set[Kernel]()
     for path in (path for path in paths if path.stat().st_size):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            if (at := data.find(_RUNTIME)) >= 0 and (digits := re.match(rb"\d+", data[at + len(_RUNTIME) : at + 20])):
-                major = max(major, int(digits[0]))
+            major = max(major, _read_cuda_major(data))
             kernels.update(_list_kernels(path.name, data))
     return Build(major, tuple(sorted(kernels)))
+
+
+def _read_cuda_major(data: mmap.mmap) -> int:
+    """Return the major version of the CUDA runtime that a library links, or 0."""
+    digits = (at := data.find(_RUNTIME)) >= 0 and re.match(rb"\d+", data[at + len(_RUNTIME) : at + 20])
+    return int(digits[0]) if digits else 0
 
 
 def _list_kernels(library: str, data: mmap.mmap) -> Iterator[Kernel]:

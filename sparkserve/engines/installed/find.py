@@ -15,7 +15,8 @@ from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.core.engine import Engine
-from sparkserve.core.release import Install, parse_version
+from sparkserve.core.machine import Machine
+from sparkserve.core.release import Install, label_build, parse_version
 
 OWN = "sparkserve engine install"
 _PROBE_SECONDS = 5
@@ -32,6 +33,17 @@ print(json.dumps([spec and spec.origin, sys.path]))
 def locate_own_folder() -> Path:
     """Return the folder in which sparkserve installs engines."""
     return disk.locate_data_folder() / "engines"
+
+
+def locate_own_install(engine: Engine, version: str, machine: Machine) -> Path:
+    """Return the folder that sparkserve installs a release in. A program's builds for CPU and GPU lie side by side."""
+    release = label_build(version.partition("+")[0], cpu=not machine.gpus) if engine.packaging else version
+    return locate_own_folder() / f"{engine.name}-{release}"
+
+
+def make_own_pattern(engine: Engine) -> str:
+    """Return the glob for the names of those folders."""
+    return f"{engine.name}-{engine.release_prefix}[0-9]*"
 
 
 def list_installs(engine: Engine) -> Iterator[Install]:
@@ -78,7 +90,7 @@ def _list_places(engine: Engine) -> Iterator[tuple[Path, str]]:
     for folder in filter(None, os.get_exec_path()):
         if found := shutil.which(engine.program, path=folder):
             yield Path(found), "PATH"
-    own = locate_own_folder().glob(f"{engine.name}-{engine.release_prefix}[0-9]*")
+    own = locate_own_folder().glob(make_own_pattern(engine))
     for path in sorted(own, key=lambda path: parse_version(path.name.rpartition("-")[2]), reverse=True):
         yield path, OWN
 

@@ -1,13 +1,12 @@
-"""Builds an engine's environment with uv. It takes its final name only once it is whole."""
+"""Builds an engine's environment, with uv unless the engine has its own packaging."""
 
 import contextlib
 import itertools
 import os
 import re
-import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.machine import Machine
 from sparkserve.core.release import Install, parse_version
-from sparkserve.engines.installed import find, flashinfer, releases
+from sparkserve.engines.installed import find, flashinfer, programs, releases, staging
 
 Say = Callable[[str], None]
 
@@ -49,15 +48,20 @@ def list_default_versions(engine: Engine, machine: Machine) -> list[str]:
 
 
 def check_version(engine: Engine, version: str) -> str:
-    if not re.fullmatch(r"\d[\w.+]*", version, re.ASCII):
+    """Return a release's name as the engine spells it, or refuse what cannot be one."""
+    release = engine.spell_release(version)
+    if not re.fullmatch(rf"{engine.release_prefix}\d[\w.+]*", release, re.ASCII):
         fix = f"Give one such as {engine.name}=={releases.find_newest(engine)}."
         raise InputError(f"{version!r} is not a version.", fix)
-    return version
+    return release
 
 
 def install_engine(engine: Engine, version: str | None, machine: Machine, say: Say) -> Install:
     """Install a release. A named one may have kernels that the driver cannot run; the default one may not."""
-    versions = [check_version(engine, version)] if version else list_default_versions(engine, machine)
+    version = version and check_version(engine, version)
+    if engine.packaging:
+        return programs.install_program(engine, engine.packaging, version, machine, say)
+    versions = [version] if version else list_default_versions(engine, machine)
     return _install_first(engine, versions, machine, say, all_kernels=not version)
 
 
@@ -94,18 +98,6 @@ def add_packages(install: Install, names: Sequence[str]) -> None:
         raise SparkserveError(message, "Check the network and the disk.", code="install") from None
 
 
-def is_own(folder: Path) -> bool:
-    """Return True if a folder among sparkserve's engines was built by `install_engine`, not put there by the user."""
-    with contextlib.suppress(OSError):
-        return not folder.is_symlink() and b"relocatable = true" in (folder / "pyvenv.cfg").read_bytes()
-    return False
-
-
-def locate_staging(target: Path) -> Path:
-    """Return the hidden folder in which an environment lies while it is being built or deleted."""
-    return target.with_name(f".{target.name}")
-
-
 def build_uv_environment() -> dict[str, str]:
     """Return the variables that make uv trust the system's certificates and follow pip's index setting."""
     env = {"UV_SYSTEM_CERTS": "1", "UV_HTTP_TIMEOUT": "180"}
@@ -118,32 +110,18 @@ def _install_release(engine: Engine, version: str, machine: Machine, say: Say, *
         if shortfall and (all_kernels or shortfall.is_total):
             raise _CannotRun(shortfall)
 
-    target = find.locate_own_folder() / f"{engine.name}-{version}"
+    target = find.locate_own_install(engine, version, machine)
     with disk.hold_lock(target, lambda: say("waiting for another install of the same release")):
         if existing := find.find_at(engine, target, find.OWN):
             return existing
         require_driver(releases.describe_version(engine, version).build.find_shortfall(machine))
-        with _stage_folder(target) as folder:
+        with staging.stage_folder(target) as folder:
             # The index may serve another build than the one in our table, or a release that has none.
             fresh = _EnvironmentBuilder(engine, machine, folder, say).run(version)
             require_driver(releases.find_shortfall(engine, fresh, machine))
     built = find.find_at(engine, target, find.OWN)
     assert built
     return built
-
-
-@contextlib.contextmanager
-def _stage_folder(target: Path) -> Iterator[Path]:
-    """Yield a staging folder, which becomes `target` if the block succeeds and is deleted otherwise."""
-    folder = locate_staging(target)
-    shutil.rmtree(folder, ignore_errors=True)  # of an install that was killed
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        yield folder
-        shutil.rmtree(target, ignore_errors=True)  # it no longer works, or we would not be here
-        folder.rename(target)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,12 @@ def find_shortfall(engine: Engine, install: Install, machine: Machine) -> Shortf
 def check_driver(engine: Engine, release: Release, machine: Machine, level: Level) -> Iterator[Finding]:
     """Yield a finding, with the release to take instead, if the driver cannot run all of a release's kernels."""
     if release.build_known and (shortfall := release.build.find_shortfall(machine)):
-        fix = shortfall.advise(engine.name, next(list_runnable(engine, machine), None))
+        # A program has several builds of each release, so its tables do not tell which one runs.
+        fix = shortfall.advise(engine.name, None if engine.packaging else next(list_runnable(engine, machine), None))
         yield Finding(level, "driver-too-old", shortfall.explain(f"{engine.title} {release.version}", machine), fix)
+    elif engine.packaging and (lacking := [gpu.sm for gpu in machine.gpus if release.build.lacks_gpu(gpu.sm)]):
+        message = f"This build of {engine.title} {release.version} has no code for sm_{lacking[0]}."
+        yield Finding(level, "no-kernel-image", message, "Give --engine-path or --image a build for this GPU.")
 
 
 def load_table(engine: Engine, version: str) -> Table:

@@ -14,7 +14,7 @@ from sparkserve.core.options import Options
 from sparkserve.core.project import Project
 from sparkserve.core.release import Install
 from sparkserve.engines import registry
-from sparkserve.engines.installed import find, install
+from sparkserve.engines.installed import find, staging
 from sparkserve.library import selection
 from sparkserve.library.cleanup import items
 from sparkserve.library.cleanup.items import Item
@@ -39,13 +39,13 @@ def list_engines() -> list[Item]:
     found = []
     for engine in registry.load_engines().values():
         top = find.locate_own_folder().resolve()
-        for folder in sorted(top.glob(f"{engine.name}-[0-9]*")):
+        for folder in sorted(top.glob(find.make_own_pattern(engine))):
             working = find.find_at(engine, folder, find.OWN)
             release = pinned_engines.name_release(working.version if working else folder.name.rpartition("-")[2])
-            spared = "" if install.is_own(folder) else "sparkserve did not install it"
+            spared = "" if staging.is_own(folder) else "sparkserve did not install it"
             name = f"{engine.title} {release}"
             found.append(Item("engine", name, folder, 0, spared=spared, owner=engine.name, version=release))
-        for folder in sorted(top.glob(f".{engine.name}-[0-9]*")):
+        for folder in sorted(top.glob(f".{find.make_own_pattern(engine)}")):
             found.append(Item("engine", f"{folder.name[1:]} (unfinished)", folder, 0))
     return found
 
@@ -78,12 +78,12 @@ def measure_item(item: Item) -> Item:
 def delete_engine(item: Item) -> None:
     """Delete an engine under its lock. Its folder is renamed first, so that half an engine is never found."""
     target = find.locate_own_folder() / item.path.name.removeprefix(".")
-    staging = install.locate_staging(target)
+    hidden = staging.locate_staging(target)
     with disk.hold_lock(target):
-        if staging.exists():
-            shutil.rmtree(staging)
+        if hidden.exists():
+            shutil.rmtree(hidden)
         if item.owner:
-            shutil.rmtree(target.rename(staging))
+            shutil.rmtree(target.rename(hidden))
 
 
 def delete_compile_cache(item: Item) -> None:

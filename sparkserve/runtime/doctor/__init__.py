@@ -78,9 +78,13 @@ def _check_machine(machine: Machine, installs: list[Install], faults: list[Findi
             label += f" at {install.executable}"
         if machine.gpus and not install.cpu_only:  # a start needs only some of them, which its plan has judged
             checks[f"{label}: kernels"] = toolchain.check_kernels(machine, install)
+        packaging = registry.find_engine(install.engine).packaging
+        if packaging and (machine.gpus or install.cpu_only):  # a CUDA build cannot even start with no driver
+            checks[f"{label}: build"] = packaging.check(install)
         checks |= {f"{label}: {name}": check for name, check in _list_engine_checks(machine, install, env)}
+    compiles = bool(machine.gpus) and (not installs or any(install.python for install in installs))
     checks |= {
-        "cache folders": host.check_folders(os.environ, [install.engine for install in installs], bool(machine.gpus)),
+        "cache folders": host.check_folders(os.environ, [install.engine for install in installs], compiles),
         "disk": host.check_disk_space(),
         "shared memory": host.check_shared_memory(max(len(machine.gpus), 1)),
         "leftover processes": host.check_leftovers(machine),
@@ -102,8 +106,10 @@ def check_launch(launch: Launch, detached: bool) -> list[Finding]:
         return []
     checks = [host.check_leftovers(machine)] if machine.gpus else []
     if install:  # an image brings its own tools and folders
-        checks += [host.check_folders(env, [install.engine], bool(machine.gpus))]
-    if install and machine.gpus:
+        checks += [host.check_folders(env, [install.engine], bool(machine.gpus and install.python))]
+    if install and machine.gpus and not install.python:  # its kernels are all that it needs
+        checks += [toolchain.check_kernels(machine, install), *([host.check_logout()] if detached else [])]
+    elif install and machine.gpus:
         checks += [check for _, check in _list_engine_checks(machine, install, env)]
         checks += [
             host.check_disk_space(),
@@ -120,6 +126,8 @@ def check_launch(launch: Launch, detached: bool) -> list[Finding]:
 def _list_engine_checks(
     machine: Machine, install: Install, env: dict[str, str]
 ) -> Iterator[tuple[str, Iterator[Finding]]]:
+    if not install.python:
+        return
     if machine.gpus and not install.cpu_only:
         yield "driver and CUDA build", toolchain.check_cuda_build(machine, install)
         if "flashinfer-python" in install.packages:
