@@ -9,10 +9,11 @@ from types import MappingProxyType
 from sparkserve.core.checkpoint import WeightFormat
 from sparkserve.core.command import Command, Site
 from sparkserve.core.finding import Finding
+from sparkserve.core.grant import Grant, claim_pool
 from sparkserve.core.kv_connector import KvConnector
 from sparkserve.core.machine import Machine
 from sparkserve.core.packaging import Packaging
-from sparkserve.core.plan import Decision, Facts, Memory, Plan
+from sparkserve.core.plan import Decision, Facts, Memory, Plan, Request
 from sparkserve.core.preloads import Preloads
 from sparkserve.core.release import Install
 from sparkserve.core.settings import Argument, Given, Settings
@@ -71,6 +72,10 @@ class Engine(ABC):
     def derive(self, facts: Facts, settings: Settings) -> list[Decision]:
         """Return the engine's own settings that follow from the chosen ones."""
         return []
+
+    def claim(self, facts: Facts, request: Request, settings: Settings, grant: Grant) -> list[Decision]:
+        """Return the settings that keep the engine to the memory that it is granted. By default, that is a fraction."""
+        return claim_pool(facts, settings, grant)
 
     def fraction_base(self, machine: Machine) -> int:
         """Return the bytes that the engine's memory fraction is a fraction of."""

@@ -44,6 +44,7 @@ class Machine:
     cuda: str | None = None  # the newest CUDA that the driver runs
     profile: str | None = None
     detected: bool = False  # the GPUs are the ones that exist; a profile has as many as are asked for
+    cpu_limit: int | None = None  # the cores that a process may use, where that is fewer than the host has
 
     @property
     def driver_assumed(self) -> bool:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from sparkserve.core.sleep import SleepMethod
     from sparkserve.core.traits import FlagNames
 
+POLICY = "default policy"  # the source of most decisions
+HOST_GB_S = 60  # assumed: what a desktop's two channels of DDR5 give a CPU
 Verdict = Literal["fits", "tight", "no"]
 VERDICTS: tuple[Verdict, ...] = ("fits", "tight", "no")  # the best first
 
@@ -121,6 +123,10 @@ class Memory:
     sequences_at_once: int = 0  # of an encoder, whose requests take nothing from a pool
     loading_bytes: int = 0  # the peak while the weights load, before there is a pool
     buffer_bytes: int = 0  # the loader's, on top of that peak, where they come out of the same memory
+    optional_bytes: int = 0  # of the overhead, caches that a plan has only where there is room
+    host_bytes: int = 0  # of the host's RAM beside a discrete GPU, where the engine's estimate counts it
+    offloaded_bytes: int = 0  # of those, the weights that the CPU runs in place of a GPU
+    offloaded_read_bytes: int = 0  # and of these, what one token reads
 
     @property
     def used_bytes(self) -> int:
@@ -180,7 +186,10 @@ class Plan:
         experts = weights.experts * shape.active_experts / shape.experts if shape.active_experts else weights.experts
         layers = (weights.dense + experts) / self.settings.tp + weights.replicated
         read = layers * shape.visits / shape.layers + (weights.head or weights.embedding) / self.settings.tp
-        return bandwidth * 1e9 / read if bandwidth and read else None
+        if not (bandwidth and read):
+            return None
+        on_host = min(self.memory.offloaded_read_bytes, read)
+        return bandwidth * 1e9 / (read - on_host + on_host * bandwidth / HOST_GB_S)
 
 
 def find_worst_verdict(plans: Iterable[Plan]) -> Verdict:

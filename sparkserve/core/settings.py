@@ -63,6 +63,20 @@ class Settings:
     lora_rank: int | None = None  # the largest that a slot holds
     lora_slots: int | None = None  # adapters in one batch
     adapters: Mapping[str, str] | None = None  # the folder or repo of each, by name
+    value_cache_dtype: str | None = None  # where `kv_cache_dtype` is only the keys'
+    shared_kv: bool | None = None  # the sequences share one pool; otherwise each has an equal part
+    prompt_cache_mib: int | None = None  # of the host's RAM, for the KV of conversations that have left the pool
+    checkpoints: int | None = None  # copies of each sequence's window or recurrent state, in the host's RAM
+    gpu_layers: int | None = None  # counted from the last, which is the output layer; the CPU runs the rest
+    cpu_expert_layers: int | None = None  # the CPU runs the experts of the first so many layers
+    layer_split: str | None = None  # each GPU's part of the layers, such as 20,17
+    tensor_places: str | None = None  # PATTERN=DEVICE, with commas between several
+    kv_on_gpu: bool | None = None
+    auto_fit: str | None = None  # `on` lets the engine choose the sizes that are not set, as it starts
+    flash_attention: str | None = None
+    threads: int | None = None
+    projector: str | None = None  # the file of a GGUF model's vision tower
+    pooling_type: str | None = None
 
     def chosen(self) -> dict[str, Any]:
         """Return the settings that are set, by name."""
@@ -88,6 +102,8 @@ class Settings:
 SETTING_NAMES = tuple(setting.name for setting in fields(Settings))
 DRAFT_SETTINGS = ("speculation", "draft_model", "draft_tokens", "draft_options")
 KEPT_KV_SETTINGS = ("kv_ram_bytes", "kv_disk_bytes")  # a start spells them, since they need a keeper to clear up
+PLACEMENT_SETTINGS = ("gpu_layers", "cpu_expert_layers", "layer_split")
+EXACT_SETTINGS = ("kv_cache_tokens", "prompt_cache_mib", "checkpoints", *PLACEMENT_SETTINGS)  # in place of a fraction
 LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")  # they guess by finding earlier text, and have no weights
 
 

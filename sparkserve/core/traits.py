@@ -20,6 +20,15 @@ class Abilities(Struct, frozen=True):
     builds_kernels: bool = True  # it compiles or downloads code as it starts
     pools_encoders: bool = False  # it keeps a KV pool even for a model that caches nothing
     merges_rope: bool = True  # an override of the RoPE settings keeps those that it does not name
+    exact_sizes: bool = False  # it allocates the sizes that `claim` gives it, where others fill an amount of memory
+    waits_for_pool: bool = True  # requests wait for room in a full KV pool; otherwise they fail
+
+
+class KvType(Struct, frozen=True):
+    """The type of KV cache that a plan falls back to when what was asked for does not fit in 16 bits."""
+
+    name: str = "fp8"
+    title: str = "FP8"
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class VariableNames(Struct, frozen=True):
     node_address: str = ""
     cache_folders: Mapping[str, str] = {}  # by variable, the default under ~/.cache
     longer_draft: str = ""  # without it, a draft with less context than the model stops the start
+    flag_prefix: str = ""  # variables that begin with it stand for flags, so the engine inherits none of them
 
 
 class LogMarks(Struct, frozen=True):
@@ -142,3 +152,4 @@ class Traits:
     quantizer: Quantizer | None = None
     rehearsal: RehearsalLimits | None = None  # None if it has no dummy weights, or compiles nothing
     keys: KeyChecks = field(default_factory=KeyChecks)
+    small_kv: KvType = field(default_factory=KvType)

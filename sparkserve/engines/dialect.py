@@ -57,8 +57,8 @@ class Dialect(Engine):
 
     def read(self, words: Sequence[str], env: Mapping[str, str], table: Table, file: Sequence[str] = ()) -> Given:
         arguments = [
-            *(replace(entry, words=()) for entry in _split_arguments(file, table)),
-            *_split_arguments(words, table),
+            *(replace(entry, words=()) for entry in self.split_arguments(file, table)),
+            *self.split_arguments(words, table),
         ]
         options = {option.flag: option for option in self.options}
         values: dict[str, Any] = {}
@@ -71,6 +71,10 @@ class Dialect(Engine):
                     misspelt.append(Misspelt(argument, str(error)))
         values |= self.read_draft([a for a in arguments if a.flag in self.draft_flags], misspelt)
         return Given(tuple(arguments), dict(env), Settings(**values), tuple(misspelt))
+
+    def split_arguments(self, words: Sequence[str], table: Table) -> list[Argument]:
+        """Group words by flag, as the engine's parser does."""
+        return _split_arguments(words, table)
 
     def read_draft(self, arguments: list[Argument], misspelt: list[Misspelt]) -> dict[str, Any]:
         """Return the speculation settings that the draft flags give, and add any bad value to `misspelt`."""

@@ -19,7 +19,7 @@ class Option:
     setting: str
     flag: str
     read: Callable[[str], Any] = str
-    means: bool | str | None = None  # for a flag that takes no value
+    means: int | str | None = None  # for a flag that takes no value
 
 
 def count(text: str) -> int:

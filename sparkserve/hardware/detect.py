@@ -1,7 +1,9 @@
 """This machine, as NVML and the kernel report it now."""
 
 import contextlib
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -17,7 +19,17 @@ _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_
 def detect_host() -> Machine:
     """Return this machine's host memory as a Machine with no GPUs."""
     memory = psutil.virtual_memory()
-    return Machine("CPU", (), memory.total, memory.available, profile="cpu", detected=True)
+    return Machine("CPU", (), memory.total, memory.available, profile="cpu", detected=True, cpu_limit=find_cpu_limit())
+
+
+def find_cpu_limit(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int | None:
+    """Return the cores that affinity or a container's quota leaves this process, or None if it has them all."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError, ZeroDivisionError):  # with no quota, the file says `max`
+        quota, period = map(int, quota_file.read_text().split())
+        allowed = min(allowed, max(quota // period, 1))
+    is_limited = allowed < (os.cpu_count() or 1) and allowed < (psutil.cpu_count(logical=False) or 1)
+    return allowed if is_limited else None
 
 
 def detect_machine(visible_gpus: str | None) -> Machine:

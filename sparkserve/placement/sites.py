@@ -14,17 +14,17 @@ from sparkserve.placement import nodes
 
 
 def place_locally(model: PlannedModel) -> Site:
-    """Return a model's site on this machine: its folder, served name, address and port.
+    """Return a model's site on this machine: its path, served name, address and port.
 
     Flags after `--` outrank the options, so that sparkserve looks for the server where it really is.
     """
     plan, options, cluster = model.plan, model.options, model.inputs.cluster
-    folder = str(plan.facts.checkpoint.snapshot.folder)
+    path = str(plan.facts.checkpoint.snapshot.path)
     served = plan.given.value(plan.flags.served_name) or options.name or plan.facts.checkpoint.name
     return Site(
-        model=folder,
-        served_name=served if plan.facts.engine.traits.abilities.served_name else folder,
-        draft=str(plan.draft.snapshot.folder) if plan.draft else None,
+        model=path,
+        served_name=served if plan.facts.engine.traits.abilities.served_name else path,
+        draft=str(plan.draft.snapshot.path) if plan.draft else None,
         host=plan.given.value(plan.flags.host) or options.host or LOOPBACK,
         port=find_wanted_port(model) or DEFAULT_PORT,
         head=cluster[0].address if cluster else nodes.HEAD if nodes.count_nodes(plan) > 1 else None,

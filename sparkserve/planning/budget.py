@@ -1,21 +1,22 @@
 """How much memory a plan takes: most of a discrete GPU, but only what it needs of memory shared with the host."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from sparkserve.core.finding import Finding
+from sparkserve.core.grant import Grant
+from sparkserve.core.plan import POLICY as POLICY
 from sparkserve.core.plan import Decision, Facts, Memory, Plan, Request
 from sparkserve.core.settings import Settings
-from sparkserve.core.units import GIB, MIB, plural, round_up, size
+from sparkserve.core.units import GIB, plural, size
 from sparkserve.planning import rules, tasks
 
-POLICY = "default policy"
 TYPICAL_CONTEXT = 32768
 TYPICAL_USERS = 4
 
 _DISCRETE_SHARE = 0.92
 _DISCRETE_MOST = 0.95
+_DISCRETE_MARGIN_BYTES = GIB // 2  # for an engine whose sizes are known beforehand
 UNIFIED_SHARE = 0.85
 # Such a request is over once it has been read, so the pool holds only the longest one and the batch in hand.
 _ONE_PASS_TASKS = ("embed", "rerank", "classify")
@@ -42,8 +43,8 @@ def size_wanted_pool(facts: Facts, request: Request, effective: Settings, memory
     return max(memory.request_bytes, TYPICAL_USERS * typical, sequences)
 
 
-def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Memory, digits: int) -> Decision | None:
-    """Return the setting that gives the engine its amount of memory. `probe` is an estimate at any amount."""
+def grant_memory(facts: Facts, request: Request, effective: Settings, probe: Memory, digits: int) -> Grant | None:
+    """Return the memory that the engine may take, or None if no flag limits it. `probe` is any estimate of it."""
     machine, engine = facts.machine, facts.engine
     if not _can_limit_memory(facts):
         return None
@@ -60,6 +61,9 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
     elif machine.shares_host_memory:
         limit = int(min(UNIFIED_SHARE * machine.total_bytes, free - machine.host_reserve_bytes)) - probe.outside_bytes
         why = f"The most that is safe: the host keeps at least {size(free - limit - probe.outside_bytes)}."
+    elif engine.traits.abilities.exact_sizes:
+        limit = free - _DISCRETE_MARGIN_BYTES
+        why = f"All but {size(_DISCRETE_MARGIN_BYTES)} of the {size(free)} that is free."
     else:
         share = _DISCRETE_MOST if request.memory == "max" else _DISCRETE_SHARE
         usable = min(base, free)
@@ -76,18 +80,23 @@ def claim_memory(facts: Facts, request: Request, effective: Settings, probe: Mem
     if machine.unified and request.sleep_level and most < (need - probe.outside_bytes if takes_only_need else limit):
         limit, takes_only_need = most, False
         why = f"A pool of {size(_MOST_SLEEPING_POOL_BYTES)}, since waking a larger one has crashed on unified memory."
+    return Grant(limit, why, probe, need - probe.outside_bytes if takes_only_need else None, digits)
 
-    if not machine.gpus:
-        pool = min(limit, need if takes_only_need else limit) - fixed + probe.outside_bytes
-        value = max(round_up(pool - 64 * MIB + 1, 64 * MIB), 64 * MIB)
-        return Decision("kv_cache_bytes", value, why, POLICY)
-    scale = 10**digits
-    # An idle GPU reports a few MiB in use, which should not cost it a whole step.
-    steps = math.floor(limit / base * scale + (1e-6 if machine.shares_host_memory else scale / 2000))
-    if takes_only_need:
-        steps = min(steps, math.ceil((need - probe.outside_bytes) / base * scale))
-    fraction = min(max(steps, 1), scale) / scale
-    return Decision("memory_fraction", fraction, f"{why} A fraction of {engine.fraction_of}.", POLICY)
+
+def cut_to_grant(request: Request, plan: Plan, grant: Grant | None) -> Memory | None:
+    """Return the estimate with the pool that a grant has room for, where exact sizes exceed it, so that it is refused.
+
+    Sizes that the user typed are held only to an amount that was asked for, and otherwise to what is free.
+    """
+    memory, given = plan.memory, request.given.settings
+    if not grant or not plan.facts.engine.traits.abilities.exact_sizes:
+        return None
+    is_firm = request.share_bytes or isinstance(request.memory, int) or given.kv_cache_tokens is None
+    excess = memory.used_bytes - memory.outside_bytes - grant.limit_bytes
+    if not is_firm or excess <= 0:
+        return None
+    pool = memory.kv_bytes - excess
+    return replace(memory, kv_bytes=pool, request_bytes=max(memory.request_bytes, memory.kv_bytes))
 
 
 def measure_loader_bytes(plan: Plan) -> int:
@@ -132,7 +141,7 @@ def check_asked_memory(request: Request, plan: Plan) -> Iterator[Finding]:
 
 def _can_limit_memory(facts: Facts) -> bool:
     setting = "memory_fraction" if facts.machine.gpus else "kv_cache_bytes"
-    return bool(facts.engine.flag_for(setting, facts.release.table))
+    return facts.engine.traits.abilities.exact_sizes or bool(facts.engine.flag_for(setting, facts.release.table))
 
 
 def _explain_need(facts: Facts, request: Request) -> str:

@@ -57,11 +57,15 @@ def _build_plan(facts: Facts, request: Request, candidate: Candidate, left_unset
         for decision in keeping:
             choices.choose(decision)
         probe = judge_settings(facts, given, choices.settings, {}, planned=True)
-    claim = budget.claim_memory(facts, request, probe.effective, probe.memory, candidate.digits)
-    if claim and getattr(choices.settings, claim.setting) is None:
+    grant = budget.grant_memory(facts, request, probe.effective, probe.memory, candidate.digits)
+    for claim in engine.claim(facts, request, choices.settings, grant) if grant else ():
         choices.choose(claim)
         _apply_rules_on(claim.setting, facts, request, choices)
-    if facts.machine.unified and "MAX_JOBS" not in {*given.env, *choices.env}:
+    if (
+        facts.machine.unified
+        and engine.traits.abilities.builds_kernels
+        and "MAX_JOBS" not in {*given.env, *choices.env}
+    ):
         jobs = choices.decisions["MAX_JOBS"] = budget.limit_compilers(facts, probe.memory)
         choices.env["MAX_JOBS"] = jobs.value
     find_sleep = engine.traits.find_sleep_method
@@ -69,6 +73,8 @@ def _build_plan(facts: Facts, request: Request, candidate: Candidate, left_unset
         given = _add_sleep_flags(facts, given, sleep)
     env = choices.env | dict(given.env)
     plan = judge_settings(facts, given, choices.settings, env, planned=True)
+    if cut := budget.cut_to_grant(request, plan, grant):
+        plan = judge_settings(facts, given, choices.settings, env, planned=True, memory=cut)
     if request.share and (cap := budget.cap_pool(plan)):
         # The cap is only a ceiling, so the pool may still fall short of it by the estimate's error.
         choices.choose(cap)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sparkserve.core.plan import Facts, Plan, Request
-from sparkserve.core.settings import Argument, Given, Settings
+from sparkserve.core.settings import PLACEMENT_SETTINGS, Argument, Given, Settings
 from sparkserve.planning import fit, flag_checks, planner, policy
 from sparkserve.planning.judge import judge_settings
 from sparkserve.planning.unknown_settings import Unknown
@@ -18,6 +18,7 @@ _RELEASED = (
     ("memory_fraction", "kv_cache_bytes", "kv_cache_tokens", "state_slots", "state_ratio"),
     ("sequences", "batched_tokens"),
     ("context",),
+    ("prompt_cache_mib", "checkpoints", *PLACEMENT_SETTINGS),
 )
 _SIZING = (*(name for names in _RELEASED for name in names), "kv_cache_dtype")
 

@@ -18,6 +18,7 @@ def check_fit(facts: Facts, given: Given, settings: Settings, memory: Memory, pl
     yield from _check_pool(facts, given, settings, memory, planned)
     yield from _check_remaining_memory(facts, memory)
     yield from _check_loading(facts, memory)
+    yield from _check_host_part(facts, memory)
 
 
 def _check_pool(facts: Facts, given: Given, settings: Settings, memory: Memory, planned: bool) -> Iterator[Finding]:
@@ -48,7 +49,8 @@ def _check_pool(facts: Facts, given: Given, settings: Settings, memory: Memory, 
 def _describe_shortfall(facts: Facts, settings: Settings, memory: Memory, planned: bool) -> str:
     rest = memory.overhead_bytes + memory.state_bytes
     need, room = memory.weights_bytes + rest + memory.request_bytes, memory.weights_bytes + rest + memory.kv_bytes
-    with_dtype = "With FP8 KV it" if "fp8" in (settings.kv_cache_dtype or "") else "It"
+    small = facts.engine.traits.small_kv
+    with_dtype = f"With {small.title} KV it" if small.name in (settings.kv_cache_dtype or "") else "It"
     each = " on each GPU" if settings.gpus > 1 else ""
     return (
         f"{facts.checkpoint.snapshot.label} does not fit this {facts.machine.name} at {settings.context:,} tokens. "
@@ -71,6 +73,17 @@ def _check_remaining_memory(facts: Facts, memory: Memory) -> Iterator[Finding]:
         yield Finding("error", "host-memory", f"{taken}, which can freeze the host.")
     elif left < machine.host_reserve_bytes:
         yield Finding("warning", "host-memory", f"{taken}, leaving the host only {size(left)}.", tight=True)
+
+
+def _check_host_part(facts: Facts, memory: Memory) -> Iterator[Finding]:
+    machine, left = facts.machine, facts.machine.host_free_bytes - memory.host_bytes
+    taken = f"The engine would take {size(memory.host_bytes)} of the host's RAM"
+    if not machine.detected and memory.offloaded_bytes:  # a profile describes only the GPU
+        fix = "To have that checked, save `sparkserve hardware --json` on that machine for --hardware."
+        yield Finding("note", "host-unknown", f"{taken}, which it is assumed to have.", fix)
+    elif machine.detected and memory.host_bytes and left < machine.host_reserve_bytes:
+        level: Level = "error" if left < machine.host_floor_bytes else "warning"
+        yield Finding(level, "host-memory", f"{taken}, of which {size(machine.host_free_bytes)} is free.", tight=True)
 
 
 def _check_loading(facts: Facts, memory: Memory) -> Iterator[Finding]:

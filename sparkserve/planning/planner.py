@@ -7,7 +7,7 @@ from typing import Any
 from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.machine import VISIBLE
 from sparkserve.core.plan import Decision, Facts, Plan, Request
-from sparkserve.core.settings import LOOKUP_METHODS
+from sparkserve.core.settings import EXACT_SETTINGS, LOOKUP_METHODS
 from sparkserve.core.units import GIB, plural, size
 from sparkserve.planning import adapters, budget, compatibility, fit, kept_kv, policy, quantizing, tasks, tuning
 from sparkserve.planning.budget import POLICY, TYPICAL_CONTEXT
@@ -49,10 +49,14 @@ def plan_without_advice(facts: Facts, request: Request) -> Plan:
     for count in _list_gpu_counts(facts, request):
         made = _plan_on_gpus(count, facts, request)
         useful = min(facts.checkpoint.shape.context, request.context or TYPICAL_CONTEXT)
-        if policy.fits(made) and (made.effective.context or 0) >= useful:
+        if policy.fits(made) and (made.effective.context or 0) >= useful and not made.memory.offloaded_bytes:
             return made
         tried.append(made)
-    return min(tried, key=lambda plan: (policy.rank_memory(plan), -(plan.effective.context or 0), -plan.settings.tp))
+    return min(tried, key=_rank_attempt)
+
+
+def _rank_attempt(plan: Plan) -> tuple[int, ...]:
+    return policy.rank_memory(plan), plan.memory.offloaded_bytes, -(plan.effective.context or 0), -plan.settings.tp
 
 
 def _list_gpu_counts(facts: Facts, request: Request) -> list[int]:
@@ -93,6 +97,9 @@ def _choose_parallelism(facts: Facts, request: Request, count: int) -> Iterator[
     total = max(count * (given.nodes or request.node_count) // given.gpus, 1)
     if total == 1:
         return
+    if facts.engine.traits.abilities.exact_sizes:
+        yield Decision("pipeline_parallel", total, f"Each of the {total} GPUs holds some of the layers.", POLICY)
+        return
     ways = 1 if given.tensor_parallel else max(n for n in range(1, total + 1) if _divides(facts, total, n))
     if ways > 1:
         yield Decision("tensor_parallel", ways, f"Each layer is split over {ways} GPUs.", POLICY)
@@ -114,11 +121,14 @@ def _find_shortcomings(request: Request, made: Plan) -> Iterator[Finding]:
     if users and made.verdict != "no" and held < users:
         message = f"Of {users} users, {held:.1f} fit at once with all {made.effective.context:,} tokens in use."
         each = int(held * (made.effective.context or 0) / users)
-        message += f" They share one pool, with room for about {each:,} tokens each; beyond that, some wait their turn."
+        beyond = "some wait their turn" if made.facts.engine.traits.abilities.waits_for_pool else "requests fail"
+        message += f" They share one pool, with room for about {each:,} tokens each; beyond that, {beyond}."
         fix = "If that is too little, lower --users or raise --memory."
         if made.settings.speculation not in (None, *LOOKUP_METHODS) and not made.given.settings.speculation:
             fix += " Or add --draft off, which gives the draft's room to the pool, and slows each answer."
         yield Finding("warning", "fewer-users", message, fix)
+    if request.trust_remote_code and made.facts.engine.weight_format == "gguf":
+        yield Finding("note", "no-remote-code", "--trust-remote-code does nothing, since a GGUF file holds no code.")
     if request.text_only and made.facts.checkpoint.weights.vision and not made.settings.text_only:
         message = f"{made.facts.engine_label} cannot leave out the vision tower, so it is counted."
         yield Finding("warning", "text-only", message)
@@ -128,7 +138,7 @@ def _advise_what_would_fit(facts: Facts, request: Request, made: Plan) -> str:
     ways: list[str] = []
     for advice, other in _list_alternatives(facts, request, made):
         way = _try_alternative(facts, other, advice)
-        if way and way.partition(",")[0] not in ways:  # FP8 KV may allow no longer a context
+        if way and way.partition(",")[0] not in ways:  # a smaller KV type may allow no longer a context
             ways.append(way)
     ways += _suggest_quantizing(facts, request)
     ways += _suggest_more_gpus(facts, request, made)
@@ -143,7 +153,7 @@ def _try_alternative(facts: Facts, request: Request, advice: str) -> str | None:
 
 
 def _list_alternatives(facts: Facts, request: Request, made: Plan) -> Iterator[tuple[str, Request]]:
-    given, context = request.given, made.effective.context
+    given, context, small = request.given, made.effective.context, facts.engine.traits.small_kv.title
 
     def with_settings(**changes: Any) -> Request:
         return replace(request, given=replace(given, settings=replace(given.settings, **changes)))
@@ -152,9 +162,9 @@ def _list_alternatives(facts: Facts, request: Request, made: Plan) -> Iterator[t
         yield "--context {context}", replace(with_settings(context=None), context=None)
         if made.settings.kv_cache_dtype and not (given.settings.kv_cache_dtype or facts.checkpoint.quantization.kv):
             smaller = with_settings(context=None, kv_cache_dtype=made.settings.kv_cache_dtype)
-            yield "--context {context}, which turns FP8 KV on", replace(smaller, context=None)
+            yield f"--context {{context}}, which turns {small} KV on", replace(smaller, context=None)
     if not made.effective.kv_cache_dtype:
-        yield f"FP8 KV, which --context {context} turns on", replace(request, context=context)
+        yield f"{small} KV, which --context {context} turns on", replace(request, context=context)
     if made.settings.speculation:
         undrafted = with_settings(speculation=None, draft_model=None, draft_tokens=None)
         yield "--draft off", replace(undrafted, draft="off", context=context)
@@ -164,6 +174,11 @@ def _list_alternatives(facts: Facts, request: Request, made: Plan) -> Iterator[t
         free_choice = replace(with_settings(memory_fraction=None, kv_cache_bytes=None), memory=None)
         asked = "--memory" if request.memory else "the flag that sets the engine's memory"
         yield f"the same without {asked}", free_choice
+    if facts.engine.traits.abilities.exact_sizes and any(name in given.settings.chosen() for name in EXACT_SETTINGS):
+        yield (
+            "{context} tokens, without your flags for sizes and layers",
+            with_settings(**dict.fromkeys(EXACT_SETTINGS)),
+        )
 
 
 def _suggest_quantizing(facts: Facts, request: Request) -> list[str]:
@@ -179,6 +194,8 @@ def _suggest_more_gpus(facts: Facts, request: Request, made: Plan) -> list[str]:
         return []
     roomy = replace(facts, machine=replace(made.facts.machine, detected=False))
     for count in (count for count in (2, 4, 8, 16) if count > made.settings.gpus):
+        if facts.machine.unified and not facts.engine.traits.abilities.cluster:
+            break
         if facts.machine.unified:
             advice, other = f"{plural(count, 'machine')} (--nodes {count})", replace(request, nodes=count)
         else:

@@ -31,7 +31,7 @@ class _Point:
     """The three things that the search trades against each other."""
 
     context: int
-    fp8: bool = False
+    small_kv: bool = False
     draft: str | None = None  # the method
 
 
@@ -77,12 +77,12 @@ class _Search(Struct, frozen=True):
         if not asked_context and request.workload == "batch" and point.context > budget.TYPICAL_CONTEXT:
             point, plan = self._trade_context_for_sequences(point, plan)
 
-        if (asked_context or request.users) and not self._suffices(plan) and self._may_use_fp8(plan):
-            smaller = self._find_best(replace(point, fp8=True))
+        if (asked_context or request.users) and not self._suffices(plan) and self._may_shrink_kv(plan):
+            smaller = self._find_best(replace(point, small_kv=True))
             helps = self._suffices(smaller) or rank_memory(smaller) < rank_memory(plan)
-            # A plan that is refused anyway takes FP8 too, so that the user sees the least memory that would do.
+            # A plan that is refused anyway takes it too, so that the user sees the least memory that would do.
             if _has_no_new_fault(smaller, plan) and (helps or judge_memory(plan) == "no"):
-                point, plan = replace(point, fp8=True), smaller
+                point, plan = replace(point, small_kv=True), smaller
 
         return self._add_draft(point, plan) if fits(plan) else plan
 
@@ -134,6 +134,9 @@ class _Search(Struct, frozen=True):
         It lowers the sequences until their state fits. Only if that is not enough does it claim the memory to four
         digits, and after that shrink the engine's batch.
         """
+        if self.facts.engine.traits.abilities.exact_sizes:  # its own `claim` makes these trades
+            users = Decision("sequences", self.request.users, "One for each user.", YOU)
+            return self._build(point, users if self.request.users else None, small_batch=False, digits=2)
         tried = []
         for small_batch, digits in ((False, 2), (False, 4), (True, 2), (True, 4)):
             plans = []
@@ -153,9 +156,10 @@ class _Search(Struct, frozen=True):
                 break
         return min(tried, key=rank_memory)
 
-    def _build(self, point: _Point, sequences: Decision, small_batch: bool, digits: int) -> Plan:
+    def _build(self, point: _Point, sequences: Decision | None, small_batch: bool, digits: int) -> Plan:
         asked, policy = [*self._list_asked(point)], [*self._list_defaults(point, small_batch)]
-        (asked if self.request.users else policy).append(sequences)
+        if sequences:
+            (asked if self.request.users else policy).append(sequences)
         return build_plan(self.facts, self.request, Candidate(tuple(asked), tuple(policy), digits))
 
     @property
@@ -215,8 +219,9 @@ class _Search(Struct, frozen=True):
         else:
             why = f"The longest that fits; the model's is {own:,}."
         yield Decision("context", point.context, why, POLICY)
-        if point.fp8:
-            yield Decision("kv_cache_dtype", "fp8", "What you asked for does not fit in 16 bits.", POLICY)
+        if point.small_kv:
+            small = self.facts.engine.traits.small_kv.name
+            yield Decision("kv_cache_dtype", small, "What you asked for does not fit in 16 bits.", POLICY)
         elif checkpoint.quantization.kv and self.facts.machine.gpus:
             yield Decision("kv_cache_dtype", "fp8", "The checkpoint declares it.", "the checkpoint")
         if point.draft and not self.request.draft:
@@ -231,7 +236,7 @@ class _Search(Struct, frozen=True):
     def _decide_draft(self, point: _Point, why: str, source: str) -> Iterable[Decision]:
         yield Decision("speculation", point.draft, why, source)
         if (draft := self.facts.draft) and point.draft == draft.draft_method:
-            yield Decision("draft_model", str(draft.snapshot.folder), why, source)
+            yield Decision("draft_model", str(draft.snapshot.path), why, source)
 
     def _find_named_draft(self) -> str | None:
         named = self.request.draft
@@ -239,9 +244,9 @@ class _Search(Struct, frozen=True):
             return self.request.given.settings.speculation
         return named if named in DRAFT_METHODS or not self.facts.draft else self.facts.draft.draft_method
 
-    def _may_use_fp8(self, plan: Plan) -> bool:
-        is_open = plan.effective.kv_cache_dtype is None
-        return is_open and bool(self.facts.machine.gpus) and rules.accepts(self.facts, "kv_cache_dtype", "fp8")
+    def _may_shrink_kv(self, plan: Plan) -> bool:
+        is_open, small = plan.effective.kv_cache_dtype is None, self.facts.engine.traits.small_kv.name
+        return is_open and bool(self.facts.machine.gpus) and rules.accepts(self.facts, "kv_cache_dtype", small)
 
 
 def _has_no_new_fault(new: Plan, old: Plan) -> bool:

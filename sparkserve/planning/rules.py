@@ -180,6 +180,7 @@ def _describe_facts(facts: Facts) -> dict[str, Any]:
         "architecture": checkpoint.architecture,
         "model_type": checkpoint.model_type,
         "family": checkpoint.families,
+        "format": facts.engine.weight_format,
         "task": checkpoint.task,
         "pooling": checkpoint.pooling or "none",
         "modules": frozenset(checkpoint.modules),

@@ -28,6 +28,8 @@ class MemoryReport:
     error_bytes: int
     max_concurrency: float
     loading_bytes: int = 0
+    host_bytes: int = 0  # of the host's RAM beside a discrete GPU; 0 where the estimate does not count it
+    offloaded_bytes: int = 0  # of those, the weights that the CPU runs
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class _Judgement:
 
     def as_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in asdict(self).items() if name != "nodes" or value}
+        if not self.memory.host_bytes:
+            del fields["memory"]["host_bytes"], fields["memory"]["offloaded_bytes"]
         return {"schema": SCHEMA, **fields}
 
 
@@ -146,6 +150,8 @@ def list_fields(plan: Plan, command: Command) -> dict[str, Any]:
             error_bytes=memory.error_bytes,
             max_concurrency=round(memory.max_concurrency, 3),
             loading_bytes=max(memory.loading_bytes + memory.buffer_bytes, memory.weights_bytes),
+            host_bytes=memory.host_bytes,
+            offloaded_bytes=memory.offloaded_bytes,
         ),
         "decode_ceiling_tok_s": ceiling and round(ceiling, 1),
         "expected_speed": speeds.expect_speed(plan),

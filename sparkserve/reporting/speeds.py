@@ -11,6 +11,7 @@ _NO_EFFECT_ON_RATE = {
     *("context", "sequences", "batched_tokens", "graph_batch", "prefix_caching", "text_only", "load_format"),
     *("memory_fraction", "kv_cache_bytes", "kv_cache_tokens", "state_slots", "state_ratio", "window_ratio"),
     *("load_strategy", "load_options", "tool_parser", "reasoning_parser", "effort_map", "chat_template"),
+    *("prompt_cache_mib", "checkpoints", "shared_kv", "projector"),
 }
 
 

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.engine import Engine
+from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.plan import Facts
 from sparkserve.core.project import Project
 from sparkserve.core.release import Release
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
+from sparkserve.core.units import join_first
 from sparkserve.engines import registry
 from sparkserve.engines.installed import releases
 from sparkserve.hardware import named
@@ -41,15 +43,29 @@ def collect_facts(
 def read_given(engine: Engine, release: Release, words: Sequence[str], env: Mapping[str, str], folder: Path) -> Given:
     """Read the user's flags, with those of the engine's own config file, which count towards memory too."""
     typed = engine.read(words, env, release.table)
-    if not (path := typed.value(engine.traits.flags.config_file)):
+    flag = engine.traits.flags.config_file
+    if not flag or not (path := typed.value(flag)):
         return typed
     from sparkserve.engines import config_file  # most plans need no YAML
 
     return engine.read(words, env, release.table, config_file.read_words(folder / path))
 
 
-def list_inherited_variables(rulebook: Rulebook) -> dict[str, str]:
+def list_inherited_variables(rulebook: Rulebook, engine: Engine | None = None) -> dict[str, str]:
     """Return the variables of the user's shell that the engine will see and that a plan might set."""
+    if engine and engine.traits.variables.flag_prefix:
+        return {}  # those are all for Python engines, and it is not handed its own
     ours = {"MAX_JOBS", *(name for rule in rulebook.rules for name in rule.env)} - {"HF_HUB_OFFLINE"}
     prefixes = tuple(filter(None, (traits.variables.prefix for traits in registry.list_traits())))
     return {name: value for name, value in os.environ.items() if name in ours or name.startswith(prefixes)}
+
+
+def explain_withheld_variables(engine: Engine, given: Given) -> list[Finding]:
+    """Return a note on the shell's variables that stand for flags, and that a start keeps from the engine."""
+    prefix = engine.traits.variables.flag_prefix
+    if not (
+        names := sorted(name for name in os.environ if prefix and name.startswith(prefix) and name not in given.env)
+    ):
+        return []
+    message = f"The plan leaves out this shell's {join_first(names)}, and so does a start by sparkserve."
+    return [Finding("note", "variable-left-out", message, f"To use one, add: --env {names[0]}")]

@@ -27,7 +27,8 @@ def plan_with_known_draft(
     facts: Facts, request: Request, options: Options, plan: Callable[[Facts, Sequence[Finding]], Plan]
 ) -> Plan:
     """Plan with the first trained draft that fits, or else with a note on the best one. `plan` takes the notes."""
-    if not draft_choice.is_open(facts, request) or request.given.settings.load_format == "dummy":
+    is_served = facts.engine.weight_format == "safetensors"  # as the catalogue's drafts are
+    if not is_served or not draft_choice.is_open(facts, request) or request.given.settings.load_format == "dummy":
         return plan(facts, [])
     repos, snapshot = draft_catalogue.list_drafts(facts), facts.checkpoint.snapshot
     if isinstance(snapshot, Resolved) and snapshot.pinned:

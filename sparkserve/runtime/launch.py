@@ -71,6 +71,8 @@ class Launch:
     def environment(self) -> dict[str, str]:
         variables, visible = {**self.command.env, **self.command.secret_env}, self.plan.facts.project.visible_gpus
         env = build_environment(self.install, variables)
+        if prefix := self.plan.facts.engine.traits.variables.flag_prefix:
+            env = {name: value for name, value in env.items() if name in variables or not name.startswith(prefix)}
         if VISIBLE not in variables:  # a restart keeps the GPUs of the first start, whatever this shell sees
             env.pop(VISIBLE, None)
             env |= {} if visible is None else {VISIBLE: visible}

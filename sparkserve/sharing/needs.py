@@ -46,6 +46,7 @@ def measure_need(model: PlannedModel) -> Need:
     options, plan, given = model.options, model.plan, model.plan.given.settings
     alone = plan.memory.used_bytes
     is_sized = isinstance(options.memory, int) or given.memory_fraction or given.kv_cache_bytes
+    is_sized = is_sized or (given.kv_cache_tokens and plan.facts.engine.traits.abilities.exact_sizes)
     if is_sized or not plan.memory.request_bytes or not plan.facts.engine.traits.abilities.sized_pool:
         return Need(alone, alone)
     # The policy adds a draft, and state for many sequences, only where there is room. Neither counts as a need.
@@ -57,7 +58,7 @@ def measure_need(model: PlannedModel) -> Need:
     few = given.sequences or min(options.users or budget.TYPICAL_USERS, budget.TYPICAL_USERS)
     state = (few + 1) * slot + few * memory.sequence_bytes
     fixed = memory.weights_bytes + memory.overhead_bytes + state + memory.error_bytes + _ROUNDING_BYTES
-    fixed -= budget.measure_loader_bytes(plan)
+    fixed -= budget.measure_loader_bytes(plan) + memory.optional_bytes
     is_asked = bool(options.context or given.context)
     return Need(fixed, alone + _ROUNDING_BYTES, plan, users, is_asked, max(users - few, 0) * slot)
 

@@ -7,7 +7,7 @@ import click
 
 from sparkserve.cli import output
 from sparkserve.core.command import Command
-from sparkserve.core.plan import Decision, Plan, Verdict
+from sparkserve.core.plan import HOST_GB_S, Decision, Plan, Verdict
 from sparkserve.core.settings import KEPT_KV_SETTINGS, SETTING_NAMES
 from sparkserve.core.units import size
 from sparkserve.reporting import speeds
@@ -25,9 +25,15 @@ def summarize_plan(plan: Plan) -> Iterator[str]:
     machine = f"{gpus} x {facts.machine.name}" if gpus > 1 else facts.machine.name
     yield f"{verdict}: {output.sanitize(facts.checkpoint.snapshot.label)} on {machine} with {facts.engine_label}"
     yield from _draw_memory_bar(plan)
+    if memory.host_bytes:
+        weights = (
+            f", with {size(memory.offloaded_bytes)} of weights that the CPU runs" if memory.offloaded_bytes else ""
+        )
+        yield f"  Host RAM: up to {size(memory.host_bytes)}{weights}."
     capacity = f"{memory.max_concurrency:.1f} requests of {plan.effective.context:,} tokens fit"
     if not memory.request_bytes and memory.kv_bytes >= 0:
-        capacity = f"An encoder needs no KV cache; a request may have {plan.effective.context:,} tokens"
+        reason = "An encoder needs no KV cache" if facts.checkpoint.is_encoder else "The GPU holds no KV cache"
+        capacity = f"{reason}; a request may have {plan.effective.context:,} tokens"
     yield f"  {capacity}."
     if speed := _describe_speed(plan):
         yield from output.hang_text("  ", speed)
@@ -99,6 +105,7 @@ def _describe_speed(plan: Plan) -> str:
     if speed.basis == "measured":
         return f"One stream: {rate} tok/s ({spread}), measured here with {speed.workload}."
     cap = f"; bandwidth caps it at {format_rate(ceiling)}" if ceiling else ""
+    cap += f", if the host's RAM gives an assumed {HOST_GB_S} GB/s" if plan.memory.offloaded_bytes else ""
     return f"One stream: about {rate} tok/s{undrafted} ({spread}, estimated){cap}."
 
 
@@ -106,6 +113,8 @@ def _format_value(plan: Plan, decision: Decision) -> str:
     value = decision.value
     if decision.setting == "draft_model" and plan.draft:
         value = plan.draft.name.rpartition("/")[2]
+    elif decision.setting == "projector":
+        value = value.rpartition("/")[2]
     elif decision.setting == "quantization_options":
         value = "by layer"
     elif decision.setting in KEPT_KV_SETTINGS and value:

@@ -1,0 +1,39 @@
+"""What llama.cpp calls things, and what its log says about a start."""
+
+from sparkserve.core.traits import Abilities, FlagNames, KvType, LogMarks, Traits, VariableNames
+
+VARIABLE_PREFIX = "LLAMA_ARG_"
+TRAITS = Traits(
+    flags=FlagNames(
+        model=("--model", "--hf-repo", "--hf-file", "--model-url", "--docker-repo", "--models-dir", "--models-preset"),
+        revision="",
+        served_name="--alias",
+        host="--host",
+        port="--port",
+        api_key="--api-key",
+        config_file="",
+        certificate="--ssl-cert-file",
+        rank="",
+        takes_file=r"(?<!--hf|-log)-file$|^--(mmproj|lora|control-vector|lookup-cache-static|media-path)$",
+    ),
+    abilities=Abilities(cluster=False, builds_kernels=False, exact_sizes=True, waits_for_pool=False),
+    variables=VariableNames(flag_prefix=VARIABLE_PREFIX),
+    log=LogMarks(
+        starting=("system_info: n_threads",),
+        ready=("server is listening on",),
+        stopping=("cleaning up before exit",),
+        profiling_phases=(),
+    ),
+    default_port="8080",
+    open_routes="the list of models",
+    small_kv=KvType("q8_0", "Q8_0"),
+)
+PHASES = (
+    (r"system_info: |loading model", "loading weights"),
+    (r"warming up the model", "warming up"),
+    (r"initializing slots", "starting the API server"),
+)
+FIGURES = {
+    "context": r"new slot, n_ctx = (\d+)|n_ctx_slot = (\d+)",
+    "sequences": r"n_slots = (\d+)",
+}
