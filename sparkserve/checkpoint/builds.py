@@ -9,10 +9,10 @@ from sparkserve.checkpoint.reference import Repo
 
 _QUANTIZED = "base_model:quantized:"
 _RETRAINED = ("base_model:finetune:", "base_model:merge:", "base_model:adapter:")
-_PAGE = 500  # most of a popular model's builds are GGUF, and the search cannot leave those out
-_OTHER_RUNTIME = re.compile(r"(^|[-_./])(gguf|mlx|onnx|exl[23]|mlc|mnn|openvino|ov|coreml|litert|rkllm)($|[-_.])", re.I)
-_FORMAT = r"(nv|mx)?fp[48](a16)?|int[48]|[48]bit|w[48]a(4|8|16)|awq|gptq|autoround|bnb|nf4"
-_DETAIL = r"quantized|dynamic|static|block|mixed|kv|g\d+|hf"
+_PAGE = 500  # a popular model has hundreds of builds, and the search cannot leave any kind out
+_OTHER_RUNTIME = re.compile(r"(^|[-_./])(mlx|onnx|exl[23]|mlc|mnn|openvino|ov|coreml|litert|rkllm)($|[-_.])", re.I)
+_FORMAT = r"(nv|mx)?fp[48](a16)?|int[48]|[48]bit|w[48]a(4|8|16)|awq|gptq|autoround|bnb|nf4|gguf"
+_DETAIL = r"quantized|dynamic|static|block|mixed|kv|i1|g\d+|hf"
 
 
 def find_original(repo: Repo) -> Repo:
@@ -33,7 +33,11 @@ def list_builds(original: Repo) -> list[Listing]:
 
 
 def is_for_other_runtime(build: Listing) -> bool:
-    return bool(_OTHER_RUNTIME.search(build.id.rpartition("/")[2])) or not {"gguf", "mlx"}.isdisjoint(build.tags)
+    return bool(_OTHER_RUNTIME.search(build.id.rpartition("/")[2])) or "mlx" in build.tags
+
+
+def is_gguf(build: Listing) -> bool:
+    return "gguf" in build.tags or "gguf" in re.split("[-_./]", build.id.lower())
 
 
 def is_declared(build: Listing, original: Repo) -> bool:

@@ -4,9 +4,11 @@ import contextlib
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from sparkserve.checkpoint import files, headers
+from sparkserve.checkpoint.gguf import names as gguf_names
 from sparkserve.checkpoint.reference import Repo, is_commit
 from sparkserve.core.checkpoint import File, Snapshot, name_repo
 from sparkserve.core.errors import InputError
@@ -84,7 +86,23 @@ def list_candidates(repo: Repo) -> list[str]:
 
 def find_complete(repo: Repo) -> Snapshot | None:
     """Return the likeliest cached snapshot of a repo that has its config and all its weights, or None."""
+    if repo.quant:
+        builds = [] if repo.quant == gguf_names.ANY_QUANT else find_gguf_builds(repo)
+        return replace(builds[0], quant=repo.quant) if len(builds) == 1 else None
     return next(filter(None, (read_complete(repo.id, commit) for commit in list_candidates(repo))), None)
+
+
+def find_gguf_builds(repo: Repo) -> list[Snapshot]:
+    """Return the whole GGUF builds that a name means in the likeliest commit that has any, the smallest first."""
+    for commit in list_candidates(repo):
+        folder = locate_snapshot(repo.id, commit)
+        names = [name for name in list_entries(folder) if gguf_names.is_gguf(name) and (folder / name).is_file()]
+        found = {name: File((folder / name).stat().st_size, _read_blob_name(folder / name)) for name in names}
+        builds = gguf_names.list_matches(gguf_names.list_builds(found, is_repo=True, is_partial=True), repo.quant)
+        everything = Snapshot(folder, found, repo.id, commit)
+        if whole := [gguf_names.take_build(everything, each) for each in builds if not each.missing]:
+            return sorted(whole, key=lambda each: each.size)
+    return []
 
 
 def read_partial(repo: str, commit: str) -> Snapshot:

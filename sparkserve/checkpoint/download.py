@@ -172,7 +172,7 @@ def _fetch_file(snapshot: Snapshot, name: str, transfer: _Transfer) -> None:
             raise _discard_file(snapshot, name, link)
         transfer.advance(file.size)
         return
-    lock = locate_lock(snapshot.name, blob)
+    lock = locate_lock(str(snapshot.repo), blob)
     for folder in (blob.parent, link.parent, lock.parent):
         folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(lock):

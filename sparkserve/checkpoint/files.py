@@ -45,7 +45,7 @@ def select_wanted(listing: Mapping[str, T]) -> dict[str, T]:
 
 def is_mistral_format(listing: Mapping[str, object]) -> bool:
     """Return True if a model is only in Mistral's format: params.json, and no config.json with its own weights."""
-    weights = [name for name in listing if is_weights(name)]
+    weights = [name for name in listing if is_weights(name) and not gguf_names.is_gguf(name)]
     usual = CONFIG in listing and any(not name.startswith("consolidated") for name in weights)
     return PARAMS in listing and not usual and any(name.endswith(".safetensors") for name in weights)
 
@@ -62,7 +62,7 @@ def is_only_gguf(listing: Mapping[str, object]) -> bool:
 
 
 def is_weights(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin"))
+    return name.endswith((".safetensors", ".bin")) or gguf_names.is_gguf(name)
 
 
 def is_inside(name: str) -> bool:
@@ -252,4 +252,4 @@ def explain_damage(snapshot: Snapshot, name: str, fault: str) -> InputError:
 
 
 def _explain_restoring(snapshot: Snapshot, name: str) -> str:
-    return f"For the original, delete {snapshot.folder / name} and run: sparkserve pull {snapshot.name}"
+    return f"For the original, delete {snapshot.folder / name} and run: sparkserve pull {snapshot.source}"

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 
 
 def complete_model(context: Context, _parameter: object, typed: str) -> list[CompletionItem]:
-    """Offer the names in sparkserve.toml and the repos in the cache; failing those, folders."""
+    """Offer the names in sparkserve.toml and the repos in the cache; failing those, paths."""
     from sparkserve.checkpoint import cache
+    from sparkserve.checkpoint.reference import Repo
     from sparkserve.core.checkpoint import name_repo
     from sparkserve.store import config, config_search
 
@@ -26,7 +27,9 @@ def complete_model(context: Context, _parameter: object, typed: str) -> list[Com
         names += (name for key in found.models for name in (key, *found.list_names(key)))
     with contextlib.suppress(OSError):
         names += sorted(name_repo(path.name) for path in cache.locate_root().glob("models--*"))
-    return _offer_names(names, typed, otherwise="dir")
+        if (repo := typed.partition(":")[0]) in names:
+            names += (build.source for build in cache.find_gguf_builds(Repo(repo)))
+    return _offer_names(names, typed, otherwise="file")
 
 
 def complete_hardware(_context: object, _parameter: object, typed: str) -> list[CompletionItem]:

@@ -134,10 +134,10 @@ def _find_same_model(model: PlannedModel, reporter: Reporter) -> Connection | No
     """Return the connection to a model that was named by its folder or repo, and is served under another name."""
     snapshot = model.plan.facts.checkpoint.snapshot
     server, gateway = servers.find_running(model.name), servers.find_gateway()
-    names = [server.name] if server and str(snapshot.folder) in server.paths else []
+    names = [server.name] if server and str(snapshot.path) in server.paths else []
     if gateway and not model.options.name:
         listed = orders.list_models(gateway).values()
-        names += [each["root"] for each in listed if each.get("folder") == str(snapshot.folder)]
+        names += [each["root"] for each in listed if each.get("folder") == str(snapshot.path)]
     return _find_served(names[0], model.options.project, reporter) if names else None
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import builds, reference
+from sparkserve.checkpoint.hub import Listing
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.comparing import survey
 from sparkserve.comparing.survey import SurveyRow
@@ -19,9 +20,10 @@ from sparkserve.core.units import plural
 from sparkserve.planning import quantizing
 from sparkserve.reporting import speeds
 from sparkserve.resolve import entries
-from sparkserve.resolve.snapshots import unpinned
+from sparkserve.resolve.snapshots import quants, unpinned
 
 _MOST_BUILDS = 16  # each takes a few requests for each of its shards, and the Hub limits those
+_MOST_GGUF_REPOS = 3  # each publisher has much the same quants, and a header is many MB
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,17 @@ def rank_builds(name: str, overrides: Options) -> Ranking:
     named = _require_searchable(model, options)
     original = _find_original(named, options)
     found = builds.list_builds(original)
-    usable = [each for each in found if not builds.is_for_other_runtime(each)]
-    read = {each.id: each for each in usable[:_MOST_BUILDS]}
+    usable = [each for each in found if _is_loadable(each, options)]
+    surplus = [*filter(builds.is_gguf, usable)][_MOST_GGUF_REPOS:]
+    read = {each.id: each for each in [each for each in usable if each not in surplus][:_MOST_BUILDS]}
     shared = replace(options, name=None, aliases=(), lora={}, quantize=None)
-    rows = survey.survey_models([original.id, named.id, *read], shared)
+    rows = survey.survey_models([original.id, named.name, *(each for each in read if each != named.id)], shared)
     rows = [replace(row, downloads=read[row.name].downloads) if row.name in read else row for row in rows]
-    absent = [row.name for row in rows if _is_absent(row) and row.name != named.id]
+    absent = [row.name for row in rows if _is_absent(row) and row.name != named.name]
     rows = [row for row in rows if row.name not in absent]
     unlike = _list_unlike(rows)
     left_out = {
-        "made for other programs, such as llama.cpp": len(found) - len(usable),
+        "made for other programs or engines": len(found) - len(usable),
         "less often downloaded than these": len(usable) - len(read),
         f"that the Hub names but does not show you ({', '.join(absent)})": len(absent),
         f"of another shape than {rows[0].name} ({', '.join(unlike)})": len(unlike),
@@ -56,12 +59,27 @@ def rank_builds(name: str, overrides: Options) -> Ranking:
         for each in read.values()
         if not builds.is_declared(each, original) and each.id not in (*unlike, *absent)
     ]
-    kept = sorted((row for row in rows if row.name not in unlike), key=_rank_row)
+    kept = sorted((_name_quant(row) for row in rows if row.name not in unlike), key=_rank_row)
     findings = _advise_on_builds(rows[0], len(kept) - (original.id not in absent)), *_explain_search(left_out, by_name)
-    if original != named:
+    if original.id != named.id:
         message = f"{named.id} is itself a build of {original.id}, so the builds of that model are ranked."
         findings = Finding("note", "builds-of-original", message), *findings
     return Ranking(original.id, kept, findings)
+
+
+def _is_loadable(build: Listing, options: Options) -> bool:
+    """Return True if a build is in the format of the engine that was asked for, or with none asked for, of any."""
+    is_free = not (options.engine or options.engine_version or options.engine_path or options.image)
+    return not builds.is_for_other_runtime(build) and (is_free or builds.is_gguf(build) == quants.wants_gguf(options))
+
+
+def _name_quant(row: SurveyRow) -> SurveyRow:
+    """Return the row under a name that has the quant which was chosen for it."""
+    return (
+        replace(row, name=row.outcome.plan.facts.checkpoint.snapshot.source)
+        if isinstance(row.outcome, PlannedModel)
+        else row
+    )
 
 
 def _find_original(named: Repo, options: Options) -> Repo:
@@ -72,8 +90,9 @@ def _find_original(named: Repo, options: Options) -> Repo:
     parent = builds.find_original(named)
     if parent == named:
         return named
-    with contextlib.suppress(InputError):  # such as a GGUF build, which cannot be read
-        if not unpinned.load_checkpoint(named.id, options, profiles.load_rulebook()).quantization.method:
+    with contextlib.suppress(InputError):  # such as a build for another program
+        found = unpinned.load_checkpoint(named.name, options, profiles.load_rulebook())
+        if found.snapshot.format != "gguf" and not found.quantization.method:
             return named
     return parent
 
@@ -85,11 +104,13 @@ def _is_absent(row: SurveyRow) -> bool:
 def _require_searchable(model: str, options: Options) -> Repo:
     repo = reference.parse(model, options.project.folder)
     if isinstance(repo, Path):
-        raise InputError(f"{model} is a folder, and builds are found on the Hub.", "Give the model's org/name there.")
+        raise InputError(
+            f"{model} is on this machine, and builds are found on the Hub.", "Give the model's org/name there."
+        )
     if unpinned.is_offline(options):
         fix = "Leave out --offline and HF_HUB_OFFLINE; or compare cached models with: sparkserve plan A B C"
         raise InputError("Builds are found on the Hub, and sparkserve is offline.", fix, code="offline")
-    return Repo(repo.id)
+    return repo.at(None)
 
 
 def _list_unlike(rows: Sequence[SurveyRow]) -> list[str]:

@@ -50,7 +50,7 @@ class Snapshot:
         A folder in the Hub cache goes by its repo too.
         """
         if self.quant:
-            return f"{self.repo}:{self.quant}"
+            return self.source
         if match := GGUF_FILE.fullmatch(self.path.name) if self.gguf_parts else None:
             return match["stem"]
         cached = self.repo_folder and name_repo(self.repo_folder.name)
@@ -59,7 +59,7 @@ class Snapshot:
     @property
     def source(self) -> str:
         """Return the MODEL argument without a revision: the repo with any quant, or the path."""
-        return self.name if self.repo else str(self.path)
+        return ":".join(filter(None, (self.repo, self.quant))) or str(self.path)
 
     @property
     def size(self) -> int:
@@ -93,11 +93,11 @@ class Snapshot:
     @property
     def exact_name(self) -> str:
         """Return the MODEL argument that names these very files: repo[:quant]@commit, or the path."""
-        return f"{self.name}@{self.commit}" if self.repo else str(self.path)
+        return f"{self.source}@{self.commit}" if self.repo else self.source
 
     @property
     def label(self) -> str:
-        return f"{self.name}@{self.commit[:7]}" if self.commit else self.name
+        return f"{self.source}@{self.commit[:7]}" if self.commit else self.name
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.checkpoint import files
+from sparkserve.checkpoint.reference import split_name
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.options import Options
 from sparkserve.core.planned import PlanInputs, PlannedModel
@@ -77,7 +78,7 @@ class PlannedEntries:
     ) -> _Entry:
         def describe_source(model: ServedEntry) -> object:
             repos = {each.repo for each in model.plan.snapshots} if isinstance(model, PlannedModel) else set()
-            return resolved, engines, {key: pin for key, pin in models.items() if key.partition("@")[0] in repos}
+            return resolved, engines, {key: pin for key, pin in models.items() if split_name(key).id in repos}
 
         resolved = gateway_entries.find_trusted(word, self.overrides) or entries.resolve_model(word, self.overrides)
         if old and old.source == describe_source(old.served):

@@ -124,9 +124,11 @@ def _prepare_entry(found: ConfigFile, model: str, name: str | None, project: Pro
         table = {key: v for key, v in found.models[source].items() if name == source or key not in _OWN_NAMES}
     else:
         named = reference.parse(model, project.folder)
-        own = files.read_folder(named).name if isinstance(named, Path) else named.id
+        own = files.read_folder(named).name if isinstance(named, Path) else named.name
         name = name or own.rpartition("/")[2]
-        table = make_portable({"model": model if isinstance(named, Path) else str(named)}, project)
+        is_as_typed = isinstance(named, Path) and (model.startswith("~") or os.path.exists(project.folder / model))
+        text = os.path.relpath(named, project.folder) if isinstance(named, Path) else str(named)
+        table = make_portable({"model": model if is_as_typed else text}, project)  # FOLDER:QUANT is kept as its file
     if name in found.models:
         entries.require_model(name, found)
     held = found.models.get(name, table)["model"]

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from sparkserve.checkpoint.reference import Repo
+from sparkserve.checkpoint.reference import Repo, split_name
 from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.project import Project
@@ -25,9 +25,9 @@ _MODEL_FLAGS = re.compile(
 def keep_general_options(table: Mapping[str, Any], model: str, engine: str | None) -> dict[str, Any]:
     """Return the options of an entry that still apply once it serves `model`.
 
-    Another revision of the same repo keeps them all, but for flags that name a revision.
+    Another revision or quant of the same repo keeps them all, but for flags that name a revision.
     """
-    is_same_repo = table["model"].partition("@")[0] == model.partition("@")[0]
+    is_same_repo = split_name(table["model"]).id == split_name(model).id
     dropped = () if is_same_repo else _MODEL_OPTIONS
     kept = {key: value for key, value in table.items() if key not in dropped or (key, value) == ("draft", "off")}
     words, pattern = (
@@ -59,7 +59,7 @@ def release_pins(name: str, old_repos: Collection[Repo], project: Project) -> It
     removal.remove_unused_pins(old_repos, project)
     for repo, commit in commits.items():
         if not pins.find(repo, project.lock):
-            message = f"Removed the pin of {repo.id}@{commit}, which nothing uses now. Its download stays."
+            message = f"Removed the pin of {repo.name}@{commit}, which nothing uses now. Its download stays."
             yield Finding("note", "pin-removed", message, "To delete that, run: sparkserve prune")
     if locked & set(map(pins.make_key, old_repos)) and set(map(pins.make_key, list_repos(name, project))) - locked:
         fix = f"Run: {shlex.join(['sparkserve', 'pin', name])}"

@@ -12,6 +12,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.settings import Given
 from sparkserve.resolve import drafts, entries, known_drafts
+from sparkserve.resolve.snapshots import pinned
 from sparkserve.store import pins
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ def select_model(name: str, overrides: Options) -> SelectedModel:
     project = options.project
     typed = (engine.read(options.args, {}, table) for engine, table in entries.list_flag_readers(options.engine))
     given = next((each for each in typed if each.settings.speculation), Given()) if options.args else Given()
-    repo = None if model.startswith("/") else reference.parse(model, project.folder)
+    repo = None if model.startswith("/") else pinned.parse_model(model, options)
     held = known_drafts.find_held(repo, profiles.load_rulebook(), project) if isinstance(repo, Repo) else None
     is_open = not (given.settings.speculation or options.draft)
     wanted: dict[Role, str | None] = {
@@ -78,7 +79,7 @@ def select_model(name: str, overrides: Options) -> SelectedModel:
     }
     # A folder has nothing to pin or fetch, and may be on a disk that is not mounted now.
     named = {
-        role: reference.parse(text, project.folder)
+        role: reference.parse(text, project.folder) if is_adapter(role) else pinned.parse_model(text, options)
         for role, text in wanted.items()
         if text and not text.startswith("/")
     }
@@ -97,12 +98,12 @@ def select_entries(overrides: Options) -> list[SelectedModel]:
     return found
 
 
-def select_models(names: Sequence[str], overrides: Options, pinned: Iterable[str] = ()) -> list[SelectedModel]:
-    """Return the named models. By default, every entry, and each of `pinned` that no other model needs."""
+def select_models(names: Sequence[str], overrides: Options, keys: Iterable[str] = ()) -> list[SelectedModel]:
+    """Return the named models. By default, every entry, and each pin of `keys` that no other model needs."""
     if names:
         return [select_model(name, overrides) for name in dict.fromkeys(names)]
     found = select_entries(overrides)
-    others = [select_model(name, overrides) for name in dict.fromkeys(pinned)]
+    others = [select_model(name, overrides) for name in dict.fromkeys(keys)]
     needed = {key for selected in found for key in selected.keys}
     needed |= {key for selected in others for key in selected.keys - {selected.name}}
     found += [selected for selected in others if selected.name not in needed]

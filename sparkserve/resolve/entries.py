@@ -117,8 +117,14 @@ def _read_layer(table: Mapping[str, Any], place: str, project: Project) -> dict[
 def anchor_path(text: str, base: Path) -> str:
     """Make a path in the config whole, starting from the config's folder. A repo or a profile stays as it is."""
     path = os.path.normpath(base / os.path.expanduser(text))
-    is_path = text.startswith((".", "~", "/")) or (text not in DRAFT_METHODS and os.path.exists(path))
+    is_path = text.startswith((".", "~", "/")) or (text not in DRAFT_METHODS and _is_present(text, base))
     return path if is_path else text
+
+
+def _is_present(text: str, base: Path) -> bool:
+    """Return True if a text names something on disk, or is FOLDER:QUANT."""
+    folder = text.rpartition(":")[0]
+    return os.path.exists(base / text) or bool(folder and os.path.isdir(base / folder))
 
 
 def map_flag_files(words: Sequence[object], change: Callable[[str], str]) -> list[str]:
@@ -143,8 +149,10 @@ def _set_revision(model: str, revision: str) -> str:
 
 def _refuse_misspelt_name(name: str, found: config.ConfigFile, project: Project) -> None:
     """Refuse a bare word that is no entry, folder or cached repo, if there is a config."""
-    is_word = re.fullmatch(r"\w[\w.-]*(?<!\.gguf)", name)
-    if is_word and found.path.exists() and not os.path.lexists(project.folder / name) and not cache.list_commits(name):
+    is_word, repo = re.fullmatch(r"\w[\w.:-]*(?<!\.gguf)", name), name.partition(":")[0]
+    if not is_word or any(os.path.lexists(project.folder / each) for each in (name, repo)):
+        return
+    if found.path.exists() and not cache.list_commits(repo):
         meant = closest(name, (each for key in found.models for each in (key, *found.list_names(key))))
         fix = f"Did you mean {meant}?" if meant else "Give a folder or org/name, or name it with: sparkserve add MODEL"
         raise InputError(f"{found.path} has no model called {name}.", fix, code="no-such-model")

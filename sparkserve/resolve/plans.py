@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import cache, read, task
-from sparkserve.core.checkpoint import Checkpoint
+from sparkserve.checkpoint.reference import Repo
+from sparkserve.core.checkpoint import Checkpoint, Snapshot
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding
@@ -32,7 +33,7 @@ from sparkserve.resolve import (
     past_tunings,
     pinned_engines,
 )
-from sparkserve.resolve.snapshots import pinned
+from sparkserve.resolve.snapshots import pinned, quants
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,9 @@ def replan(earlier: PlannedModel, *, options: Options | None = None, inputs: Pla
     checkpoint, rulebook = earlier.plan.facts.checkpoint, earlier.plan.facts.rulebook
     before = checkpoint.snapshot
     if before.repo and before.commit:
-        now = cache.read_partial(before.repo, before.commit).files
-        if now.keys() > before.files.keys():  # the download brought a tokenizer that the cache lacked
+        at = Repo(before.repo, before.commit, before.quant)
+        now = ((cache.find_complete(at) or before) if before.quant else cache.read_partial(at.id, before.commit)).files
+        if now.keys() > before.files.keys():  # the download brought a tokenizer or projector that the cache lacked
             checkpoint = read.read_checkpoint(replace(before, files=now), rulebook.config_defaults)
     machine = machines.describe_machine(options, inputs)
     return _plan_with_advice(checkpoint, _Setup(options, inputs, machine, rulebook))
@@ -73,19 +75,19 @@ def plan_checkpoint(
 
 def _plan_with_advice(checkpoint: Checkpoint, setup: _Setup) -> PlannedModel:
     """Plan a checkpoint. If it is refused, the advice names a cached revision that fits."""
-    made, repo = _plan_for_best_engine(checkpoint, setup), checkpoint.snapshot.repo
-    if made.verdict == "no" and repo and (commit := _find_fitting_commit(repo, checkpoint.snapshot.commit, setup)):
-        name = shlex.quote(f"{entries.find_name(repo, setup.options)}@{commit[:7]}")
+    made, snapshot = _plan_for_best_engine(checkpoint, setup), checkpoint.snapshot
+    if made.verdict == "no" and snapshot.repo and (commit := _find_fitting_commit(snapshot, setup)):
+        name = shlex.quote(f"{entries.find_name(snapshot.source, setup.options)}@{commit[:7]}")
         advice = f"Revision {commit[:7]} is in your cache and fits: sparkserve up {name}"
         made = _plan_for_best_engine(checkpoint, replace(setup, refusal_advice=advice))
     return PlannedModel(made, setup.options, setup.inputs)
 
 
-def _find_fitting_commit(repo: str, refused: str | None, setup: _Setup) -> str | None:
+def _find_fitting_commit(refused: Snapshot, setup: _Setup) -> str | None:
     offline = replace(setup, options=replace(setup.options, offline=True))
-    for commit in (commit for commit in cache.list_commits(repo) if commit != refused):
+    for commit in (commit for commit in cache.list_commits(str(refused.repo)) if commit != refused.commit):
         with contextlib.suppress(SparkserveError):
-            other = pinned.load_checkpoint(f"{repo}@{commit}", offline.options, setup.rulebook)
+            other = pinned.load_checkpoint(f"{refused.source}@{commit}", offline.options, setup.rulebook)
             if _plan_for_best_engine(other, offline).verdict != "no":
                 return commit
     return None
@@ -133,7 +135,11 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
         sleep_level=setup.inputs.sleep_level,
         name=options.name,
         findings=(*faults, *notes, *pinned_engines.check_pin(facts, options), *_explain_cluster(setup.inputs)),
-        decisions=(_explain_engine(facts, options), *_explain_task(facts.checkpoint, options)),
+        decisions=(
+            _explain_engine(facts, options),
+            *quants.list_decisions(checkpoint.snapshot),
+            *_explain_task(facts.checkpoint, options),
+        ),
         refusal_advice=setup.refusal_advice,
         **options.planner_options,
     )

@@ -193,14 +193,14 @@ def _build_job(prepared: Launch, log: Path, cluster: Sequence[Node]) -> KeeperJo
 def _build_record(prepared: Launch) -> ServerRecord:
     plan, facts = prepared.plan, prepared.plan.facts
     snapshot = facts.checkpoint.snapshot
-    paths = [*(each.folder for each in plan.snapshots), *([prepared.install.executable] if prepared.install else [])]
+    paths = [*(each.path for each in plan.snapshots), *([prepared.install.executable] if prepared.install else [])]
     secret = prepared.key if prepared.is_private and not prepared.socket else None
     return ServerRecord(
         name=prepared.name,
         served_name=prepared.site.served_name,
         url=prepared.url,
         port=0 if prepared.socket else int(prepared.site.port),
-        model=snapshot.repo or str(snapshot.folder),
+        model=snapshot.source,
         commit=snapshot.commit,
         engine=facts.engine.name,
         engine_version=facts.release.version,

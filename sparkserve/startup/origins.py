@@ -77,7 +77,7 @@ def list_changes(server: ServerRecord, model: PlannedModel) -> list[str]:
     now, facts = digest_options(model, behind_gateway=bool(server.gateway)), model.plan.facts
     changes = [name for name, then in server.options.items() if now.get(name, then) != then]
     snapshot, release = facts.checkpoint.snapshot, facts.release
-    if (snapshot.repo or str(snapshot.folder)) != server.model:
+    if snapshot.source != server.model:
         changes.append("model")
     elif snapshot.commit != server.commit:
         changes.append("commit")

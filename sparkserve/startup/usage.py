@@ -27,7 +27,7 @@ def record_usage(model: PlannedModel, process: EngineProcess) -> Iterator[None]:
                     _note_compile_cache(folder, facts, is_new=folder not in before)
     with contextlib.suppress(OSError, UnicodeError):
         for snapshot in model.plan.snapshots:
-            ledger.note_use(snapshot.folder, model.name)
+            ledger.note_use(snapshot.path, model.name)
         pinned_engines.remember_start(facts, model.options)
 
 

@@ -85,7 +85,7 @@ _PRESET = {
 def build_schema() -> dict[str, Any]:
     keys = {name: {"$ref": f"#/$defs/{name}"} for name in DECLARATIONS}
     shared = {name: key for name, key in keys.items() if not DECLARATIONS[name].per_model}
-    model = _TEXT | {"description": 'A folder, or "org/name" with an optional @revision.'}
+    model = _TEXT | {"description": 'A folder, a .gguf file, or "org/name[:QUANT][@revision]".'}
     entry = _describe_table('A [models.NAME] table with at least model = "org/name".', {"model": model, **keys})
     entry |= {"required": ["model"]}
     for kind in reversed(OWN_KEYS):

@@ -87,6 +87,7 @@ def _locate_file(kind: str, facts: Facts) -> Path:
     snapshot, gpus = facts.checkpoint.snapshot, facts.machine.gpus
     # A folder's contents can change under the same name.
     sizes = sorted((name, file.size) for name, file in snapshot.files.items())
-    checkpoint = snapshot.commit or (str(snapshot.folder), sizes, facts.checkpoint.config)
+    revision = (snapshot.commit, snapshot.gguf_parts) if snapshot.quant else snapshot.commit
+    checkpoint = revision or (str(snapshot.folder), sizes, facts.checkpoint.config)
     key = checkpoint, gpus[0].name if gpus else "CPU", facts.engine.name, facts.release.version
     return disk.locate_state_folder() / kind / f"{disk.digest_key(key)}.json"

@@ -12,12 +12,14 @@ from msgspec import Struct
 from sparkserve import disk
 from sparkserve.catalog import documents
 from sparkserve.checkpoint import adapter, files
-from sparkserve.checkpoint.reference import Repo, is_commit
+from sparkserve.checkpoint.gguf import names as gguf_names
+from sparkserve.checkpoint.reference import Repo, is_commit, split_name
 from sparkserve.core.checkpoint import File
 from sparkserve.core.errors import InputError
 from sparkserve.store import formats, ledger
 
-VERSION = 2
+VERSION = 3
+_VERSION_WITHOUT_GGUF = 2  # a file that pins no GGUF build is the same as it was then
 _RELEASE = re.compile(r"[0-9][\w.!-]*", re.ASCII)
 
 
@@ -26,6 +28,7 @@ class Pin(Struct, frozen=True):
     files: dict[str, File]
     from_cache: bool = False  # the Hub was out of reach, so the list has only the files that were on disk
     draft: str = ""  # the repo of the trained draft that sparkserve chose when it pinned this model
+    quant: str = ""  # of a GGUF build, as it was named or chosen
 
 
 class EnginePin(Struct, frozen=True, forbid_unknown_fields=True):
@@ -50,7 +53,7 @@ def locate_remembered_engines() -> Path:
 
 
 def make_key(repo: Repo) -> str:
-    return repo.id if repo.revision == "main" else str(repo)
+    return repo.name if repo.revision == "main" else str(repo)
 
 
 def find(repo: Repo, lock: Path) -> Pin | None:
@@ -60,15 +63,26 @@ def find(repo: Repo, lock: Path) -> Pin | None:
     """
     for path in (lock, locate_remembered()):
         pins = load(path)
-        same = (pin for name, pin in pins.items() if name.partition("@")[0] == repo.id and repo.is_at(pin.commit))
+        same = (pin for key, pin in pins.items() if repo.is_at(pin.commit) and _is_named(repo, key, pin))
         if pin := pins.get(make_key(repo)) or next(same, None):
             return pin
     return None
 
 
+def find_quant(repo: Repo, lock: Path) -> str | None:
+    """Return the quant that a name was pinned with, at this revision or else at its default one."""
+    pin = find(repo, lock) or find(repo.at(None), lock)
+    return pin.quant or None if pin else None
+
+
+def _is_named(repo: Repo, key: str, pin: Pin) -> bool:
+    held = split_name(key)
+    return held.id == repo.id and repo.quant in (held.quant, pin.quant)
+
+
 def list_movable(path: Path) -> list[str]:
     """Return the pinned names that do not themselves name a commit."""
-    return [name for name, pin in load(path).items() if not Repo(*name.split("@", 1)).is_at(pin.commit)]
+    return [name for name, pin in load(path).items() if not split_name(name).is_at(pin.commit)]
 
 
 def load(path: Path) -> dict[str, Pin]:
@@ -142,7 +156,11 @@ def _parse_document(copy: str | None, path: Path) -> _Document:
 
 def _is_sound(pin: Pin) -> bool:
     inside = all(files.is_inside(name) and file.size >= 0 for name, file in pin.files.items())
-    return is_commit(pin.commit) and (files.has_config(pin.files) or adapter.is_adapter(pin.files)) and inside
+    if pin.quant:
+        has_model = any(map(gguf_names.is_part, pin.files)) and gguf_names.spell_tag(pin.quant) == pin.quant
+    else:
+        has_model = files.has_config(pin.files) or adapter.is_adapter(pin.files)
+    return is_commit(pin.commit) and has_model and inside
 
 
 def _write_changes(path: Path, pins: dict[str, Pin], engines: dict[str, EnginePin]) -> None:
@@ -163,12 +181,15 @@ def _render_lock(pins: dict[str, Pin], engines: dict[str, EnginePin]) -> str:
     def quoted(text: str) -> str:
         return tomlkit.string(text).as_string()
 
-    lines = ["# Written by sparkserve. To move a pin, run: sparkserve pin --update", f"version = {VERSION}"]
+    version = VERSION if any(pin.quant for pin in pins.values()) else _VERSION_WITHOUT_GGUF
+    lines = ["# Written by sparkserve. To move a pin, run: sparkserve pin --update", f"version = {version}"]
     for name, engine in sorted(engines.items()):
         keys = {key: value for key, value in msgspec.structs.asdict(engine).items() if value}
         lines += ["", tomlkit.dumps({"engines": {name: keys}}).rstrip()]
     for name, pin in sorted(pins.items()):
         lines += ["", f"[pins.{quoted(name)}]", f'commit = "{pin.commit}"']
+        if pin.quant:
+            lines.append(f"quant = {quoted(pin.quant)}")
         if pin.from_cache:
             lines.append("from_cache = true")
         if pin.draft:

@@ -65,7 +65,7 @@ class Tuning:
 def locate_file(facts: Facts, workload: Workload | None = None) -> Path:
     """Return a tuning's file. Other revisions and releases share its folder, so that an upgrade is noticed."""
     snapshot, gpus = facts.checkpoint.snapshot, facts.machine.gpus
-    family = snapshot.repo or str(snapshot.folder), gpus[0].name if gpus else "CPU", facts.engine.name
+    family = snapshot.source, gpus[0].name if gpus else "CPU", facts.engine.name
     folder = disk.locate_state_folder() / "tunings" / disk.digest_key(family)
     return folder / (workload or "") / history.locate_lesson(facts).name
 

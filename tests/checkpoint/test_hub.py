@@ -215,7 +215,7 @@ def test_a_gated_repo_opens_with_a_token(hub, cli, monkeypatch):
 @pytest.mark.parametrize(
     ("names", "code", "advice"),
     [
-        (["config.json", "model-Q4_K_M.gguf"], "gguf", "llama.cpp"),
+        (["config.json", "model.Q6_K.gguf.part1of2"], "no-gguf", "Join them"),
         (["adapter_config.json", "adapter_model.safetensors"], "adapter", "LoRA adapter"),
     ],
 )

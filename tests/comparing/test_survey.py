@@ -66,7 +66,7 @@ def family(hub, tmp_path):
     publish("a/Model-NVFP4", MADE_FROM, downloads=50, scheme="nvfp4")
     publish("b/model-nvfp4", downloads=900, scheme="nvfp4")
     publish("c/Model-short", MADE_FROM, downloads=9000, scheme="nvfp4", max_position_embeddings=512)
-    publish("d/Model-GGUF", MADE_FROM, "gguf")
+    publish("d/Model-MLX", MADE_FROM, "mlx")
     publish("e/Model-draft", MADE_FROM, num_hidden_layers=1)
     publish("f/Model-Instruct-NVFP4", scheme="nvfp4")
     publish("g/Model-FP8", "base_model:finetune:other/Model")

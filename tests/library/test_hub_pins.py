@@ -280,7 +280,7 @@ def test_pull_says_what_the_engine_would_fetch(hub, cli, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "code"),
     [
-        ("version = 3\n[later]\n", "newer-format"),
+        ("version = 4\n[later]\n", "newer-format"),
         ("version = 1\n<<<<<<< HEAD\n", "bad-lock"),
         (f'version = 1\n[pins."{REPO}"]\ncommit = "main"\nfiles."config.json" = {{ size = 1 }}\n', "bad-lock"),
         (

@@ -65,7 +65,7 @@ class Hub(ThreadingHTTPServer):
 def _sibling(file):
     name, data = file
     blob = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
-    large = {"lfs": {"sha256": hashlib.sha256(data).hexdigest()}} if name.endswith(".safetensors") else {}
+    large = {"lfs": {"sha256": hashlib.sha256(data).hexdigest()}} if name.endswith((".safetensors", ".gguf")) else {}
     return {"rfilename": name, "size": len(data), "blobId": blob, **large}
 
 

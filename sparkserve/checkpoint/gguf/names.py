@@ -41,11 +41,16 @@ class UnclearQuant(InputError):
 
     def __init__(self, owner: str, choices: Mapping[str, Snapshot]) -> None:
         super().__init__(f"{owner} has {len(choices)} GGUF builds.", _offer(owner, choices), code="unclear-quant")
-        self.choices = choices
+        self.choices = [*choices.values()]
 
 
 def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
+
+
+def is_part(name: str) -> bool:
+    """Return True for a file of a GGUF model or draft, rather than a projector or anything else."""
+    return is_gguf(name) and not is_projector(name)
 
 
 def spell_tag(text: str) -> str:
@@ -60,14 +65,19 @@ def read_quant(path: str) -> str:
     return str((_QUANT.findall(path) or [""])[-1]).upper()
 
 
-def list_builds(names: Iterable[str], *, is_repo: bool) -> list[GgufBuild]:
-    """List the models and drafts among some files, each with its vision projector."""
+def list_builds(names: Iterable[str], *, is_repo: bool, is_partial: bool = False) -> list[GgufBuild]:
+    """List the models and drafts among some files, each with its vision projector.
+
+    Where there are only drafts they count as models, unless the files are just a part of their repo's.
+    """
     found = _group_parts(names)
     projectors = [each for each in found if is_projector(each.parts[0])]
     builds = [each for each in found if each not in projectors and (each.quant or "imatrix" not in each.stem.lower())]
-    models = [each for each in builds if not _DRAFT_WORDS.intersection(_split_words(each.stem))] or builds
-    if models is builds:  # a whole model may have such a word in its name, but not at the start
-        models = [each for each in builds if not _DRAFT_WORDS.intersection(_split_name(each.stem)[:1])] or builds
+    models = (
+        [each for each in builds if _DRAFT_WORDS.isdisjoint(_split_words(each.stem))]
+        or [each for each in builds if not _is_surely_draft(each)]
+        or ([] if is_partial else builds)
+    )
     families = {each.family for each in models}
     quants, names_taken = Counter(each.quant for each in models), Counter(_name_file(each) for each in builds)
 
@@ -92,6 +102,11 @@ def list_matches(builds: Sequence[GgufBuild], tag: str | None) -> list[GgufBuild
         or [each for each in models if each.quant == asked.removeprefix("I1-") and asked in each.stem.upper()]
         or [each for each in builds if _name_file(each).upper() == asked]
     )
+
+
+def has_build(names: Iterable[str], tag: str | None) -> bool:
+    """Return True if some of a repo's files hold a build that `tag` means."""
+    return bool(list_matches(list_builds(names, is_repo=True, is_partial=True), tag))
 
 
 def select_build(everything: Snapshot, tag: str | None) -> Snapshot:
@@ -162,6 +177,12 @@ def _find_projector(
         return projector.stem.rpartition("/")[0] != folder, order.index(projector.quant)
 
     return min(own, key=rank).parts[0] if own else None
+
+
+def _is_surely_draft(build: GgufBuild) -> bool:
+    """Return True if a draft's mark is a file's folder, or begins or ends its name. A model may have one within."""
+    folder, words = build.stem.rpartition("/")[0].lower(), _split_name(build.stem)
+    return not _DRAFT_WORDS.isdisjoint([folder, *words[:1], *words[-1:]])
 
 
 def _split_words(text: str) -> list[str]:

@@ -41,7 +41,7 @@ class ModelUpstream(LocalUpstream):
         plan = self.allotment.model.plan
         return super().describe_model(inner_name) | {
             "max_model_len": plan.effective.context,
-            "folder": str(plan.facts.checkpoint.snapshot.folder),
+            "folder": str(plan.facts.checkpoint.snapshot.path),
             "task": plan.facts.checkpoint.task,
             "workload": self.allotment.alone.options.workload,
             "parses_tools": bool(plan.effective.tool_parser),

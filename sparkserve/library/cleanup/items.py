@@ -19,6 +19,8 @@ class Item:
     edits: tuple[Path, ...] = ()  # the user's files in it, which stay
     owner: str = ""  # a snapshot's repo, or an engine's name
     version: str = ""  # a snapshot's commit, or an engine's release
+    quant: str = ""  # of a GGUF build, which is an item of its own within its snapshot
+    files: frozenset[str] = frozenset()  # those of the snapshot's files that are this item's
 
 
 def measure_folder(folder: Path) -> tuple[int, int]:

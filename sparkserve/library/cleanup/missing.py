@@ -10,7 +10,7 @@ from sparkserve.core.errors import InputError
 from sparkserve.core.project import locate_lock
 from sparkserve.core.units import join_first
 from sparkserve.engines import registry
-from sparkserve.library.cleanup.holder import Holder, locate_pinned, locate_place
+from sparkserve.library.cleanup.holder import Holder, list_paths, locate_pinned, locate_place
 from sparkserve.resolve import pinned_engines
 from sparkserve.store import ledger, pins
 from sparkserve.store.ledger import FileKind, References
@@ -63,7 +63,7 @@ def _add_locked(holder: Holder, lock: Path) -> Holder:
     models, engines = pins.load_last_seen(lock)
     needed = [locate_pinned(key, pin) for key, pin in models.items()]
     releases = frozenset((name, pin.release) for name, pin in engines.items())
-    return replace(holder, paths=frozenset(each.folder for each in needed), releases=releases, pinned=tuple(needed))
+    return replace(holder, paths=list_paths(needed), releases=releases, pinned=tuple(needed))
 
 
 def _add_entries(holder: Holder, record: References) -> Holder:

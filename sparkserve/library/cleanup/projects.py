@@ -17,7 +17,8 @@ from sparkserve.core.release import parse_version
 from sparkserve.engines import registry
 from sparkserve.engines.installed import find
 from sparkserve.library import selection
-from sparkserve.library.cleanup.holder import Holder, locate_pinned, locate_place
+from sparkserve.library.cleanup import snapshots
+from sparkserve.library.cleanup.holder import Holder, list_paths, locate_pinned, locate_place
 from sparkserve.library.selection import SelectedModel
 from sparkserve.resolve import pinned_engines
 from sparkserve.store import config, ledger, pins
@@ -80,9 +81,14 @@ def _describe_entry(model: SelectedModel, found: config.ConfigFile, label: str) 
 
 
 def _locate_snapshots(repo: Repo, project: Project) -> list[Path]:
-    """Return the snapshots that a name may mean in this project."""
-    commits = [pin.commit] if (pin := pins.find(repo, project.lock)) else cache.list_candidates(repo)
-    return [cache.locate_snapshot(repo.id, commit).resolve() for commit in commits]
+    """Return the files or whole snapshots that a name may mean in this project."""
+    if pin := pins.find(repo, project.lock):
+        return [*list_paths([locate_pinned(repo.id, pin)])]
+    if not repo.quant:
+        return [cache.locate_snapshot(repo.id, commit).resolve() for commit in cache.list_candidates(repo)]
+    commits = cache.list_candidates(repo)
+    builds = (each for each in snapshots.list_snapshots([repo.id]) if snapshots.is_build(each, repo.quant))
+    return [each.path / name for each in builds if each.version in commits for name in each.files]
 
 
 def _list_releases(options: Options) -> Iterator[tuple[str, str]]:
@@ -142,4 +148,4 @@ def _describe_pin(kind: Literal["pin", "remembered"], label: str, path: Path, ke
     pin = pins.load(path)[key]
     needed = locate_pinned(key, pin)
     relied = frozenset({locate_place(path, pin.draft)} if pin.draft else ())
-    return Holder(kind, label, locate_place(path, key), frozenset({needed.folder}), relies_on=relied, pinned=(needed,))
+    return Holder(kind, label, locate_place(path, key), list_paths([needed]), relies_on=relied, pinned=(needed,))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkserve.checkpoint import cache, reference
+from sparkserve.checkpoint.gguf import names as gguf_names
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError, SparkserveError, closest
@@ -19,7 +20,7 @@ from sparkserve.engines import registry
 from sparkserve.engines.installed import find
 from sparkserve.library import selection
 from sparkserve.library.cleanup import engines, in_use, kept_kv, missing, projects, snapshots
-from sparkserve.library.cleanup.holder import Holder, Place, locate_place
+from sparkserve.library.cleanup.holder import Holder, Place, list_paths, locate_pinned, locate_place
 from sparkserve.library.cleanup.items import Item
 from sparkserve.resolve import pinned_engines
 from sparkserve.store import config, pins
@@ -60,23 +61,23 @@ def plan_model_removal(names: Sequence[str], project: Project) -> Removal:
     # A repo's draft goes with it, as an entry's does.
     chosen = [model for model in selection.select_entries(Options(project=project)) if model.name in keys]
     repos = [repo for model in chosen for repo in model.repos.values()]
-    repos += [Repo(pin.draft) for repo in typed if (pin := pins.find(repo, project.lock)) and pin.draft]
+    repos += [reference.split_name(pin.draft) for repo in typed if (pin := pins.find(repo, project.lock)) and pin.draft]
     gone = {locate_place(found.path, key) for key in keys}
     dropped = _choose_pins(repos, typed, [each for each in holders if each.place not in gone], project)
-    ids = {repo.id for repo in repos}
-    listed = snapshots.list_snapshots(ids | {repo.id for repo in typed})
-    listed = [
-        each
-        for each in listed
-        if each.owner in ids or any(_covers(r, each.owner, each.version, project) for r in typed)
-    ]
+    meant = [*typed, *(Repo(repo.id, None, pins.find_quant(repo, project.lock) or repo.quant) for repo in repos)]
+    listed = snapshots.list_snapshots({repo.id for repo in meant})
+    listed = [each for each in listed if any(_covers_item(repo, each, project) for repo in meant)]
     going = [each for each in holders if each.place in {*gone, *dropped}]
     made = _sort_items(listed, [each for each in holders if each not in going], project)
     folders = (model for model in chosen if model.model.startswith("/"))
-    notes = [Finding("note", "own-folder", f"{model.model} is your own folder, and stays.") for model in folders]
+    notes = [
+        Finding("note", "own-folder", f"{model.model} is your own {_name_kind(model.model)}, and stays.")
+        for model in folders
+    ]
     if theirs := [each.item for each in made.kept if each.item.spared and not each.users]:
         message = f"No entry uses {join_first([item.name for item in theirs])} now, but another tool may."
-        fix = f"If none does, run: hf cache rm {' '.join(item.version for item in theirs)}"
+        fix = f"If none does, run: hf cache rm {' '.join(dict.fromkeys(item.version for item in theirs))}"
+        fix += " (that deletes every quant of the commit)" if any(item.quant for item in theirs) else ""
         notes.append(Finding("note", "not-ours", message, fix))
     served = {(str(found.path.resolve()), found.list_names(key)[0]) for key in keys}
 
@@ -210,16 +211,34 @@ def _explain_missing(kept: Sequence[Kept], holders: Sequence[Holder]) -> list[Fi
 def _parse_repo(name: str, found: config.ConfigFile, project: Project) -> Repo:
     named = reference.parse(name, project.folder)
     if isinstance(named, Path):
-        message = f"{name} is your own folder, and sparkserve never deletes one."
+        message = f"{name} is your own {_name_kind(str(named))}, and sparkserve never deletes one."
         raise InputError(
             message, "To remove an entry, give its name. See them with: sparkserve list", code="own-folder"
         )
-    commits = [*cache.list_commits(named.id), *([pin.commit] if (pin := pins.find(named, project.lock)) else [])]
-    if not any(_covers(named, named.id, commit, project) for commit in commits):
-        meant = closest(name, [*found.models, *cache.list_repos()])
+    cached = snapshots.list_snapshots([named.id])
+    if not pins.find(named, project.lock) and not any(_covers_item(named, each, project) for each in cached):
+        meant = closest(name, [*found.models, *cache.list_repos(), *(each.name.partition("@")[0] for each in cached)])
         fix = f"Did you mean {meant}?" if meant else "See what there is with: sparkserve list"
         raise InputError(f"{name} is no entry, and is neither pinned nor cached.", fix, code="no-such-model")
     return named
+
+
+def _name_kind(path: str) -> str:
+    return "file" if gguf_names.is_gguf(path) else "folder"
+
+
+def _covers_item(typed: Repo, item: Item, project: Project) -> bool:
+    """Return True if the typed name means this cached item. With no QUANT it means every build."""
+    if not _covers(typed, item.owner, item.version, project):
+        return False
+    pin = pins.find(typed, project.lock)
+    is_pinned = pin and any(gguf_names.is_part(name) for name in pin.files if name in item.files)
+    return bool(not typed.quant or is_pinned or snapshots.is_build(item, typed.quant))
+
+
+def _covers_pin(typed: Repo, key: str, pin: pins.Pin, project: Project) -> bool:
+    is_quant = not typed.quant or typed.quant == pin.quant or gguf_names.has_build(pin.files, typed.quant)
+    return is_quant and _covers(typed, reference.split_name(key).id, pin.commit, project)
 
 
 def _covers(typed: Repo, repo: str, commit: str, project: Project) -> bool:
@@ -242,7 +261,7 @@ def _choose_pins(
         locate_place(path, key)
         for path, wanted in keys_by_file.items()
         for key, pin in pins.load(path).items()
-        if key in wanted or any(_covers(repo, key.partition("@")[0], pin.commit, project) for repo in typed)
+        if key in wanted or any(_covers_pin(repo, key, pin, project) for repo in typed)
     ]
     relied = {place for each in others if each.place not in named for place in each.relies_on}
     return [place for place in named if place not in relied]
@@ -277,8 +296,9 @@ def _forget_remembered(item: Item) -> None:
     """Remove a deleted item's remembered pin, which would only fetch it again."""
     if item.kind == "snapshot":
         path = pins.locate_remembered()
-        here = (item.owner, item.version)
-        pins.remove(path, models=[k for k, pin in pins.load(path).items() if (k.partition("@")[0], pin.commit) == here])
+        needs = {key: locate_pinned(key, pin) for key, pin in pins.load(path).items()}
+        gone = [key for key, each in needs.items() if Holder("pin", "", paths=list_paths([each])).holds(item)]
+        pins.remove(path, models=gone)
     elif item.kind == "engine":
         path = pins.locate_remembered_engines()
         if (pin := pins.load_engines(path).get(item.owner)) and pin.release == item.version:

@@ -1,6 +1,7 @@
 """Which snapshots of the Hugging Face cache are sparkserve's own, and deleting them without touching any other.
 
-A snapshot is a folder of links into its repo's blobs, and commits that have the same file share its blob.
+A snapshot is a folder of links into its repo's blobs, and commits that have the same file share its blob. Each
+GGUF build in a snapshot is an item of its own, and their projector goes with the last of them.
 """
 
 import contextlib
@@ -9,8 +10,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from sparkserve.checkpoint import cache, download, files
-from sparkserve.core.checkpoint import Snapshot
+from sparkserve.checkpoint.gguf import names as gguf_names
+from sparkserve.core.checkpoint import Snapshot, is_projector
 from sparkserve.core.errors import SparkserveError
 from sparkserve.library.cleanup.items import Item
 from sparkserve.store import ledger
@@ -23,15 +27,20 @@ _SHARED = "another tool has downloaded it too"
 def list_snapshots(repos: Collection[str] | None = None) -> list[Item]:
     """Return the cached snapshots of these repos, or of all."""
     repos = cache.list_repos() if repos is None else sorted(repos)
-    return [_describe_snapshot(repo, commit) for repo in repos for commit in cache.list_commits(repo)]
+    return [item for repo in repos for commit in cache.list_commits(repo) for item in _describe_snapshot(repo, commit)]
+
+
+def is_build(item: Item, tag: str | None) -> bool:
+    """Return True if an item is a GGUF build that a QUANT may mean."""
+    return bool(item.quant) and (tag == item.quant or gguf_names.has_build(item.files, tag))
 
 
 def measure_deletions(items: Sequence[Item], pinned: Sequence[Snapshot]) -> list[Item]:
     """Return the items with what each frees if deleted in this order. A shared blob counts for the last."""
     measured, gone = [], set[Path]()
     for item in items:
-        ours = _read_claimed(item)
-        edits = _list_edits(ours)
+        ours = _read_claimed(item, gone)
+        edits = _list_edits(ours, item)
         gone |= {item.path / name for name in ours.files} - edits
         freed = sum(_measure_files(_list_blob_files(blob)) for blob in _list_unshared_blobs(ours, gone, pinned))
         measured.append(replace(item, bytes=freed, shared_bytes=max(item.bytes - freed, 0), edits=tuple(sorted(edits))))
@@ -43,9 +52,9 @@ def delete_snapshot(item: Item, pinned: Sequence[Snapshot]) -> None:
 
     At every step the cache is sound, and doing it again finishes the work.
     """
-    ours, top = _read_claimed(item), item.path.parent.parent
-    links = {item.path / name for name in ours.files} - _list_edits(ours)
-    for ref in list(top.glob("refs/**/*")):
+    ours, top, is_last = _read_claimed(item), item.path.parent.parent, not _list_others(item)
+    links = {item.path / name for name in ours.files} - _list_edits(ours, item)
+    for ref in list(top.glob("refs/**/*")) if is_last else ():
         if ref.is_file() and ref.read_bytes().strip() == item.version.encode():
             ref.unlink()
     # The weights go first, so that what is left never passes for a whole model.
@@ -59,26 +68,45 @@ def delete_snapshot(item: Item, pinned: Sequence[Snapshot]) -> None:
     for folder in (*_list_folders(item.path), top / "snapshots", *_list_folders(top / "refs"), top / "blobs", top):
         with contextlib.suppress(OSError):  # it goes only if it is empty
             folder.rmdir()
-    ledger.forget(Download, str(item.path))
+    _forget_claimed(ours, is_last)
 
 
-def _describe_snapshot(repo: str, commit: str) -> Item:
+def _forget_claimed(ours: Snapshot, is_last: bool) -> None:
+    record = ledger.read(Download, str(ours.folder))
+    if is_last or not (left := {name: file for name, file in record.files.items() if name not in ours.files}):
+        ledger.forget(Download, str(ours.folder))
+    else:
+        linked = {name: time for name, time in record.linked.items() if name in left}
+        ledger.write(structs.replace(record, files=left, linked=linked))
+
+
+def _describe_snapshot(repo: str, commit: str) -> Iterator[Item]:
+    """Yield an item for each GGUF build of a snapshot, and one for the rest unless the builds are all of it."""
     folder = cache.locate_snapshot(repo, commit).resolve()
-    record, names = ledger.read(Download, str(folder)), cache.list_entries(folder)
-    ours = Snapshot(folder, record.files, repo, commit)
-    partial = (download.locate_partial(download.locate_blob(ours, name)) for name in record.files.keys() - names)
-    size = _measure_files([*(folder / name for name in names), *partial])
-    return Item(
-        "snapshot", ours.label, folder, size, spared=_explain_sparing(record, names), owner=repo, version=commit
-    )
+    record, present = ledger.read(Download, str(folder)), cache.list_entries(folder)
+    known = {*present, *record.files}
+    projectors = {*filter(is_projector, known)}
+    builds = gguf_names.list_builds(known, is_repo=True, is_partial=True)
+    groups = {each.tag: {*each.parts, *projectors} for each in builds}
+    if (rest := known.difference(*groups.values())) or not groups:
+        groups[""] = rest
+    for quant, names in groups.items():
+        ours, here = Snapshot(folder, record.files, repo, commit, quant or None), names.intersection(present)
+        partial = (download.locate_partial(download.locate_blob(ours, name)) for name in names - here)
+        size = _measure_files([*(folder / name for name in here), *partial])
+        own = names - projectors if quant else names
+        spared = _explain_sparing(record, own, own & here)
+        item = Item("snapshot", ours.label, folder, size, spared=spared, owner=repo, version=commit)
+        yield replace(item, quant=quant, files=frozenset(names))
 
 
-def _explain_sparing(record: Download, names: Sequence[str]) -> str:
-    """Return why a snapshot is not sparkserve's to delete, or "" if it is.
+def _explain_sparing(record: Download, known: Collection[str], names: Collection[str]) -> str:
+    """Return why some files of a snapshot, of which `names` are there, are not sparkserve's to delete, or "".
 
     A config that another tool had read first does not make the weights that tool's.
     """
-    if not record.key or any(map(files.is_weights, record.found)):
+    is_unclaimed = bool(known) and record.files.keys().isdisjoint(known)
+    if not record.key or is_unclaimed or any(files.is_weights(name) for name in record.found if name in known):
         return _NOT_DOWNLOADED
     folder = Path(record.key)
     links = {name: cache.read_link_time(folder / name) for name in names if name not in record.found}
@@ -88,11 +116,20 @@ def _explain_sparing(record: Download, names: Sequence[str]) -> str:
     return _SHARED if is_joined or is_asked_for else ""
 
 
-def _read_claimed(item: Item) -> Snapshot:
-    return Snapshot(item.path, ledger.read(Download, str(item.path)).files, item.owner, item.version)
+def _read_claimed(item: Item, gone: Collection[Path] = ()) -> Snapshot:
+    """Return an item's files that sparkserve downloaded, without a projector that another build still needs."""
+    is_shared = any(gguf_names.is_part(name) and item.path / name not in gone for name in _list_others(item))
+    claimed = ledger.read(Download, str(item.path)).files.items()
+    own = {name: file for name, file in claimed if name in item.files and not (is_shared and is_projector(name))}
+    return Snapshot(item.path, own, item.owner, item.version)
 
 
-def _list_edits(ours: Snapshot) -> set[Path]:
+def _list_others(item: Item) -> set[str]:
+    """Return the files in an item's snapshot, or on their way there, that belong to other items."""
+    return {*cache.list_entries(item.path), *ledger.read(Download, str(item.path)).files} - item.files
+
+
+def _list_edits(ours: Snapshot, item: Item) -> set[Path]:
     """Return the files that the user has edited: those that are no links, and texts that differ from the Hub's."""
 
     def is_changed(name: str) -> bool:
@@ -103,7 +140,7 @@ def _list_edits(ours: Snapshot) -> set[Path]:
             return False
         return path.stat().st_size != file.size or files.has_wrong_hash(path, file)
 
-    return {ours.folder / name for name in cache.list_entries(ours.folder) if is_changed(name)}
+    return {ours.folder / name for name in cache.list_entries(ours.folder) if name in item.files and is_changed(name)}
 
 
 def _list_unshared_blobs(ours: Snapshot, gone: Collection[Path], pinned: Sequence[Snapshot]) -> list[Path]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.checkpoint import adapter, cache, files, read, reference
+from sparkserve.checkpoint.gguf.names import ANY_QUANT
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import Checkpoint, Snapshot
 from sparkserve.core.errors import InputError, SparkserveError
@@ -15,7 +16,8 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.options import Options
 from sparkserve.core.project import Project
 from sparkserve.core.rules import Rulebook
-from sparkserve.resolve.snapshots import unpinned
+from sparkserve.resolve.snapshots import quants, unpinned
+from sparkserve.resolve.snapshots.quants import ChosenSnapshot
 from sparkserve.store import ledger, pins
 from sparkserve.store.pins import Pin
 
@@ -24,7 +26,7 @@ _FRESH_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Resolved(Snapshot):
+class Resolved(ChosenSnapshot):
     """A snapshot of a repo, with how it was arrived at."""
 
     repo: str = field()
@@ -37,22 +39,39 @@ class Resolved(Snapshot):
     notes: tuple[Finding, ...] = ()
 
     @property
+    def name(self) -> str:
+        """Return the name as it was asked for, so that clients need not know a quant that sparkserve chose."""
+        return self.repo if self.asked.quant in (None, ANY_QUANT) else self.source
+
+    @property
     def is_fixed(self) -> bool:
         return self.pinned or self.asked.is_at(self.commit)
 
     @property
     def pin(self) -> Pin:
-        return Pin(self.commit, dict(self.files), self.from_cache, self.draft)
+        return Pin(self.commit, dict(self.files), self.from_cache, self.draft, self.quant or "")
 
 
 def load_checkpoint(model: str, options: Options, rulebook: Rulebook) -> Checkpoint:
     return read.read_checkpoint(find_snapshot(model, options), rulebook.config_defaults)
 
 
+def parse_model(model: str, options: Options) -> Path | Repo:
+    """Return what a MODEL names. For an engine that loads GGUF, a repo with no QUANT means one of its GGUF builds.
+
+    That has a pin of its own, since the repo's plain name may stand for its safetensors.
+    """
+    named, lock = reference.parse(model, options.project.folder), options.project.lock
+    if isinstance(named, Path) or named.quant or not quants.wants_gguf(options):
+        return named
+    as_gguf, plain = Repo(named.id, named.revision, ANY_QUANT), pins.find(named, lock)
+    return named if plain and plain.quant and not pins.find(as_gguf, lock) else as_gguf
+
+
 def find_snapshot(model: str, options: Options) -> Snapshot:
-    named = reference.parse(model, options.project.folder)
+    named = parse_model(model, options)
     if isinstance(named, Path):
-        return files.read_folder(named)
+        return unpinned.read_local(named, options)
     return unpinned.refuse_adapter(_resolve_usable(named, options))
 
 
@@ -76,7 +95,7 @@ def _resolve_usable(repo: Repo, options: Options) -> Resolved:
 def resolve_repo(repo: Repo, options: Options) -> Resolved:
     found = find_known(repo, options.project)
     if not found:
-        return fetch_upstream(repo, options)
+        return fetch_unknown(repo, options)
     found = replace(found, notes=tuple(files.describe_edits(found)))
     if found.is_fixed or unpinned.is_offline(options) or (head := glance_at_head(repo)) in (None, found.commit):
         return found
@@ -89,23 +108,41 @@ def find_known(repo: Repo, project: Project) -> Resolved | None:
     """Return the pinned or cached snapshot of a repo, without asking the Hub."""
     if pin := pins.find(repo, project.lock):
         folder = cache.locate_snapshot(repo.id, pin.commit)
-        held = Resolved(folder, pin.files, repo.id, pin.commit, asked=repo, pinned=True)
-        return replace(held, from_cache=pin.from_cache, draft=pin.draft)
-    found = cache.find_complete(repo) or adapter.find_cached(repo)
+        held = Resolved(folder, pin.files, repo.id, pin.commit, pin.quant or None, asked=repo, pinned=True)
+        why = quants.explain_pinned(repo.id) if pin.quant and repo.quant in (None, ANY_QUANT) else ""
+        return replace(held, from_cache=pin.from_cache, draft=pin.draft, why_quant=why)
+    found = cache.find_complete(repo) or (None if repo.quant else adapter.find_cached(repo))
     return _mark_resolved(found, repo, from_cache=True) if found else None
 
 
 def fetch_upstream(repo: Repo, options: Options) -> Resolved:
-    return _mark_resolved(unpinned.fetch_upstream(repo, options), repo)
+    """Return the snapshot that the Hub has under this name now, in the quant that the name was pinned with."""
+    held = pins.find_quant(repo, options.project.lock) or repo.quant
+    return _mark_resolved(unpinned.fetch_upstream(Repo(repo.id, repo.revision, held), options), repo)
+
+
+def fetch_unknown(repo: Repo, options: Options) -> Resolved:
+    """Return the Hub's snapshot for a name that has no pin, or without the Hub a GGUF build from the cache.
+
+    The Hub comes first, since the cache cannot tell which builds there are, or that there are safetensors too.
+    """
+    from sparkserve.checkpoint.outages import Unreachable
+
+    try:
+        return fetch_upstream(repo, options)
+    except SparkserveError as error:
+        is_cut_off = isinstance(error, Unreachable) or error.code == "not-cached"
+        if is_cut_off and (cached := unpinned.choose_cached_quant(repo, options)):
+            return _mark_resolved(cached, repo, from_cache=True)
+        raise
 
 
 def complete_listing(found: Resolved, options: Options) -> Resolved:
     """Return the snapshot with the Hub's list of files in place of the cache's, if the Hub answers."""
     if found.from_cache:
         with contextlib.suppress(SparkserveError):
-            return replace(
-                found, files=unpinned.fetch_upstream(Repo(found.repo, found.commit), options).files, from_cache=False
-            )
+            upstream = unpinned.fetch_upstream(Repo(found.repo, found.commit, found.quant), options)
+            return replace(found, files=upstream.files, from_cache=False)
     return found
 
 
@@ -121,8 +158,9 @@ def remember_commit(found: Resolved, project: Project) -> None:
     if key not in pins.load(lock):
         ledger.note_pin_user(key, lock)
     for path in () if found.from_cache else (lock, pins.locate_remembered()):
-        names = [name for name, pin in pins.load(path).items() if pin.from_cache and pin.commit == found.commit]
-        if better := {name: found.pin for name in names if name.partition("@")[0] == found.repo}:
+        same = (True, found.commit, found.pin.quant)
+        names = [name for name, pin in pins.load(path).items() if (pin.from_cache, pin.commit, pin.quant) == same]
+        if better := {name: found.pin for name in names if reference.split_name(name).id == found.repo}:
             pins.save(path, better, move=False)
 
 
@@ -139,12 +177,16 @@ def require_whole(found: Resolved) -> None:
 
 
 def _mark_resolved(found: Snapshot, repo: Repo, from_cache: bool = False) -> Resolved:
-    return Resolved(found.folder, found.files, repo.id, str(found.commit), asked=repo, from_cache=from_cache)
+    why = found.why_quant if isinstance(found, ChosenSnapshot) else ""
+    marked = Resolved(found.folder, found.files, repo.id, str(found.commit), found.quant, asked=repo)
+    return replace(marked, from_cache=from_cache, why_quant=why)
 
 
 def glance_at_head(repo: Repo) -> str | None:
     """Return the Hub's commit if it answers at once. The answer is cached, so that a repeated plan is quick."""
-    path = disk.locate_cache_folder() / "heads" / disk.digest_key((os.environ.get("HF_ENDPOINT"), repo))
+    path = (
+        disk.locate_cache_folder() / "heads" / disk.digest_key((os.environ.get("HF_ENDPOINT"), repo.id, repo.revision))
+    )
     with contextlib.suppress(OSError, ValueError):
         if 0 <= time.time() - path.stat().st_mtime < _FRESH_SECONDS:
             return path.read_text() or None

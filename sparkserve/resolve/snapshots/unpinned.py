@@ -1,13 +1,20 @@
 """Finds the snapshot that a folder or repo id means by itself, with no regard to pins, and reads it."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sparkserve.checkpoint import adapter, cache, files, read, reference
+from sparkserve.checkpoint.gguf import names
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import Checkpoint, Snapshot
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import Options
 from sparkserve.core.rules import Rulebook
+from sparkserve.resolve.snapshots import quants
+
+if TYPE_CHECKING:
+    from sparkserve.checkpoint.hub import Sibling
 
 
 def load_checkpoint(model: str, options: Options, rulebook: Rulebook) -> Checkpoint:
@@ -18,8 +25,22 @@ def find_snapshot(model: str, options: Options) -> Snapshot:
     """Return a folder's snapshot, or a repo's: a complete one in the cache, or else the Hub's."""
     named = reference.parse(model, options.project.folder)
     if isinstance(named, Path):
-        return files.read_folder(named)
+        return read_local(named, options)
     return refuse_adapter(cache.find_complete(named) or fetch_upstream(named, options))
+
+
+def read_local(path: Path, options: Options) -> Snapshot:
+    """Return the snapshot of a folder or a GGUF file. Of a folder's several quants, it is the best for the machine."""
+    try:
+        return files.read_folder(path, prefer_gguf=quants.wants_gguf(options))
+    except names.UnclearQuant as error:
+        return quants.choose_build(error.choices, options)
+
+
+def choose_cached_quant(repo: Repo, options: Options) -> Snapshot | None:
+    """Return the best GGUF build in the cache, for a name with no QUANT that the Hub cannot be asked about."""
+    builds = cache.find_gguf_builds(repo) if repo.quant in (None, names.ANY_QUANT) else []
+    return quants.choose_build(builds, options, " in the cache") if len(builds) > 1 else next(iter(builds), None)
 
 
 def refuse_adapter(found: Snapshot) -> Snapshot:
@@ -37,12 +58,27 @@ def fetch_upstream(repo: Repo, options: Options) -> Snapshot:
 
     # Some mirrors do not resolve the first digits of a commit.
     commit = cache.find_commit(repo)
-    repo = Repo(repo.id, commit) if commit and repo.is_at(commit) else repo
+    repo = repo.at(commit) if commit and repo.is_at(commit) else repo
     commit, listing = hub.fetch_listing(repo)
+    if repo.quant or files.is_only_gguf(listing):
+        return _select_gguf(repo, commit, listing, options)
     if not adapter.is_adapter(listing):
         files.require_model(repo.id, listing)
     wanted = hub.describe_files(repo, commit, files.select_wanted(listing))
     return Snapshot(cache.locate_snapshot(repo.id, commit), wanted, repo.id, commit)
+
+
+def _select_gguf(repo: Repo, commit: str, listing: Mapping[str, "Sibling"], options: Options) -> Snapshot:
+    from sparkserve.checkpoint import hub
+
+    wanted = {name: each for name, each in listing.items() if ".gguf" in name.lower() and files.is_inside(name)}
+    described = hub.describe_files(repo, commit, wanted)
+    try:
+        return names.select_build(
+            Snapshot(cache.locate_snapshot(repo.id, commit), described, repo.id, commit), repo.quant
+        )
+    except names.UnclearQuant as error:
+        return quants.choose_build(error.choices, options)
 
 
 def is_offline(options: Options) -> bool:
