@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from sparkserve.checkpoint import files, headers
-from sparkserve.checkpoint.gguf import names as gguf_names
+from sparkserve.checkpoint import files, gguf_names, headers
 from sparkserve.checkpoint.reference import Repo, is_commit
 from sparkserve.core.checkpoint import File, Snapshot, name_repo
 from sparkserve.core.errors import InputError

@@ -9,9 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from sparkserve import disk
-from sparkserve.checkpoint import edits
-from sparkserve.checkpoint.gguf import local
-from sparkserve.checkpoint.gguf import names as gguf_names
+from sparkserve.checkpoint import edits, gguf_folders, gguf_names
 from sparkserve.core.checkpoint import File, Snapshot
 from sparkserve.core.errors import InputError, explain_unreadable
 from sparkserve.core.finding import Finding
@@ -106,10 +104,10 @@ def list_folder(folder: Path) -> dict[str, File]:
 def read_folder(folder: Path, *, prefer_gguf: bool = False) -> Snapshot:
     """Return the snapshot of a model's folder, or of a GGUF file that is given in its place."""
     if gguf_names.is_gguf(folder.name) and not folder.is_dir():
-        return local.read_file(folder)
+        return gguf_folders.read_file(folder)
     found = list_folder(folder)
     if is_only_gguf(found) or (prefer_gguf and any(map(gguf_names.is_gguf, found))):
-        return local.read_folder(folder, None)
+        return gguf_folders.read_folder(folder, None)
     require_model(str(folder), found)
     return Snapshot(folder, select_wanted(found))
 

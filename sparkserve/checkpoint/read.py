@@ -8,7 +8,7 @@ from sparkserve import disk
 from sparkserve.checkpoint import files, headers, mistral, task
 from sparkserve.checkpoint.chat import samples
 from sparkserve.checkpoint.config import ModelConfig, get_section
-from sparkserve.checkpoint.gguf_reader import model as gguf_model
+from sparkserve.checkpoint.gguf import model as gguf_model
 from sparkserve.core.chat import ChatSamples
 from sparkserve.core.checkpoint import Checkpoint, Quantization, Shape, Snapshot, Tensors, Weights
 

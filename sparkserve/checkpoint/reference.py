@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from msgspec import Struct
 
-from sparkserve.checkpoint.gguf import local, names
+from sparkserve.checkpoint import gguf_folders, gguf_names
 from sparkserve.core.errors import InputError
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
@@ -50,7 +50,7 @@ def split_name(text: str) -> Repo:
     """Split org/name[:QUANT][@revision], as a pin's key holds it, without looking at the disk."""
     name, _, revision = text.partition("@")
     repo, _, quant = name.partition(":")
-    return Repo(repo, revision or None, names.spell_tag(quant) or None)
+    return Repo(repo, revision or None, gguf_names.spell_tag(quant) or None)
 
 
 def parse(text: str, base: Path) -> Path | Repo:
@@ -59,19 +59,19 @@ def parse(text: str, base: Path) -> Path | Repo:
     A path that exists wins over a repo of the same name. Relative paths start from `base`.
     """
     path = _locate(text, base)
-    if text and (os.path.isdir(path) or (names.is_gguf(text) and os.path.isfile(path))):
+    if text and (os.path.isdir(path) or (gguf_names.is_gguf(text) and os.path.isfile(path))):
         return path
     if os.path.isfile(path):
         fix = f"Give the folder that holds it: {path.parent}"
         raise InputError(f"{text} is a file, and a model is a folder or a .gguf file.", fix)
     place, _, quant = text.rpartition(":")
     if place and quant and os.path.isdir(folder := _locate(place, base)):
-        if quant.upper() == names.ANY_QUANT:
+        if quant.upper() == gguf_names.ANY_QUANT:
             return folder
-        return local.read_folder(folder, names.spell_tag(quant)).path
+        return gguf_folders.read_folder(folder, gguf_names.spell_tag(quant)).path
     if page := _PAGE.fullmatch(text):
         text = _name_page(page) or text
-    if names.is_gguf(text) and ":" not in text and (text.count("/") != 1 or os.path.isdir(path.parent)):
+    if gguf_names.is_gguf(text) and ":" not in text and (text.count("/") != 1 or os.path.isdir(path.parent)):
         fix = "Correct the path. For a file on the Hub, give org/name:QUANT or the address of its page."
         raise InputError(f"There is no file {path}.", fix, code="no-such-model")
     match = _REPO.fullmatch(text)
@@ -91,8 +91,8 @@ def _locate(text: str, base: Path) -> Path:
 def _name_page(page: re.Match[str]) -> str | None:
     """Return the name for a Hub page: a repo's, a GGUF file's, or that of a folder named for a quant."""
     path = unquote(page["shown"] or page["path"] or "")
-    if path and not (names.is_gguf(path) or names.read_quant(path)):
+    if path and not (gguf_names.is_gguf(path) or gguf_names.read_quant(path)):
         return None
-    tag = names.spell_tag(path) if names.is_gguf(path) else names.read_quant(path)
+    tag = gguf_names.spell_tag(path) if gguf_names.is_gguf(path) else gguf_names.read_quant(path)
     revision = unquote(page["revision"] or "")
     return page["repo"] + (f":{tag}" if tag else "") + (f"@{revision}" if revision else "")

@@ -7,7 +7,7 @@ from dataclasses import replace
 import msgspec
 
 from sparkserve.checkpoint import files
-from sparkserve.checkpoint.gguf_reader import model as gguf_model
+from sparkserve.checkpoint.gguf import model as gguf_model
 from sparkserve.core.checkpoint import Checkpoint, Task
 
 # Models that hear and also chat, such as Voxtral, are not among these: their servers offer both routes.

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from sparkserve.checkpoint import adapter, cache, files, reference
-from sparkserve.checkpoint.gguf import names as gguf_names
+from sparkserve.checkpoint import adapter, cache, files, gguf_names, reference
 from sparkserve.checkpoint.links import resolve_parents
 from sparkserve.checkpoint.reference import Repo, split_name
 from sparkserve.core import secrets

@@ -11,8 +11,7 @@ from msgspec import Struct
 
 from sparkserve import disk
 from sparkserve.catalog import documents
-from sparkserve.checkpoint import adapter, files
-from sparkserve.checkpoint.gguf import names as gguf_names
+from sparkserve.checkpoint import adapter, files, gguf_names
 from sparkserve.checkpoint.reference import Repo, is_commit, split_name
 from sparkserve.core.checkpoint import File
 from sparkserve.core.errors import InputError
@@ -20,7 +19,7 @@ from sparkserve.store import formats, ledger
 
 VERSION = 3
 _VERSION_WITHOUT_GGUF = 2  # a file that pins no GGUF build is the same as it was then
-_RELEASE = re.compile(r"[0-9][\w.!-]*", re.ASCII)
+_RELEASE = re.compile(r"[a-z]?[0-9][\w.!-]*", re.ASCII)
 
 
 class Pin(Struct, frozen=True):

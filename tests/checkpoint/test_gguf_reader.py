@@ -7,7 +7,7 @@ import pytest
 
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import files, read
-from sparkserve.checkpoint.gguf_reader import header
+from sparkserve.checkpoint.gguf import header
 from sparkserve.core.checkpoint import File, Snapshot
 from sparkserve.core.errors import InputError
 from support import checkpoints

@@ -1,1 +1,1 @@
-"""GGUF, the format of llama.cpp: what its files are called, and what their headers hold."""
+"""Reads a GGUF model from its headers."""

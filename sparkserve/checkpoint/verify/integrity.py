@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from sparkserve import disk
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import download, files, headers, weights
-from sparkserve.checkpoint.gguf_reader import model as gguf_model
+from sparkserve.checkpoint.gguf import model as gguf_model
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError
 from sparkserve.core.finding import Finding

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sparkserve.checkpoint import cache
-from sparkserve.checkpoint.gguf import names as gguf_names
+from sparkserve.checkpoint import cache, gguf_names
 from sparkserve.checkpoint.links import resolve_parents
 from sparkserve.checkpoint.reference import split_name
 from sparkserve.core.checkpoint import Snapshot

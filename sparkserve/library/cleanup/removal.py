@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from sparkserve.checkpoint import cache, reference
-from sparkserve.checkpoint.gguf import names as gguf_names
+from sparkserve.checkpoint import cache, gguf_names, reference
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError, SparkserveError, closest

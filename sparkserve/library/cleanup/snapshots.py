@@ -12,8 +12,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from sparkserve.checkpoint import cache, download, files
-from sparkserve.checkpoint.gguf import names as gguf_names
+from sparkserve.checkpoint import cache, download, files, gguf_names
 from sparkserve.core.checkpoint import Snapshot, is_projector
 from sparkserve.core.errors import SparkserveError
 from sparkserve.library.cleanup.items import Item

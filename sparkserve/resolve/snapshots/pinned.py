@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.checkpoint import adapter, cache, files, read, reference
-from sparkserve.checkpoint.gguf.names import ANY_QUANT
+from sparkserve.checkpoint.gguf_names import ANY_QUANT
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import Checkpoint, Snapshot
 from sparkserve.core.errors import InputError, SparkserveError

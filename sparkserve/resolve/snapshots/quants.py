@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sparkserve.catalog import profiles
-from sparkserve.checkpoint import read
-from sparkserve.checkpoint.gguf import names
+from sparkserve.checkpoint import gguf_names, read
 from sparkserve.core.checkpoint import Shape, Snapshot
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
@@ -81,7 +80,7 @@ def _drop_needless(choices: Sequence[Snapshot]) -> list[Snapshot]:
 
 
 def _read_quant(build: Snapshot) -> str:
-    return names.read_quant(build.gguf_parts[0])
+    return gguf_names.read_quant(build.gguf_parts[0])
 
 
 def _count_bits(build: Snapshot) -> int:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sparkserve.checkpoint import adapter, cache, files, read, reference
-from sparkserve.checkpoint.gguf import names
+from sparkserve.checkpoint import adapter, cache, files, gguf_names, read, reference
 from sparkserve.checkpoint.reference import Repo
 from sparkserve.core.checkpoint import Checkpoint, Snapshot
 from sparkserve.core.errors import InputError
@@ -33,13 +32,13 @@ def read_local(path: Path, options: Options) -> Snapshot:
     """Return the snapshot of a folder or a GGUF file. Of a folder's several quants, it is the best for the machine."""
     try:
         return files.read_folder(path, prefer_gguf=quants.wants_gguf(options))
-    except names.UnclearQuant as error:
+    except gguf_names.UnclearQuant as error:
         return quants.choose_build(error.choices, options)
 
 
 def choose_cached_quant(repo: Repo, options: Options) -> Snapshot | None:
     """Return the best GGUF build in the cache, for a name with no QUANT that the Hub cannot be asked about."""
-    builds = cache.find_gguf_builds(repo) if repo.quant in (None, names.ANY_QUANT) else []
+    builds = cache.find_gguf_builds(repo) if repo.quant in (None, gguf_names.ANY_QUANT) else []
     return quants.choose_build(builds, options, " in the cache") if len(builds) > 1 else next(iter(builds), None)
 
 
@@ -74,10 +73,10 @@ def _select_gguf(repo: Repo, commit: str, listing: Mapping[str, "Sibling"], opti
     wanted = {name: each for name, each in listing.items() if ".gguf" in name.lower() and files.is_inside(name)}
     described = hub.describe_files(repo, commit, wanted)
     try:
-        return names.select_build(
+        return gguf_names.select_build(
             Snapshot(cache.locate_snapshot(repo.id, commit), described, repo.id, commit), repo.quant
         )
-    except names.UnclearQuant as error:
+    except gguf_names.UnclearQuant as error:
         return quants.choose_build(error.choices, options)
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from sparkserve.checkpoint.config import MOST_LAYERS, ModelConfig
-from sparkserve.checkpoint.gguf_reader.encodings import UNKNOWN_TYPE
-from sparkserve.checkpoint.gguf_reader.header import Header
+from sparkserve.checkpoint.gguf.encodings import UNKNOWN_TYPE
+from sparkserve.checkpoint.gguf.header import Header
 from sparkserve.checkpoint.layers.state import bound_state
 from sparkserve.core.checkpoint import Attention, Shape, State
 from sparkserve.core.units import join_first

@@ -68,7 +68,7 @@ def guess_task(checkpoint: Checkpoint) -> Task:
 
 def _read_afresh(snapshot: Snapshot, defaults: _Defaults) -> _Reading:
     from sparkserve.checkpoint import weights  # a repeated plan needs none of these
-    from sparkserve.checkpoint.gguf_reader import header, parts, shape
+    from sparkserve.checkpoint.gguf import header, parts, shape
 
     found = parts.read_headers(snapshot)
     config = shape.read_settings(snapshot.label, snapshot.gguf_parts[0], found, defaults)
@@ -89,7 +89,7 @@ def _read_afresh(snapshot: Snapshot, defaults: _Defaults) -> _Reading:
 
 def _name_quantization(metadata: Mapping[str, Any], by_part: Mapping[str, list[Tensors]]) -> Quantization:
     """Return the types of the quantized tensors. The method is the name of their mix, such as Q4_K_M."""
-    from sparkserve.checkpoint.gguf_reader.encodings import MIXES
+    from sparkserve.checkpoint.gguf.encodings import MIXES
 
     dense, experts = by_part.get("dense", []) + by_part.get("head", []), by_part.get("experts", [])
     if not (types := _rank_types(dense + experts)):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sparkserve.checkpoint import files
 from sparkserve.checkpoint.config import MOST_LAYERS
-from sparkserve.checkpoint.gguf_reader.encodings import TENSOR_TYPES, UNKNOWN_TYPE
+from sparkserve.checkpoint.gguf.encodings import TENSOR_TYPES, UNKNOWN_TYPE
 from sparkserve.core.checkpoint import Snapshot, Tensors
 from sparkserve.core.errors import InputError
 from sparkserve.core.units import MIB, ceil_div, size

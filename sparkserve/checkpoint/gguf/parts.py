@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from sparkserve.checkpoint import files, headers
-from sparkserve.checkpoint.gguf_reader.header import MOST_TENSORS, Header, read_header
+from sparkserve.checkpoint.gguf.header import MOST_TENSORS, Header, read_header
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError
 from sparkserve.core.units import plural

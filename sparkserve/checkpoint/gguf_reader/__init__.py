@@ -1,1 +1,0 @@
-"""Reads a GGUF model from its headers. `gguf` finds its files."""
