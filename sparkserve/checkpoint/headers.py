@@ -161,10 +161,15 @@ def _collect_attribute(attribute: str, entries: dict[str, TensorEntry]) -> Itera
     return map(operator.attrgetter(attribute), entries.values())
 
 
+def fold_name(name: str) -> str:
+    """Put `*` in place of an expert's number."""
+    return _EXPERT.sub("experts.*.", name)
+
+
 def fold_experts(snapshot: Snapshot, name: str, header: Header) -> Folded:
     """Count the same tensor of every expert under one name. One substitution over all the names is the quickest."""
     entries = header.entries
-    folded = _EXPERT.sub("experts.*.", "\0".join(entries)).split("\0") if entries else []
+    folded = fold_name("\0".join(entries)).split("\0") if entries else []
     if len(folded) != len(entries):
         raise files.explain_damage(snapshot, name, "has a tensor name with a NUL in it")
     if name == _DRAFT_FILE and find_draft_file(snapshot):  # its names may be the same as the model's

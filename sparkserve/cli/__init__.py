@@ -38,6 +38,7 @@ _JOBS = {
         "plan": "Show how a model would be served and why, or which of several fits.",
         "inspect": "Show what a checkpoint holds.",
         "diff": "Compare two checkpoints.",
+        "quantize": "Make a smaller, faster build of a model.",
         "hardware": "Show the GPUs and memory that plans are made for.",
     },
     "Keep models and engines": {

@@ -141,7 +141,10 @@ def _advise_on_builds(original: SurveyRow, count: int) -> Finding:
         return Finding("note", "quality-unknown", message, "Measure that with: sparkserve bench A B")
     model = original.outcome
     can_quantize = isinstance(model, PlannedModel) and quantizing.find_offer(model.plan.facts, "fp8").settings
-    fix = f"Quantize it as it loads: sparkserve plan {original.name} --quantize fp8" if can_quantize else ""
+    can_build = isinstance(model, PlannedModel) and quantizing.assume_build(model.plan.facts)
+    ways = [f"Make one: sparkserve quantize {original.name}"] if can_build else []
+    ways += [f"Quantize it as it loads: sparkserve plan {original.name} --quantize fp8"] if can_quantize else []
+    fix = "\n".join(ways)
     return Finding("note", "no-builds", f"The Hub lists no build of {original.name} that these engines read.", fix)
 
 

@@ -1,5 +1,6 @@
 """Makes a Plan: picks the GPUs, applies the policy, and says what would fit where the request does not."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -140,7 +141,9 @@ def _advise_what_would_fit(facts: Facts, request: Request, made: Plan) -> str:
         way = _try_alternative(facts, other, advice)
         if way and way.partition(",")[0] not in ways:  # a smaller KV type may allow no longer a context
             ways.append(way)
+    needs_smaller_weights = not ways
     ways += _suggest_quantizing(facts, request)
+    ways += _suggest_build(facts, request) if needs_smaller_weights else []
     ways += _suggest_more_gpus(facts, request, made)
     others = [process for gpu in made.facts.machine.gpus for process in gpu.processes if process.used_bytes > GIB]
     ways += [f"freeing the {size(p.used_bytes)} that {p.name} (pid {p.pid}) holds" for p in others[:2]]
@@ -187,6 +190,14 @@ def _suggest_quantizing(facts: Facts, request: Request) -> list[str]:
         if quantizing.find_offer(facts, value).settings and _try_alternative(facts, other, advice):
             return [advice]
     return []
+
+
+def _suggest_build(facts: Facts, request: Request) -> list[str]:
+    smaller = quantizing.assume_build(facts)
+    if not smaller or not policy.fits(plan_without_advice(smaller, replace(request, quantize=None))):
+        return []
+    command = shlex.join(["sparkserve", "quantize", facts.checkpoint.snapshot.source, "--format", "nvfp4a16"])
+    return [f"a 4-bit build, which changes answers ({command})"]
 
 
 def _suggest_more_gpus(facts: Facts, request: Request, made: Plan) -> list[str]:

@@ -1,5 +1,6 @@
 """Turns --quantize into settings, refuses what cannot be had, and says where quantizing would pay."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from sparkserve.core.units import size
 from sparkserve.planning.candidate import YOU
 from sparkserve.planning.speed import estimate_speed
 
+_BUILD_BITS = 4.5  # of an NVFP4 weight, with its share of a scale
+_RECURRENT = re.compile(r"\.(in|out)_proj")  # linear attention, which a build leaves at 16 bits
 _HEAD = "head"
 _WORTH_SAYING = 4 / 3
 _LEAST_SAVING = 1 / 4  # of the 16-bit layers; a format that reaches them all saves about half or more
@@ -58,6 +61,19 @@ def list_findings(request: Request, plan: Plan) -> Iterator[Finding]:
 def is_open(request: Request) -> bool:
     """Return True if the user has said nothing about quantizing."""
     return not request.quantize and not _is_typed(request)
+
+
+def assume_build(facts: Facts) -> Facts | None:
+    """Return the facts with weights about as small as `sparkserve quantize` makes them, or None if it makes none."""
+    checkpoint, weights = facts.checkpoint, facts.checkpoint.weights
+    is_quantized = checkpoint.quantization.schemes or checkpoint.quantization.method
+    if is_quantized or checkpoint.snapshot.format != "safetensors" or checkpoint.is_encoder or not facts.machine.gpus:
+        return None
+    left = {"dense": weights.dense, "experts": weights.experts}
+    for module in conversion.list_unquantized_modules(checkpoint):
+        if module.part in left and not _RECURRENT.search(module.name):
+            left[module.part] -= int(module.bytes * (1 - _BUILD_BITS / 16))
+    return replace(facts, checkpoint=replace(checkpoint, weights=replace(weights, **left)))
 
 
 def _is_typed(request: Request) -> bool:

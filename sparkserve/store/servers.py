@@ -22,6 +22,7 @@ from sparkserve.store import config
 
 GATEWAY_NAME = "gateway"
 REHEARSAL_NAME = "sparkserve-rehearsal"  # an engine on dummy weights, which is no server to anyone
+BUILD_NAME = "sparkserve-quantize"  # the tool that makes a build, which is none either
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,15 @@ def hold_lock() -> contextlib.AbstractContextManager[bool]:
 
 def list_running() -> list[ServerRecord]:
     """Return the running servers."""
-    return [server for server in _list_kept() if server.name != REHEARSAL_NAME]
+    return [server for server in _list_kept() if server.name not in (REHEARSAL_NAME, BUILD_NAME)]
 
 
 def list_rehearsals() -> list[ServerRecord]:
     return [server for server in _list_kept() if server.name == REHEARSAL_NAME]
+
+
+def list_builds() -> list[ServerRecord]:
+    return [server for server in _list_kept() if server.name == BUILD_NAME]
 
 
 def _list_kept() -> list[ServerRecord]:
@@ -223,12 +228,12 @@ def locate_key_file(name: str) -> Path:
 def list_logs() -> list[Path]:
     """Return the servers' logs, the newest last.
 
-    Of a cluster, only the first node's is listed; of a rehearsal, none.
+    Of a cluster, only the first node's is listed; of a rehearsal or a build, none.
     """
     paths = (
         path
         for path in (disk.locate_state_folder() / "logs").glob("*.log")
-        if "@" not in path.name and path.stem != REHEARSAL_NAME
+        if "@" not in path.name and path.stem not in (REHEARSAL_NAME, BUILD_NAME)
     )
     return sorted(paths, key=lambda path: path.stat().st_mtime)
 

@@ -14,6 +14,7 @@ from sparkserve.engines.installed import releases
 
 SHIPPED = folders.locate_shipped("profiles")
 SCHEMAS = {"chips": "chips", "hardware": "hardware", "rules": "rules", "families": "rules", "formats": "formats"}
+SCHEMAS["quantizing"] = "quantizing"
 
 
 def schema(name):

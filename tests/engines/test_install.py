@@ -7,7 +7,7 @@ import pytest
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.engines import registry
-from sparkserve.engines.installed import find, flashinfer, install
+from sparkserve.engines.installed import compressor, find, flashinfer, install
 from sparkserve.hardware import detect, named
 from sparkserve.runtime.doctor import toolchain
 from support.binaries import build_library
@@ -139,3 +139,19 @@ def test_what_uv_built_is_known_as_sparkserves_own_and_can_be_removed(publish, c
     built = install.install_engine(VLLM, "0.35.0", named.load_machine("h100"), [].append)
     result = cli("engine", "rm", "vllm", "--yes", "--json")
     assert (result.code, result.json["freed_bytes"] > 0, built.executable.parents[1].exists()) == (0, True, False)
+
+
+def test_llm_compressor_is_installed_listed_and_pruned_like_an_engine(cli, publish):
+    assert cli("engine", "install", "llm-compressor", "--json").codes == ["install"]
+    for name in (needs := ("compressed-tensors", "transformers", "torch")):
+        publish(name, "1.0")
+    for version in (compressor.VERSION, "99.0"):
+        publish("llmcompressor", version, *needs)
+    assert cli("engine", "install", "llm-compressor", "--json").json["engine_version"] == compressor.VERSION
+    assert f"llm-compressor {compressor.VERSION}" in " ".join(cli("engine", "list").out.split())
+    (older := find.locate_own_folder() / "llm-compressor-0.1.0").mkdir()
+    (older / ".sparkserve").touch()
+    assert cli("prune", "--yes").code == 0
+    assert (older.exists(), compressor.locate_own().exists()) == (False, True)
+    assert cli("engine", "rm", "llm-compressor", "--yes").code == 0
+    assert not compressor.locate_own().exists()

@@ -15,7 +15,7 @@ from sparkserve.core.events import report_steps
 from sparkserve.core.finding import Finding
 from sparkserve.core.release import Install
 from sparkserve.engines import registry
-from sparkserve.engines.installed import releases
+from sparkserve.engines.installed import compressor, find, releases
 from sparkserve.hardware import detect
 from sparkserve.library import engine_upgrade
 from sparkserve.library.cleanup import engines, removal
@@ -50,10 +50,11 @@ def list_engines() -> Result[object]:
     project = parameters.find_project()
     found = engines.list_installs(project)
     installs = [_report_install(each, pinned_engines.find_pin_kind(each, project)) for each in found]
+    installs += [_report_tool(tool, "sparkserve")] if (tool := compressor.find_own()) else []
     rows = ([value or "-" for value in structs.astuple(each)] for each in installs)
     table = output.format_table(("ENGINE", "VERSION", "PATH", "FOUND THROUGH", "PIN"), rows)
     none = ["No engine was found. Install one with: sparkserve engine install vllm"]
-    return Result(_Installs(installs), table if found else none)
+    return Result(_Installs(installs), [*(table if installs else ()), *(() if found else none)])
 
 
 @command.command("install")
@@ -63,9 +64,15 @@ def install_engine(requirement: str) -> Result[object]:
     """Install vllm, sglang or llama.cpp. By default it takes the newest known release that runs on this driver.
 
     Plans stay on the engine that they had. To move them, use `engine upgrade`.
+    It also installs llm-compressor, which `quantize` runs.
     """
     name, version = _split_requirement(requirement)
     project = parameters.find_project()
+    if compressor.is_named(name):
+        compressor.require_version(version)
+        with report_steps(TerminalReporter()) as say:
+            tool = compressor.install_own(detect.detect_machine(project.visible_gpus), say)
+        return Result(_report_tool(tool), [f"{compressor.LABEL} is installed: {compressor.locate_own()}"])
     engine, machine = registry.find_engine(name), detect.detect_machine(project.visible_gpus)
     with report_steps(TerminalReporter()) as say:
         built = pinned_engines.install_beside(engine, version, machine, say)
@@ -141,6 +148,10 @@ def remove_engine(requirement: str, yes: bool, force: bool) -> Result[object]:
 def _split_requirement(requirement: str) -> tuple[str, str | None]:
     name, _, version = requirement.partition("==")
     return name.strip(), version.strip() or None
+
+
+def _report_tool(tool: compressor.Compressor, pin: str | UnsetType = UNSET) -> _Install:
+    return _Install(compressor.TITLE, tool.version, str(tool.python), find.OWN, pin)
 
 
 def _report_install(found: Install, pin: str | UnsetType | None = UNSET) -> _Install:

@@ -83,6 +83,12 @@ def find_at(engine: Engine, place: Path, found_by: str | None = None) -> Install
     return Install(engine.name, version, executable, python, package, packages, found_by or "--engine-path")
 
 
+def list_packages(python: Path, package: str) -> dict[str, str]:
+    """Return the version of each package that a Python has, or nothing if it cannot import this one."""
+    origin, search_path = _probe_python(python, package)
+    return _list_distributions(search_path) if origin else {}
+
+
 def _list_places(engine: Engine) -> Iterator[tuple[Path, str]]:
     """Yield each path where the engine may be installed, with how it was found, in order of preference."""
     for prefix in filter(None, (os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX"), sys.prefix)):

@@ -90,6 +90,16 @@ def _install_first(engine: Engine, versions: list[str], machine: Machine, say: S
         raise SparkserveError(message, f"Check the version, network and disk{other}", code="install") from None
 
 
+def install_tool(target: Path, label: str, requirement: str, machine: Machine, say: Say) -> None:
+    """Build an environment for a package that needs torch and is no engine. Call it under the target's lock."""
+    try:
+        with staging.stage_folder(target) as folder:
+            _make_environment(folder, label, requirement, choose_torch_build(machine), say)
+    except (_UvFailed, OSError) as error:
+        message = f"Could not install {label}; nothing of it was kept.\n{error}"
+        raise SparkserveError(message, "Check the network and the disk.", code="install") from None
+
+
 def add_packages(install: Install, names: Sequence[str]) -> None:
     try:
         _run_uv("pip", "install", "--python", str(install.python), *names)
@@ -135,16 +145,8 @@ class _EnvironmentBuilder:
 
     def run(self, version: str) -> Install:
         """Make the environment, and install this release of the engine in it."""
-        self.say("making the environment")
-        try:
-            # uv's own Python has the headers that Triton needs, and DGX OS's has not.
-            _run_uv("venv", "--relocatable", "--managed-python", "--python", PYTHON, str(self.folder))
-        except _UvFailed:
-            self.say("making the environment from this Python, since uv's own cannot be had")
-            _run_uv("venv", "--relocatable", "--clear", "--python", sys.executable, str(self.folder))
-        self.say(f"installing {self.engine.title} {version} (several GB) and compiling its bytecode")
-        torch = choose_torch_build(self.machine)
-        self._add_engine(f"{self.engine.requirement}=={version}", torch)
+        torch, label = choose_torch_build(self.machine), f"{self.engine.title} {version}"
+        _make_environment(self.folder, label, f"{self.engine.requirement}=={version}", torch, self.say)
         if (kernels := self._describe().packages.get("flashinfer-python")) and self.machine.gpus:
             self._add_kernels(kernels, f"{flashinfer.INDEX}/{torch or 'cu130'}")
         return self._describe()
@@ -153,18 +155,6 @@ class _EnvironmentBuilder:
         if not (built := find.find_at(self.engine, self.folder)):
             raise _UvFailed(f"the install finished, but it holds no working {self.engine.name}")
         return built
-
-    def _add_engine(self, requirement: str, torch: str | None, *more: str) -> None:
-        """Install the engine's package, and retry with pre-releases or with PyPI's torch where that can help."""
-        try:
-            self._install(requirement, "--compile-bytecode", *more, *(["--torch-backend", torch] if torch else []))
-        except _UvFailed as error:
-            if "pre-release" in str(error) and not more:  # some SGLang releases depend on one
-                self._add_engine(requirement, torch, "--prerelease=allow")
-            elif torch == "cpu":  # PyPI's torch is larger, but runs on a CPU too
-                self._add_engine(requirement, None, *more)
-            else:
-                raise
 
     def _add_kernels(self, version: str, index: str) -> None:
         """Install FlashInfer's prebuilt kernels, which spare the first start its compilers. It works without them."""
@@ -186,12 +176,38 @@ class _EnvironmentBuilder:
         own = [] if name == flashinfer.CUBINS else ["--no-index"]
         for where in (own, ["--no-index", "--find-links", f"{index}/{name}/"]):
             with contextlib.suppress(_UvFailed):
-                self._install(f"{name}=={version}", "--no-deps", *where)
+                _install(self.folder, f"{name}=={version}", "--no-deps", *where)
                 return
         self.say(f"{name} {version} cannot be had; FlashInfer will fetch or compile at first use")
 
-    def _install(self, *words: str) -> None:
-        _run_uv("pip", "install", "--python", str(self.folder), *words)
+
+def _make_environment(folder: Path, label: str, requirement: str, torch: str | None, say: Say) -> None:
+    say("making the environment")
+    try:
+        # uv's own Python has the headers that Triton needs, and DGX OS's has not.
+        _run_uv("venv", "--relocatable", "--managed-python", "--python", PYTHON, str(folder))
+    except _UvFailed:
+        say("making the environment from this Python, since uv's own cannot be had")
+        _run_uv("venv", "--relocatable", "--clear", "--python", sys.executable, str(folder))
+    say(f"installing {label} (several GB) and compiling its bytecode")
+    _add_with_torch(folder, requirement, torch)
+
+
+def _add_with_torch(folder: Path, requirement: str, torch: str | None, *more: str) -> None:
+    """Install a package that needs torch, and retry with pre-releases or with PyPI's torch where that can help."""
+    try:
+        _install(folder, requirement, "--compile-bytecode", *more, *(["--torch-backend", torch] if torch else []))
+    except _UvFailed as error:
+        if "pre-release" in str(error) and not more:  # some SGLang releases depend on one
+            _add_with_torch(folder, requirement, torch, "--prerelease=allow")
+        elif torch == "cpu":  # PyPI's torch is larger, but runs on a CPU too
+            _add_with_torch(folder, requirement, None, *more)
+        else:
+            raise
+
+
+def _install(folder: Path, *words: str) -> None:
+    _run_uv("pip", "install", "--python", str(folder), *words)
 
 
 def _run_uv(*words: str) -> None:

@@ -3,20 +3,22 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from sparkserve import disk
 from sparkserve.checkpoint import cache, files
+from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError
 from sparkserve.core.options import Options
 from sparkserve.core.project import Project
 from sparkserve.core.release import Install
 from sparkserve.engines import registry
-from sparkserve.engines.installed import find, staging
+from sparkserve.engines.installed import compressor, find, staging
 from sparkserve.library import selection
 from sparkserve.library.cleanup import items
+from sparkserve.library.cleanup.holder import Holder
 from sparkserve.library.cleanup.items import Item
 from sparkserve.resolve import pinned_engines
 from sparkserve.store import ledger
@@ -36,18 +38,26 @@ def list_installs(project: Project) -> list[Install]:
 
 def list_engines() -> list[Item]:
     """Return all that is in sparkserve's folder of engines, without sizes, which take seconds to measure."""
-    found = []
+    found: list[Item] = []
     for engine in registry.load_engines().values():
-        top = find.locate_own_folder().resolve()
-        for folder in sorted(top.glob(find.make_own_pattern(engine))):
-            working = find.find_at(engine, folder, find.OWN)
-            release = pinned_engines.name_release(working.version if working else folder.name.rpartition("-")[2])
-            spared = "" if staging.is_own(folder) else "sparkserve did not install it"
-            name = f"{engine.title} {release}"
-            found.append(Item("engine", name, folder, 0, spared=spared, owner=engine.name, version=release))
-        for folder in sorted(top.glob(f".{find.make_own_pattern(engine)}")):
-            found.append(Item("engine", f"{folder.name[1:]} (unfinished)", folder, 0))
-    return found
+        found += _list_folders(find.make_own_pattern(engine), engine.name, engine.title, engine)
+    return [*found, *_list_folders(compressor.FOLDERS, compressor.TITLE, compressor.TITLE, None)]
+
+
+def hold_compressor() -> Holder:
+    """Return what keeps the release of llm-compressor that `quantize` runs from `prune`."""
+    return Holder("default", "sparkserve quantize", releases=frozenset({(compressor.TITLE, compressor.VERSION)}))
+
+
+def _list_folders(pattern: str, owner: str, title: str, engine: Engine | None) -> Iterator[Item]:
+    top = find.locate_own_folder().resolve()
+    for folder in sorted(top.glob(pattern)):
+        working = find.find_at(engine, folder, find.OWN) if engine else None
+        release = pinned_engines.name_release(working.version if working else folder.name.rpartition("-")[2])
+        spared = "" if staging.is_own(folder) else "sparkserve did not install it"
+        yield Item("engine", f"{title} {release}", folder, 0, spared=spared, owner=owner, version=release)
+    for folder in sorted(top.glob(f".{pattern}")):
+        yield Item("engine", f"{folder.name[1:]} (unfinished)", folder, 0)
 
 
 def list_compile_caches(going: Collection[Path]) -> list[Item]:

@@ -16,7 +16,7 @@ from sparkserve.core.options import Options
 from sparkserve.core.project import Project, locate_lock
 from sparkserve.core.units import join_first
 from sparkserve.engines import registry
-from sparkserve.engines.installed import find
+from sparkserve.engines.installed import compressor, find
 from sparkserve.library import selection
 from sparkserve.library.cleanup import engines, in_use, kept_kv, missing, projects, snapshots
 from sparkserve.library.cleanup.holder import Holder, Place, list_paths, locate_pinned, locate_place
@@ -46,7 +46,7 @@ class Removal:
 
 
 def plan_prune(project: Project) -> Removal:
-    holders = _list_holders(project)
+    holders = [*_list_holders(project), engines.hold_compressor()]
     made = _sort_items([*snapshots.list_snapshots(), *engines.list_engines()], holders, project)
     caches = map(engines.measure_item, engines.list_compile_caches([item.path for item in made.deletions]))
     return replace(made, deletions=[*kept_kv.list_kept_kv(kept_kv.is_unused), *caches, *made.deletions])
@@ -267,20 +267,21 @@ def _choose_pins(
 
 
 def _choose_engine(name: str, release: str | None) -> Item:
-    engine = registry.find_engine(name)
-    here = [item for item in engines.list_engines() if item.owner == engine.name and not item.spared]
-    wanted = release and pinned_engines.name_release(release)
+    engine = None if compressor.is_named(name) else registry.find_engine(name)
+    owner, title = (engine.name, engine.title) if engine else (compressor.TITLE, compressor.TITLE)
+    here = [item for item in engines.list_engines() if item.owner == owner and not item.spared]
+    wanted = release and pinned_engines.name_release(engine.spell_release(release) if engine else release)
     if len(found := [item for item in here if wanted in (None, item.version)]) == 1:
         return found[0]
-    choices = ", ".join(f"{engine.name}=={item.version}" for item in here)
+    choices = ", ".join(f"{owner}=={item.version}" for item in here)
     if found:
-        raise InputError(f"sparkserve has installed several releases of {engine.title}.", f"Name one: {choices}")
-    for other in find.list_installs(engine):
+        raise InputError(f"sparkserve has installed several releases of {title}.", f"Name one: {choices}")
+    for other in find.list_installs(engine) if engine else ():
         if wanted in (None, pinned_engines.name_release(other.version)):
-            message = f"sparkserve did not install {engine.title} {other.version}, which is at {other.executable}."
+            message = f"sparkserve did not install {title} {other.version}, which is at {other.executable}."
             raise InputError(message, "Remove it with the tool that installed it.", code="not-ours")
     fix = f"Name one of: {choices}" if here else "See what there is with: sparkserve engine list"
-    raise InputError(f"{engine.title} {f'{release} ' if release else ''}is not installed.", fix, code="no-engine")
+    raise InputError(f"{title} {f'{release} ' if release else ''}is not installed.", fix, code="no-engine")
 
 
 def _find_unfollowed_pin(engine: Item, users: Sequence[Holder], project: Project) -> Holder | None:
