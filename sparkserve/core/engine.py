@@ -11,6 +11,7 @@ from sparkserve.core.command import Command, Site
 from sparkserve.core.finding import Finding
 from sparkserve.core.grant import Grant, claim_pool
 from sparkserve.core.kv_connector import KvConnector
+from sparkserve.core.launch_rules import LaunchRules
 from sparkserve.core.machine import Machine
 from sparkserve.core.packaging import Packaging
 from sparkserve.core.plan import Decision, Facts, Memory, Plan, Request
@@ -37,11 +38,17 @@ class Engine(ABC):
     phases: tuple[tuple[str, str], ...] = ()  # a pattern in the log, and the start-up phase that it begins
     figures: Mapping[str, str] = MappingProxyType({})  # patterns that capture what the engine reports, by name
     kv_connector: KvConnector | None = None
+    log_signs: tuple[str, ...] = ()  # text that only its logs hold, if it fails in ways of its own and not in torch's
 
     @cached_property
     def title(self) -> str:
         """The engine's name in messages."""
         return self.name
+
+    @cached_property
+    def launch_rules(self) -> LaunchRules | None:
+        """How `check` and `import` read its commands. None if one simply names a folder or a repo."""
+        return None
 
     @cached_property
     def requirement(self) -> str:

@@ -21,10 +21,10 @@ from sparkserve.core.planned import IDLE
 from sparkserve.core.project import Project
 from sparkserve.core.settings import Given
 from sparkserve.engines.installed import images, releases
-from sparkserve.launchfiles import check_unknowns, reading
+from sparkserve.launchfiles import check_unknowns, named_builds, reading
 from sparkserve.launchfiles.formats import own_commands
 from sparkserve.launchfiles.formats.source import Source
-from sparkserve.launchfiles.launch import ParsedLaunch, find_version, name_snapshot, parse_launch
+from sparkserve.launchfiles.launch import ParsedLaunch, find_version, list_obstacles, name_snapshot, parse_launch
 from sparkserve.launchfiles.shell import caveats, unknowns
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading
 from sparkserve.placement import sites
@@ -32,7 +32,7 @@ from sparkserve.reporting import reports
 from sparkserve.resolve import drafts, engines, gather, lineup, machines
 from sparkserve.resolve.snapshots import unpinned
 
-_PATH = re.compile(r"[./][^\n{]*|[\w/-]+\.(jinja|py|json|pem)")
+_PATH = re.compile(r"[./][^\n{]*|[\w/-]+\.(jinja|py|json|pem|gguf)")
 _MOST_FAILURES = 8
 
 
@@ -120,7 +120,7 @@ def _describe_others(count: int, others: Sequence[Source]) -> Iterator[Finding]:
         if each.lost
     )
     if names := [each.name for each in others if each.name and not each.lost]:
-        yield Finding("note", "not-judged", f"No vLLM or SGLang command was found in {', '.join(names[:20])}.")
+        yield Finding("note", "not-judged", f"No engine's command was found in {', '.join(names[:20])}.")
 
 
 def _add_findings(server: Checked, findings: Sequence[Finding], file: reading.LaunchFile) -> Checked:
@@ -142,11 +142,12 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
     """Review one engine command against the machine and the engine's release."""
     if not found.engine:
         return _check_own_command(found, options)
+    notes = list(_check_obstacles(found))
     machine = machines.describe_machine(options)
     engine, release = choice = _choose_release(found.engine, found, options, machine)
     launch = parse_launch(engine, found.call, release.table, shared)
-    model = launch.find_model()
-    given, notes = check_unknowns.read_given(launch, release.table), []
+    launch = named_builds.settle_model(launch, is_offline=unpinned.is_offline(options))
+    model, given = launch.find_model(), check_unknowns.read_given(launch, release.table)
     damage = list(caveats.list_findings(each for each in launch.call.caveats if each.kind == "damage"))
     is_ray_cluster = _needs_ray_cluster(engine, given, machine) and not found.is_spread and not options.nodes
     try:
@@ -157,9 +158,7 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
         message = f"Each machine has one GPU, so this is judged for a Ray cluster of {given.settings.gpus}."
         notes.append(Finding("warning", "assumed-cluster", message, "Start Ray on each machine first."))
     notes += caveats.list_findings(launch.call.caveats)
-    if not release.install and not options.engine_version and not find_version(found.call.container):
-        message = f"The engine's release is not known, so this is judged for {facts.engine_label}."
-        notes.append(Finding("note", "assumed-release", message, "Give --engine-version for another."))
+    notes += _check_release(found, facts, options)
     if not machine.gpus and not options.hardware:
         message = "No NVIDIA GPU is visible, so this is judged for the CPU."
         notes.append(Finding("warning", "no-gpu", message, "Name the machine that it is for with --hardware."))
@@ -171,6 +170,29 @@ def _check_launch(found: Invocation, options: Options, shared: Reading) -> Check
     corrected = result.corrected.given
     command = engine.conceal([*map(unknowns.show, found.launcher)], corrected.arguments, corrected.env)
     return Checked(typed, result.corrected, command, is_mended=bool(damage))
+
+
+def _check_obstacles(found: Invocation) -> Iterator[Finding]:
+    """Yield a warning for each doubt about the kind of server, or raise InputError if it cannot be judged at all."""
+    for obstacle in list_obstacles(found):
+        if not obstacle.can_be_judged:
+            raise InputError(f"It cannot be judged, since {obstacle.reason}.", obstacle.fix, code="not-judged")
+        message = f"This is judged for a CUDA or CPU build, though {obstacle.reason}."
+        yield Finding("warning", "other-backend", message, "Its memory may differ, and so may its devices' names.")
+
+
+def _check_release(found: Invocation, facts: Facts, options: Options) -> Iterator[Finding]:
+    """Yield a note if the release that was judged may not be the one that the command starts."""
+    install, program = facts.release.install, found.launcher[0]
+    if options.engine_version or options.engine_path or find_version(found.call.container):
+        return
+    if facts.engine.packaging and "/" in program and not found.call.container:
+        if not install or os.path.realpath(program) != os.path.realpath(install.executable):
+            message = f"{program} was not run to learn its flags, so this is judged for {facts.engine_label}."
+            yield Finding("note", "assumed-release", message, "To ask it, give it as --engine-path.")
+    elif not install:
+        message = f"The engine's release is not known, so this is judged for {facts.engine_label}."
+        yield Finding("note", "assumed-release", message, "Give --engine-version for another.")
 
 
 def _needs_ray_cluster(engine: Engine, given: Given, machine: Machine) -> bool:
@@ -216,7 +238,8 @@ def _choose_release(engine: Engine, found: Invocation, options: Options, machine
         return engine, replace(release, build_known=release.build_known and is_official)
     executable = found.launcher[0]
     options = replace(options, engine=engine.name)
-    if "/" in executable and not options.engine_version and not options.engine_path and os.path.exists(executable):
+    is_readable = "/" in executable and os.path.exists(executable) and not engine.packaging  # or it would be run
+    if is_readable and not options.engine_version and not options.engine_path:
         with contextlib.suppress(InputError):
             return engines.list_choices(replace(options, engine_path=Path(executable)), machine)[0]
     return engines.list_choices(options, machine)[0]
@@ -237,9 +260,13 @@ def _locate_model(launch: ParsedLaunch, text: str, revision: object, project: Pr
 def _check_pin_and_host(launch: ParsedLaunch, given: Given, model: str, commit: str | None) -> Iterator[Finding]:
     """Yield findings for a model that is not pinned, and for a server that listens on every interface."""
     traits, call = launch.engine.traits, launch.call
-    if commit and not reference.is_commit(given.value(traits.flags.revision)) and not name_snapshot(model):
+    is_pinned = reference.is_commit(given.value(traits.flags.revision) or model.partition("@")[2])
+    if commit and not is_pinned and not name_snapshot(model):
         message = f"{model} is not pinned, so its publisher can change what this command loads."
-        yield Finding("warning", "unpinned", message, f"Add {traits.flags.revision} {commit}.")
+        ours = f"{launch.engine.title} cannot pin it. This does: sparkserve up {model}@{commit}"
+        yield Finding(
+            "warning", "unpinned", message, f"Add {traits.flags.revision} {commit}." if traits.flags.revision else ours
+        )
     host = given.value(traits.flags.host) or traits.default_host
     if host in ("0.0.0.0", "::") and not call.container:
         fix = f"Use {traits.flags.host} 127.0.0.1 unless other machines should reach it."
@@ -249,7 +276,7 @@ def _check_pin_and_host(launch: ParsedLaunch, given: Given, model: str, commit: 
 def _check_files(launch: ParsedLaunch) -> Iterator[Finding]:
     """Yield a warning for each file that a flag names and that is not on this machine."""
     flags, call = launch.engine.traits.flags, launch.call
-    for argument in launch.typed:
+    for argument in (each for each in launch.arguments if each not in launch.filed):
         takes_file = re.search(flags.takes_file, argument.flag) and argument.flag != flags.config_file
         is_path = _PATH.fullmatch(argument.value) and unknowns.is_known(argument.value)
         is_on_host = not call.container or call.on_host(argument.value) != argument.value

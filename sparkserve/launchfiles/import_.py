@@ -63,7 +63,7 @@ def import_file(path: Path, name: str | None, project: Project) -> Imported:
     trust.grant(project.config, {one.name: config.convert_values(one.values) for one in made})
     config.edit_file(project.config, lambda found: _add_presets(found, made))
     for one in made:
-        one.lost = list(dict.fromkeys(map(file.redact, one.lost)))
+        one.lost, one.unplanned = list(dict.fromkeys(map(file.redact, one.lost))), file.redact(one.unplanned)
     # The entry is what the author meant, so damage to the file is no error here.
     noted = caveats.list_findings(caveat for one in made for caveat in one.caveats)
     softened = (replace(each, level="warning") if each.level == "error" else each for each in noted)
@@ -113,6 +113,9 @@ def _list_losses(entries: Sequence[ImportedEntry]) -> Iterator[Finding]:
         message = f"The API key of {_join_names(keyed)} was not imported, so only this machine is served."
         fix = "Export SPARKSERVE_API_KEY before up or serve. For each key of a gateway, run: sparkserve key add NAME"
         yield Finding("warning", "key-not-carried", message, fix)
+    for reason in dict.fromkeys(one.unplanned for one in entries if one.unplanned):
+        kept = _join_names([one.name for one in entries if one.unplanned == reason])
+        yield Finding("warning", "not-planned", f"Kept as a command, with no plan or pin: {kept}, since {reason}.")
     losers: dict[str, list[str]] = {}
     for one in entries:
         for loss in one.lost:

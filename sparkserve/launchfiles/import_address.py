@@ -11,11 +11,12 @@ from sparkserve.engines import middleware
 from sparkserve.launchfiles.formats import llama_swap
 from sparkserve.launchfiles.formats.source import Source
 from sparkserve.launchfiles.launch import ParsedLaunch
+from sparkserve.launchfiles.shell import containers
 from sparkserve.launchfiles.shell.unknowns import is_known
 
 _OWN_MACHINE = re.compile(r"127(\.\d+){3}|localhost|::1")
 _ADDRESS = re.compile(r"[\w.:-]+", re.ASCII)
-_KEY_VARIABLE = re.compile(r"(?:(?:VLLM|SGLANG|SPARKSERVE)_(?:\w+_)?)?API_?KEYS?", re.IGNORECASE)
+_KEY_VARIABLE = re.compile(r"(?:(?:VLLM|SGLANG|LLAMA|SPARKSERVE)_(?:\w+_)?)?API_?KEYS?", re.IGNORECASE)
 
 
 def carry_address(launch: ParsedLaunch, given: Given, source: Source) -> tuple[dict[str, Any], list[str]]:
@@ -23,7 +24,10 @@ def carry_address(launch: ParsedLaunch, given: Given, source: Source) -> tuple[d
     traits, container = launch.engine.traits, launch.call.container
     host = given.value(traits.flags.host) or ""
     port = given.value(traits.flags.port) or traits.default_port or str(DEFAULT_PORT)
-    is_open = not _OWN_MACHINE.fullmatch(host or traits.default_host or LOOPBACK)
+    if host.endswith(".sock"):
+        return {}, [f"the socket {host}"]
+    start = containers.find_start(launch.image or "", ())
+    is_open = not _OWN_MACHINE.fullmatch(host or (start and start.host) or traits.default_host or LOOPBACK)
     lost, obstacle = [], None
     if container and not container.has_host_network:
         published = [value.partition("/")[0] for name, value in container.options if name == "--publish"]
@@ -78,6 +82,6 @@ def has_key(launch: ParsedLaunch) -> bool:
     """Return True if the server may ask for an API key, even one whose value is not known or not set here."""
     if any(each.value == middleware.NAME for each in launch.typed):
         return True
-    flags = (each for each in (*launch.typed, *launch.filed) if secrets.is_secret_flag(each))
+    flags = (each for each in launch.arguments if secrets.is_secret_flag(each) or each.flag.endswith("key-file"))
     variables = [*launch.call.env, *(each.text for each in launch.call.caveats if each.kind == "unset")]
     return any(re.search("api.?key", each.flag) for each in flags) or any(map(_KEY_VARIABLE.fullmatch, variables))

@@ -1,25 +1,30 @@
 """Converts an engine's command to the values of an entry in sparkserve.toml."""
 
+import contextlib
 import functools
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
+from sparkserve.checkpoint import cache, files
 from sparkserve.core import secrets
+from sparkserve.core.checkpoint import GGUF_FILE
 from sparkserve.core.command import LOOPBACK
 from sparkserve.core.errors import InputError
+from sparkserve.core.launch_rules import Obstacle
 from sparkserve.core.presets import Preset
 from sparkserve.core.settings import Argument, Given
 from sparkserve.core.table import Table
 from sparkserve.engines import middleware, registry
 from sparkserve.engines.installed import images, releases
-from sparkserve.launchfiles import import_address, import_container, import_program
+from sparkserve.launchfiles import import_address, import_container, import_program, import_unplanned, named_builds
 from sparkserve.launchfiles.formats import own_commands
-from sparkserve.launchfiles.formats.source import Source
+from sparkserve.launchfiles.formats.source import Program, Source
 from sparkserve.launchfiles.launch import ParsedLaunch, find_version, name_snapshot, parse_launch
-from sparkserve.launchfiles.shell.caveats import Caveats
+from sparkserve.launchfiles.shell.caveats import Caveat, Caveats
 from sparkserve.launchfiles.shell.invocation import Invocation, Reading
 from sparkserve.launchfiles.shell.unknowns import is_known, is_unset
 
@@ -33,22 +38,44 @@ class ImportedEntry:
     lost: list[str] = field(default_factory=list)
     caveats: Caveats = frozenset()
     has_key: bool = False  # the file's server asked for one
+    unplanned: str = ""  # why an engine's command stays a command
     presets: dict[str, Preset] = field(default_factory=dict)
 
 
 def build_entry(source: Source, reading: Reading) -> ImportedEntry:
     """Return the sparkserve.toml entry for one server, with a list of what could not be imported."""
     if source.invocation:
-        entry = _build_model_entry(source, source.invocation, reading)
+        entry = _build_engine_entry(source, source.invocation, reading)
     elif source.program and source.program.words:
-        values, lost = import_program.build_values(source.program, reading.secrets)
-        entry = ImportedEntry(source.name or PurePath(values["command"][0]).name, {**values, **source.values}, lost)
+        entry = _build_command_entry(source, source.program, reading)
     elif source.is_peer:
         entry = ImportedEntry(str(source.name), dict(source.values))
     else:
-        raise InputError(" ".join(["No vLLM or SGLang command was found in it.", *source.lost]), "")
+        raise InputError(" ".join(["No engine's command was found in it.", *source.lost]), "")
     entry.lost, entry.has_key = [*source.lost_settings, *entry.lost], entry.has_key or source.has_key
     entry.presets = dict(source.presets)
+    return entry
+
+
+def _build_command_entry(source: Source, program: Program, reading: Reading) -> ImportedEntry:
+    values, lost = import_program.build_values(program, reading.secrets)
+    return ImportedEntry(source.name or PurePath(values["command"][0]).name, {**values, **source.values}, lost)
+
+
+def _build_engine_entry(source: Source, found: Invocation, reading: Reading) -> ImportedEntry:
+    """Return a planned entry, or else one that runs the command as it is and says why."""
+    if not (obstacle := import_unplanned.find_obstacle(source, found)):
+        try:
+            return _build_model_entry(source, found, reading)
+        except InputError as error:
+            if not (source.program and found.engine and found.engine.launch_rules):
+                raise
+            obstacle = Obstacle(error.message[0].lower() + error.message[1:].rstrip("."), error.fix)
+    entry = _build_command_entry(source, import_unplanned.build_program(source, found, obstacle, reading), reading)
+    entry.unplanned = obstacle.reason
+    if not source.program:
+        entry.lost += [*source.lost, *(f"the wrapper {name}" for name in found.call.wrappers)]
+        entry.caveats = found.call.caveats
     return entry
 
 
@@ -59,12 +86,14 @@ def _build_model_entry(source: Source, found: Invocation, reading: Reading) -> I
     version = find_version(container) or releases.find_newest(engine)
     table = _load_table(engine.name, version)
     launch = parse_launch(engine, found.call, table, reading)
+    launch = named_builds.settle_model(launch, is_offline=cache.is_offline_by_environment())
     flags = engine.traits.flags
-    # The entry must stand without the engine's config file, so what that holds becomes flags.
+    # The entry must stand without the engine's config file, so what that holds becomes flags. So do such variables.
     typed = [a for a in launch.typed if a.flag != flags.config_file or not launch.filed]
     typed = [a for a in typed if a.value != middleware.NAME]  # `up` adds it wherever there is a key
     filed = [a for a in launch.filed if all(a.flag != other.flag for other in typed)]
-    given = engine.read([word for argument in (*typed, *filed) for word in argument.words], {}, table)
+    implied = [a for found in launch.implied.values() for a in found if all(a.flag != other.flag for other in typed)]
+    given = engine.read([word for argument in (*implied, *typed, *filed) for word in argument.words], {}, table)
     model = _find_model(launch, given)
     values = {"model": model, "engine": engine.name, **source.values}
     entry = ImportedEntry("", values, [*source.lost], launch.call.caveats)
@@ -75,6 +104,11 @@ def _build_model_entry(source: Source, found: Invocation, reading: Reading) -> I
     entry.name = str(source.name or next(iter(served), model.partition("@")[0]).rstrip("/").rpartition("/")[2])
     if served in ([], [entry.name]):
         taken.add(flags.served_name)
+    if rules := engine.launch_rules:
+        _carry_names(entry, source, served)
+        _carry_file(entry, launch, loads_projector=rules.loads_projector(given.arguments))
+        entry.lost += [f"{flag}, {why}" for flag, why in rules.refused_flags.items() if given.value(flag) is not None]
+        taken |= {flags.served_name, *rules.refused_flags}
     if given.settings.context and (flag := engine.flag_for("context", table)):
         entry.values["context"] = given.settings.context
         taken.add(flag)
@@ -97,6 +131,27 @@ def _build_model_entry(source: Source, found: Invocation, reading: Reading) -> I
     entry.lost += import_container.list_losses(launch.call, model, entry.values["args"])
     entry.lost += [f"the wrapper {name}" for name in launch.call.wrappers]
     return entry
+
+
+def _carry_names(entry: ImportedEntry, source: Source, served: list[str]) -> None:
+    """Name the entry as the file does, or by its first served name or its GGUF file. Other served names are aliases."""
+    given = [name.strip() for names in served for name in names.split(",") if name.strip()]
+    stem = entry.values["model"].partition("@")[0].rpartition("/")[2]
+    stem = match["stem"] if (match := GGUF_FILE.fullmatch(stem)) else stem.replace(":", "-")
+    entry.name = source.name or (given[0].rpartition("/")[2] if given else stem)
+    if not source.program:  # a proxy's clients know it only by the proxy's names
+        entry.values["aliases"] = [name for name in dict.fromkeys(given) if name != entry.name]
+
+
+def _carry_file(entry: ImportedEntry, launch: ParsedLaunch, *, loads_projector: bool) -> None:
+    """Keep a projector that lies beside the model out of the entry, if the command did not load it."""
+    model = entry.values["model"]
+    if model.startswith(("/", ".")) and not os.path.exists(model):
+        text = f"names {model}, which is not on this machine"
+        entry.caveats |= {Caveat(launch.call.place, "guess", text, "Put it there, or set `model` in the entry.")}
+    elif model.startswith("/") and not loads_projector:
+        with contextlib.suppress(InputError):
+            entry.values["text_only"] = bool(files.read_folder(Path(model)).projector) or None
 
 
 @functools.cache
@@ -146,6 +201,11 @@ def _carry_program(entry: ImportedEntry, launch: ParsedLaunch, program: str) -> 
         entry.lost.append("its container, whose image is not known (set image)")
     elif program.startswith("/") and is_known(program) and "<" not in program:
         entry.values["engine_path"] = program
+    elif launch.engine.packaging and program != launch.engine.program:  # a build of the user's own
+        if is_known(program) and "/" in program:
+            entry.values["engine_path"] = launch.reading.locate_file(os.path.expanduser(program), launch.call)
+        else:
+            entry.lost.append(f"the program {program}, which is not known without running it (set engine_path)")
 
 
 def _carry_words(entry: ImportedEntry, launch: ParsedLaunch, arguments: list[Argument]) -> Iterator[str]:
@@ -176,6 +236,7 @@ def _carry_variables(entry: ImportedEntry, launch: ParsedLaunch) -> Iterator[tup
     """Yield the variables of the entry's `env`. Secrets and unknown values go to `entry.lost` instead."""
     env, lost = import_container.carry_gpus(launch.call)
     entry.lost += lost
+    env = {name: value for name, value in env.items() if name not in launch.implied}
     for name, value in middleware.remove_from_variables(env).items():
         if secrets.is_secret_variable(name) or secrets.holds_secret(value, launch.reading.secrets):
             entry.lost.append(f"the variable {name}, which is a secret")

@@ -1,20 +1,23 @@
 """Tidies one launch's arguments and locates its paths, for both `check` and `import`."""
 
+import itertools
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sparkserve.core import secrets
 from sparkserve.core.checkpoint import name_repo
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError
-from sparkserve.core.settings import Argument
+from sparkserve.core.launch_rules import Obstacle
+from sparkserve.core.settings import Argument, Given
 from sparkserve.core.table import Table
 from sparkserve.engines import config_file
-from sparkserve.engines.installed import images
+from sparkserve.engines.installed import images, releases
 from sparkserve.launchfiles.shell import arguments, caveats, unknowns
-from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Reading
+from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Invocation, Reading
 
 _SNAPSHOT = re.compile(r".*/(models--[^/]+)/snapshots/([0-9a-f]{40})/?")
 
@@ -28,6 +31,13 @@ class ParsedLaunch:
     typed: list[Argument]
     filed: list[Argument]  # from the engine's own config file
     reading: Reading
+    implied: Mapping[str, list[Argument]]  # by variable, the flags that it stands for
+    model: str | None = None  # where it is known more exactly than the command names it
+
+    @property
+    def arguments(self) -> list[Argument]:
+        """All that the engine is given. A later argument outranks an earlier one."""
+        return [*itertools.chain(*self.implied.values()), *self.filed, *self.typed]
 
     @property
     def image(self) -> str | None:
@@ -36,7 +46,7 @@ class ParsedLaunch:
 
     def find_model(self) -> str:
         """Return the model as the command names it, or raise InputError if it is missing or not known."""
-        model = arguments.find_model(self.typed, self.engine) or arguments.find_model(self.filed, self.engine)
+        model = self.model or arguments.find_model(self.arguments, self.engine)
         if model and (unknowns.is_known(model) or name_snapshot(model)):
             return model
         doubts = caveats.list_findings(
@@ -48,7 +58,10 @@ class ParsedLaunch:
             if any(caveat.text in (caveats.ARGUMENTS, "$1") for caveat in self.call.caveats):
                 fix = "Give the command or the file that starts the script with its arguments."
                 raise InputError(f"{message} It may come from {caveats.ARGUMENTS}.", fix)
-            raise InputError(message, "Add the model's folder or repo id.")
+            flags = " or ".join(self.engine.traits.flags.model[:2])
+            raise InputError(
+                message, f"Add {flags}." if self.engine.launch_rules else "Add the model's folder or repo id."
+            )
         message = f"The model on {self.call.place}, {model}, is not known without running it."
         fix = "Write the value out. For check, a variable can also be exported."
         raise InputError(" ".join([message, *causes]), fix, code="unresolved")
@@ -83,7 +96,31 @@ def parse_launch(engine: Engine, call: Call, table: Table, reading: Reading) -> 
         call = call.add_caveat("missing flags", f"reads {name}, which is not here, so its flags are missing")
     found = secrets.collect_secrets([*filed, *typed], call.env)
     reading.secrets |= {each for each in found if unknowns.is_known(each)}
-    return ParsedLaunch(engine, call, typed, filed, reading)
+    return ParsedLaunch(engine, call, typed, filed, reading, dict(_list_implied(engine, call, table)))
+
+
+def _list_implied(engine: Engine, call: Call, table: Table) -> Iterator[tuple[str, list[Argument]]]:
+    prefix = engine.traits.variables.flag_prefix
+    for name, value in call.env.items():
+        if prefix and name.startswith(prefix) and not unknowns.is_unset(value):
+            found = engine.read((), {name: value}, table).arguments
+            yield from [(name, [replace(each, words=(each.flag, *each.values)) for each in found])] if found else ()
+
+
+def read_roughly(engine: Engine, call: Call) -> Given:
+    """Parse an engine's arguments by its newest flag table, since the release is not known yet."""
+    table = releases.load_newest_table(engine)
+    return engine.read(arguments.complete_switches(call, table).words, call.env, table)
+
+
+def list_obstacles(found: Invocation) -> list[Obstacle]:
+    """List the reasons why a launch cannot be planned as it stands."""
+    if not (found.engine and (rules := found.engine.launch_rules)):
+        return []
+    container = found.call.container or ContainerRun(None)
+    devices = [value for name, value in container.options if name == "--device"]
+    places = [unknowns.show(each) for each in (found.launcher[0], container.image or "", *devices)]
+    return list(rules.list_obstacles(places, read_roughly(found.engine, found.call).arguments, found.call.env))
 
 
 def name_snapshot(folder: str) -> str | None:

@@ -9,11 +9,8 @@ from pathlib import Path
 from sparkserve import disk
 from sparkserve.catalog import yaml_text
 from sparkserve.core import secrets
-from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError, explain_unreadable, suggest
 from sparkserve.core.finding import Finding
-from sparkserve.core.settings import Given
-from sparkserve.engines.installed import releases
 from sparkserve.launchfiles.formats import (
     compose,
     dockerfile,
@@ -21,17 +18,19 @@ from sparkserve.launchfiles.formats import (
     kubernetes,
     llama_swap,
     recipes,
+    routers,
     scripts,
     systemd,
 )
 from sparkserve.launchfiles.formats.source import Source, find_call_sources
+from sparkserve.launchfiles.launch import read_roughly
 from sparkserve.launchfiles.shell import arguments, unknowns, wrappers
 from sparkserve.launchfiles.shell.caveats import Caveat, Place
 from sparkserve.launchfiles.shell.invocation import LARGEST_FILE, Call, Reading, explain_limit
 
 FORMATS = (
     "Give a command, a script, a Dockerfile, a Compose file, a systemd unit, a Kubernetes manifest, "
-    "an engine's YAML config, a llama-swap config or a recipe that starts vLLM or SGLang."
+    "an engine's YAML config, a llama-swap config or a recipe that starts vLLM, SGLang or llama.cpp."
 )
 _FENCE = re.compile(r"^[ \t]*+(?:```|~~~)([\w-]*+)[^\n`]*+\n(.*?)(?:^[ \t]*+(?:```|~~~)|\Z)", re.MULTILINE | re.DOTALL)
 _QUOTE_FENCE = re.compile(r"""^[ \t]*+("{3}|'{3})[ \t]*+$""", re.MULTILINE)
@@ -114,25 +113,21 @@ def list_names(source: Source) -> list[str]:
     """List the names that a launch goes by: the file's name for it, its served name and its model."""
     found, names = source.invocation, [source.name]
     if found and found.engine:
-        given = _read_roughly(found.engine, found.call)
+        given = read_roughly(found.engine, found.call)
         served = given.value(found.engine.traits.flags.served_name)
         names += [served, arguments.find_model(given.arguments, found.engine)]
     return [unknowns.show(name) for name in names if name] or ["the server"]
 
 
-def _read_roughly(engine: Engine, call: Call) -> Given:
-    """Parse an engine's arguments by its newest flag table, since the release is not known yet."""
-    return engine.read(call.words, {}, releases.load_newest_table(engine))
-
-
 def _gather_secrets(sources: list[Source], reading: Reading) -> LaunchFile:
     """Return the file with the secrets of all its launches, since a key in one is a secret in all."""
+    sources = [each for source in sources for each in routers.divide_source(source, reading)]
     launches = [source.invocation for source in sources if source.invocation]
     # A variable such as MODEL_KEY may only choose the model.
     models = " ".join(list_names(source)[-1] for source in sources if source.invocation)
     reading.secrets = {each for each in reading.secrets if each not in models}
     for found in launches:
-        given = _read_roughly(found.engine, found.call).arguments if found.engine else ()
+        given = read_roughly(found.engine, found.call).arguments if found.engine else ()
         reading.secrets |= secrets.collect_secrets(given, found.call.env)
     reading.secrets = {each for each in reading.secrets if unknowns.is_known(each)}
     return LaunchFile(sources, reading)

@@ -12,7 +12,7 @@ from sparkserve.core.finding import Finding, Level
 from sparkserve.core.plan import Facts
 from sparkserve.core.release import parse_version
 from sparkserve.core.settings import Argument, Given, Settings
-from sparkserve.core.table import plain
+from sparkserve.core.table import Table, plain
 from sparkserve.planning import json_flags
 from sparkserve.planning.rules import is_dead
 
@@ -81,6 +81,14 @@ def _doubt_fault(facts: Facts, fault: Fault) -> Fault:
     return Fault(replace(fault.finding, fix=fix), fault.old, fault.new, is_doubtful=True)
 
 
+def _list_reordered(name: str, table: Table) -> list[str]:
+    """List the spellings that have all the words of a long flag, and at most one more, as --model-draft has."""
+    words = set(name.split("-"))
+    spellings = (each for own, flag in table.flags.items() for each in (own, *flag.aliases))
+    fitting = (each for each in spellings if words <= set(each.split("-")) and each.count("-") <= name.count("-") + 1)
+    return sorted(fitting, key=len)[:1] if table.whole_flags and name.count("-") > 2 else []
+
+
 def _check_flag(facts: Facts, given: Given, argument: Argument, unknown: Level) -> Fault | None:
     table, name = facts.release.table, argument.flag
     flag = table.flags.get(name)
@@ -90,7 +98,9 @@ def _check_flag(facts: Facts, given: Given, argument: Argument, unknown: Level) 
         if new is not None:
             fix = f"It is now {shlex.join(new)}." if new else "It was removed: leave it out."
             return Fault(Finding(facts.release.refusal_level, "renamed-flag", message, fix), argument, new)
-        meant = table.matches(name)[:4] or list(filter(None, [closest(name, table.flags)]))
+        meant = (
+            table.matches(name)[:4] or _list_reordered(name, table) or list(filter(None, [closest(name, table.flags)]))
+        )
         fix = (
             f"Did you mean {' or '.join(meant)}?" if meant else "Leave it out, unless a plug-in of the engine adds it."
         )

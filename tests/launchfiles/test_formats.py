@@ -149,7 +149,7 @@ def test_each_server_is_judged_and_a_name_picks_one(cli, check, model):
         "long": f"vllm serve {model()} --max-model-len 99M",
         "fine": f"vllm serve {model()}",
         "gone": "vllm serve ./gone",
-        "other": "llama-server",
+        "other": "whisper-server",
     }
     text = json.dumps({"models": {name: {"cmd": cmd} for name, cmd in cmds.items()}})
     result = check(text)

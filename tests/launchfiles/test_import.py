@@ -87,7 +87,7 @@ models:
     aliases: [gpt]
     filters: {stripParams: top_k}
   old:
-    cmd: llama-server -m a.gguf
+    cmd: whisper-server -m a.bin
 """,
     )
     values = {"engine": "vllm", "engine_path": "/opt/env/bin/vllm", "ttl": 300, "aliases": ["gpt"]}
@@ -141,7 +141,7 @@ def test_what_emit_wrote_comes_back_as_the_same_plan(cli, imported, model, targe
         ("a.sh", "echo hello", "Nothing in a.sh"),
         ("a.sh", 'vllm serve "$1"', "not known without running it"),
         ("a.yaml", "model: [", "not valid YAML"),
-        ("a.yaml", "model: a/b\nruntime: llama-cpp", "No vLLM or SGLang command"),
+        ("a.yaml", "model: a/b\nruntime: trtllm", "No engine's command"),
         ("a.yaml", "model: a/b\ncommand: vllm serve {a}\ndefaults: {a: '{a}{a}'}", "without end"),
         ("a.yaml", "model: a/b\ncommand: &a [*a]", "without end"),
     ],

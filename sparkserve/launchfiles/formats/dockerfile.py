@@ -210,7 +210,7 @@ def _note_files(step: _Instruction, image: Image, values: Interpolation, reading
         script = f"{step.text}\n{step.heredoc}"
         script = step.heredoc.rpartition("\n")[0] if step.text.startswith("<<") else script
         image.version = next(iter(_PINNED_ENGINE.findall(script)), image.version)
-        if ">" in script and re.search(r"(vllm|sglang)[ .](serve|entrypoints|launch_server)", script):
+        if ">" in script and re.search(r"(vllm|sglang)[ .](serve|entrypoints|launch_server)|llama-server", script):
             inside = containers.enter(values.call, ContainerRun(None), image.env, image.folder)
             interpreter.run_script(script, inside, reading, "sh", [])
     elif step.keyword in ("COPY", "ADD") and "--from" not in step.text:

@@ -18,7 +18,9 @@ def find_engine(document: Mapping[str, Any]) -> Engine | None:
     if _REQUEST_KEYS & document.keys():
         return None
     flags = {f"--{key.replace('_', '-')}" for key in document}
-    engines = [engine for engine in registry.list_production_engines() if releases.list_versions(engine)]
+    engines = [
+        e for e in registry.list_production_engines() if e.traits.flags.config_file and releases.list_versions(e)
+    ]
     counts = [len(flags & releases.load_newest_table(engine).flags.keys()) for engine in engines]
     return engines[counts.index(max(counts))] if flags and 2 * max(counts, default=0) >= len(flags) else None
 

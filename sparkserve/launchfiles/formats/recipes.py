@@ -60,8 +60,13 @@ def read(document: Mapping[str, Any], stem: str, call: Call, reading: Reading) -
         used = re.findall(r"\{(\w+)\}", " ".join([template, *map(format_value, values.values())]))
         lost += name_keys(get_mapping(document, "defaults"), set(used), "defaults.")
     words = [_UNFILLED.sub(lambda match: unknowns.mark_unknown(match[0]), word) for word in found.call.words]
-    words += ["--revision", format_value(document["model_revision"])] if document.get("model_revision") else []
-    found = replace(found, call=replace(found.call, words=tuple(words)), is_spread=True)
+    traits, revision = found.engine and found.engine.traits, format_value(document.get("model_revision"))
+    if revision and traits and not traits.flags.revision:
+        lost.append(f"the revision (add @{revision} to `model` in the entry)")
+    elif revision:
+        words += ["--revision", revision]
+    is_spread = not traits or traits.abilities.cluster
+    found = replace(found, call=replace(found.call, words=tuple(words)), is_spread=is_spread)
     return Source(stem, found, lost=(*lost, *source.lost), published=True)
 
 

@@ -10,7 +10,8 @@ from sparkserve.launchfiles.shell.caveats import Place
 from sparkserve.launchfiles.shell.invocation import Call, Invocation, Reading
 
 # A command that starts in the middle of a sentence, or stands in its backquotes.
-_STARTS = r"(?:\b[A-Z_]{1,60}+=\S{1,200}+ ){0,20}(?:(?:vllm|sglang) serve|python3? -m|docker run) "
+_PROGRAMS = r"(?:vllm|sglang) serve|python3? -m|docker run|[\w./~-]{0,80}llama-server(?= -)"
+_STARTS = rf"(?:\b[A-Z_]{{1,60}}+=\S{{1,200}}+ ){{0,20}}(?:{_PROGRAMS}) "
 _IN_SENTENCE = re.compile(
     rf"^(?![ \t]*+(?:#|echo|printf))[^\n\"=]{{0,300}}?(?:`({_STARTS}[^`]*+)`[^\n]*|(?<=[: \uff1a])(?={_STARTS}))",
     re.MULTILINE,

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from sparkserve.core.engine import Engine
 from sparkserve.core.settings import Argument
-from sparkserve.core.table import Table
+from sparkserve.core.table import Flag, Table
 from sparkserve.launchfiles.shell import unknowns
 from sparkserve.launchfiles.shell.bash import pasted
 from sparkserve.launchfiles.shell.invocation import Call, explain_limit
 
-_FLAG_AND_VALUE = re.compile(r"(--[\w.-]+)\s+(\S.*)", re.DOTALL)
+_FLAG_AND_VALUE = re.compile(r"(--[\w.-]+|-[a-z]{1,5})\s+(\S.*)", re.DOTALL)
 _SWITCH_VALUES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _MOST_WORDS = 5000
 _LIST_FIX = "Give each flag and each value as a word or an item of its own, with no backslash."
@@ -25,7 +25,7 @@ def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argum
     """
     if len(call.words) > _MOST_WORDS:
         raise explain_limit(f"gives an engine more than {_MOST_WORDS:,} words")
-    words, call = _mend_words(call, table)
+    words, call = _mend_words(complete_switches(call, table), table)
     arguments = list(_split_inline_switches(engine.read(words, {}, table).arguments, table))
     kept: list[Argument] = []
     model = _choose_model(arguments, engine)
@@ -51,7 +51,28 @@ def tidy_arguments(call: Call, engine: Engine, table: Table) -> tuple[list[Argum
     return kept, call
 
 
+def complete_switches(call: Call, table: Table) -> Call:
+    """Return the call with `on` after each flag that was once a switch, and would now swallow the next flag."""
+    words: list[str] = []
+    for word, following in itertools.pairwise([*call.words, "--"]):
+        words.append(word)
+        flag = _find_flag(word, table)
+        if flag and flag.takes == "one" and "on" in flag.choices and following.startswith("-"):
+            words.append("on")
+            text = f"gives {word} no value, which it needs in {table.engine} {table.release}"
+            call = call.add_caveat("damage", text, f"Write {word} on.", word)
+    return replace(call, words=tuple(words))
+
+
+def _find_flag(word: str, table: Table) -> Flag | None:
+    """Return the flag that a word is a whole spelling of."""
+    flags = (table.flags[name] for name in table.matches(word) if word in (name, *table.flags[name].aliases))
+    return next(flags, None) if word.startswith("-") else None
+
+
 def find_model(arguments: Sequence[Argument], engine: Engine) -> str | None:
+    if engine.launch_rules:
+        return engine.launch_rules.find_model(arguments)
     flags = ("", *engine.traits.flags.model)
     return next((a.value for flag in flags for a in reversed(arguments) if a.flag == flag and a.value), None)
 
@@ -74,9 +95,12 @@ def _mend_words(call: Call, table: Table) -> tuple[list[str], Call]:
         if word == "=" and words and words[-1].startswith("--"):
             call = call.add_caveat("damage", f"has spaces around the = of {words[-1]}", "Remove the =.", word)
             continue
-        if len(word) > 4 and f"-{word.partition('=')[0]}" in table.flags:
+        if len(word) > 4 and f"-{word.partition('=')[0]}" in table.flags and not table.matches(word):
             text = f"has one dash where -{word.partition('=')[0]} needs two"
             call, word = call.add_caveat("damage", text, "Add the dash.", word), f"-{word}"
+        if table.whole_flags and word[:2] == "--" and not table.matches(word) and table.matches(word[1:]):
+            text = f"has two dashes where {word[1:]} takes one"
+            call, word = call.add_caveat("damage", text, "Remove one.", word), word[1:]
         mended, call = _mend_word(word, call)
         words += mended
     if (uncommented := list(_drop_comments(words, table))) != words:
@@ -88,7 +112,7 @@ def _mend_words(call: Call, table: Table) -> tuple[list[str], Call]:
 def _mend_word(word: str, call: Call) -> tuple[list[str], Call]:
     """Mend a word that holds a stray backslash, a space or a second word, as in a list that no shell reads."""
     bare = word.strip(" \t\n\\\u00a0")
-    if word != bare and (not bare or re.match(r"--[a-z]", bare)) and word.strip(" ") != "\\n":
+    if word != bare and (not bare or re.match(r"--[a-z]|-[a-z]{1,5}$", bare)) and word.strip(" ") != "\\n":
         call = call.add_caveat("damage", "has a backslash or a space that becomes part of a word", _LIST_FIX)
         if not bare:
             return [], call
@@ -108,10 +132,9 @@ def _drop_comments(words: Sequence[str], table: Table) -> Iterator[str]:
     """
     is_comment = False
     for before, word in itertools.pairwise(["", *words]):
-        is_value = before in table.flags and table.flags[before].takes != "nothing"
-        if word.startswith("#") and not is_value:
+        if word.startswith("#") and not ((flag := _find_flag(before, table)) and flag.takes != "nothing"):
             is_comment = True
-        elif word.startswith("--") and before != "#":
+        elif is_comment and before != "#" and (word.startswith("--") or _find_flag(word, table)):
             is_comment = False
         if not is_comment:
             yield word
@@ -132,6 +155,8 @@ def _split_inline_switches(arguments: Sequence[Argument], table: Table) -> Itera
 
 def _choose_model(arguments: Sequence[Argument], engine: Engine) -> Argument | None:
     """Return the word without a flag that is the model. After a flag that names one, any such word is stray."""
+    if engine.launch_rules:
+        return None
     if arguments and not arguments[0].flag and unknowns.drop_unset(arguments[0].value):
         return arguments[0]
     if any(argument.flag in engine.traits.flags.model for argument in arguments):

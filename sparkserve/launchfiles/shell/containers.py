@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sparkserve.core import secrets
 from sparkserve.core.engine import Engine
+from sparkserve.core.launch_rules import ImageStart
 from sparkserve.engines import registry
 from sparkserve.engines.installed import images, releases
 from sparkserve.launchfiles.shell import unknowns
@@ -20,7 +21,7 @@ _SWITCH = re.compile(
     r"|remove-orphans|quiet-pull)"
 )
 _SHORT = {"-e": "--env", "-v": "--volume", "-p": "--publish", "-w": "--workdir", "--net": "--network"}
-_IMAGE_LIKE = re.compile(r"(?=[^=]*(vllm|sglang))\w[\w.-]*[/:][\w./:@-]+")
+_IMAGE_LIKE = re.compile(r"(?=[^=]*(vllm|sglang|llama.?cpp))\w[\w.-]*[/:][\w./:@-]+")
 _VARIABLE_LINE = re.compile(r"""(?m)^[ \t]*+(?:export +)?(\w+) *= *(?:"((?:\\.|[^"\\\n])*+)"|'([^'\n]*+)'|(.*))""")
 # An image sets its own search paths.
 IMAGE_VARIABLES = {"HOME": "/root"} | {name: unknowns.mark_unknown(f"${name}") for name in ("PATH", "LD_LIBRARY_PATH")}
@@ -113,10 +114,14 @@ def start_image(
 ) -> list[Invocation]:
     """Return the launches that an image starts with this entrypoint and command. None is the image's own entrypoint."""
     image = (inside.container and inside.container.image) or ""
-    if entrypoint and entrypoint[0].startswith("--"):
+    if entrypoint and entrypoint[0].startswith("-"):
         text = "has flags in the place of the program, and they were taken for arguments of the image's own"
         inside = inside.add_caveat("guess", text, "Kubernetes wants them under args, and Compose under command.")
         command, entrypoint = [*entrypoint, *command], None
+    if start := find_start(image, command):
+        inside = replace(inside, folder=start.folder) if inside.folder == "/" else inside
+        if entrypoint is None:
+            return _start_own_image(inside, start, command, reading)
     if not entrypoint and not command and guess_engine(image, ()):
         text = f"gives {image} no command, and what an image starts by itself is not read"
         reading.unread.append(Caveat(inside.place, "guess", text))
@@ -137,6 +142,22 @@ def start_image(
     if not own or is_shell:
         return []
     return reading.start(replace(inside, words=(*own, *(command[1:] if command[0] == own[-1] else command))), reading)
+
+
+def find_start(image: str, command: Sequence[str]) -> ImageStart | None:
+    """Return what an image does with a command, if it is the image of an engine whose launch rules say so."""
+    rules = (engine.launch_rules for engine in registry.load_engines().values() if engine.launch_rules)
+    return next(filter(None, (each.start_image(unknowns.show(image), command) for each in rules)), None)
+
+
+def _start_own_image(inside: Call, start: ImageStart, command: Sequence[str], reading: Reading) -> list[Invocation]:
+    """Return the launches of an image whose variables may be all that its server needs."""
+    is_program = bool(command) and not command[0].startswith("-")
+    if is_program and (found := reading.start(replace(inside, words=tuple(command)), reading)):
+        text = "starts a command of its own in an image whose entrypoint is another"
+        fix = "Give only the flags, or set the entrypoint."
+        return [replace(each, call=each.call.add_caveat("damage", text, fix)) for each in found]
+    return reading.start(replace(inside, words=start.words), reading)
 
 
 def read_variable_file(name: str, call: Call, reading: Reading) -> tuple[dict[str, str], Call]:

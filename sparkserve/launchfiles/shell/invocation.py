@@ -90,6 +90,7 @@ class Reading:
     other_commands: list[tuple[str, ...]] = field(default_factory=list)
     unread: list[Caveat] = field(default_factory=list)  # where a launch may be that could not be read
     secrets: set[str] = field(default_factory=set)
+    is_hub_down: bool = False
     steps: int = 0
     depth: int = 0
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sparkserve.core.table import plain
 from sparkserve.engines import registry
 from sparkserve.launchfiles.shell import containers, unknowns
 from sparkserve.launchfiles.shell.bash import interpreter
@@ -131,6 +132,11 @@ def _recognise_python_script(call: Call) -> Invocation | None:
 
 def _guess_program(words: Sequence[str]) -> str:
     """Guess a program whose name is not known, as in `$PYTHON -m MODULE` or `$VLLM_BIN serve MODEL`."""
+    shown = plain(unknowns.show(words[0]))
+    if own := [
+        each.program for each in registry.load_engines().values() if each.launch_rules and plain(each.program) in shown
+    ]:
+        return own[0]
     if "-m" in words[1:4]:
         return "python3"
     return next((name for name in registry.load_engines() if name in unknowns.show(words[0]).lower()), words[0])
