@@ -17,7 +17,7 @@ from sparkserve.diagnosis.search import LONGEST_EVIDENCE, UNKNOWN, Hit, Search, 
 from sparkserve.diagnosis.signatures import WITHOUT_DRAFT, Retry, Signature
 from sparkserve.engines import registry
 
-_SECRET = re.compile(r"""(?i)((?:api[_-]key|hf[_-]token)['"]?[=: ]+\[?['"]?|Bearer |\bhf_(?=\w{30}))[^\s'",\]]+""")
+_SECRET = re.compile(r"""(?i)((?:api[_-]key|hf[_-]token|-hft)['"]?[=: ]+\[?['"]?|Bearer |\bhf_(?=\w{30}))[^\s'",\]]+""")
 _CONTROL = re.compile(r"--[a-z][\w-]+|\b[A-Z]+_[A-Z0-9_]+=")  # a flag or a variable
 _NOT_KNOWN = Signature(
     UNKNOWN,
@@ -88,11 +88,12 @@ def diagnose_stream(stream: BinaryIO, engine: Engine | None = None, *, died: boo
     `died` says that the engine is known to have failed, whatever the log shows.
     """
     known = signatures.load_signatures()
-    search, has_gap = Search(known), False
+    search, has_gap = Search(known, engine), False
     for number, block in enumerate(log_text.read_blocks(stream)):
         search.read(number, block)
         has_gap |= block.follows_gap
-    engine = engine or search.guess_engine()
+    engine = search.guess_engine()
+    known = signatures.select_signatures(known, engine)
     guesses = [each for each in known if each.kind == "guess" and search.holds(each)]
     found: dict[object, Cause] = {}
     for hit in search.rank_hits(died):

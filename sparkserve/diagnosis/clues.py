@@ -101,10 +101,14 @@ class Clues:
             if rename.old == word and (not self._engine or rename.engine in list_names(self._engine)):
                 new = rename.new.replace("{}", "VALUE")
                 return f"Use {new} in its place." if new else "Remove it; it is no longer needed."
-        if not (self._engine and word.startswith("--")):
+        if not (self._engine and word.startswith("-")):
             return None
+        if advice := self._tables[0].removed.get(word):
+            return f"It was removed: {advice.rstrip('.')}."
         versions = releases.list_versions(self._engine)
-        if having := [each for each in versions if word in releases.load_table(self._engine, each).flags]:
+        tables = {each: releases.load_table(self._engine, each).flags for each in versions}
+        spellings = {each: {*flags, *(a for f in flags.values() for a in f.aliases)} for each, flags in tables.items()}
+        if having := [each for each in versions if word in spellings[each]]:
             if having[-1] != versions[-1]:
                 return f"It was dropped after {self._engine.title} {having[-1]}, so remove it."
             return f"{self._engine.title} {having[0]} has it: upgrade to a newer release, or remove it."
@@ -140,7 +144,7 @@ class Clues:
         return [releases.load_newest_table(engine) for engine in self._list_engines()]
 
     def _list_engines(self) -> list[Engine]:
-        return [self._engine] if self._engine else registry.list_production_engines()
+        return [self._engine] if self._engine else registry.list_torch_engines()
 
     def _load_older_tables(self) -> Iterator[Table]:
         for engine in self._list_engines():

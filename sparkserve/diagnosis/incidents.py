@@ -22,7 +22,7 @@ _ERROR = re.compile(
 _ANY_EXCEPTION = re.compile(r"[\s|]{0,8}[\w.]{0,200}[A-Z]\w+(?::|$)")  # only a traceback shows that it is one
 _CLEAN_UP = re.compile(r"[\w.]*(?:KeyboardInterrupt|CancelledError|SystemExit|GeneratorExit)\b")
 _PACKAGE = re.compile(r"(?:site|dist)-packages/(\w+)|.*/(vllm|sglang|flashinfer|transformers_modules)/")
-_SIGNS = ("rror", "Exception", "Traceback", "what()", " fatal")
+_SIGNS = ("rror", "Exception", "Traceback", "what()", " fatal", "failed")
 _LONGEST_MESSAGE = 400  # records; a failed build quotes all that its compiler said
 
 
@@ -139,7 +139,7 @@ class _ProcessReader:
                 self._add_raised(number, text, self._frames)
             else:
                 self.incidents[-1].chain[-1].lines.append(text)
-        elif _ERROR.match(text) and record.level not in HARMLESS_LEVELS:
+        elif record.level == log_lines.FAILURE_LEVEL or (_ERROR.match(text) and record.level not in HARMLESS_LEVELS):
             self.incidents.append(Incident([]))
             self._level, self._frames = record.level, []
             self._add_raised(number, text, [])

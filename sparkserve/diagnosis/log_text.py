@@ -21,7 +21,8 @@ _VARYING = b"0123456789abcdef"  # counts, times and request ids
 _SHORTEST_WRAP = 30
 _OPENING = re.compile(
     r"""\s*(?:[\w.]{0,120}(?:Error|Exception|Warning)\b|(?:\w+\.)+[A-Z]\w+:|Traceback|File\ "|sparkserve:
-        |During\ handling|The\ above\ exception|Process\ [\w:-]+:$|$)""",
+        |During\ handling|The\ above\ exception|Process\ [\w:-]+:$|$|(?:warning|error|CUDA\ error):|"""
+    + f"{log_lines.GGML_ENTRY})",
     re.VERBOSE,
 )
 # For a traceback that lost its indentation when it was pasted.
@@ -149,7 +150,8 @@ def _unwrap_lines(lines: list[str]) -> Block:
         if is_detail or (not prefix[0] and records and _is_continued(records[-1], before, line, width)):
             records[-1].parts.append(_Part(text, len(whole)))
         else:
-            records.append(LogLine([_Part(text, len(whole))], process, prefix["level"] or "", bool(prefix["date"])))
+            level = prefix["level"] or log_lines.LEVELS.get(prefix["letter"], "")
+            records.append(LogLine([_Part(text, len(whole))], process, level, bool(prefix["date"])))
             if text.lstrip().startswith('File "'):
                 frames[process] = records[-1]
         before = whole

@@ -9,7 +9,7 @@ from sparkserve.core.engine import Engine
 from sparkserve.diagnosis import incidents
 from sparkserve.diagnosis.incidents import Incident, Raised
 from sparkserve.diagnosis.log_text import HARMLESS_LEVELS, Block
-from sparkserve.diagnosis.signatures import Signature, compile_pattern
+from sparkserve.diagnosis.signatures import Signature, compile_pattern, select_signatures
 from sparkserve.engines import log_lines, registry
 
 UNKNOWN = "unknown-error"
@@ -19,7 +19,8 @@ Place = tuple[int, int]  # the block, and the record in it
 
 _NEARBY = 1500
 _MOST_MATCHES = 50  # of one pattern in one block
-_PROGRESS_BAR = re.compile(r"%\||% Completed")  # an exception draws it once more on its way out
+# An exception draws a progress bar once more on its way out, and an error may name the phase that it ends.
+_NO_PROGRESS = re.compile(r"%\||% Completed|\berror loading")
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Hit:
 class Search:
     """Collects the hits of a log, a block at a time."""
 
-    def __init__(self, known: list[Signature]) -> None:
+    def __init__(self, known: list[Signature], engine: Engine | None) -> None:
         self.known = [each for each in known if each.kind != "guess"]
         self.hits: list[Hit] = []  # since the server was last ready
         self.survived: list[Hit] = []
@@ -73,19 +74,18 @@ class Search:
         self.version: str | None = None
         self.end = ""
         self._conditions = {text: False for each in known for text in (each.needs, each.unless) if text}
-        self._mentions = {engine.name: 0 for engine in registry.list_production_engines()}
-        self._marks = [traits.log for traits in registry.list_traits()]
-        phases = [pattern for engine in registry.load_engines().values() for pattern, _ in engine.phases]
-        self._progress = [re.compile(pattern) for pattern in (*phases, log_lines.SERVING)]
+        self._given = engine
+        self._signed: Engine | None = None  # the engine whose signs came after the last mention of any other
+        self._mentions = {each.name: 0 for each in registry.list_torch_engines()}
 
     def read(self, number: int, block: Block) -> None:
         """Add a block's hits, and follow the engine's starts, stops and readiness."""
         self._note_context(block.spaced)
-        found = incidents.find_incidents(block)
+        found, marks = incidents.find_incidents(block), [engine.traits.log for engine in self._list_writers()]
         hits = [*self.hits, *self._find_hits(number, block, found)]
-        starts = _find_last(block.spaced, (mark for each in self._marks for mark in each.starting))
-        stops = _find_last(block.spaced, (mark for each in self._marks for mark in each.stopping))
-        ready = _find_last(block.spaced, (mark for each in self._marks for mark in each.ready))
+        starts = _find_last(block.spaced, (mark for each in marks for mark in each.starting))
+        stops = _find_last(block.spaced, (mark for each in marks for mark in each.stopping))
+        ready = _find_last(block.spaced, (mark for each in marks for mark in each.ready))
         if starts != stops:
             self.stopping = (number, stops) if stops > starts else None
         if any(not hit.is_outlived for hit in hits):
@@ -99,8 +99,9 @@ class Search:
         self.hits = _drop_repeats(hits)
 
     def guess_engine(self) -> Engine | None:
+        """Return the engine that wrote the log so far: the given one, or by its signs, or the most mentioned."""
         named = max(self._mentions, key=self._mentions.__getitem__)
-        return registry.find_engine(named) if self._mentions[named] else None
+        return self._given or self._signed or (registry.find_engine(named) if self._mentions[named] else None)
 
     def rank_hits(self, died: bool) -> list[Hit]:
         """Return the hits worth reporting, the root first. `died` says that the engine is known to have failed."""
@@ -135,10 +136,22 @@ class Search:
         lower = text.lower()
         for name in self._mentions:
             self._mentions[name] += lower.count(name)
+        # A proxy's log holds one engine after another, and the last is the one that failed.
+        if (latest := _find_last(lower, self._mentions)) >= 0:
+            self._signed = None
+        for engine in registry.load_engines().values():
+            if (signed := _find_last(text, engine.log_signs)) >= max(latest, 0):
+                self._signed, latest = engine, signed
         for pattern, is_met in self._conditions.items():
             self._conditions[pattern] = is_met or bool(compile_pattern(pattern).search(text))
         if not self.version and (version := log_lines.VERSION.search(text)):
             self.version = version[1]
+
+    def _list_writers(self) -> list[Engine]:
+        """List the engines whose marks and phases count in this log."""
+        if (engine := self.guess_engine()) and engine.log_signs:
+            return [engine]
+        return [each for each in registry.load_engines().values() if not each.log_signs]
 
     def _find_hits(self, number: int, block: Block, found: list[Incident]) -> Iterator[Hit]:
         owners = {record: incident for incident in found for record in incident.records}
@@ -153,7 +166,7 @@ class Search:
             place = number, incident.records[0] if incident else record
             return replace(hit, place=place, incident=incident, process=entry.process, is_excused=is_excused)
 
-        for signature in self.known:
+        for signature in select_signatures(self.known, self.guess_engine()):
             for text, match in _find_matches(signature, block):
                 record = text.count("\n", 0, match.start())
                 if has_frames(signature, owners.get(record)):
@@ -171,9 +184,10 @@ class Search:
     def _find_progress(self, block: Block, found: list[Incident]) -> dict[str, int]:
         """Return, by process, the last record that shows it at work. A line that names no process may be any one's."""
         quoted = {record for incident in found for record in incident.records}
-        latest = {}
+        phases = [pattern for engine in self._list_writers() for pattern, _ in engine.phases]
+        patterns, latest = [re.compile(pattern) for pattern in (*phases, log_lines.SERVING)], {}
         for record, text in enumerate(block.spaced.split("\n")):
-            is_progress = any(pattern.search(text) for pattern in self._progress) and not _PROGRESS_BAR.search(text)
+            is_progress = any(pattern.search(text) for pattern in patterns) and not _NO_PROGRESS.search(text)
             if is_progress and record not in quoted:
                 latest[block.records[record].process] = latest[""] = record
         return latest

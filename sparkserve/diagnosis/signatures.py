@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ import msgspec
 
 from sparkserve.catalog import documents, folders, profiles
 from sparkserve.core import placeholders
-from sparkserve.core.engine import Engine
+from sparkserve.core.engine import Engine, list_names
 from sparkserve.core.errors import InputError
 from sparkserve.engines import registry
 
@@ -45,6 +45,7 @@ class Signature:
     source: str
     kind: Literal["cause", "guess", "symptom", "wrapper", "warning"] = "cause"
     engine: str | None = None  # the one whose wording it is
+    any_engine: bool = False  # it holds even for an engine that has failures of its own, as the user's all do
     needs: str | None = None  # a pattern that must occur somewhere in the log too
     unless: str | None = None  # one that must occur nowhere in it
     frames: str | None = None  # one that a frame of the exception's traceback must match
@@ -59,8 +60,17 @@ def load_signatures() -> list[Signature]:
         for signature in msgspec.convert(document.get("failure", []), list[Signature]):
             if not path.is_relative_to(shipped):  # the tests validate those
                 validate(signature, path)
+                signature = replace(signature, any_engine=not signature.engine)
             found.append(signature)
     return found
+
+
+def select_signatures(known: list[Signature], engine: Engine | None) -> list[Signature]:
+    """Return the signatures that hold for an engine's log. The engines built on torch share theirs."""
+    if engine and engine.log_signs:
+        return [each for each in known if each.any_engine or each.engine in list_names(engine)]
+    apart = {name for name, other in registry.load_engines().items() if other.log_signs}
+    return [each for each in known if each.engine not in apart]
 
 
 def validate(signature: Signature, path: Path) -> None:

@@ -7,6 +7,7 @@ PREFIX = re.compile(
     r"""(?: \((?P<process>[\w:-]{1,64}\ pid=\d+)[^)]{0,40}\)\ ?
           | \[(?P<rank>rank\d+)\]:\ ?
           | (?P<level>ERROR|WARNING|INFO|DEBUG|CRITICAL)(?:\ [\d-]+\ [\d:.]+\ [^\]]{0,80}\]\ ?|:\ *|\ )
+          | (?:\[\ ?\d{4,5}\]\ )?\d+\.\d\d\.\d{3}\.\d{3}\ (?P<letter>[EWID])\   # ggml's, after a router's port
           | E\d{4}\ [\d:.]{8,20}\ \d+\ [^\]]{1,120}\]\ ?(?:\[[\d/_]+\]\ ?)?  # torch's own errors
           | \[(?P<date>\d{4}-\d\d-\d\d)\ [\d:.,]{1,20}(?P<worker>[^\]]{0,60})\]\ ?
         ){0,6}""",
@@ -14,6 +15,14 @@ PREFIX = re.compile(
 )
 # The parts of a prefix that no other program would write.
 ENTRY = r"\([\w:-]{1,64} pid=\d+|\[rank\d+\]:|(?:ERROR|WARNING|INFO) \d\d-\d\d \d\d:|\[\d{4}-\d\d-\d\d \d\d:"
+# The level of each letter in ggml's prefix. Every line of its errors is one, where Python's may be a traceback's.
+FAILURE_LEVEL = "FAILURE"
+LEVELS = {"E": FAILURE_LEVEL, "W": "WARNING", "I": "INFO", "D": "DEBUG"}
+# Without that prefix, ggml's entries begin with the function that logs them. Its crashes have no prefix.
+GGML_ENTRY = (
+    r"(?:(?:llama|llm|ggml|gguf|common|clip|mtmd|load|print|alloc|graph)_\w+|(?:srv|slot|cmn)\ +[\w()]+|main)\ ?:"
+    r"|\S{1,300}:\d+:\ (?:GGML_|CUDA\ error)|\S*libggml|terminate\ called|(?:Aborted|Segmentation\ fault)\b"
+)
 VERSION = re.compile(r"(?:API server version |LLM engine \(v|█ +version )(\d+\.\d+\.\d+)")
 # A rank logs this when another rank has died.
 PEER_LOST = r"gloo/transport.{0,200}(?:reset|closed) by peer|ncclRemoteError"

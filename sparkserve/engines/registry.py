@@ -34,6 +34,11 @@ def list_production_engines() -> list[Engine]:
     return [engine for engine in load_engines().values() if engine.traits.abilities.production]
 
 
+def list_torch_engines() -> list[Engine]:
+    """List the production engines that share their known failures, and whose flags are named side by side."""
+    return [engine for engine in list_production_engines() if not engine.log_signs]
+
+
 def list_traits() -> list[Traits]:
     """List every engine's traits, for a log, a server or a process whose engine is not known."""
     return [engine.traits for engine in load_engines().values()]
@@ -47,7 +52,7 @@ def name_flag(setting: str, engine: Engine | None = None) -> str:
         return [(title, flag) for title, flag in flags if flag and setting in SETTING_NAMES]
 
     own = [engine] if engine and engine.traits.abilities.production else []
-    (_, first), *rest = list_flags(own) or list_flags(list_production_engines()) or [("", setting)]
+    (_, first), *rest = list_flags(own) or list_flags(list_torch_engines()) or [("", setting)]
     return first + "".join(f" ({title}: {flag})" for title, flag in rest if flag != first)
 
 
