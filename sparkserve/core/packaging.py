@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from sparkserve.core.build import Build
 from sparkserve.core.finding import Finding
@@ -14,7 +15,18 @@ from sparkserve.core.table import Table
 Installer = Callable[[Path, Path, Callable[[str], None]], None]
 
 
+class ImageTag(NamedTuple):
+    """What the name of one of the makers' images says."""
+
+    release: str | None  # None for a tag that moves
+    cpu: bool
+    program: str  # its path inside
+    starts_program: bool  # the program is the entrypoint
+
+
 class Packaging(ABC):
+    image_programs: tuple[str, ...] = ()  # where to look for the program in an image, in turn
+
     """The builds of an engine that is a program of its own. A subclass gives `describe`, and what else it has."""
 
     @abstractmethod
@@ -32,6 +44,14 @@ class Packaging(ABC):
     def check(self, install: Install) -> list[Finding]:
         """Return what is wrong with an install, for `doctor`."""
         return []
+
+    def read_image(self, image: str) -> ImageTag | None:
+        """Return what an image's name says, or None if it is not one of the makers'."""
+        return None
+
+    def choose_image(self, machine: Machine, release: str | None) -> str | None:
+        """Return the makers' image for a machine, if they publish one."""
+        return None
 
     def probe(self, ask: Callable[[str], str]) -> Table | None:
         """Return the table of a build that can only be run, as in an image. `ask` gives what it prints for a flag."""

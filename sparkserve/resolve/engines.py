@@ -95,10 +95,10 @@ def _find_version(engine: Engine, version: str, machine: Machine) -> Release:
 
 
 def _find_in_image(engines: list[Engine], image: str, version: str | None, machine: Machine) -> Choice:
-    if tagged := images.read_tagged_version(image):
-        engines = [engine for engine in engines if engine.name in image.rpartition("/")[2]]
-        if version and parse_version(version) != parse_version(tagged):
-            raise InputError(f"{image} holds release {tagged}, not {version}.", "Leave out --engine-version.")
+    if official := images.find_official_engine(image):
+        engines = [engine for engine in engines if engine.name == official.name]
+    if (tagged := images.read_tagged_version(image)) and version and parse_version(version) != parse_version(tagged):
+        raise InputError(f"{image} holds release {tagged}, not {version}.", "Leave out --engine-version.")
     for engine in sorted(engines, key=lambda engine: engine.name not in image):
         if release := images.find_release(engine, image, version and engine.spell_release(version), machine):
             return engine, release

@@ -11,7 +11,8 @@ from sparkserve.core.planned import DEFAULT_INPUTS, PlanInputs, PlannedModel
 from sparkserve.engines.installed import images
 from sparkserve.hardware import named
 from sparkserve.planning import fit
-from sparkserve.resolve import entries, machines, plans
+from sparkserve.resolve import engines, entries, machines, plans
+from sparkserve.resolve.snapshots import pinned
 from sparkserve.store import config
 
 _UNSHARED = ("name", "aliases", "lora")
@@ -135,19 +136,24 @@ def _plan_entry(name: str, overrides: Options, inputs: PlanInputs, contained: bo
         options = replace(options, image=None)
     takes_default = contained and not options.image
     if takes_default:
-        options = replace(options, image=_choose_default_image(options))
+        options = replace(options, image=_choose_default_image(name, options))
     model = plans.plan_model(name, options, inputs)
     newer = model.plan.facts.first_release
     if takes_default and newer and not options.engine_version:  # the default image is older than the architecture
-        options = replace(options, image=_choose_default_image(replace(options, engine_version=newer)))
+        options = replace(options, image=_choose_default_image(name, replace(options, engine_version=newer)))
         model = plans.replan(model, options=options)
     return model
 
 
-def _choose_default_image(options: Options) -> str:
+def _choose_default_image(name: str, options: Options) -> str:
     machine = machines.describe_machine(options)
     known = named.list_images(machine)
-    engine = (options.engine or next(iter(known), "any engine")).lower()
-    if engine not in known:
-        raise InputError(f"No image of {engine} is known for this {machine.name}.", "Name one with --image.")
-    return images.tag_default(known[engine], options.engine_version, machine)
+    loaders = engines.list_candidates(options, pinned.find_snapshot(name, options).format)
+    by_name = {engine.name: engine for engine in loaders}
+    engine = next((by_name[each] for each in known if each in by_name), loaders[0])
+    if engine.name in known:
+        return images.tag_default(known[engine.name], options.engine_version, machine)
+    release = options.engine_version and engine.spell_release(options.engine_version).partition("+")[0]
+    if engine.packaging and (image := engine.packaging.choose_image(machine, release)):
+        return image
+    raise InputError(f"No image of {engine.name} is known for this {machine.name}.", "Name one with --image.")

@@ -6,11 +6,11 @@ import pytest
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.engines import registry
-from sparkserve.engines.installed import conda, find, install, releases
+from sparkserve.engines.installed import conda, find, images, install, releases
 from sparkserve.engines.llamacpp import conda_builds
 from sparkserve.engines.llamacpp.help_text import read_help
 from sparkserve.hardware import named
-from support import conda_channel
+from support import conda_channel, gguf_files
 from support.binaries import build_library
 
 LLAMA = registry.find_engine("llama.cpp")
@@ -37,6 +37,11 @@ HELP = """\
 def channel(tmp_path, monkeypatch):
     monkeypatch.setenv(conda.ALIAS_VARIABLE, tmp_path.as_uri())
     return lambda *build: conda_channel.publish(tmp_path, *build)
+
+
+@pytest.fixture
+def gguf(tmp_path):
+    return gguf_files.write_model(tmp_path / "tiny.gguf")
 
 
 def describe_gpu(cuda, sm=90):
@@ -125,3 +130,62 @@ def test_a_damaged_package_leaves_nothing(cli, channel):
     assert result.code != 0
     assert "nothing of it was kept" in result.err
     assert [path for path in find.locate_own_folder().iterdir() if path.is_dir()] == []
+
+
+def test_it_is_pinned_upgraded_and_removed_like_the_others(cli, channel):
+    channel(8000, "cpu_mkl")
+    channel(9222, "cpu_mkl")
+    assert cli("engine", "install", "llama.cpp==8000", "--json").json["engine_version"] == "b8000+cpu"
+    assert cli("engine", "upgrade", "--yes").code == 0
+    listed = cli("engine", "list", "--json").json["engines"]
+    assert [(each["engine_version"], each["pin"]) for each in listed] == [
+        ("b9222+cpu", "remembered"),
+        ("b8000+cpu", None),
+    ]
+    assert "llama.cpp b9222+cpu: C compiler" not in cli("doctor", "--json").out
+    assert cli("engine", "rm", "llama.cpp==b8000", "--yes").code == 0
+    assert [each.version for each in find.list_installs(LLAMA)] == ["b9222+cpu"]
+
+
+def test_an_interrupted_install_leaves_nothing(channel):
+    def interrupt(step):
+        if step.startswith("downloading"):
+            raise KeyboardInterrupt
+
+    channel(9222, "cpu_mkl")
+    with pytest.raises(KeyboardInterrupt):
+        install.install_engine(LLAMA, None, named.load_machine("cpu"), interrupt)
+    assert [path for path in find.locate_own_folder().iterdir() if path.is_dir()] == []
+
+
+@pytest.mark.parametrize(
+    ("image", "version", "entrypoint"),
+    [
+        ("ghcr.io/ggml-org/llama.cpp:server-cuda13-b10524", "b10524", ("/app/llama-server",)),
+        ("mirror.test/ggml-org/llama.cpp:server-b9282@sha256:ab", "b9282+cpu", ("/app/llama-server",)),
+        ("ghcr.io/ggerganov/llama.cpp:full-cuda-b4500", "b4500", None),
+        ("ghcr.io/ggml-org/llama.cpp:server-cuda", None, ("/app/llama-server",)),
+    ],
+)
+def test_the_makers_tags_give_the_release_and_the_program(image, version, entrypoint):
+    release = images.find_release(LLAMA, image, None, describe_gpu("13.0"))
+    assert (None if release.assumed else release.version) == version
+    assert str(release.install.executable) == "/app/llama-server"
+    assert images.find_entrypoint(image) == entrypoint
+
+
+@pytest.mark.parametrize(
+    ("words", "tag"),
+    [
+        (["--hardware", "dgx-spark"], "server-cuda13-b9294"),
+        (["--hardware", "rtx-4090", "--engine-version", "9246"], "server-cuda-b9246"),
+        (["--hardware", "cpu"], "server-b9294"),
+    ],
+)
+def test_a_gguf_gets_the_makers_image_for_the_machine(cli, gguf, words, tag):
+    assert f"ghcr.io/ggml-org/llama.cpp:{tag}" in cli("emit", "compose", gguf, *words).out
+
+
+def test_an_image_of_the_other_format_is_refused(cli, gguf, model):
+    for checkpoint, image in ((model(), "ghcr.io/ggml-org/llama.cpp:server"), (gguf, "vllm/vllm-openai:latest")):
+        assert cli("plan", checkpoint, "--image", image, "--json").codes == ["no-engine"]

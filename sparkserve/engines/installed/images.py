@@ -1,6 +1,7 @@
 """Container images: what their names say, and what a look inside them finds."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -17,7 +18,9 @@ from sparkserve import disk
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.machine import Machine
+from sparkserve.core.packaging import ImageTag, Packaging
 from sparkserve.core.release import Install, Release, label_build
+from sparkserve.core.table import Table
 from sparkserve.core.traits import ImageNames
 from sparkserve.engines import registry
 from sparkserve.engines.installed import releases
@@ -27,6 +30,7 @@ TOOL_VARIABLE = "SPARKSERVE_CONTAINER_TOOL"
 
 _DOCKER_HUB = "docker.io/"
 _REFERENCE = re.compile(r"([A-Za-z0-9][\w.:-]*/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@\w+:[0-9a-f]+)?", re.ASCII)
+_NO_SUCH_PROGRAM = re.compile(r"exec(utable file|:) .*(not found|no such file)", re.IGNORECASE)
 # It writes a zip file of the engines' Python source and the names of the installed distributions. It imports neither.
 _PROBE = """
 import importlib.metadata, importlib.util, io, json, pathlib, sys, zipfile
@@ -48,6 +52,11 @@ class _Contents(Struct, frozen=True):
     packages: dict[str, str]
 
 
+class _Program(Struct, frozen=True):
+    path: str = ""
+    table: Table | None = None  # None if the engine is not there
+
+
 def check_name(image: str) -> str:
     if not _REFERENCE.fullmatch(image):
         raise InputError(f"{image!r} is not the name of an image.", "Give one such as vllm/vllm-openai:v0.25.1.")
@@ -56,6 +65,8 @@ def check_name(image: str) -> str:
 
 def read_tagged_version(image: str) -> str | None:
     """Return the engine release in the tag of an engine's official image, or None. NVIDIA's tags are months."""
+    if tag := _read_program_tag(image):
+        return tag.release
     match = re.search(r":v(\d+\.\d+\.\d+)", image) if find_official_engine(image) else None
     return match[1] if match else None
 
@@ -63,14 +74,18 @@ def read_tagged_version(image: str) -> str | None:
 def find_official_engine(image: str) -> Engine | None:
     """Return the engine whose official image this is, or a mirror of it in another registry."""
     name = _strip_tag(image).rpartition("/")[2]
-    makers = (engine for engine in registry.load_engines().values() if name in _list_own_names(engine))
-    return next(makers, None)
+    for engine in registry.load_engines().values():
+        if name in _list_own_names(engine) or (engine.packaging and engine.packaging.read_image(image)):
+            return engine
+    return None
 
 
 def find_entrypoint(image: str) -> tuple[str, ...] | None:
     """Return the words that an image puts before its arguments, or None if we do not know its family."""
     if official := _find_on_docker_hub(image):
         return official.entrypoint
+    if (tag := _read_program_tag(image)) and tag.starts_program:
+        return (tag.program,)
     # NVIDIA's prepare CUDA, and then run the arguments as a command.
     return () if image.startswith(("nvcr.io/nvidia/", "ghcr.io/nvidia-ai-iot/")) else None
 
@@ -131,6 +146,8 @@ def find_release(engine: Engine, image: str, version: str | None, machine: Machi
 
     It goes by the tag, else by the image's contents, else by `version`.
     """
+    if engine.packaging:
+        return _find_program(engine, engine.packaging, image, version, machine)
     packages: dict[str, str] = {}
     if tagged := read_tagged_version(image):
         is_for_cpu = _strip_tag(image).rpartition("/")[2] == engine.traits.images.cpu.rpartition("/")[2]
@@ -156,6 +173,50 @@ def find_release(engine: Engine, image: str, version: str | None, machine: Machi
         engine.name, found.version, Path(engine.name), Path("python3"), Path(os.devnull), packages, found_by
     )
     return replace(found, install=install, packages=releases.list_libraries(packages) or engine.usual_packages)
+
+
+def _find_program(
+    engine: Engine, packaging: Packaging, image: str, version: str | None, machine: Machine
+) -> Release | None:
+    """Return the release of a program in an image. One that is here is asked for its flags, whatever its tag."""
+    tag = packaging.read_image(image)
+    named = (tag and tag.release) or version
+    program = _Program(tag.program if tag else engine.program)
+    found_by = f"the tag of {image}" if tag and tag.release else f"--engine-version, for {image}"
+    if digest := find_digest(image):
+        probe = functools.partial(_probe_program, packaging, digest)
+        program = disk.cache_result("images", (digest, engine.name), _Program, probe)
+        if not program.table:
+            return None
+        named, found_by = named or program.table.release, f"a look inside {image}"
+    release = label_build(named or releases.find_newest(engine), cpu=tag.cpu if tag else not machine.gpus)
+    found = releases.describe_table(engine, release, program.table)
+    if not named:
+        found, found_by = replace(found, exact=False, assumed=True), "a guess, since the image is not here"
+    install = Install(engine.name, release, Path(program.path), None, Path(os.devnull), {}, found_by)
+    return replace(found, install=install, build_known=False)
+
+
+def _probe_program(packaging: Packaging, digest: str) -> _Program:
+    """Run an image's program, with no network, to read its release and flags."""
+
+    def ask(path: str, flag: str) -> str:
+        words = ("run", "--rm", "--network", "none", "--entrypoint", path, digest, flag)
+        return _run_tool(*words, seconds=120, with_errors=True).decode(errors="replace")
+
+    for path in packaging.image_programs:
+        try:
+            if table := packaging.probe(functools.partial(ask, path)):
+                return _Program(path, table)
+        except SparkserveError as error:
+            if not _NO_SUCH_PROGRAM.search(error.message):
+                raise
+    return _Program()
+
+
+def _read_program_tag(image: str) -> ImageTag | None:
+    engine = find_official_engine(image)
+    return engine.packaging.read_image(image) if engine and engine.packaging else None
 
 
 def _strip_tag(image: str) -> str:
@@ -201,7 +262,7 @@ def _probe_image(engine: Engine, digest: str, version: str | None) -> _Contents:
         return _Contents(releases.describe_source(engine, version, Path(folder, engine.name)), packages)
 
 
-def _run_tool(*words: str, seconds: int | None) -> bytes:
+def _run_tool(*words: str, seconds: int | None, with_errors: bool = False) -> bytes:
     """Run docker or podman, and return its output. Raise SparkserveError if it fails."""
     program = choose_tool()
     try:
@@ -213,7 +274,7 @@ def _run_tool(*words: str, seconds: int | None) -> bytes:
         said = f"no answer in {seconds} s"
     else:
         if not done.returncode:
-            return done.stdout
+            return done.stderr + done.stdout if with_errors else done.stdout
         said = " ".join(done.stderr.decode(errors="replace").split())[-400:]
     fix = f"Check the image's name, and that this user may run: {program} info. {TOOL_VARIABLE} chooses the tool."
     raise SparkserveError(f"{program} {words[0]} failed: {said}", fix, code="container")

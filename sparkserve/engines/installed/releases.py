@@ -113,8 +113,12 @@ def list_libraries(distributions: Collection[str]) -> frozenset[str]:
 
 def describe_source(engine: Engine, version: str, package: Path) -> Release:
     """Return a Release with the table read from its own source, or with a shipped one if that cannot be read."""
+    return describe_table(engine, version, _extract_table(engine, package, version))
+
+
+def describe_table(engine: Engine, version: str, table: Table | None) -> Release:
+    """Return a Release with the table that was read from it, or with a shipped one if too little was read."""
     release = describe_version(engine, version)
-    table = _extract_table(engine, package, version)
     if table is None or len(table.flags) < _FEWEST_FLAGS * len(release.table.flags):
         return release
     if is_source_build(version) and (tables := [load_table(engine, each) for each in list_versions(engine)]):

@@ -14,11 +14,11 @@ from sparkserve import disk
 from sparkserve.core.build import Build
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
-from sparkserve.core.packaging import Installer, Packaging
+from sparkserve.core.packaging import ImageTag, Installer, Packaging
 from sparkserve.core.release import Install, label_build
 from sparkserve.core.table import Table
 from sparkserve.engines.installed import binaries, conda
-from sparkserve.engines.llamacpp import conda_builds
+from sparkserve.engines.llamacpp import conda_builds, image_names
 
 NAME, PROGRAM = "llama.cpp", "llama-server"
 # A build's number counts the commits in its checkout, so a shallow clone or an archive gives a small one.
@@ -28,6 +28,8 @@ _HAS_AVX = "print(library.ggml_cpu_has_avx())"  # as it was compiled; a build fo
 
 
 class LlamaBuilds(Packaging):
+    image_programs = (image_names.SERVER, PROGRAM)
+
     def describe(self, executable: Path) -> Install | None:
         if record := _find_conda_record(executable):  # that program calls itself version 1
             release, has_cuda = f"b{record[1]}", record[2].startswith("cuda")
@@ -58,6 +60,12 @@ class LlamaBuilds(Packaging):
             fix = "For those, use its makers' image, or put your own build on PATH."
             return [Finding("note", "slow-build", message, fix)]
         return []
+
+    def read_image(self, image: str) -> ImageTag | None:
+        return image_names.read_name(image)
+
+    def choose_image(self, machine: Machine, release: str | None) -> str:
+        return image_names.choose_name(machine, release)
 
     def probe(self, ask: Callable[[str], str]) -> Table | None:
         from sparkserve.engines.llamacpp.help_text import read_help

@@ -77,8 +77,8 @@ def _add_entries(holder: Holder, record: References) -> Holder:
     remembered = pins.load_engines(pins.locate_remembered_engines()) if record.text else {}
     releases = {(name, pin.release) for name, pin in remembered.items() if name not in engines}
     releases |= {
-        (name, pinned_engines.name_release(version.removeprefix("v")))
-        for name in registry.load_engines()
+        (name, pinned_engines.name_release(engine.spell_release(version)))
+        for name, engine in registry.load_engines().items()
         for version in record.releases
     }
     relied = frozenset(locate_place(pins.locate_remembered(), name) for name in names)
