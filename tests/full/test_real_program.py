@@ -1,11 +1,9 @@
 """Real vLLM and a real llama-server behind one port, with memory for only one of them."""
 
-import subprocess
-from pathlib import Path
-
 import psutil
 import pytest
 
+from support import real_gguf
 from support.commands import TEST_MODEL, run
 from support.engines import is_alive
 from support.gateways import Gateway
@@ -27,11 +25,7 @@ def test_ten_swaps_give_right_answers_and_leave_no_process(real_engines):
     engine, server = real_engines / "vllm-cpu", real_engines / "llama-cpp/bin/llama-server"
     if not server.exists():
         pytest.skip("needs .ci/tools")
-    assert run("pull", TEST_MODEL).code == 0
-    folder = run("plan", TEST_MODEL, "--engine-path", engine, "--json").json["argv"][2]
-    subprocess.run(
-        [real_engines / "gguf/bin/python", Path(__file__).with_name("to_gguf.py"), folder, "a.gguf"], check=True
-    )
+    real_gguf.convert_test_model(real_engines, "a.gguf")
     run(
         "add",
         TEST_MODEL,
