@@ -48,6 +48,14 @@ class LaunchRules(ABC):
         """List those of a repo's files that the command may mean. The engine takes the first."""
 
     @abstractmethod
+    def split_paths(self, argument: Argument) -> list[str]:
+        """Split a value into paths and the text between them, in turn. The list is empty if the flag takes no path."""
+
+    @abstractmethod
+    def list_downloads(self, arguments: Sequence[Argument]) -> list[str]:
+        """List the flags by which the engine fetches more weights by itself, which no plan counts or pins."""
+
+    @abstractmethod
     def loads_projector(self, arguments: Sequence[Argument]) -> bool:
         """Return False if the command leaves out a vision projector that lies beside its model."""
 

@@ -32,7 +32,7 @@ from sparkserve.reporting import reports
 from sparkserve.resolve import drafts, engines, gather, lineup, machines
 from sparkserve.resolve.snapshots import unpinned
 
-_PATH = re.compile(r"[./][^\n{]*|[\w/-]+\.(jinja|py|json|pem|gguf)")
+_PATH = re.compile(r"[./][^\n{]*|[\w/-]+\.(jinja|py|json|pem)")
 _MOST_FAILURES = 8
 
 
@@ -176,7 +176,9 @@ def _check_obstacles(found: Invocation) -> Iterator[Finding]:
     """Yield a warning for each doubt about the kind of server, or raise InputError if it cannot be judged at all."""
     for obstacle in list_obstacles(found):
         if not obstacle.can_be_judged:
-            raise InputError(f"It cannot be judged, since {obstacle.reason}.", obstacle.fix, code="not-judged")
+            raise InputError(
+                f"sparkserve has no plan for it, since {obstacle.reason}.", obstacle.fix, code="not-judged"
+            )
         message = f"This is judged for a CUDA or CPU build, though {obstacle.reason}."
         yield Finding("warning", "other-backend", message, "Its memory may differ, and so may its devices' names.")
 
@@ -275,13 +277,12 @@ def _check_pin_and_host(launch: ParsedLaunch, given: Given, model: str, commit: 
 
 def _check_files(launch: ParsedLaunch) -> Iterator[Finding]:
     """Yield a warning for each file that a flag names and that is not on this machine."""
-    flags, call = launch.engine.traits.flags, launch.call
+    flags, rules = launch.engine.traits.flags, launch.engine.launch_rules
     for argument in (each for each in launch.arguments if each not in launch.filed):
-        takes_file = re.search(flags.takes_file, argument.flag) and argument.flag != flags.config_file
-        is_path = _PATH.fullmatch(argument.value) and unknowns.is_known(argument.value)
-        is_on_host = not call.container or call.on_host(argument.value) != argument.value
-        if takes_file and is_path and is_on_host:
-            path = launch.reading.locate_file(argument.value, call)
+        if not re.search(flags.takes_file, argument.flag) or argument.flag == flags.config_file:
+            continue
+        named = rules.split_paths(argument)[::2] if rules else filter(_PATH.fullmatch, [argument.value])
+        for path in filter(None, map(launch.locate_on_host, named)):
             if not os.path.exists(path) and path not in launch.reading.written:
                 message = f"{argument.flag} names {path}, which is not on this machine."
                 yield Finding("warning", "missing-file", message, "Put it there before the start, or correct the path.")

@@ -44,7 +44,8 @@ def list_losses(call: Call, model: str, args: Sequence[str]) -> Iterator[str]:
         return
     is_mounted = any(Path(model).is_relative_to(outside) for outside in container.mounts.values())
     if model.startswith("/") and not is_mounted and not os.path.exists(model):
-        yield f"the folder {model}, which is inside the container (set model)"
+        kind = "file" if model.endswith(".gguf") else "folder"
+        yield f"the {kind} {model}, which is inside the container (set model)"
     for name, value in container.options:
         if name == "--apply-mod":
             yield f"the container patch {value}"

@@ -216,7 +216,7 @@ def _carry_words(entry: ImportedEntry, launch: ParsedLaunch, arguments: list[Arg
         if is_key or any(secrets.holds_secret(value, launch.reading.secrets) for value in argument.values):
             entry.lost.append(f"{argument.flag}, which is a secret")
             continue
-        values = [_locate_paths_in_json(launch.locate_path(value), launch) for value in argument.values]
+        values = [_locate_paths_in_json(value, launch) for value in launch.locate_values(argument)]
         if not all(map(is_known, values)):
             entry.lost.append(f"{' '.join(argument.words)}, which is not known without running it")
         elif tuple(values) == argument.values:

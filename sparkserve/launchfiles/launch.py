@@ -77,6 +77,23 @@ class ParsedLaunch:
             return found
         return found if on_host.startswith(("./", "../")) and not self.call.container else on_host
 
+    def locate_values(self, argument: Argument) -> list[str]:
+        """Return an argument's values with the host's full path for each path. One that is in an image stays."""
+        rules = self.engine.launch_rules
+        if not (pieces := rules.split_paths(argument) if rules and argument.values else []):
+            return list(argument.values if rules else map(self.locate_path, argument.values))
+        pieces[::2] = [self.locate_on_host(path) or path for path in pieces[::2]]
+        return ["".join(pieces)]
+
+    def locate_on_host(self, path: str) -> str | None:
+        """Return where a file that the command names is on the host, or None if that is nowhere or not known."""
+        whole = str(Path(self.call.folder, path))
+        if not path or not unknowns.is_known(whole):
+            return None
+        if self.call.container and self.call.on_host(whole) == whole:
+            return None
+        return self.reading.locate_file(whole if self.call.container else path, self.call)
+
 
 def find_version(container: ContainerRun | None) -> str | None:
     """Return the engine's release in a container, if the file shows it."""
@@ -96,7 +113,12 @@ def parse_launch(engine: Engine, call: Call, table: Table, reading: Reading) -> 
         call = call.add_caveat("missing flags", f"reads {name}, which is not here, so its flags are missing")
     found = secrets.collect_secrets([*filed, *typed], call.env)
     reading.secrets |= {each for each in found if unknowns.is_known(each)}
-    return ParsedLaunch(engine, call, typed, filed, reading, dict(_list_implied(engine, call, table)))
+    implied = dict(_list_implied(engine, call, table))
+    # A variable whose value is not known becomes its flag, since only a flag can be left out of the judgement.
+    for variable in [name for name in implied if not unknowns.is_known(call.env[name])]:
+        typed = [*(each for each in implied.pop(variable) if all(each.flag != other.flag for other in typed)), *typed]
+        call = replace(call, env={name: value for name, value in call.env.items() if name != variable})
+    return ParsedLaunch(engine, call, typed, filed, reading, implied)
 
 
 def _list_implied(engine: Engine, call: Call, table: Table) -> Iterator[tuple[str, list[Argument]]]:

@@ -18,6 +18,9 @@ def settle_model(launch: ParsedLaunch, *, is_offline: bool) -> ParsedLaunch:
     """Return the launch with its model named exactly, and with a caveat where that took a choice or a guess."""
     if not (rules := launch.engine.launch_rules):
         return launch
+    for flag in rules.list_downloads(launch.arguments):
+        text = f"has {flag}, whose download is neither pinned nor counted in the memory"
+        launch = replace(launch, call=launch.call.add_caveat("guess", text, "Download that file, and give its path."))
     model = launch.find_model()
     if not re.match(r"\w", model):
         return replace(launch, model=_name_cached_file(launch.locate_path(model)))

@@ -138,3 +138,17 @@ def test_a_recipes_revision_is_named_and_is_no_flag(imported, gguf):
 
 def test_a_flag_with_its_words_in_another_order_is_recognised(check, gguf):
     assert "Did you mean --model-draft?" in check(f"llama-server -m {gguf} --draft-model {gguf}").advice
+
+
+@pytest.mark.parametrize("start", ["cd models; llama-server", f"docker run -v ./models:/m -w /m {IMAGE}"])
+def test_each_path_in_a_flag_is_carried_from_where_the_command_ran(check, imported, gguf, start):
+    text, folder = f"{start} -m {gguf.name} --lora a,{gguf.name} --lora-scaled b:0.5 --slot-save-path s", gguf.parent
+    paths = [f"{folder}/a,{gguf}", f"{folder}/b:0.5", f"{folder}/s"]
+    assert imported(text)[0]["Chat-Q4_K_M"]["args"][1::2] == paths
+    assert f"--lora names {folder}/a, which" in check(text).advice
+
+
+def test_what_is_unknown_or_uncounted_is_a_warning(check, gguf):
+    result = check(f"LLAMA_ARG_N_GPU_LAYERS=$(cat n) llama-server -m {gguf} -hfd org/draft")
+    assert result.code == 0
+    assert "$(cat n), in the command" in result.advice and "--hf-repo-draft, whose download" in result.advice

@@ -25,6 +25,9 @@ _BACKENDS = {
     "another maker's GPU": (r"^/dev/dri|-(?:musa|cann|openvino)\b", r"(?:MUSA|CANN|OPENVINO)\d", r"ASCEND_\w+"),
 }
 _DEVICE_FLAGS = ("--device", "--device-draft", "--override-tensor")
+_DOWNLOAD_FLAGS = ("--hf-repo-draft", "--hf-repo-v", "--mmproj-url")
+_TAKES_PATH = re.compile(r"--(?:(?!hf-).*-(?:file|path)|path|mmproj|model-(?:draft|vocoder)|lookup-cache-\w+)")
+_TAKES_PATHS = re.compile(r"--(?:lora|control-vector)(?:-scaled)?")  # as in a.gguf:0.5,b.gguf:1
 _AS_COMMAND = "To serve it as it is: sparkserve add NAME --command -- COMMAND"
 
 
@@ -50,6 +53,14 @@ class LlamaLaunches(LaunchRules):
             if found := [path for path in models if re.search(f"{re.escape(quant)}[.-]", path, re.IGNORECASE)]:
                 return found
         return [] if tag else models
+
+    def split_paths(self, argument: Argument) -> list[str]:
+        if _TAKES_PATHS.fullmatch(argument.flag):
+            return re.split(r"((?::-?[\d.]+)?,|:-?[\d.]+$)", argument.value)
+        return [argument.value] if _TAKES_PATH.fullmatch(argument.flag) else []
+
+    def list_downloads(self, arguments: Sequence[Argument]) -> list[str]:
+        return [flag for flag in _list_values(arguments) if flag in _DOWNLOAD_FLAGS]
 
     def loads_projector(self, arguments: Sequence[Argument]) -> bool:
         return not _list_values(arguments).keys().isdisjoint({"--hf-repo", "--mmproj", "--mmproj-url"})
