@@ -207,6 +207,45 @@ def _build_nemotron_nano() -> Model:
     return build_model("nemotron_h", (len(pattern), 4480, 131072, 131072), keys, lambda n: layers[pattern[n]])
 
 
+def _predict(hidden: int) -> Modules:
+    return {"nextn.eh_proj": (2 * hidden, hidden)} | dict.fromkeys(("nextn.enorm", "nextn.hnorm"), (hidden,))
+
+
+def _build_glm_air() -> Model:
+    attention = _attend(4096, 96, 8, 128) | _norms(4096, "post_attention")
+    experts = _feed(4096, 1408, "_exps", 128) | _feed(4096, 1408, "_shexp") | {"exp_probs_b.bias": (128,)}
+    copies = dict.fromkeys(("nextn.embed_tokens", "nextn.shared_head_head"), (4096, 151552))
+    others = {0: _feed(4096, 10944), 46: experts | _predict(4096) | copies}
+    keys = _describe_heads(96, 8, 128) | _describe_experts(128, 8, 1408) | {"expert_shared_count": 1}
+    keys |= {"feed_forward_length": 10944, "leading_dense_block_count": 1, "nextn_predict_layers": 1}
+    keys["rope.dimension_count"] = 64
+    return build_model("glm4moe", (47, 4096, 151552, 131072), keys, lambda n: attention | others.get(n, experts))
+
+
+def _build_granite_tiny() -> Model:
+    mamba = {"ssm_in": (1536, 6448), "ssm_conv1d": (4, 3328), "ssm_conv1d.bias": (3328,), "ssm_dt.bias": (48,)}
+    mamba |= {"ssm_a": (1, 48), "ssm_d": (1, 48), "ssm_norm": (3072, 1), "ssm_out": (3072, 1536)}
+    rest = _norms(1536, "ffn") | _feed(1536, 512, "_exps", 64) | _feed(1536, 1024, "_shexp")
+    kv_heads = [4 * (number % 10 == 5) for number in range(40)]
+    keys = _describe_heads(12, kv_heads, 128) | _describe_experts(64, 6, 512) | _describe_state(3072, 48, 1)
+    keys |= {"feed_forward_length": 512, "expert_shared_feed_forward_length": 1024}
+    layers = [(_attend(1536, 12, 4, 128) if heads else mamba) | rest for heads in kv_heads]
+    metadata, tensors = build_model("granitehybrid", (40, 1536, 100352, 1048576), keys, layers.__getitem__)
+    return metadata, [each for each in tensors if each[0] != "output.weight"]
+
+
+def _build_qwen35_27b() -> Model:
+    full = _attend(5120, 24, 4, 256) | {"attn_q": (5120, 2 * 24 * 256)} | _norms(256, "attn_q", "attn_k")
+    linear = {"attn_qkv": (5120, 10240), "attn_gate": (5120, 6144), "ssm_conv1d": (4, 10240), "ssm_out": (6144, 5120)}
+    linear |= {"ssm_alpha": (5120, 48), "ssm_beta": (5120, 48), "ssm_dt.bias": (48,), "ssm_a": (48,), "ssm_norm": (128,)}
+    rest = _feed(5120, 17408) | _norms(5120, "post_attention")
+    layers = [*[linear, linear, linear, full] * 16, full | _predict(5120)]
+    keys = _describe_heads(24, 4, 256) | _describe_state(6144, 48, 16) | {"feed_forward_length": 17408}
+    keys |= {"full_attention_interval": 4, "nextn_predict_layers": 1}
+    keys |= {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
+    return build_model("qwen35", (65, 5120, 248320, 262144), keys, lambda n: layers[n] | rest)
+
+
 SHAPES: dict[str, Callable[[], Model]] = {
     "tiny": lambda: _build_qwen3(2, 256, 512, 2, 1, 256),
     "qwen3-8b": lambda: _build_qwen3(36, 4096, 151936, 32, 8, 12288),  # dense
@@ -216,4 +255,7 @@ SHAPES: dict[str, Callable[[], Model]] = {
     "deepseek-v3": _build_deepseek_v3,  # MLA
     "qwen3-next-80b": _build_qwen3_next,  # hybrid
     "nemotron-nano-9b": _build_nemotron_nano,  # hybrid, with a count of heads for each layer
+    "glm-4.5-air": _build_glm_air,  # MoE, with an MTP layer that llama.cpp does not use
+    "granite-4-h-tiny": _build_granite_tiny,  # hybrid and MoE, with a tied head; no tensor is over 128 MiB
+    "qwen3.5-27b": _build_qwen35_27b,  # hybrid, with an MTP layer
 }
