@@ -153,3 +153,4 @@ class Traits:
     rehearsal: RehearsalLimits | None = None  # None if it has no dummy weights, or compiles nothing
     keys: KeyChecks = field(default_factory=KeyChecks)
     small_kv: KvType = field(default_factory=KvType)
+    stretching: str = "as a config override"  # how to give RoPE scaling; it may name {architecture} and {context}

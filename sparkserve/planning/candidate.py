@@ -103,7 +103,8 @@ def _choose_dspark_tokens(facts: Facts, choices: Choices) -> None:
 
 def _drop_settings_without_flags(facts: Facts, request: Request, choices: Choices) -> None:
     """Drop the settings that this release has no flag for, so that the estimate does not count on them."""
-    for setting in choices.settings.chosen().keys() - request.given.settings.chosen().keys():
+    refused = () if facts.engine.traits.abilities.cluster else ("nodes",)  # kept, for the placement to refuse
+    for setting in choices.settings.chosen().keys() - {*request.given.settings.chosen(), *refused}:
         if not facts.engine.flag_for(setting, facts.release.table):
             choices.settings = replace(choices.settings, **{setting: None})
             choices.decisions.pop(setting, None)

@@ -97,7 +97,10 @@ def _check_context(facts: Facts, given: Given, settings: Settings) -> Iterator[F
     if is_stretched or facts.engine.traits.variables.longer_context in given.env:
         yield Finding("warning", "context-too-long", message, "Make sure that RoPE scaling covers it.")
     else:
-        fix = f"Use {shape.longest_context}, or add the RoPE scaling from the model's card as a config override."
+        how = facts.engine.traits.stretching.format(
+            architecture=facts.checkpoint.architecture, context=settings.context
+        )
+        fix = f"Use {shape.longest_context}, or add the RoPE scaling from the model's card {how}."
         yield Finding("error", "context-too-long", message, fix, change={"context": shape.longest_context})
 
 

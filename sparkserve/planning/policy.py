@@ -122,7 +122,12 @@ class _Search(Struct, frozen=True):
         return rungs[max(too_long - 1, 0)] if rungs else point
 
     def _suffices(self, plan: Plan) -> bool:
-        return fits(plan) and (not self.request.users or self._is_roomy(plan))
+        return fits(plan) and (not self.request.users or self._is_roomy(plan)) and not self._runs_layers_on_cpu(plan)
+
+    def _runs_layers_on_cpu(self, plan: Plan) -> bool:
+        """Return True if whole layers have left the GPU, which costs far more speed than experts do."""
+        layers = plan.effective.gpu_layers
+        return layers is not None and bool(plan.memory.offloaded_bytes) and layers <= self.facts.checkpoint.shape.layers
 
     def _is_roomy(self, plan: Plan) -> bool:
         wanted = budget.size_wanted_pool(self.facts, self.request, plan.effective, plan.memory)

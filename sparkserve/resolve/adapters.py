@@ -1,5 +1,6 @@
 """Finds the LoRA adapters that go with a model: those of --lora, or those in the engine's own flags."""
 
+import shlex
 from collections.abc import Mapping
 
 from sparkserve.checkpoint import adapter
@@ -18,6 +19,9 @@ def read_adapters(given: Given, options: Options) -> tuple[tuple[Adapter, ...], 
         raise InputError("Adapters are named both with --lora and after --.", "Give all of them with --lora.")
     found, faults = [], []
     for name, place in (options.lora or typed).items():
+        if place.lower().endswith(".gguf") and not typed:
+            fix = f"To apply it to every request, give it to the engine: -- --lora {shlex.quote(place)}"
+            raise InputError(f"Adapter {name}: --lora takes PEFT adapters, and this one is a GGUF file.", fix)
         try:
             found.append(adapter.read_adapter(name, pinned.find_adapter(place, options)))
         except SparkserveError as error:

@@ -51,9 +51,9 @@ def read_given(engine: Engine, release: Release, words: Sequence[str], env: Mapp
     return engine.read(words, env, release.table, config_file.read_words(folder / path))
 
 
-def list_inherited_variables(rulebook: Rulebook, engine: Engine | None = None) -> dict[str, str]:
+def list_inherited_variables(rulebook: Rulebook, engine: Engine) -> dict[str, str]:
     """Return the variables of the user's shell that the engine will see and that a plan might set."""
-    if engine and engine.traits.variables.flag_prefix:
+    if engine.traits.variables.flag_prefix:
         return {}  # those are all for Python engines, and it is not handed its own
     ours = {"MAX_JOBS", *(name for rule in rulebook.rules for name in rule.env)} - {"HF_HUB_OFFLINE"}
     prefixes = tuple(filter(None, (traits.variables.prefix for traits in registry.list_traits())))
@@ -63,9 +63,8 @@ def list_inherited_variables(rulebook: Rulebook, engine: Engine | None = None) -
 def explain_withheld_variables(engine: Engine, given: Given) -> list[Finding]:
     """Return a note on the shell's variables that stand for flags, and that a start keeps from the engine."""
     prefix = engine.traits.variables.flag_prefix
-    if not (
-        names := sorted(name for name in os.environ if prefix and name.startswith(prefix) and name not in given.env)
-    ):
+    names = sorted(name for name in os.environ if prefix and name.startswith(prefix) and name not in given.env)
+    if not names:
         return []
     message = f"The plan leaves out this shell's {join_first(names)}, and so does a start by sparkserve."
     return [Finding("note", "variable-left-out", message, f"To use one, add: --env {names[0]}")]

@@ -108,8 +108,9 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
         else:
             message = f"No NVIDIA GPU is visible, and this {engine.title} is a build for one."
             notes.append(Finding("warning", "no-gpu", message, "To plan for a GPU, pass --hardware NAME."))
-    given = gather.read_given(engine, release, options.args, _collect_variables(setup), options.project.folder)
+    given = gather.read_given(engine, release, options.args, _collect_variables(setup, engine), options.project.folder)
     _require_only_flags(given, engine)
+    notes += gather.explain_withheld_variables(engine, given)
     facts = gather.collect_facts(
         _settle_task(checkpoint, options, given), machine, choice, setup.rulebook, options.project
     )
@@ -152,10 +153,10 @@ def _plan_for_engine(choice: engines.Choice, checkpoint: Checkpoint, setup: _Set
     return known_drafts.plan_with_known_draft(facts, request, options, plan)
 
 
-def _collect_variables(setup: _Setup) -> dict[str, str]:
+def _collect_variables(setup: _Setup, engine: Engine) -> dict[str, str]:
     """Return the variables that the engine gets, whatever the plan. The user's own outrank the others."""
     inputs = setup.inputs
-    inherited = {} if inputs.idle else gather.list_inherited_variables(setup.rulebook)
+    inherited = {} if inputs.idle else gather.list_inherited_variables(setup.rulebook, engine)
     devices = inputs.share.variables if inputs.share else {}
     link = inputs.cluster[0].variables if inputs.cluster else {}
     return {**inherited, **devices, **link, **setup.options.env}

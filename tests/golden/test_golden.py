@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support import checkpoints, consumers
+from support import checkpoints, consumers, gguf_files
 
 SPARK = "--hardware dgx-spark --engine-version 0.25.1"
 H100 = "--hardware h100 --engine-version 0.25.1"
@@ -27,6 +27,9 @@ COMMANDS = {
     "plan-demo": "plan tiny --hardware cpu",
     "plan-refused": "plan dense-105b-nvfp4 --hardware rtx-5090 --engine-version 0.25.1",
     "plan-nodes": f"plan dense-105b-nvfp4 {SPARK} --nodes 2",
+    "plan-gguf-spark": "plan gpt-oss-120b.gguf --hardware dgx-spark --engine-version b9222",
+    "plan-gguf-offloaded": "plan gpt-oss-120b.gguf --hardware rtx-4090 --engine-version b7700",
+    "plan-gguf-cpu": "plan qwen3-8b.gguf --hardware cpu --engine-version b9222",
     "plan-together-spark": f"plan --together dense-8b hybrid {SPARK}",
     "plan-together-h100": f"plan --together dense-8b sliding --hardware h100 {SGLANG}",
     "check-stale": f"check {SPARK} -- VLLM_NVFP4_GEMM_BACKEND=marlin vllm serve dense-105b-nvfp4 --swap-space 4",
@@ -55,6 +58,8 @@ def output(cli, tmp_path, monkeypatch):
         command, *words = shlex.split(line)
         for name in set(words) & checkpoints.MODELS.keys():
             checkpoints.write(tmp_path / name, name)
+        for name in (word for word in words if word.endswith(".gguf")):
+            gguf_files.write_model(tmp_path / name, name.removesuffix(".gguf"))
         result = cli(command, "--json", *words)
         printed = {"exit_code": result.code, **result.json}
         for file in printed.get("files", ()):

@@ -207,6 +207,15 @@ def _build_nemotron_nano() -> Model:
     return build_model("nemotron_h", (len(pattern), 4480, 131072, 131072), keys, lambda n: layers[pattern[n]])
 
 
+def _build_small_moe() -> Model:
+    matrices = _attend(1024, 16, 8, 64) | _feed(1024, 1024, "_exps", 32)
+    layer = matrices | {f"{name}.bias": each[1:] for name, each in matrices.items()}
+    layer |= _norms(1024, "post_attention") | {"attn_sinks": (16,)}
+    keys = _describe_heads(16, 8, 64) | _describe_experts(32, 4, 1024)
+    keys |= {"feed_forward_length": 1024, "attention.sliding_window": 128}
+    return build_model("gpt-oss", (24, 1024, 49152, 131072), keys, lambda _: layer)
+
+
 def _predict(hidden: int) -> Modules:
     return {"nextn.eh_proj": (2 * hidden, hidden)} | dict.fromkeys(("nextn.enorm", "nextn.hnorm"), (hidden,))
 
@@ -237,7 +246,13 @@ def _build_granite_tiny() -> Model:
 def _build_qwen35_27b() -> Model:
     full = _attend(5120, 24, 4, 256) | {"attn_q": (5120, 2 * 24 * 256)} | _norms(256, "attn_q", "attn_k")
     linear = {"attn_qkv": (5120, 10240), "attn_gate": (5120, 6144), "ssm_conv1d": (4, 10240), "ssm_out": (6144, 5120)}
-    linear |= {"ssm_alpha": (5120, 48), "ssm_beta": (5120, 48), "ssm_dt.bias": (48,), "ssm_a": (48,), "ssm_norm": (128,)}
+    linear |= {
+        "ssm_alpha": (5120, 48),
+        "ssm_beta": (5120, 48),
+        "ssm_dt.bias": (48,),
+        "ssm_a": (48,),
+        "ssm_norm": (128,),
+    }
     rest = _feed(5120, 17408) | _norms(5120, "post_attention")
     layers = [*[linear, linear, linear, full] * 16, full | _predict(5120)]
     keys = _describe_heads(24, 4, 256) | _describe_state(6144, 48, 16) | {"feed_forward_length": 17408}
@@ -255,7 +270,8 @@ SHAPES: dict[str, Callable[[], Model]] = {
     "deepseek-v3": _build_deepseek_v3,  # MLA
     "qwen3-next-80b": _build_qwen3_next,  # hybrid
     "nemotron-nano-9b": _build_nemotron_nano,  # hybrid, with a count of heads for each layer
+    "small-moe": _build_small_moe,  # sliding window and MoE, small enough for a software GPU
     "glm-4.5-air": _build_glm_air,  # MoE, with an MTP layer that llama.cpp does not use
-    "granite-4-h-tiny": _build_granite_tiny,  # hybrid and MoE, with a tied head; no tensor is over 128 MiB
+    "granite-4-h-tiny": _build_granite_tiny,  # hybrid and MoE, with a tied head
     "qwen3.5-27b": _build_qwen35_27b,  # hybrid, with an MTP layer
 }

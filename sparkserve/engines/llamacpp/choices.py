@@ -8,11 +8,12 @@ from sparkserve.core.plan import POLICY, Decision, Facts, Memory
 from sparkserve.core.settings import Settings
 from sparkserve.core.units import size
 from sparkserve.engines.llamacpp import sizing, values
-from sparkserve.engines.llamacpp.memory import fill_defaults, measure_host_caches
+from sparkserve.engines.llamacpp.memory import fill_defaults, find_own_context, measure_host_caches
 
 _SERVER = "llama.cpp b9222, tools/server"
 _ONE_BATCH_CONTEXT = 8192
 _USUAL_CACHE_MIB, _USUAL_CHECKPOINTS = 8192, 32
+_MOST_SLOTS = 256
 
 
 def derive_settings(facts: Facts, settings: Settings) -> list[Decision]:
@@ -20,7 +21,8 @@ def derive_settings(facts: Facts, settings: Settings) -> list[Decision]:
 
 
 def find_objections(facts: Facts, settings: Settings, memory: Memory) -> list[Finding]:
-    return [*_check_task(facts, settings), *_check_draft(facts, settings), *_check_caches(facts, settings, memory)]
+    checks = _check_task, _check_settings, _check_draft
+    return [*(each for check in checks for each in check(facts, settings)), *_check_caches(facts, settings, memory)]
 
 
 def _decide_for_machine(facts: Facts) -> Iterator[Decision]:
@@ -38,6 +40,8 @@ def _decide_for_machine(facts: Facts) -> Iterator[Decision]:
 def _decide_for_model(facts: Facts, settings: Settings) -> Iterator[Decision]:
     checkpoint, snapshot = facts.checkpoint, facts.checkpoint.snapshot
     context = settings.context or checkpoint.shape.context
+    if (cap := find_own_context(checkpoint, settings)) < context:
+        yield Decision("context", cap, "Your --override-kv holds each request to it.", _SERVER)
     if settings.kv_cache_tokens is not None:
         is_shared = settings.sequences is None if settings.shared_kv is None else settings.shared_kv
         context = fill_defaults(facts, replace(settings, context=None, shared_kv=is_shared)).context or context
@@ -66,6 +70,17 @@ def _check_task(facts: Facts, settings: Settings) -> Iterator[Finding]:
         yield Finding(
             "error", "no-score-head", message, "Use a GGUF file that was converted as a reranker.", subject=name
         )
+
+
+def _check_settings(facts: Facts, settings: Settings) -> Iterator[Finding]:
+    checkpoint, context = facts.checkpoint, settings.context or 0
+    if checkpoint.shape.context != (cap := find_own_context(checkpoint, settings)) < context:
+        message = f"--override-kv holds each request to {cap:,} tokens, and the context is {context:,}."
+        yield Finding("error", "context-too-long", message, "Give both the same number.", change={"context": cap})
+    if (settings.sequences or 0) > _MOST_SLOTS:
+        message = f"{facts.engine.title} has at most {_MOST_SLOTS} slots, and {settings.sequences} were asked for."
+        fix = f"Use {_MOST_SLOTS} or fewer. Further requests wait for a slot."
+        yield Finding("error", "bad-value", message, fix, change={"sequences": _MOST_SLOTS})
     if settings.flash_attention == "off" and settings.value_cache_dtype not in (None, "f16", "bf16", "f32"):
         message = "A quantized cache of values needs flash attention."
         yield Finding("error", "bad-value", message, "Use --flash-attn on.", change={"flash_attention": "on"})

@@ -50,6 +50,7 @@ class LlamaDialect(Dialect):
         Option("pipeline_parallel", "--tensor-split", count),  # only spelled, as equal parts
         Option("layer_split", "--tensor-split", values.read_split),
         Option("tensor_places", "--override-tensor", values.read_places),
+        Option("config_overrides", "--override-kv", values.read_overrides),
         Option("kv_on_gpu", "--kv-offload", means=True),
         Option("kv_on_gpu", "--no-kv-offload", means=False),
         Option("auto_fit", "--fit", values.read_switch),
@@ -105,9 +106,10 @@ class LlamaDialect(Dialect):
             if argument.words and "=" in argument.words[0] and argument.flag in table.flags:
                 apart = replace(argument, words=(argument.words[0].partition("=")[0], *argument.values))
                 misspelt.append(Misspelt(argument, "a space before its value, in place of =", apart))
-        if settings.tensor_places:  # these add up
-            places = (each.value for each in given.arguments if each.flag == "--override-tensor")
-            settings = replace(settings, tensor_places=",".join(places))
+        if settings.tensor_places:
+            settings = replace(settings, tensor_places=_join_repeats(given, "--override-tensor"))
+        if settings.config_overrides and not misspelt:
+            settings = replace(settings, config_overrides=values.read_overrides(_join_repeats(given, "--override-kv")))
         if given.value("--device") == "none":
             settings = replace(settings, gpu_layers=0)
         if given.value("--reranking") is not None:
@@ -174,6 +176,11 @@ class LlamaDialect(Dialect):
 def _name_flag(spelling: str, table: Table) -> str:
     spelling = spelling.replace("_", "-") if spelling.startswith("--") else spelling
     return next(iter(table.matches(spelling)), spelling)
+
+
+def _join_repeats(given: Given, flag: str) -> str:
+    """Return the whole value of a flag whose repeats add up."""
+    return ",".join(each.value for each in given.arguments if each.flag == flag)
 
 
 def _separate(argument: Argument) -> Argument:

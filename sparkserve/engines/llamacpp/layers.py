@@ -7,10 +7,13 @@ import re
 from msgspec import Struct
 
 from sparkserve.core.checkpoint import Checkpoint, Tensors
+from sparkserve.core.plan import Facts
+from sparkserve.core.settings import Settings
 
 _IN_BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.(\d{1,9})\.")
 _EXPERTS = re.compile(r"\.ffn_(?:up|down|gate|gate_up)_(?:ch)?exps")
 _INPUTS = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
+_LAST_SEEN = (9222, 0, 0)  # the release whose loading of MTP layers is known
 
 
 class Layer(Struct):
@@ -29,18 +32,33 @@ class Layout(Struct):
     projector: int = 0
 
 
-def arrange_layers(checkpoint: Checkpoint, places: str | None = None) -> Layout:
-    """Return a model's layout. `places` is the value of --override-tensor."""
+class _Listing(Struct, frozen=True):
+    """A model's tensors as the key of a cache. A plan asks hundreds of times, and hashing each tensor is slow."""
+
+    tensors: tuple[Tensors, ...]
+
+    def __hash__(self) -> int:
+        return id(self.tensors)
+
+
+def arrange_layers(facts: Facts, checkpoint: Checkpoint, settings: Settings) -> Layout:
+    """Return the layout of the model or its draft. MTP layers count unless the release is known to leave them out."""
     blocks = checkpoint.config.get(f"{checkpoint.architecture}.block_count")
     count = blocks if isinstance(blocks, int) else checkpoint.shape.layers
-    return _arrange_tensors(checkpoint.tensors, count, places, is_tied=not checkpoint.is_encoder)
+    with_mtp = facts.rulebook.config_defaults.get("gguf", {}).get("drafting_by_mtp", ())
+    skips_mtp = (
+        facts.release.base <= _LAST_SEEN and not facts.release.guessed and checkpoint.architecture not in with_mtp
+    )
+    loaded = checkpoint.shape.layers if skips_mtp else count
+    listing, can_be_tied = _Listing(checkpoint.tensors), not checkpoint.is_encoder
+    return _arrange_tensors(listing, count, loaded, settings.tensor_places, can_be_tied)
 
 
 @functools.lru_cache(8)
-def _arrange_tensors(tensors: tuple[Tensors, ...], blocks: int, places: str | None, *, is_tied: bool) -> Layout:
+def _arrange_tensors(listing: _Listing, blocks: int, loaded: int, places: str | None, can_be_tied: bool) -> Layout:
     layout, rules = Layout([Layer() for _ in range(blocks + 1)], Layer()), _parse_places(places)
-    is_tied = is_tied and all(each.name != "output.weight" for each in tensors)
-    for tensor in tensors:
+    is_tied = can_be_tied and all(each.name != "output.weight" for each in listing.tensors)
+    for tensor in listing.tensors:
         if tensor.name.startswith("mmproj."):
             layout.projector += tensor.bytes
             continue
@@ -49,6 +67,8 @@ def _arrange_tensors(tensors: tuple[Tensors, ...], blocks: int, places: str | No
             layout.tied += tensor.bytes if is_tied and tensor.name == "token_embd.weight" else 0
             continue
         block = _IN_BLOCK.match(tensor.name)
+        if block and loaded <= int(block[1]) < blocks:
+            continue
         layer = layout.layers[min(int(block[1]), blocks) if block else blocks]
         if next((device for pattern, device in rules if pattern.search(tensor.name)), "").startswith("CPU"):
             layer = layout.pinned

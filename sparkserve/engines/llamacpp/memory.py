@@ -45,7 +45,7 @@ class Holdings(Struct):
 
 def fill_defaults(facts: Facts, settings: Settings) -> Settings:
     """Fill in llama.cpp's defaults, as they are before it fits anything to the memory."""
-    own, gpus = facts.checkpoint.shape.context, len(facts.machine.gpus)
+    own, gpus = find_own_context(facts.checkpoint, settings), len(facts.machine.gpus)
     settings = settings.over(
         shared_kv=settings.sequences is None,
         sequences=USUAL_SLOTS,
@@ -57,6 +57,12 @@ def fill_defaults(facts: Facts, settings: Settings) -> Settings:
     wanted = (settings.context or own) * parts if settings.kv_cache_tokens is None and settings.context else None
     each = round_up(max(round_up(wanted or settings.kv_cache_tokens or own, CELL_STEP) // parts, 1), CELL_STEP)
     return replace(settings, kv_cache_tokens=each * parts, context=min(settings.context or own, each))
+
+
+def find_own_context(checkpoint: Checkpoint, settings: Settings) -> int:
+    """Return the context at which llama-server caps a slot: the header's, unless --override-kv gives another."""
+    typed = (settings.config_overrides or {}).get(f"{checkpoint.architecture}.context_length")
+    return typed if isinstance(typed, int) and typed > 0 else checkpoint.shape.context
 
 
 def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memory:
@@ -93,7 +99,7 @@ def estimate_memory(facts: Facts, settings: Settings, extra_bytes: int) -> Memor
 def measure_holdings(facts: Facts, settings: Settings) -> Holdings:
     """Return what the host and each GPU hold, without the host's caches."""
     checkpoint, machine = facts.checkpoint, facts.machine
-    layout = arrange_layers(checkpoint, settings.tensor_places)
+    layout = arrange_layers(facts, checkpoint, settings)
     shares = (values.list_shares(settings.layer_split) or [1.0] * settings.pp) if machine.gpus else []
     held = Holdings(Holding(overhead=_PROCESS_BYTES), [Holding() for _ in shares])
     _add_model(held, checkpoint, layout, settings, shares)
@@ -104,7 +110,7 @@ def measure_holdings(facts: Facts, settings: Settings) -> Holdings:
         work *= 2
     if settings.draft_model and (draft := facts.draft):
         whole = Settings(**{name: getattr(settings, name) for name in buffers.SHAPING})
-        _add_model(held, draft, arrange_layers(draft), whole, shares)
+        _add_model(held, draft, arrange_layers(facts, draft, whole), whole, shares)
         work += buffers.measure_compute(draft, whole)
     if not settings.text_only and (tower := layout.projector or _PROJECTOR_BYTES * bool(settings.projector)):
         (held.gpus or [held.host])[0].weights += tower
@@ -144,9 +150,10 @@ def measure_checkpoint(checkpoint: Checkpoint, settings: Settings) -> int:
     )
 
 
-def list_layer_bytes(checkpoint: Checkpoint, settings: Settings) -> list[int]:
+def list_layer_bytes(facts: Facts, settings: Settings) -> list[int]:
     """List what each layer would take of a GPU, the output last."""
-    layout = arrange_layers(checkpoint, settings.tensor_places)
+    checkpoint = facts.checkpoint
+    layout = arrange_layers(facts, checkpoint, settings)
     devices = [Holding() for _ in layout.layers]
     _add_layers(Holdings(Holding(), devices), checkpoint, layout, settings, devices)
     return [device.measure(settings.kv_cache_tokens or 0) for device in devices]

@@ -20,7 +20,7 @@ from sparkserve.engines.llamacpp.memory import CELL_STEP, USUAL_SLOTS
 _SHORTEST_CONTEXT = 4096  # llama.cpp's own fitting goes down to it before it offloads
 _OFFLOADED_CONTEXT = 32768
 _SLOTS, _BATCH_SLOTS = 8, 32
-_SLOT_TOKENS = 16384  # of the pool for each slot, where there is room
+_SLOT_TOKENS = 16384  # of the pool for each further slot, so that one full context does not fail the others
 _FEWEST_SLOT_TOKENS = 2048
 _CHECKPOINTS = (2, 4, 8, 16, 32)
 _CACHE_MIB = (0, 256, 512, 1024, 2048, 4096, 8192)
@@ -66,7 +66,7 @@ class _Sizer(Struct, frozen=True):
 
     def offload(self, settings: Settings) -> Settings:
         """Move as little to the host as lets the rest fit the GPUs: first experts, then whole layers."""
-        layers = arrange_layers(self.facts.checkpoint, settings.tensor_places).layers
+        layers = arrange_layers(self.facts, self.facts.checkpoint, settings).layers
         experts = self.facts.checkpoint.shape.layers if any(layer.experts for layer in layers) else 0
         steps: list[dict[str, int | None]] = [{"cpu_expert_layers": count} for count in range(1, experts + 1)]
         steps += [{"cpu_expert_layers": experts or None, "gpu_layers": n} for n in range(len(layers) - 1, 0, -1)]
@@ -85,7 +85,7 @@ def claim_sizes(facts: Facts, request: Request, settings: Settings, grant: Grant
         shared_kv=not (typed.sequences and typed.kv_cache_tokens is not None),  # as those two flags mean
         kv_cache_tokens=round_up(settings.context or 1, CELL_STEP),
         value_cache_dtype=None if typed.kv_cache_dtype else settings.kv_cache_dtype,
-        gpu_layers=len(arrange_layers(facts.checkpoint).layers) if facts.machine.gpus else None,
+        gpu_layers=_count_layers(facts) if facts.machine.gpus else None,
         batched_tokens=settings.context if reads_in_one_batch(facts.checkpoint) else None,
         prompt_cache_mib=0,
         checkpoints=_CHECKPOINTS[0] if _takes_checkpoints(facts, settings) else None,
@@ -155,12 +155,11 @@ def _widen(sizer: _Sizer, request: Request, settings: Settings) -> Settings:
     if sizer.facts.checkpoint.is_encoder or not settings.shared_kv:
         return settings
     each = context if request.users or request.memory else min(context, _SLOT_TOKENS if is_chat else 2048)
-    wanted = max(context, slots * each) if sizer.facts.machine.gpus or request.users or request.memory else 0
-    wanted = wanted or max(context, USUAL_SLOTS * each)
+    busy = slots if sizer.facts.machine.gpus or request.users or request.memory else min(slots, USUAL_SLOTS)
+    wanted = context + (busy - 1) * each
     pools = [*range(settings.kv_cache_tokens or context, wanted, _SHORTEST_CONTEXT), wanted]
-    settings = (
-        sizer.raise_value(settings, "kv_cache_tokens", pools) if wanted > (settings.kv_cache_tokens or 0) else settings
-    )
+    if wanted > (settings.kv_cache_tokens or 0):
+        settings = sizer.raise_value(settings, "kv_cache_tokens", pools)
     apart = sizer.change(settings, shared_kv=False)
     is_full = request.users and settings.kv_cache_tokens == slots * context and sizer.is_open("kv_cache_tokens")
     return apart if is_full and sizer.fits(apart) else settings
@@ -184,6 +183,10 @@ def _add_host_caches(sizer: _Sizer, settings: Settings) -> Settings:
     return sizer.raise_value(settings, "prompt_cache_mib", limits)
 
 
+def _count_layers(facts: Facts) -> int:
+    return len(arrange_layers(facts, facts.checkpoint, Settings()).layers)
+
+
 def _takes_checkpoints(facts: Facts, settings: Settings) -> bool:
     complete = memory.fill_defaults(facts, settings)
     return facts.checkpoint.task == "generate" and memory.measure_checkpoint(facts.checkpoint, complete) > 0
@@ -191,7 +194,7 @@ def _takes_checkpoints(facts: Facts, settings: Settings) -> bool:
 
 def _balance_layers(facts: Facts, settings: Settings) -> str:
     """Return how many layers each GPU gets, so that they hold about the same. One without experts is light."""
-    sizes = memory.list_layer_bytes(facts.checkpoint, settings)[-(settings.gpu_layers or 0) :]
+    sizes = memory.list_layer_bytes(facts, settings)[-(settings.gpu_layers or 0) :]
     middles = [end - each / 2 for end, each in zip(itertools.accumulate(sizes), sizes, strict=True)]
     ends = [bisect.bisect(middles, sum(sizes) * number / settings.pp) for number in range(1, settings.pp)]
     return ",".join(str(max(end - start, 1)) for start, end in itertools.pairwise([0, *ends, len(sizes)]))
@@ -200,7 +203,7 @@ def _balance_layers(facts: Facts, settings: Settings) -> str:
 def _explain_sizes(sizer: _Sizer, chosen: Settings, grant: Grant) -> Iterator[tuple[str, str]]:
     """Yield the reason for each size."""
     facts, whole = sizer.facts, sizer.complete(chosen)
-    estimate, total = sizer.estimate(chosen), len(arrange_layers(facts.checkpoint).layers)
+    estimate, total = sizer.estimate(chosen), _count_layers(facts)
     checkpoints, cache = memory.measure_host_caches(facts, whole)
     own = facts.checkpoint.shape.context
     if estimate.offloaded_bytes and chosen.context != own and sizer.is_open("kv_cache_tokens"):
@@ -221,10 +224,7 @@ def _explain_sizes(sizer: _Sizer, chosen: Settings, grant: Grant) -> Iterator[tu
         yield "gpu_layers", f"All {plural(total - 1, 'layer')} and the output."
     else:
         yield "gpu_layers", f"As many of the {total} as fit. The CPU runs the rest, which is much slower."
-    yield (
-        "cpu_expert_layers",
-        "It does not all fit the GPU. Experts go first, since a token reads few of them.",
-    )
+    yield "cpu_expert_layers", "It does not all fit the GPU. Experts go first, since a token reads few of them."
     yield "layer_split", "So many layers on each GPU, which evens out their memory."
     yield "checkpoints", f"Copies of a slot's state, to resume a chat from: {size(checkpoints)} of RAM at most."
     if cache:

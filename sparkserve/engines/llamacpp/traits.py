@@ -27,6 +27,7 @@ TRAITS = Traits(
     default_port="8080",
     open_routes="the list of models",
     small_kv=KvType("q8_0", "Q8_0"),
+    stretching="after --, with --override-kv {architecture}.context_length=int:{context}",
 )
 PHASES = (
     (r"system_info: |loading model", "loading weights"),

@@ -44,6 +44,14 @@ def list_shares(split: str | None) -> list[float]:
     return [share for part in re.split("[,/]", split or "0") if (share := float(part))]
 
 
+def read_overrides(text: str) -> dict[str, int | str]:
+    """Parse KEY=TYPE:VALUE, with commas between several."""
+    found = [re.fullmatch(r"([^=]+)=(int|float|bool|str):(.*)", part) for part in text.split(",")]
+    if not found[0]:  # a later part may be the rest of a quoted text
+        raise ValueError("KEY=TYPE:VALUE, such as qwen3.context_length=int:131072")
+    return {m[1]: int(m[3]) if m[2] == "int" and re.fullmatch("[0-9]{1,9}", m[3]) else m[3] for m in found if m}
+
+
 def read_places(text: str) -> str:
     if not all("=" in part for part in text.split(",")):
         raise ValueError("PATTERN=DEVICE, such as exps=CPU")
