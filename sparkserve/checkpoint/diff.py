@@ -133,7 +133,7 @@ def _group_changes(old: Checkpoint, new: Checkpoint) -> list[Group]:
 def _group_components(old: Checkpoint, new: Checkpoint) -> list[Group]:
     """Compare whole components, for checkpoints in two formats, whose modules have different names."""
     sides: defaultdict[str, tuple[list[Module], list[Module]]] = defaultdict(lambda: ([], []))
-    layers = defaultdict(set)
+    layers: defaultdict[str, set[int]] = defaultdict(set)
     for side, checkpoint in enumerate((old, new)):
         for module in contents.list_modules(checkpoint).values():
             component, layer = contents.place_module(module.name, checkpoint.shape.layers)

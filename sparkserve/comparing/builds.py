@@ -45,7 +45,7 @@ def rank_builds(name: str, overrides: Options) -> Ranking:
     shared = replace(options, name=None, aliases=(), lora={}, quantize=None)
     rows = survey.survey_models([original.id, named.name, *(each for each in read if each != named.id)], shared)
     rows = [replace(row, downloads=read[row.name].downloads) if row.name in read else row for row in rows]
-    absent = [row.name for row in rows if _is_absent(row) and row.name != named.name]
+    absent = [row.name for row in rows if _has_fault(row, "no-such-model") and row.name != named.name]
     rows = [row for row in rows if row.name not in absent]
     unlike = _list_unlike(rows)
     left_out = {
@@ -61,6 +61,7 @@ def rank_builds(name: str, overrides: Options) -> Ranking:
     ]
     kept = sorted((_name_quant(row) for row in rows if row.name not in unlike), key=_rank_row)
     findings = _advise_on_builds(rows[0], len(kept) - (original.id not in absent)), *_explain_search(left_out, by_name)
+    kept = [row for row in kept if row.name != original.id or not _has_fault(row, "no-gguf")] or kept
     if original.id != named.id:
         message = f"{named.id} is itself a build of {original.id}, so the builds of that model are ranked."
         findings = Finding("note", "builds-of-original", message), *findings
@@ -97,8 +98,8 @@ def _find_original(named: Repo, options: Options) -> Repo:
     return parent
 
 
-def _is_absent(row: SurveyRow) -> bool:
-    return isinstance(row.outcome, InputError) and row.outcome.code == "no-such-model"
+def _has_fault(row: SurveyRow, code: str) -> bool:
+    return isinstance(row.outcome, InputError) and row.outcome.code == code
 
 
 def _require_searchable(model: str, options: Options) -> Repo:

@@ -10,6 +10,7 @@ from sparkserve.core.options import Options
 from sparkserve.core.plan import VERDICTS, Verdict
 from sparkserve.core.planned import PlannedModel
 from sparkserve.resolve import lineup
+from sparkserve.resolve.snapshots.pinned import Resolved
 
 _AT_ONCE = 4  # a model that is not cached spends its time waiting for the Hub
 
@@ -60,7 +61,10 @@ def _plan_row(name: str, overrides: Options) -> SurveyRow:
 def _plan_from_cache_first(name: str, overrides: Options) -> PlannedModel:
     """Plan a model offline if it is cached. Its row then goes without any draft that is not cached."""
     try:
-        return lineup.plan_models([name], replace(overrides, offline=True))[0]
+        cached = lineup.plan_models([name], replace(overrides, offline=True))[0]
+        snapshot = cached.plan.facts.checkpoint.snapshot
+        if not (isinstance(snapshot, Resolved) and snapshot.is_stand_in):
+            return cached
     except InputError as error:
         if error.code != "not-cached":
             raise

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sparkserve.checkpoint import cache
+from sparkserve.checkpoint.reference import split_name
 from sparkserve.core.engine import Engine
 from sparkserve.core.errors import SparkserveError, closest
 from sparkserve.core.finding import Finding, sort_findings
@@ -60,7 +61,7 @@ def _check_names(typed: dict[str, Any], found: ConfigFile) -> Iterator[Finding]:
 
 def _is_unknown_word(text: str) -> bool:
     """Return True for a bare word that is no cached repo. A few old repos have no organisation."""
-    return "/" not in text and not cache.list_commits(text.partition("@")[0])
+    return "/" not in text and not cache.list_commits(split_name(text).id)
 
 
 def _doubt_word(word: str, fault: str, known: Iterable[str] = ()) -> Finding:

@@ -62,7 +62,7 @@ def _find_unpinned(selected: SelectedModel, anew: bool) -> Snapshot:
     """Return the snapshot that is about to be pinned, as if it had no pin yet."""
     repo, options = selected.repos.get("model"), selected.options
     if repo and anew and not unpinned.is_offline(options):
-        return unpinned.fetch_upstream(repo, options)
+        return pinned.fetch_upstream(repo, options)
     return pinned.find_snapshot(selected.model, options)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from sparkserve.checkpoint import adapter, cache, files, gguf_names, reference
+from sparkserve.checkpoint import adapter, cache, files, reference
 from sparkserve.checkpoint.links import resolve_parents
 from sparkserve.checkpoint.reference import Repo, split_name
 from sparkserve.core import secrets
@@ -45,7 +45,7 @@ class Row:
 
 def list_models(project: Project) -> tuple[list[Row], list[Finding]]:
     """Return a row for each entry, in order, and then for each cached snapshot that no entry uses."""
-    running, cached = servers.list_running(), {_locate_item(item): item for item in snapshots.list_snapshots()}
+    running, cached = servers.list_running(), {item.place: item for item in snapshots.list_snapshots()}
     rows, findings = [], []
     for model in selection.select_entries(Options(project=project)):
         if model.error:
@@ -107,14 +107,6 @@ def _describe_folder(model: SelectedModel) -> Row:
     )
 
 
-def _locate_item(item: Item) -> Path:
-    return item.path / min(_list_parts(item), default="")
-
-
-def _list_parts(item: Item) -> list[str]:
-    return sorted(filter(gguf_names.is_part, item.files)) if item.quant else []
-
-
 def _describe_cached(item: Item, project: Project) -> Row | None:
     """Return a snapshot's row, or None if no engine could load it, as with a tokenizer alone."""
     found = pinned.find_known(Repo(item.owner, item.version, item.quant or None), project)
@@ -123,9 +115,9 @@ def _describe_cached(item: Item, project: Project) -> Row | None:
     is_model = (files.has_config(here) or adapter.is_adapter(here)) and any(map(files.is_weights, here))
     if item.spared and not (is_model or item.quant):
         return None
-    pin = _find_pin_kind(item.owner, item.version, _list_parts(item), project)
+    pin = _find_pin_kind(item.owner, item.version, item.gguf_parts, project)
     name = Repo(item.owner, quant=item.quant or None).name
-    return Row(None, name, pulled, item.bytes, item.version, pin, folder=_locate_item(item), is_ours=not item.spared)
+    return Row(None, name, pulled, item.bytes, item.version, pin, folder=item.place, is_ours=not item.spared)
 
 
 def _describe_progress(snapshot: Snapshot) -> Pulled:

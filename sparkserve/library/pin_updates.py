@@ -21,7 +21,7 @@ from sparkserve.library import draft_pins, selection
 from sparkserve.library.pin_moves import list_losses, list_next_steps
 from sparkserve.library.selection import Outcome, Role, SelectedModel
 from sparkserve.resolve import drafts, entries, machines, pinned_engines, plans
-from sparkserve.resolve.snapshots import pinned, unpinned
+from sparkserve.resolve.snapshots import pinned, quants, unpinned
 from sparkserve.resolve.snapshots.pinned import Resolved
 from sparkserve.store import ledger, pins
 
@@ -177,6 +177,7 @@ def _prepare_update(selected: SelectedModel, list_entries: Callable[[], list[Sel
                 raise
             findings.append(drafts.explain_omission(error))
     for step in steps:
+        findings += [] if step.new.pinned else quants.list_notes(step.new)
         findings += [*step.new.notes, *(step.changes.new.findings if step.changes else ())]
     moves = {pins.make_key(step.repo): step.new for step in steps if move and (step.moves or not step.old)}
     held = replace(selected, name=selected.name.partition("@")[0], repos={step.role: step.repo for step in steps})

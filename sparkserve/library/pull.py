@@ -17,7 +17,7 @@ from sparkserve.library import selection
 from sparkserve.library.draft_pins import choose_drafts, name_draft
 from sparkserve.library.selection import Outcome, Role, SelectedModel
 from sparkserve.resolve import drafts, entries, plans
-from sparkserve.resolve.snapshots import pinned, unpinned
+from sparkserve.resolve.snapshots import pinned, quants, unpinned
 from sparkserve.resolve.snapshots.pinned import Resolved
 from sparkserve.store import ledger, pins
 
@@ -66,6 +66,7 @@ def _pull_model(model: SelectedModel, reporter: Reporter) -> Pulled:
             if unpinned.is_offline(options):
                 pinned.require_whole(snapshot)
             repos.append(PulledRepo(role, repo, snapshot, fetch_snapshot(snapshot, options.project, reporter)))
+            findings += [] if snapshot.pinned else quants.list_notes(snapshot)
             findings += [*snapshot.notes, *integrity.survey_headers(snapshot).findings]
         except SparkserveError as error:
             if role != "known draft":

@@ -154,7 +154,7 @@ def _refuse_misspelt_name(name: str, found: config.ConfigFile, project: Project)
         return
     if found.path.exists() and not cache.list_commits(repo):
         meant = closest(name, (each for key in found.models for each in (key, *found.list_names(key))))
-        fix = f"Did you mean {meant}?" if meant else "Give a folder or org/name, or name it with: sparkserve add MODEL"
+        fix = f"Did you mean {meant}?" if meant else "Give a path or org/name, or name it with: sparkserve add MODEL"
         raise InputError(f"{found.path} has no model called {name}.", fix, code="no-such-model")
 
 

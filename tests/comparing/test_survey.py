@@ -122,7 +122,7 @@ def test_a_model_with_no_builds_is_told_of_quantizing_where_that_can_be_had(cli,
 
 
 def test_builds_need_the_hub(cli, model, hub):
-    assert "is a folder" in cli("plan", model(), "--builds", "--json").advice
+    assert "is on this machine" in cli("plan", model(), "--builds", "--json").advice
     assert cli("plan", "org/Model", "--builds", "--offline", "--json").codes == ["offline"]
     assert cli("plan", "org/Model", "--builds", "--json").codes == ["no-such-model"]
 

@@ -8,7 +8,7 @@ import pytest
 
 from sparkserve.checkpoint import cache
 from sparkserve.store import pins
-from support import gguf_files, repos
+from support import checkpoints, gguf_files, repos
 
 REPO = "org/Model-GGUF"
 SPLIT = [f"Q8_0/Model-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
@@ -36,6 +36,10 @@ def list_cached(commit):
     return [name for name in cache.list_entries(folder) if (folder / name).exists()]
 
 
+def read_quant(plan):
+    return next(each["value"] for each in plan["decisions"] if each["setting"] == "quant")
+
+
 def pull(cli, *quants):
     assert cli("pull", *(f"{REPO}:{quant}" for quant in quants)).code == 0
 
@@ -48,8 +52,8 @@ def test_only_the_named_build_is_fetched_and_it_stays_after_main_moves(cli, hub,
     pull(cli, "Q4_K_M")
     assert list_cached(second) == [SMALL, PROJECTOR]
     hub.requests.clear()
-    found = cli("inspect", f"{REPO}:Q8_0", "--offline", "--json").json
-    assert (found["model"], found["commit"], hub.requests) == (f"{REPO}:Q8_0", first, [])
+    flags, folder = cli("plan", f"{REPO}:Q8_0", "--offline", "--json").flags, cache.locate_snapshot(REPO, first)
+    assert (flags["--model"], flags["--mmproj"], hub.requests) == (str(folder / SPLIT[0]), str(folder / PROJECTOR), [])
 
 
 def test_a_lock_is_of_the_old_version_until_it_pins_a_build(cli, hub, publish):
@@ -105,10 +109,15 @@ def test_a_build_that_another_tool_fetched_stays_with_its_projector(cli, publish
     assert cli("inspect", REPO, "--offline", "--json").json["commit"] == commit
 
 
-def test_a_chosen_quant_is_pinned(cli, publish):
+def test_a_chosen_quant_is_explained_and_stays_on_a_smaller_machine_and_at_a_new_commit(cli, publish):
     publish()
-    assert cli("pin", REPO).code == 0
+    assert f"Chose {REPO}:Q8_0. The largest up to 8 bits that fits" in cli("pin", REPO, "--json").advice
     assert (pins.load(LOCK)[REPO].quant, [*pins.load(LOCK)[REPO].files]) == ("Q8_0", [*SPLIT, PROJECTOR])
+    assert read_quant(cli("plan", REPO, "--total-memory", "1MiB", "--json").json) == "Q8_0"
+    second = publish("second")
+    assert f"{REPO} has moved" in cli("outdated").out
+    assert "quant-chosen" not in cli("pin", "--update", "--json").codes
+    assert (pins.load(LOCK)[REPO].quant, pins.load(LOCK)[REPO].commit) == ("Q8_0", second)
 
 
 def test_a_repo_with_both_formats_is_safetensors_unless_gguf_is_asked_for(cli, hub, tmp_path):
@@ -136,3 +145,34 @@ def test_two_quants_are_two_entries(cli, publish):
         ("Model-GGUF:Q4_K_M", "no", "locked"),
         ("Model-GGUF:Q8_0", "yes", "locked"),
     ]
+
+
+def test_a_quant_must_match_exactly(cli, publish):
+    publish(quants=("UD-Q4_K_M", "BF16"))
+    for quant in ("Q4_K_M", "F16", "Q8"):
+        result = cli("pull", f"{REPO}:{quant}", "--json")
+        assert (result.code, result.codes) == (2, ["no-such-quant"])
+        assert "BF16, UD-Q4_K_M, Q8_0" in result.advice
+
+
+def test_a_cached_build_does_not_stand_in_for_a_better_one_while_the_hub_answers(cli, publish):
+    publish()
+    pull(cli, "Q4_K_M")
+    for flags, quant in (((), "Q8_0"), (("--offline",), "Q4_K_M")):
+        row = cli("plan", REPO, f"{REPO}:Q4_K_M", *flags, "--json").json["models"][0]
+        assert read_quant(row) == quant
+
+
+def test_builds_ranks_a_gguf_repo_under_its_chosen_quant(cli, hub, publish):
+    publish()
+    config = checkpoints.MODELS["tiny"][0] | {"hidden_size": 256}
+    hub.publish("org/Model", checkpoints.write(Path("original"), tensors=checkpoints.tensors_of(config), **config))
+    hub.cards[REPO] = {"tags": ["gguf", "base_model:quantized:org/Model"], "downloads": 5}
+    for flags, names in (
+        ((), {"org/Model", f"{REPO}:Q8_0"}),
+        (("--engine", "vllm"), {"org/Model"}),
+        (("--engine", "llama.cpp"), {f"{REPO}:Q8_0"}),
+    ):
+        rows = cli("plan", "org/Model", "--builds", "--hardware", "h100", *flags, "--json").json["models"]
+        assert {row["name"] for row in rows} == names
+    assert list_cached(hub.heads[REPO]) == []

@@ -22,8 +22,8 @@ from sparkserve.sharing.together import plan_lineup
 def command(models: tuple[str, ...], together: bool, serve: bool, builds: bool, **values: Any) -> Result[object]:
     """Show how MODEL would be served, and why. No weights are downloaded.
 
-    MODEL is a name in sparkserve.toml, a folder or org/name[@revision]. Flags after -- go to the engine and count
-    towards memory. Several models, by default all of sparkserve.toml, get a row each.
+    MODEL is a name in sparkserve.toml, a folder, a .gguf file or org/name[:QUANT][@revision]. Flags after -- go to
+    the engine and count towards memory. Several models, by default all of sparkserve.toml, get a row each.
     """
     if sum((together, serve, builds)) > 1:
         raise InputError("--together, --serve and --builds ask different questions.", "Give one of them.")

@@ -41,8 +41,9 @@ def command(
 ) -> int:
     """Plan, download and serve MODEL, and print how to reach it once it has answered a request.
 
-    MODEL is a name in sparkserve.toml, a folder or org/name[@revision]. Flags after -- go to the engine and count
-    towards memory. --together takes several models, by default all of sparkserve.toml, and starts them in order.
+    MODEL is a name in sparkserve.toml, a folder, a .gguf file or org/name[:QUANT][@revision]. Flags after -- go to
+    the engine and count towards memory. --together takes several models, by default all of sparkserve.toml, and
+    starts them in order.
 
     A running gateway loads its own models. For any other start, it lends the memory.
     """

@@ -88,7 +88,7 @@ def _describe_each(
 def _describe_no_result(outcome: Outcome[T]) -> Result[object]:
     if outcome.error:
         return describe_error(outcome.name, outcome.error, _Repos([]))
-    return Result(_Repos([]), [output.sanitize(f"{outcome.name} is a folder, and needs nothing from the Hub.")])
+    return Result(_Repos([]), [output.sanitize(f"{outcome.name} is on this machine, and needs nothing from the Hub.")])
 
 
 def _describe_pull(pulled: Pulled) -> Result[object]:

@@ -53,7 +53,7 @@ def confirm_deletions(planned: Removal, *, yes: bool) -> bool:
     """List what would be deleted, and ask. The list comes first, so that it is there after an interruption."""
     if not planned.deletions:
         return False
-    rows = ((item.kind, item.name, size(item.bytes), item.path) for item in planned.deletions)
+    rows = ((item.kind, item.name, size(item.bytes), item.place) for item in planned.deletions)
     output.print_preview(output.format_table(("TO DELETE", "NAME", "FREES", "PATH"), rows), planned.findings)
     question = f"Delete {'it' if len(planned.deletions) == 1 else 'these'}, and free {_total(planned.deletions)}?"
     return yes or (output.can_ask() and output.confirm(question))
@@ -84,7 +84,7 @@ def describe_removal(planned: Removal, done: Removal | None, exit_code: int = 0)
 
 
 def _identify_item(item: Item) -> tuple[str, str, Path, int]:
-    return item.kind, item.name, item.path, item.bytes
+    return item.kind, item.name, item.place, item.bytes
 
 
 def _format_kept(kept: Sequence[Kept]) -> Iterator[str]:

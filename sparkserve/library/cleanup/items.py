@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from sparkserve.checkpoint import gguf_names
+
 Kind = Literal["snapshot", "engine", "compile cache", "kept KV"]
 
 
@@ -21,6 +23,15 @@ class Item:
     version: str = ""  # a snapshot's commit, or an engine's release
     quant: str = ""  # of a GGUF build, which is an item of its own within its snapshot
     files: frozenset[str] = frozenset()  # those of the snapshot's files that are this item's
+
+    @property
+    def gguf_parts(self) -> list[str]:
+        return sorted(filter(gguf_names.is_part, self.files)) if self.quant else []
+
+    @property
+    def place(self) -> Path:
+        """Return the path to show: a GGUF build's first file, since its folder holds other builds too."""
+        return self.path / min(self.gguf_parts, default="")
 
 
 def measure_folder(folder: Path) -> tuple[int, int]:

@@ -48,6 +48,11 @@ class Resolved(ChosenSnapshot):
         return self.pinned or self.asked.is_at(self.commit)
 
     @property
+    def is_stand_in(self) -> bool:
+        """Return True if this GGUF build was taken from the cache, and the Hub might offer a better one."""
+        return bool(self.quant) and self.from_cache and not self.pinned and self.asked.quant in (None, ANY_QUANT)
+
+    @property
     def pin(self) -> Pin:
         return Pin(self.commit, dict(self.files), self.from_cache, self.draft, self.quant or "")
 

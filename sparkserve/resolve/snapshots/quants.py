@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from sparkserve.catalog import profiles
 from sparkserve.checkpoint import gguf_names, read
 from sparkserve.core.checkpoint import Shape, Snapshot
+from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
 from sparkserve.core.plan import Decision
@@ -18,6 +19,8 @@ from sparkserve.resolve import machines
 
 _BUFFER_BYTES = 3 * GIB // 2  # on each GPU: CUDA's context, the compute buffer and the plan's margin
 _GOOD_BITS = 4  # below this, answers get worse quickly
+_SHORT_CONTEXT = 8192
+_OLD = re.compile(r"Q[45]_[01]")  # a K-quant of as many bits answers better
 _UNLOADABLE = re.compile(r"Q4_0_\d_\d|.*_R[48]")  # repacked for ARM before b4282, or for ik_llama.cpp
 
 
@@ -38,24 +41,36 @@ def choose_build(choices: Sequence[Snapshot], options: Options, among: str = "")
 
     The machine counts as idle, since the choice is pinned and outlasts whatever runs now.
     """
+    if len(choices) == 1:
+        return _mark_chosen(choices[0], f"The only build{among}.")
     machine, usable = machines.describe_machine(options, IDLE), _drop_needless(choices)
     fast, spare = _measure_room(machine, options)
     likeliest = next((each for each in reversed(usable) if each.size < fast), usable[0])
     shape = read.read_checkpoint(likeliest, profiles.load_rulebook().config_defaults).shape
-    context = options.context if isinstance(options.context, int) else min(shape.context, TYPICAL_CONTEXT)
-    room = fast - _measure_cache(shape, context) * (options.users or 1)
-    whole = [each for each in usable if each.size <= room]
-    spilled = [each for each in usable if each.size <= room + spare and _count_bits(each) <= _GOOD_BITS]
-    fits = f"fits this {machine.name} with {context:,} tokens of context"
-    is_poor = not whole or _count_bits(whole[-1]) < _GOOD_BITS
-    if is_poor and spilled and (not whole or (shape.experts and spilled[-1] not in whole)):
-        best, why = spilled[-1], f"The largest up to {_GOOD_BITS} bits that {fits}, partly in the host's RAM"
-    elif whole:
-        best, why = whole[-1], f"The largest up to 8 bits that {fits}"
-    else:
-        best, why = usable[0], f"The smallest, since none {fits}"
-    why += f": {size(best.size)}, of {len(choices)} builds{among}. {_explain_naming(best)}"
-    return ChosenSnapshot(best.folder, best.files, best.repo, best.commit, best.quant, why_quant=why)
+    wanted = options.context or min(shape.context, TYPICAL_CONTEXT)
+    short = options.context or min(wanted, _SHORT_CONTEXT)
+
+    def list_fitting(bits: int, context: int, room: int) -> list[Snapshot]:
+        left = room - _measure_cache(shape, context, options)
+        return [each for each in usable if _count_bits(each) >= bits and each.size <= left]
+
+    def describe_fit(context: int) -> str:
+        return f"fits this {machine.name} with {context:,} tokens of context"
+
+    good, spilling = f"The smallest of {_GOOD_BITS} bits or more", ", partly in the host's RAM" if spare else ""
+    spilled = list_fitting(_GOOD_BITS, short, fast + spare)[:1]
+    # Context is given up before bits are. Experts run well from the host's RAM, and dense layers do not.
+    preferences = [
+        (list_fitting(_GOOD_BITS, wanted, fast), f"The largest up to 8 bits that {describe_fit(wanted)}"),
+        (list_fitting(_GOOD_BITS, short, fast)[:1], f"{good}, which {describe_fit(short)}"),
+        (spilled if shape.experts else [], f"{good}, which {describe_fit(short)}{spilling}"),
+        (list_fitting(_GOOD_BITS - 1, short, fast), f"The largest that {describe_fit(short)}"),
+        (spilled, f"{good}, which {describe_fit(short)}{spilling}"),
+        (list_fitting(0, short, fast + spare), f"The largest that {describe_fit(short)}{spilling}"),
+        (usable[:1], f"The smallest, since none wholly {describe_fit(short)}"),
+    ]
+    best, why = next((found[-1], why) for found, why in preferences if found)
+    return _mark_chosen(best, f"{why}: {size(best.size)}, of {len(choices)} builds{among}.")
 
 
 def explain_pinned(repo: str) -> str:
@@ -68,15 +83,24 @@ def list_decisions(snapshot: Snapshot) -> list[Decision]:
     return [Decision("quant", snapshot.quant or snapshot.name, why, POLICY)] if why else []
 
 
-def _explain_naming(build: Snapshot) -> str:
-    return f"For another, give {build.repo}:QUANT." if build.repo else "For another, give its file."
+def list_notes(snapshot: ChosenSnapshot) -> list[Finding]:
+    """Return the choice of a snapshot's quant as a note, for a command that shows no plan."""
+    message = f"Chose {snapshot.source}. {snapshot.why_quant}"
+    return [Finding("note", "quant-chosen", message, "")] if snapshot.why_quant else []
+
+
+def _mark_chosen(build: Snapshot, why: str) -> ChosenSnapshot:
+    why += f" For another, give {build.repo}:QUANT." if build.repo else " For another, give its file."
+    return ChosenSnapshot(build.folder, build.files, build.repo, build.commit, build.quant, why_quant=why)
 
 
 def _drop_needless(choices: Sequence[Snapshot]) -> list[Snapshot]:
-    """Leave out what llama.cpp cannot load, and all above Q8_0, which is slower and answers no better."""
+    """Leave out what llama.cpp cannot load, old types where there is a K-quant, and all that is above Q8_0."""
     loadable = [each for each in choices if not _UNLOADABLE.fullmatch(_read_quant(each))] or [*choices]
     most = max((each.size for each in loadable if _read_quant(each) == "Q8_0"), default=loadable[-1].size)
-    return [each for each in loadable if _count_bits(each) <= 8 and each.size <= most] or loadable[:1]
+    newer = {_count_bits(each) for each in loadable if "_K" in _read_quant(each)}
+    current = [each for each in loadable if not (_OLD.fullmatch(_read_quant(each)) and _count_bits(each) in newer)]
+    return [each for each in current if _count_bits(each) <= 8 and each.size <= most] or current[:1]
 
 
 def _read_quant(build: Snapshot) -> str:
@@ -98,6 +122,8 @@ def _measure_room(machine: Machine, options: Options) -> tuple[int, int]:
     return count * (min(machine.free_bytes, asked) - _BUFFER_BYTES), spare
 
 
-def _measure_cache(shape: Shape, context: int) -> int:
-    """Return the bytes of one request's KV cache in 16 bits."""
-    return sum(each.layers * each.token_bytes(2) * min(each.window or context, context) for each in shape.attention)
+def _measure_cache(shape: Shape, context: int, options: Options) -> int:
+    """Return the bytes of the KV cache. A plan takes 8 bits for it only to reach what was asked for."""
+    width = 1 if options.context or options.users else 2
+    layers = (each.layers * each.token_bytes(width) * min(each.window or context, context) for each in shape.attention)
+    return sum(layers) * (options.users or 1)

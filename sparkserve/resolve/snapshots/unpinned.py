@@ -39,7 +39,7 @@ def read_local(path: Path, options: Options) -> Snapshot:
 def choose_cached_quant(repo: Repo, options: Options) -> Snapshot | None:
     """Return the best GGUF build in the cache, for a name with no QUANT that the Hub cannot be asked about."""
     builds = cache.find_gguf_builds(repo) if repo.quant in (None, gguf_names.ANY_QUANT) else []
-    return quants.choose_build(builds, options, " in the cache") if len(builds) > 1 else next(iter(builds), None)
+    return quants.choose_build(builds, options, " in the cache") if builds else None
 
 
 def refuse_adapter(found: Snapshot) -> Snapshot:
