@@ -143,7 +143,7 @@ def test_it_is_pinned_upgraded_and_removed_like_the_others(cli, channel):
         ("b8000+cpu", None),
     ]
     assert "llama.cpp b9222+cpu: C compiler" not in cli("doctor", "--json").out
-    assert cli("engine", "rm", "llama.cpp==b8000", "--yes").code == 0
+    assert cli("engine", "rm", "llama.cpp==8000", "--yes").code == 0
     assert [each.version for each in find.list_installs(LLAMA)] == ["b9222+cpu"]
 
 
