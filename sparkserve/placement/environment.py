@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sparkserve.checkpoint import cache
 from sparkserve.core.machine import VISIBLE
 from sparkserve.core.plan import Plan
+from sparkserve.core.settings import Argument
 from sparkserve.core.units import GIB, round_up
 from sparkserve.engines.installed import find
 
@@ -29,13 +30,18 @@ def list_named_files(plan: Plan) -> Iterator[tuple[str, Path]]:
     """Yield the files and folders that the user's flags and variables name, each with what names it."""
     draft, flags = plan.given.settings.draft_model, plan.flags
     with_files = (a for a in plan.given.arguments if re.search(flags.takes_file, a.flag))
-    named = [(argument.flag, value) for argument in with_files for value in argument.values]
+    named = [(argument.flag, value) for argument in with_files for value in _list_paths(argument, plan)]
     adapter_flag = plan.facts.engine.flag_for("adapters", plan.facts.release.table) or "An adapter"
     named += [(adapter_flag, path) for path in (plan.given.settings.adapters or {}).values()]
     named += [(name, value) for name, value in plan.given.env.items() if _NAMES_A_FILE.search(name)]
     for flag, text in [*named, *([("The draft", draft)] if draft else [])]:
         if text and os.path.exists(plan.facts.project.folder / text):
             yield flag, Path(os.path.normpath(text))
+
+
+def _list_paths(argument: Argument, plan: Plan) -> Sequence[str]:
+    rules = plan.facts.engine.launch_rules
+    return rules.split_paths(argument)[::2] if rules else argument.values
 
 
 def list_path_folders(plan: Plan) -> tuple[str, ...]:

@@ -152,3 +152,10 @@ def test_what_is_unknown_or_uncounted_is_a_warning(check, gguf):
     result = check(f"LLAMA_ARG_N_GPU_LAYERS=$(cat n) llama-server -m {gguf} -hfd org/draft")
     assert result.code == 0
     assert "$(cat n), in the command" in result.advice and "--hf-repo-draft, whose download" in result.advice
+
+
+def test_a_container_gets_each_adapter_of_an_imported_list(cli, imported, gguf, tmp_path):
+    adapters = [gguf_files.write_model(tmp_path / name / "lora.gguf") for name in "ab"]
+    imported(f"docker run -v .:/m {IMAGE} -m /m/models/{gguf.name} -a chat --lora /m/a/lora.gguf,/m/b/lora.gguf")
+    script = cli("emit", "docker", "chat", "--hardware", "dgx-spark").out
+    assert all(f"source={each}," in script for each in adapters)
