@@ -14,7 +14,7 @@ TRAITS = Traits(
         config_file="",
         certificate="--ssl-cert-file",
         rank="",
-        takes_file=r"(?<!--hf|-log)-file$|^--(mmproj|lora|control-vector|lookup-cache-static|media-path)$",
+        takes_file=r"(?<!--hf|-log)-file$|^--(mmproj|(lora|control-vector)(-scaled)?|lookup-cache-static|media-path)$",
     ),
     abilities=Abilities(cluster=False, builds_kernels=False, exact_sizes=True, waits_for_pool=False),
     variables=VariableNames(flag_prefix=VARIABLE_PREFIX),
