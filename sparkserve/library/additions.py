@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from sparkserve.checkpoint import files, reference
+from sparkserve.checkpoint.gguf_names import UnclearQuant
 from sparkserve.core import secrets
 from sparkserve.core.errors import InputError, suggest
 from sparkserve.core.finding import Finding
@@ -115,6 +116,13 @@ def _prepare_defaults(found: ConfigFile, given: Table, project: Project) -> Addi
     return Addition(None, project, found, {})
 
 
+def _name_local(path: Path) -> str:
+    try:
+        return files.read_folder(path).name
+    except UnclearQuant:  # each plan chooses among them
+        return path.name
+
+
 def _prepare_entry(found: ConfigFile, model: str, name: str | None, project: Project) -> Addition:
     """Begin the addition of an entry, with only what MODEL itself brings."""
     is_named = name is not None
@@ -124,7 +132,7 @@ def _prepare_entry(found: ConfigFile, model: str, name: str | None, project: Pro
         table = {key: v for key, v in found.models[source].items() if name == source or key not in _OWN_NAMES}
     else:
         named = reference.parse(model, project.folder)
-        own = files.read_folder(named).name if isinstance(named, Path) else named.name
+        own = _name_local(named) if isinstance(named, Path) else named.name
         name = name or own.rpartition("/")[2]
         is_as_typed = isinstance(named, Path) and (model.startswith("~") or os.path.exists(project.folder / model))
         text = os.path.relpath(named, project.folder) if isinstance(named, Path) else str(named)

@@ -176,3 +176,14 @@ def test_builds_ranks_a_gguf_repo_under_its_chosen_quant(cli, hub, publish):
         rows = cli("plan", "org/Model", "--builds", "--hardware", "h100", *flags, "--json").json["models"]
         assert {row["name"] for row in rows} == names
     assert list_cached(hub.heads[REPO]) == []
+
+
+def test_a_folder_of_quants_can_be_an_entry_with_or_without_one(cli, publish):
+    publish()
+    Path("sparkserve.toml").write_text('[models.small]\nmodel = "upload:q4_k_m"\n')
+    assert cli("add", "upload").code == 0
+    rows = cli("list", "--json").json["models"]
+    assert [(row["name"], Path(row["model"]).name) for row in rows] == [
+        ("small", SMALL),
+        ("upload", Path(SPLIT[0]).name),
+    ]

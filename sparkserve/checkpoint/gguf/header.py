@@ -31,7 +31,7 @@ _OTHER_FILES = {
 }
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     metadata: dict[str, Any]  # without the tokenizer's arrays and other long values
     lengths: dict[str, int]  # of the arrays that were left out
     tensors: list[Tensors]  # with the outermost dimension first, as in safetensors
@@ -111,14 +111,14 @@ class _Cursor:
         return self.position - self._start
 
 
-def read_header(snapshot: Snapshot, name: str) -> Header:
+def read_header(snapshot: Snapshot, name: str) -> GgufHeader:
     """Read a GGUF file's header. Raise InputError if it is broken, or if its tensors do not fit in the file."""
     cursor = _Cursor(snapshot, name)
     _check_version(cursor)
     tensors, keys = cursor.unpack("QQ")
     if tensors > MOST_TENSORS or keys > _MOST_KEYS:
         raise cursor.explain(f"has a damaged header: it claims {tensors:,} tensors and {keys:,} keys")
-    header = Header({}, {}, [])
+    header = GgufHeader({}, {}, [])
     for _ in range(keys):
         _read_pair(cursor, header)
     entries = [_read_entry(cursor) for _ in range(tensors)]
@@ -142,7 +142,7 @@ def _check_version(cursor: _Cursor) -> None:
         raise cursor.explain(f"claims GGUF version {version}, and sparkserve reads versions 2 and 3")
 
 
-def _read_pair(cursor: _Cursor, header: Header) -> None:
+def _read_pair(cursor: _Cursor, header: GgufHeader) -> None:
     """Read one key and its value into the header, or move past a value that is too long to be a setting."""
     key = cursor.take_text()
     if not key or key in header.metadata or key in header.lengths:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from sparkserve.checkpoint import files, headers
-from sparkserve.checkpoint.gguf.header import MOST_TENSORS, Header, read_header
+from sparkserve.checkpoint.gguf.header import MOST_TENSORS, GgufHeader, read_header
 from sparkserve.core.checkpoint import Snapshot
 from sparkserve.core.errors import InputError
 from sparkserve.core.units import plural
@@ -15,7 +15,7 @@ _NOT_MODELS |= {"clip": "a vision projector", "controlvector": "a control vector
 _AT_ONCE = 8  # headers in memory
 
 
-def read_headers(snapshot: Snapshot) -> Header:
+def read_headers(snapshot: Snapshot) -> GgufHeader:
     """Return the first part's metadata, with the tensors of every part, and the projector's keys and tensors."""
     first, *others = snapshot.gguf_parts
     model = read_header(snapshot, first)
@@ -35,7 +35,7 @@ def read_headers(snapshot: Snapshot) -> Header:
     return model
 
 
-def _require_model(snapshot: Snapshot, header: Header) -> None:
+def _require_model(snapshot: Snapshot, header: GgufHeader) -> None:
     """Raise InputError, saying what a GGUF file holds, if it is not a language model."""
     marks = (str(header.metadata.get(key)) for key in ("general.type", "general.architecture"))
     kind = next((_NOT_MODELS[mark] for mark in marks if mark in _NOT_MODELS), None)
@@ -46,7 +46,7 @@ def _require_model(snapshot: Snapshot, header: Header) -> None:
         raise InputError(message, "Give the GGUF file of the model that it belongs to.", code="no-weights")
 
 
-def _check_place(snapshot: Snapshot, name: str, part: Header, first: Header) -> None:
+def _check_place(snapshot: Snapshot, name: str, part: GgufHeader, first: GgufHeader) -> None:
     """Raise InputError unless a file's header puts it at the place that its name has among the parts."""
     names = snapshot.gguf_parts
     number, count = part.metadata.get("split.no", 0), part.metadata.get("split.count") or 1
@@ -61,7 +61,7 @@ def _check_place(snapshot: Snapshot, name: str, part: Header, first: Header) -> 
         raise InputError(f"{name} of {snapshot.label} is a part of another model.", fix, code="damaged")
 
 
-def _check_tensors(snapshot: Snapshot, model: Header) -> None:
+def _check_tensors(snapshot: Snapshot, model: GgufHeader) -> None:
     first, held = snapshot.gguf_parts[0], len(model.tensors)
     if repeated := [name for name, count in Counter(each.name for each in model.tensors).items() if count > 1]:
         fault = f"has the tensor {repeated[0][:60]!r} twice, so it is damaged or its parts are from different uploads"
@@ -72,7 +72,7 @@ def _check_tensors(snapshot: Snapshot, model: Header) -> None:
         raise files.explain_damage(snapshot, first, fault)
 
 
-def _add_projector(snapshot: Snapshot, name: str, model: Header) -> None:
+def _add_projector(snapshot: Snapshot, name: str, model: GgufHeader) -> None:
     projector = read_header(snapshot, name)
     if projector.metadata.get("general.architecture") != "clip":
         raise files.explain_damage(snapshot, name, "is named as a vision projector, and is not one")

@@ -8,7 +8,7 @@ from typing import Any
 
 from sparkserve.checkpoint.config import MOST_LAYERS, ModelConfig
 from sparkserve.checkpoint.gguf.encodings import UNKNOWN_TYPE
-from sparkserve.checkpoint.gguf.header import Header
+from sparkserve.checkpoint.gguf.header import GgufHeader
 from sparkserve.checkpoint.layers.state import bound_state
 from sparkserve.core.checkpoint import Attention, Shape, State
 from sparkserve.core.units import join_first
@@ -18,7 +18,7 @@ _RECURRENT = ("ssm_", "shortconv", "time_mix_")
 _ASSUMED_VOCABULARY = 2**18
 
 
-def read_settings(label: str, file: str, header: Header, defaults: Mapping[str, Mapping[str, Any]]) -> ModelConfig:
+def read_settings(label: str, file: str, header: GgufHeader, defaults: Mapping[str, Mapping[str, Any]]) -> ModelConfig:
     """Return the keys of the model's architecture, without their prefix, over what llama.cpp's code fixes for it."""
     architecture = header.metadata.get("general.architecture")
     own = {key.removeprefix(f"{architecture}."): value for key, value in header.metadata.items()}
@@ -30,7 +30,7 @@ def read_settings(label: str, file: str, header: Header, defaults: Mapping[str, 
     return config.override(listed | {"is_known": bool(config.defaults) or any(listed.values())})
 
 
-def read_shape(config: ModelConfig, header: Header) -> Shape:
+def read_shape(config: ModelConfig, header: GgufHeader) -> Shape:
     blocks, hidden = config.require_count("block_count"), config.require_count("embedding_length")
     if blocks > MOST_LAYERS:
         raise config.explain_fault(f"claims {blocks:,} layers")
@@ -153,7 +153,7 @@ def _read_state(config: ModelConfig, layers: int, hidden: int, heads: int) -> St
     return State("linear-attention", layers, *sizes, "float32")
 
 
-def _list_doubts(config: ModelConfig, header: Header) -> Iterator[str]:
+def _list_doubts(config: ModelConfig, header: GgufHeader) -> Iterator[str]:
     if not config.get("is_known"):
         name = config.model_type.removeprefix("gguf:")[:60]
         yield f"The architecture {name!r} is new to sparkserve, so each attention layer counts as a full one."
