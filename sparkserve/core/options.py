@@ -194,7 +194,9 @@ class Options(PlannerOptions):
         "server", "number", "PORT", "By default, the first free one from 8000.", _make_count_reader(65535)
     )
     image: str | None = _declare("server", "text", "IMAGE", "Run the engine in this container image.")
-    engine: str | None = _declare("engine", "text", "NAME", "vllm or sglang. By default, the best one installed.")
+    engine: str | None = _declare(
+        "engine", "text", "NAME", "vllm, sglang or llama.cpp. By default, the best installed."
+    )
     engine_version: str | None = _declare("engine", "text", "VERSION", "The release to plan for, installed or not.")
     engine_path: Path | None = _declare("engine", "path", "PATH", "The engine's executable or environment.", Path)
     hardware: str | None = _declare(

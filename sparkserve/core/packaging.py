@@ -25,9 +25,9 @@ class ImageTag(NamedTuple):
 
 
 class Packaging(ABC):
-    image_programs: tuple[str, ...] = ()  # where to look for the program in an image, in turn
-
     """The builds of an engine that is a program of its own. A subclass gives `describe`, and what else it has."""
+
+    image_programs: tuple[str, ...] = ()  # where to look for the program in an image, in turn
 
     @abstractmethod
     def describe(self, executable: Path) -> Install | None:

@@ -117,6 +117,7 @@ class KeyChecks(Struct, frozen=True):
     realtime_open_before: tuple[int, ...] = ()  # earlier releases transcribe over a WebSocket without the key
     admin_flag: str = ""  # takes a second key, which the calls of sleep and wake then need
     admin_variable: str = ""  # where a user may keep that key
+    separator: str = ""  # the engine reads a value with it as several keys
 
 
 class RehearsalLimits(Struct, frozen=True):

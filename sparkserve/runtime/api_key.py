@@ -38,7 +38,16 @@ def find_url_key(url: str) -> tuple[str | None, bool]:
 
 
 def find_own_key(plan: Plan) -> str | None:
-    """Return the key that the engine gets through its own flag or variable, if any."""
+    """Return the key that the engine gets through its own flag or variable, if any. Of several, it is the first."""
+    return _take_first(plan, _read_own_keys(plan))
+
+
+def _take_first(plan: Plan, text: str | None) -> str | None:
+    separator = plan.facts.engine.traits.keys.separator
+    return next(filter(None, text.split(separator)), None) if text and separator else text
+
+
+def _read_own_keys(plan: Plan) -> str | None:
     known = {**os.environ, **plan.env}
     found = [plan.given.value(plan.flags.api_key), *map(known.get, list_key_variables(plan.facts.engine))]
     return next(filter(None, found), None)
@@ -65,11 +74,17 @@ def pass_key(plan: Plan, command: Command, secret: str | None = None) -> tuple[C
     """
     names = plan.flags
     if typed := plan.given.value(names.api_key):
-        return command, typed, {}
-    if not (key := secret or read_from_environment() or find_own_key(plan)):
+        return command, _take_first(plan, typed), {}
+    ours, engine = secret or read_from_environment(), plan.facts.engine
+    if ours != _take_first(plan, ours):
+        separator = engine.traits.keys.separator
+        message = f"{engine.title} would split {KEY_VARIABLE} at {separator!r}, and take each part as a key."
+        raise InputError(message, f"Use a key without {separator!r}.")
+    if not (key := ours or _read_own_keys(plan)):
         return command, None, {}
-    if variables := list_key_variables(plan.facts.engine):
-        return replace(command, secret_env={**command.secret_env, **dict.fromkeys(variables, key)}), key, {}
+    if variables := list_key_variables(engine):
+        keyed = replace(command, secret_env={**command.secret_env, **dict.fromkeys(variables, key)})
+        return keyed, _take_first(plan, key), {}
     return (command, key, {names.api_key: key}) if _can_hide(plan, names.api_key) else (command, None, {})
 
 

@@ -17,7 +17,7 @@ class LogReader:
 
     def __init__(self, path: Path, engine: Engine) -> None:
         self.path = path
-        self.phase = "starting Python"
+        self.phase = "starting the engine" if engine.packaging else "starting Python"
         self.is_compiling = False  # it has said so in this phase
         self.compile_lines = 0  # how often; a progress bar counts each time that it is drawn
         self.figures: dict[str, str] = {}  # the latest of each

@@ -1,6 +1,6 @@
 """What llama.cpp calls things, and what its log says about a start."""
 
-from sparkserve.core.traits import Abilities, FlagNames, KvType, LogMarks, Traits, VariableNames
+from sparkserve.core.traits import Abilities, FlagNames, KeyChecks, KvType, LogMarks, Traits, VariableNames
 
 VARIABLE_PREFIX = "LLAMA_ARG_"
 TRAITS = Traits(
@@ -26,6 +26,7 @@ TRAITS = Traits(
     ),
     default_port="8080",
     open_routes="the list of models",
+    keys=KeyChecks(separator=","),
     small_kv=KvType("q8_0", "Q8_0"),
     stretching="after --, with --override-kv {architecture}.context_length=int:{context}",
 )
