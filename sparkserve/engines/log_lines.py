@@ -21,7 +21,7 @@ LEVELS = {"E": FAILURE_LEVEL, "W": "WARNING", "I": "INFO", "D": "DEBUG"}
 # Without that prefix, ggml's entries begin with the function that logs them. Its crashes have no prefix.
 GGML_ENTRY = (
     r"(?:(?:llama|llm|ggml|gguf|common|clip|mtmd|load|print|alloc|graph)_\w+|(?:srv|slot|cmn)\ +[\w()]+|main)\ ?:"
-    r"|\S{1,300}:\d+:\ (?:GGML_|CUDA\ error)|\S*libggml|terminate\ called|(?:Aborted|Segmentation\ fault)\b"
+    r"|\S{1,300}:\d+:\ (?:GGML_|(?:CUDA|fatal)\ error)|\S*libggml|terminate\ called|(?:Aborted|Segmentation\ fault)\b"
 )
 VERSION = re.compile(r"(?:API server version |LLM engine \(v|█ +version )(\d+\.\d+\.\d+)")
 # A rank logs this when another rank has died.

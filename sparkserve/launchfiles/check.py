@@ -180,7 +180,7 @@ def _check_obstacles(found: Invocation) -> Iterator[Finding]:
                 f"sparkserve has no plan for it, since {obstacle.reason}.", obstacle.fix, code="not-judged"
             )
         message = f"This is judged for a CUDA or CPU build, though {obstacle.reason}."
-        yield Finding("warning", "other-backend", message, "Its memory may differ, and so may its devices' names.")
+        yield Finding("warning", "other-backend", message, "Compare the memory with what its log shows.")
 
 
 def _check_release(found: Invocation, facts: Facts, options: Options) -> Iterator[Finding]:

@@ -105,6 +105,7 @@ def _build_model_entry(source: Source, found: Invocation, reading: Reading) -> I
     if served in ([], [entry.name]):
         taken.add(flags.served_name)
     if rules := engine.launch_rules:
+        _note_bad_values(entry, source, launch, given)
         _carry_names(entry, source, served)
         _carry_file(entry, launch, loads_projector=rules.loads_projector(given.arguments))
         entry.lost += [f"{flag}, {why}" for flag, why in rules.refused_flags.items() if given.value(flag) is not None]
@@ -131,6 +132,15 @@ def _build_model_entry(source: Source, found: Invocation, reading: Reading) -> I
     entry.lost += import_container.list_losses(launch.call, model, entry.values["args"])
     entry.lost += [f"the wrapper {name}" for name in launch.call.wrappers]
     return entry
+
+
+def _note_bad_values(entry: ImportedEntry, source: Source, launch: ParsedLaunch, given: Given) -> None:
+    """Warn of each value that a plan would refuse. The engine may take it, so a proxy's command is kept as it is."""
+    for each in (each for each in given.misspelt if all(map(is_known, each.argument.words))):
+        text = f"has {' '.join(each.argument.words)}, where a plan needs {each.needs}"
+        if source.program:
+            raise InputError(f"It {text}.", "")
+        entry.caveats |= {Caveat(launch.call.place, "guess", text, "Correct it in the entry's `args`.")}
 
 
 def _carry_names(entry: ImportedEntry, source: Source, served: list[str]) -> None:

@@ -30,9 +30,11 @@ def settle_model(launch: ParsedLaunch, *, is_offline: bool) -> ParsedLaunch:
     builds = gguf_names.list_builds(paths, is_repo=True, is_partial=not is_whole)
     build = next((each for each in builds if each.parts[0] in matches[:1]), None)
     if not build and is_whole:
-        tags = ", ".join(each.tag for each in builds if not each.is_draft) or "no GGUF model"
+        tags = ", ".join(each.tag for each in builds if not each.is_draft)
         message = f"{launch.engine.title} would find no file for {model}."
-        raise InputError(message, f"The repo has {tags}.", code="no-such-quant")
+        raise InputError(
+            message, f"Use one of: {tags}." if tags else "Name a repo that has GGUF files.", code="no-such-quant"
+        )
     if not build and not repo.quant:
         text = f"names no quant of {repo.id}, whose files could not be listed, so sparkserve may take another file"
         return replace(launch, call=call.add_caveat("guess", text, "Name it, as in org/repo:Q4_K_M."))

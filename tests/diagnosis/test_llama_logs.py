@@ -47,6 +47,7 @@ def test_the_cause_of_a_failed_load_outranks_what_follows_it(prefix, line, code,
     ("line", "code"),
     [
         ("src/cache.cpp:35: GGML_ASSERT(n > 0) failed", "failed-assertion"),
+        ("src/ggml-impl.h:31: fatal error", "failed-assertion"),
         ("libggml-base.so(ggml_abort+0x152)[0x7f00]", "aborted"),
         ("terminate called after throwing an instance of 'std::length_error'", "aborted"),
         ("CUDA error: out of memory", "out-of-memory"),

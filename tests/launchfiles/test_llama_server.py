@@ -102,6 +102,7 @@ def test_with_no_hub_a_missing_quant_is_not_made_up(imported, monkeypatch):
         ("llama-server -m FILE -fmoe", "a fork"),
         ("llama-server -m FILE -dev Vulkan0", "for Vulkan"),
         ("llama-server -m FILE --rpc box:50052", "--rpc"),
+        ("llama-server -m FILE -ngl 9,9", "a whole number"),
         ("llama-server --fim-qwen-7b-default", "--fim-qwen-7b-default"),
     ],
 )
@@ -159,3 +160,8 @@ def test_a_container_gets_each_adapter_of_an_imported_list(cli, imported, gguf, 
     imported(f"docker run -v .:/m {IMAGE} -m /m/models/{gguf.name} -a chat --lora /m/a/lora.gguf,/m/b/lora.gguf")
     script = cli("emit", "docker", "chat", "--hardware", "dgx-spark").out
     assert all(f"source={each}," in script for each in adapters)
+
+
+def test_a_windows_command_is_declined_and_not_mangled(imported, gguf):
+    models, advice = imported(swap(here=f"llama-server -m {gguf}", there=r"C:\bin\llama-server.exe -m F:\a.gguf"))
+    assert (list(models), "for Windows" in advice) == (["here"], True)

@@ -24,6 +24,7 @@ _CARRIED_AT_TOP = {"models", "macros", "globalTTL", "peers", "groups", "apiKeys"
 _CARRIED_OF_PEER = {"proxy", "models", "apiKey", "filters"}
 # A cmd that only waits, so that the entry's proxy may be a server that runs elsewhere.
 _IDLE = re.compile(r"|(\S*/)?(sleep \w+|tail -f /dev/null)")
+_WINDOWS_PROGRAM = re.compile(r"""\s*+["']?(?:[A-Za-z]:[\\/]|[\w.-]++\\\w)""")  # its backslashes would be lost
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
 
 
@@ -50,7 +51,11 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
         name, entry = _unquote(str(key)), get_mapping(entry)
         reading.spend((len(shared) + len(lost_by_all)) // 100)
         macros = shared | get_mapping(entry, "macros") | {"MODEL_ID": name or "model", "PORT": PORT}
-        if not (start := _read_call(str(key), entry, macros, call, reading)):
+        command = _expand_macros(_join_lines(format_value(entry.get("cmd"))), macros, reading)
+        if _WINDOWS_PROGRAM.match(command):
+            yield Source(name, None, lost=("Its cmd is for Windows. Write its paths as they are on this machine.",))
+            continue
+        if not (start := _read_call(str(key), entry, command, macros, call, reading)):
             yield Source(name, None, lost=("A quote in its cmd is never closed.",))
             continue
         aliases = [*map(_unquote, list_values(entry.get("aliases")))]
@@ -73,10 +78,9 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
 
 
 def _read_call(
-    key: str, entry: Mapping[str, Any], macros: Mapping[str, Any], call: Call, reading: Reading
+    key: str, entry: Mapping[str, Any], command: str, macros: Mapping[str, Any], call: Call, reading: Reading
 ) -> Call | None:
     """Return an entry's command and variables, or None if a quote is never closed."""
-    command = _expand_macros(_join_lines(format_value(entry.get("cmd"))), macros, reading)
     try:
         start = replace(place_at(call, entry.get("cmd")), words=_split_words(command))
     except ValueError:
