@@ -19,6 +19,7 @@ class BuildFormat(Struct, frozen=True):
     native_sm: int = 0  # below it, an engine leaves the activations at 16 bits
     block: int = 0  # the side of a square of weights that share a scale
     calibrated: bool = False
+    on_cpu: bool = False  # an engine serves it there
 
 
 class FormatChoice(Struct, frozen=True):

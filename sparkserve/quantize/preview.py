@@ -90,7 +90,8 @@ class _Planner:
 
     def choose(self) -> BuildPreview:
         """Return the first format that suits the GPU and whose build would run and fit, or else the last."""
-        *preferred, last = (each for each in self.knowledge.choices if not each.sms or self.machine.sm in each.sms)
+        sm = self.machine.sm or 0
+        *preferred, last = (each for each in self.knowledge.choices if not each.sms or sm in each.sms)
         passed = ""
         for choice in preferred:
             found = self.preview(self.knowledge.find_format(choice.format), passed + choice.why)
@@ -156,8 +157,9 @@ def _list_new_errors(after: Plan, before: Plan) -> list[Finding]:
 def _check_gpu(target: BuildFormat, machine: Machine, after: Plan, before: Plan) -> Iterator[Finding]:
     elsewhere = "To build for another machine, add --hardware NAME."
     if machine.sm is None:
-        message = "No NVIDIA GPU is visible, so the build is planned for the CPU, whose engines may not load it."
-        yield Finding("note", "no-gpu", message, "To plan it for a GPU, add --hardware NAME.")
+        if not target.on_cpu:
+            message = f"No NVIDIA GPU is visible, and serving {target.name} takes one."
+            yield Finding("warning", "no-gpu", message, elsewhere)
         return
     gpu, errors = f"this {machine.name} (sm_{machine.sm})", _list_new_errors(after, before)
     if machine.sm < target.lowest_sm:

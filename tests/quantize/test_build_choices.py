@@ -100,9 +100,16 @@ def test_a_dry_run_downloads_no_weights(cli, hub):
     assert not cache.locate_root().exists()
 
 
-@pytest.mark.parametrize(("hardware", "format"), [("b200", "nvfp4"), ("h100", "fp8"), ("rtx-pro-6000", "nvfp4a16")])
+@pytest.mark.parametrize(
+    ("hardware", "format"), [("b200", "nvfp4"), ("h100", "fp8"), ("rtx-pro-6000", "nvfp4a16"), ("cpu", "fp8")]
+)
 def test_the_default_format_suits_the_gpu(cli, model, hardware, format):
     assert cli("quantize", model(), "--dry-run", "--hardware", hardware, "--json").json["format"] == format
+
+
+def test_a_format_that_needs_a_gpu_is_made_without_one_but_with_a_warning(cli, model):
+    result = cli("quantize", model(), "--format", "nvfp4a16", "--dry-run", "--json")
+    assert (result.code, result.codes) == (0, ["no-gpu"])
 
 
 def test_a_model_too_large_in_8_bits_gets_4(cli, model):

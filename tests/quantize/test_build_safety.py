@@ -24,19 +24,29 @@ def make_tool(folder, on_import="raise MemoryError('no room')", version=compress
     return folder
 
 
+@pytest.fixture(scope="module")
+def failing(tmp_path_factory):
+    return make_tool(tmp_path_factory.mktemp("failing"))
+
+
+@pytest.fixture(scope="module")
+def waiting(tmp_path_factory):
+    return make_tool(tmp_path_factory.mktemp("waiting"), WAIT)
+
+
 def read_all(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_a_failure_of_the_tool_leaves_no_build_and_the_source_as_it_was(cli, model, tmp_path):
+def test_a_failure_of_the_tool_leaves_no_build_and_the_source_as_it_was(cli, model, failing, tmp_path):
     before = read_all(model())
-    result = cli("quantize", model(), *FORMAT, "--tool-path", make_tool(tmp_path / "tool"))
+    result = cli("quantize", model(), *FORMAT, "--tool-path", failing)
     assert "could not convert the model: MemoryError: no room." in result.advice
     assert (result.code, (tmp_path / "build").exists(), read_all(model())) == (1, False, before)
 
 
-def test_another_recipe_does_not_resume(cli, model, tmp_path):
-    words = ("quantize", model(), *FORMAT, "--tool-path", make_tool(tmp_path / "tool"))
+def test_another_recipe_does_not_resume(cli, model, failing, tmp_path):
+    words = ("quantize", model(), *FORMAT, "--tool-path", failing)
     cli(*words)
     (part := tmp_path / ".build.unfinished" / "model-00001-of-00001.safetensors").touch()
     assert "Resuming: 1 of 1 file" in cli(*words).err
@@ -45,8 +55,8 @@ def test_another_recipe_does_not_resume(cli, model, tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_one_build_runs_at_a_time_and_its_worker_ends_with_it(cli, model, tmp_path, children, how):
-    words = ("quantize", model(), *FORMAT, "--tool-path", make_tool(tmp_path / "tool", WAIT))
+def test_one_build_runs_at_a_time_and_its_worker_ends_with_it(cli, model, waiting, tmp_path, children, how):
+    words = ("quantize", model(), *FORMAT, "--tool-path", waiting)
     process = spawn(*words)
     (worker,) = wait_for(children)
     assert cli(*words).codes[0] == "busy"
@@ -56,8 +66,8 @@ def test_one_build_runs_at_a_time_and_its_worker_ends_with_it(cli, model, tmp_pa
     assert not (tmp_path / "build").exists()
 
 
-def test_short_memory_is_refused_and_if_forced_the_guard_still_kills(cli, model, tmp_path):
-    words = ("quantize", model(), *FORMAT, "--tool-path", make_tool(tmp_path / "tool", WAIT), "--min-free", "9000G")
+def test_short_memory_is_refused_and_if_forced_the_guard_still_kills(cli, model, waiting):
+    words = ("quantize", model(), *FORMAT, "--tool-path", waiting, "--min-free", "9000G")
     assert cli(*words).codes[0] == "host-memory"
     assert cli(*words, "--force").codes[0] == "memory-guard"
 
@@ -80,10 +90,10 @@ def test_the_disk_is_checked_before_anything_is_installed(cli, model, monkeypatc
 
 
 @pytest.mark.parametrize("taken", ["build", ".build.unfinished"])
-def test_a_folder_of_the_users_is_never_replaced(cli, model, tmp_path, taken):
+def test_a_folder_of_the_users_is_never_replaced(cli, model, failing, tmp_path, taken):
     (tmp_path / taken).mkdir()
     (tmp_path / taken / "notes").write_text("mine")
-    assert cli("quantize", model(), *FORMAT, "--tool-path", make_tool(tmp_path / "tool")).codes[0] == "output-exists"
+    assert cli("quantize", model(), *FORMAT, "--tool-path", failing).codes[0] == "output-exists"
     assert read_all(tmp_path / taken) == {"notes": b"mine"}
 
 
