@@ -101,7 +101,7 @@ def test_the_users_template_is_used_and_a_broken_one_is_named(cli, model, tmp_pa
     [
         ("up la", ["plain,laguna"]),
         ("emit llama-swap laguna ac", ["plain,acme/tiny"]),
-        ("plan ./", ["dir,./"]),
+        ("plan ./", ["file,./"]),
         ("emit sy", ["plain,systemd"]),
         ("plan laguna --hardware dg", ["plain,dgx-spark"]),
     ],
