@@ -310,6 +310,7 @@ def test_python_api(cli, model):
     assert isinstance(made, sparkserve.Plan)
     assert (made.verdict, made.context, made.memory.max_concurrency > 1) == ("fits", 1024, True)
     printed = cli("plan", model(), "--json", "--hardware", "h100", "--context", "1K", "--", "--seed", "7").json
+    printed["memory"] |= {"host_bytes": 0, "offloaded_bytes": 0}  # like `nodes`, printed only where there are any
     assert json.loads(json.dumps(asdict(made))) | {"schema": 1} == printed | {"nodes": []}
     checked = sparkserve.check(made.argv, hardware="h100")
     assert (checked.verdict, checked.corrected_verdict, checked.argv) == ("fits", "fits", made.argv)
