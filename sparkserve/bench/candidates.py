@@ -35,7 +35,7 @@ def list_offers(plan: Plan, aim: Aim, workload: Workload | None) -> list[tuple[s
 
     holding = rules.list_matching(plan.facts, plan.given, plan.effective)
     found = [(setting, value) for rule in holding for setting, values in rule.trials.items() for value in values]
-    if plan.facts.machine.gpus:
+    if plan.facts.machine.gpus and plan.facts.engine.traits.quantizer:
         found.append(("quantize", "fp8"))  # an option and no setting, so no rule can offer it
     return sorted((each for each in found if aim.lossy or not fidelity.list_lossy(dict([each]))), key=rank)
 

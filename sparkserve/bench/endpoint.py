@@ -83,6 +83,7 @@ class Endpoint:
         """Return the number of tokens in a text, or None if the server will not say."""
         with contextlib.suppress(*_FAULTS):
             body = {"model": self.model, "prompt": text, "add_special_tokens": False}
+            body["content"] = text  # llama.cpp's name for it
             return len(json.loads(self._ask_untimed(routes.TOKENIZE, body))["tokens"]) or None
         return None
 

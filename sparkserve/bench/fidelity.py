@@ -11,8 +11,9 @@ from importlib import resources
 from typing import Any
 
 from sparkserve.bench.endpoint import Endpoint, Refused
-from sparkserve.core.errors import SparkserveError
+from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.fidelity import Fidelity, PassageScores
+from sparkserve.core.plan import Plan
 
 # Reading a prompt may pass by the KV cache and the kernels for one token, so each passage is also continued.
 _WRITTEN_TOKENS = 16
@@ -22,6 +23,14 @@ _LOSSY_SETTINGS = ("quantize", "quantization", "quantization_options", "kv_cache
 def list_lossy(changes: Mapping[str, Any]) -> list[str]:
     """List the changed settings that round the model's numbers differently on purpose."""
     return [name for name, value in changes.items() if name in _LOSSY_SETTINGS and value != "auto"]
+
+
+def require_scores(name: str, plan: Plan) -> None:
+    """Raise if the plan's engine cannot give what a reading needs."""
+    if not plan.facts.engine.traits.abilities.scores_prompts:
+        message = f"{name} runs on {plan.facts.engine.title}, which gives no log-probabilities of a prompt."
+        fix = "Leave out --fidelity. To compare its answers with another build's, use --eval."
+        raise InputError(message, fix, code="no-logprobs")
 
 
 def list_passages() -> list[str]:

@@ -64,12 +64,18 @@ class CellResult:
 
 
 def sweep_cells(
-    endpoint: Endpoint, sweep: Sweep, on_step: Callable[[str], None], pool: int | None = None, seed: int = 0
+    endpoint: Endpoint,
+    sweep: Sweep,
+    on_step: Callable[[str], None],
+    pool: int | None = None,
+    seed: int = 0,
+    *,
+    waits: bool = True,
 ) -> Iterator[CellResult | Finding]:
     """Measure each cell of a sweep, and yield results and findings as they come, so a failure loses none.
 
     `pool` is the KV pool in tokens, if known. The `seed` decides the texts, so a server must not be measured
-    twice with the same.
+    twice with the same. Unless the server `waits` for room in its pool, a cell that would overflow it is skipped.
     """
     writer = replace(prompts.calibrate_writer(endpoint, sweep.corpus), openings=random.Random(seed))
     context, pool = endpoint.fetch_context(), pool or endpoint.fetch_metrics().pool_tokens
@@ -81,8 +87,11 @@ def sweep_cells(
             continue
         if pool and cell.pool_tokens > pool:
             message = f"{cell} needs {cell.pool_tokens:,} tokens of KV, and the pool holds {pool:,}."
-            fix = "Its figures include waiting and recomputing. Use fewer --streams, less --depth or more --memory."
+            result_is = "Its figures include waiting and recomputing." if waits else "It would fail, and is skipped."
+            fix = f"{result_is} Use fewer --streams, less --depth or more --memory."
             yield Finding("warning", "beyond-pool", message, fix)
+            if not waits:
+                continue
         on_step(str(cell))
         result = _measure_cell(writer, cell, sweep, deck)
         if result.is_unsteady and sweep.warmup:  # engines compile some kernels when a batch first needs them

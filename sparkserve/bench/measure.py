@@ -77,6 +77,10 @@ class Bench:
                     plans.plan_model(*entries.resolve_model(name, replace(overrides, keep_kv="off")))  # prompts recur
                 )
                 subjects.require_measurable(model, self.reporter, force=self.start_options.force)
+        if self.with_fidelity:
+            for name, each in found.items():
+                if plan := None if isinstance(each, GatewayEntry) else each.plan:
+                    fidelity.require_scores(name, plan)
         if needs_baseline:
             baseline = _plan_without_loss(found[names[0]])
             subjects.require_measurable(baseline, self.reporter, force=self.start_options.force)
@@ -134,7 +138,8 @@ class Bench:
             message = f"{subject.name} has no prefix cache, so at depth its prefill figures are too low."
             yield Finding("warning", "no-prefix-cache", message, "Read the time to first token instead.")
         with report_steps(self.reporter) as step:
-            for each in load.sweep_cells(subject.endpoint, self.sweep, step, subject.pool_tokens, self._seed):
+            pool, waits = subject.pool_tokens, subject.waits_for_pool
+            for each in load.sweep_cells(subject.endpoint, self.sweep, step, pool, self._seed, waits=waits):
                 if isinstance(each, Finding):
                     yield _name_finding(subject.name, each)
                 else:

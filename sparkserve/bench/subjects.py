@@ -52,8 +52,13 @@ class Subject:
         return self.plan.decode_ceiling if self.plan else None
 
     @property
+    def waits_for_pool(self) -> bool:
+        return not self.plan or self.plan.facts.engine.traits.abilities.waits_for_pool
+
+    @property
     def tokenizer(self) -> Path | None:
-        return self.plan.facts.checkpoint.snapshot.folder if self.plan else None
+        snapshot = self.plan.facts.checkpoint.snapshot if self.plan else None
+        return snapshot.folder if snapshot and snapshot.format != "gguf" else None
 
 
 def reach_url(url: str, name: str | None) -> Subject:
@@ -102,7 +107,8 @@ def reach_started(name: str, ready: ReadyServer) -> Subject:
     """Return the subject for a server that was started to be measured."""
     server, launch = ready.process.server, ready.process.launch
     endpoint = Endpoint(server.url, server.served_name, launch.key)
-    return Subject(name, endpoint, launch.plan, server, _read_pool(ready.process.log))
+    exact = launch.plan.settings.kv_cache_tokens if launch.plan.facts.engine.traits.abilities.exact_sizes else None
+    return Subject(name, endpoint, launch.plan, server, _read_pool(ready.process.log) or exact)
 
 
 def pass_on_spare(start_options: StartOptions, following: PlannedModel | None) -> StartOptions:

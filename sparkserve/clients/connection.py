@@ -220,8 +220,8 @@ def _forecast_connection(model: PlannedModel, origin: Origin) -> Connection:
     plan = model.plan
     require_text_model(model.name, plan.facts.checkpoint.task)
     site, key = launch.choose_site(model), api_key.find_own_key(plan) or api_key.read_from_environment()
-    url, settings = sites.build_url(plan, site), plan.effective
-    forecast = Connection(model.name, url, site.served_name, settings.context, bool(settings.tool_parser), key)
+    url = sites.build_url(plan, site)
+    forecast = Connection(model.name, url, site.served_name, plan.effective.context, plan.parses_tools, key)
     return replace(forecast, is_loaded=False, unstarted=(model, origin))
 
 

@@ -159,6 +159,13 @@ class Plan:
         return "tight" if any(finding.tight for finding in self.findings) else "fits"
 
     @property
+    def parses_tools(self) -> bool | None:
+        """Return True if the server will turn the model's tool calls into the API's, or None if that is unknown."""
+        if self.facts.engine.traits.abilities.needs_tool_parser:
+            return bool(self.effective.tool_parser)
+        return None if self.effective.chat_template else "tools" in (self.facts.checkpoint.chat_template or "")
+
+    @property
     def flags(self) -> FlagNames:
         return self.facts.engine.traits.flags
 

@@ -22,6 +22,9 @@ class Abilities(Struct, frozen=True):
     merges_rope: bool = True  # an override of the RoPE settings keeps those that it does not name
     exact_sizes: bool = False  # it allocates the sizes that `claim` gives it, where others fill an amount of memory
     waits_for_pool: bool = True  # requests wait for room in a full KV pool; otherwise they fail
+    needs_tool_parser: bool = True  # otherwise it learns from the chat template how to read a call
+    stores_responses: bool = True  # otherwise no switch makes it keep them
+    scores_prompts: bool = True  # it gives the log-probabilities of a prompt's own tokens
 
 
 class KvType(Struct, frozen=True):
@@ -50,7 +53,7 @@ class FlagNames:
     loose_suffix: str = ""  # flags that end in it take values in any case, and with either kind of dash
     executor: str = ""  # the one that can hand the workers to Ray
     drain: str = ""  # the one without which a stop aborts the running requests; empty where they are always finished
-    socket: str = ""  # makes it listen on a unix socket, in place of its host and port
+    socket: str = ""  # makes it listen on a unix socket, in place of its host and port; it may be the host's flag
     other_ports: tuple[str, ...] = ()  # each serves the model on a port even then
     cache_report: str = ""  # makes an answer's usage tell its cached tokens
 
@@ -98,6 +101,7 @@ class TaskNames(Struct, frozen=True):
 
     classify_route: str = "/classify"
     token_route: str = "/pooling"  # for a model that scores each token
+    served: Mapping[str, tuple[str, ...]] = {}  # by task, all its routes, where the engine lacks some usual ones
     audio_packages: tuple[str, ...] = ()  # what a stock install lacks for transcribing
     audio_readers: tuple[str, ...] = ()  # those of them that no release does without
 

@@ -10,8 +10,9 @@ from sparkserve.engines import routes
 CONTAINER = "docker"
 GUARD = False
 
-# Every engine's image has Python, and not all have curl. The certificate is for another name, and no proxy is wanted.
-_HEALTH = (
+# Not every image with Python has curl. The certificate is for another name, and no proxy is wanted.
+_CURL_HEALTH = ("curl", "-fsSk", "--noproxy", "*")
+_PYTHON_HEALTH = (
     "import ssl, sys, urllib.request as r; "
     "r.build_opener(r.ProxyHandler({}), r.HTTPSHandler(context=ssl._create_unverified_context())).open(sys.argv[1])"
 )
@@ -34,7 +35,8 @@ def _build_health_check(server: Server) -> list[str]:
     It runs inside the container, so it asks loopback whatever the published address is.
     """
     url = re.sub(r"//.*:(\d+)$", rf"//127.0.0.1:\1{routes.HEALTH}", server.url)
-    return ["CMD", "python3", "-c", _HEALTH, url]
+    assert server.container
+    return ["CMD", *(("python3", "-c", _PYTHON_HEALTH) if server.container.has_python else _CURL_HEALTH), url]
 
 
 def _quote_value(text: str) -> str:

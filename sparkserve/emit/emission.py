@@ -124,6 +124,7 @@ def _prepare_gateway(
     if emit_options.serve:
         job = serve_command.build_gateway_job(names, overrides, system=emit_options.system)
     else:
+        serve_command.require_sleeper(seating)
         job = serve_command.build_holding_job(seating, names, overrides)
     job, faults, limits = gateway_entries.extend_job(job, [*seating.peers] if emit_options.sleep else [], overrides)
     planned = lineup.Lineup([seat.model for seat in seating.allotments.values()], {**seating.faults, **faults})

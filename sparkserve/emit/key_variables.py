@@ -47,10 +47,17 @@ def add_key(command: Command, model: PlannedModel, site: Site, exported: str | N
     """Return an engine's command with the model's own key or the exported one guarding its routes."""
     plan, image = model.plan, model.options.image
     if exported and not site.rank and keys.takes_key(plan):
+        exported = _choose_variable(plan, exported)
         command = require(command, exported)
         if not keys.takes_middleware(plan) and exported not in list_key_variables(plan.facts.engine):
             command = replace(command, argv=(*command.argv, plan.flags.api_key, Variable(f"${{{exported}}}")))
     return keys.close_routes(plan, site, command, image) if exported or has_own_key(plan) else command
+
+
+def _choose_variable(plan: Plan, exported: str) -> str:
+    """Return the engine's own variable if nothing of ours can run inside it to read another. A flag shows in `ps`."""
+    engine = plan.facts.engine
+    return next(iter(list_key_variables(engine)), exported) if engine.packaging else exported
 
 
 def hide_from_ps(words: Sequence[str], names: Collection[str]) -> tuple[str, ...]:

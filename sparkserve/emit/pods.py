@@ -83,6 +83,10 @@ def find_remaining_steps(model: PlannedModel, made: Sequence[Server]) -> Iterato
     yield Finding("note", "secrets", message, fix)
 
 
+def locate_snapshot(repo: str, commit: str) -> str:
+    return f"{HUB_CACHE}/models--{repo.replace('/', '--')}/snapshots/{commit}"
+
+
 def _make_name(name: str) -> str:
     """Return a form of a model's name that every kind of object accepts, and that no other name shares."""
     safe = re.sub(r"[^a-z0-9]+", "-", name.lower())[:_LONGEST_NAME].strip("-")
@@ -95,6 +99,6 @@ def _move_paths(word: str, plan: Plan) -> str:
         return word
     for snapshot in (each for each in plan.snapshots if each.repo):
         here = str(snapshot.folder)
-        there = f"{HUB_CACHE}/models--{str(snapshot.repo).replace('/', '--')}/snapshots/{snapshot.commit}"
+        there = locate_snapshot(str(snapshot.repo), str(snapshot.commit))
         word = word.replace(here, there).replace(json.dumps(here)[1:-1], there)
     return word

@@ -13,6 +13,7 @@ from sparkserve.emit import key_variables, systemd
 from sparkserve.emit.job import Job, Server
 from sparkserve.emit.up_command import locate_program, spell_option
 from sparkserve.placement import containers, environment, keys, sites
+from sparkserve.sharing import sleep_levels
 from sparkserve.sharing.allotments import Allotment, Division, ProgramShare
 from sparkserve.store import config, config_search, gateway_keys
 
@@ -45,6 +46,14 @@ def build_holding_job(seating: Division, names: Sequence[str], overrides: Option
     gateway = _describe_gateway(names, fixed)
     holders = [_describe_holder(gateway, seat) for seat in seating.allotments.values()]
     return Job((*holders, *(_hold_tenant(gateway, each) for each in seating.programs.values())))
+
+
+def require_sleeper(seating: Division) -> None:
+    """Raise if swapping by sleep could gain nothing, since no model's engine has one."""
+    plans = [seat.model.plan for seat in seating.allotments.values()]
+    if plans and all(map(sleep_levels.never_sleeps, plans)):
+        message = f"{plans[0].facts.engine.title} cannot be put to sleep."
+        raise InputError(message, "Leave out --sleep. llama-swap then stops and starts each model.")
 
 
 def check_job_exposure(job: Job, overrides: Options) -> list[Finding]:

@@ -9,7 +9,7 @@ from sparkserve.gateway.errors import Refusal
 def require_route(plan: Plan, name: str, route: str, body: Body) -> None:
     """Raise if the model is of the wrong kind for the route, or the request needs a response that nothing stored."""
     checkpoint = plan.facts.checkpoint
-    if route not in (served := routes.list_served(checkpoint)):
+    if route not in (served := routes.list_served(checkpoint, plan.facts.engine.traits.tasks.served)):
         message = f"{name} does not serve {route}: its task is {checkpoint.task}. It has {', '.join(served)}."
         raise Refusal(400, "wrong-task", message)
     needs_store = route == routes.RESPONSES and any(map(body.read_field, ("previous_response_id", "background")))
@@ -29,4 +29,5 @@ def _stores_responses(plan: Plan) -> bool:
     """Return True if the user has turned the engine's own store on, or the release has no switch for it."""
     switch, table = plan.facts.engine.traits.response_store, plan.facts.release.table
     is_on = plan.given.value(switch) is not None or plan.env.get(switch, "0") != "0"
-    return is_on or switch not in (*table.flags, *table.variables)
+    is_able = plan.facts.engine.traits.abilities.stores_responses
+    return is_able and (is_on or switch not in (*table.flags, *table.variables))

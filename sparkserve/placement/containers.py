@@ -56,6 +56,8 @@ def build_container(command: Command, plan: Plan, site: Site, image: str, name: 
         stop_seconds=STOP_SECONDS,
         host_network=bool(site.head),
         rdma=bool(site.head) and (nodes.RDMA_VARIABLE in command.env or bool(profile and profile.rdma)),
+        has_python=not plan.facts.engine.packaging,
+        skips_health_check=bool(plan.facts.engine.packaging),
     )
 
 
@@ -67,6 +69,8 @@ def build_run_argv(container: Container, tool: str) -> tuple[str, ...]:
     elif container.gpus:
         argv += ["--runtime", container.runtime] if container.runtime else ["--gpus", "all"]
     argv += ["--ipc", "host", *(["--network", "host"] if container.host_network else ["-p", container.publish])]
+    if container.skips_health_check:
+        argv += ["--no-healthcheck"]
     if container.rdma:
         argv += ["--device", "/dev/infiniband", "--ulimit", "memlock=-1"]
     for path in container.mounts:
@@ -124,6 +128,9 @@ def list_mounts(plan: Plan, snapshots: Iterable[Snapshot], *, has_middleware: bo
 
 def _list_snapshot_paths(snapshot: Snapshot) -> Iterator[Path]:
     """Yield a snapshot's folder, and whatever its links lead to. Its files are links into its repo's blobs."""
+    if snapshot.gguf_parts and not snapshot.repo_folder:  # a file may lie anywhere, such as in the user's home
+        yield from (snapshot.folder / name for name in snapshot.files)
+        return
     yield (top := snapshot.repo_folder or snapshot.folder)
     for path in (snapshot.folder / name for name in snapshot.files):
         while path.is_relative_to(top) and path.is_symlink() and path.exists():

@@ -128,9 +128,10 @@ def prepare_launch(model: PlannedModel, site: Site | None = None) -> Launch:
     secret = privacy.make_secret(plan) if is_private and not socket else None
     if secret:  # typed keys would show in the process list
         plan = sites.drop_flags(plan, plan.flags.api_key, plan.facts.engine.traits.keys.admin_flag, plan.flags.socket)
-    command = containers.build_engine_command(plan, site) if options.image else plan.facts.engine.command(plan, site)
-    if socket:
-        command = replace(command, argv=(*command.argv, plan.flags.socket, str(socket)))
+    if options.image:
+        command = containers.build_engine_command(plan, site)
+    else:
+        command = privacy.build_socket_command(plan, site, socket) if socket else plan.facts.engine.command(plan, site)
     if is_private and _lacks_cache_report(plan):
         command = replace(command, argv=(*command.argv, plan.flags.cache_report))
     command, key, key_flags = api_key.pass_key(plan, command, secret)

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from sparkserve.core.command import Command, Site
 from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
-from sparkserve.placement import keys
+from sparkserve.placement import keys, sites
 from sparkserve.runtime import api_key
 from sparkserve.store import servers
 
@@ -25,6 +27,14 @@ def choose_socket(model: PlannedModel) -> Path | None:
         model.options.image or model.inputs.cluster
     )
     return path if is_possible and len(os.fsencode(path)) <= _LONGEST_SOCKET_BYTES else None
+
+
+def build_socket_command(plan: Plan, site: Site, socket: Path) -> Command:
+    """Return the command of an engine that listens on a unix socket."""
+    if plan.flags.socket == plan.flags.host:
+        return plan.facts.engine.command(sites.drop_host_and_port(plan), replace(site, host=str(socket)))
+    command = plan.facts.engine.command(plan, site)
+    return replace(command, argv=(*command.argv, plan.flags.socket, str(socket)))
 
 
 def make_secret(plan: Plan) -> str | None:

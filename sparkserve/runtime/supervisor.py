@@ -209,7 +209,7 @@ def _build_record(prepared: Launch) -> ServerRecord:
         task=facts.checkpoint.task,
         context=plan.effective.context,
         memory_bytes=plan.memory.used_bytes,
-        parses_tools=bool(plan.effective.tool_parser),
+        parses_tools=plan.parses_tools,
         has_key=bool(prepared.key and not secret),
         secret=secret,
         measured_on="gpu" if facts.machine.gpus else None if prepared.image else "host",

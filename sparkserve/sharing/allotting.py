@@ -114,12 +114,19 @@ def _choose_levels(
     host = machine.host_free_bytes - machine.host_total_bytes // 10 - len(models) * room.PROCESS_BYTES
     host -= sum(sleep_levels.measure_host_bytes(each.model.plan) for each in kept.values() if each.level == 1)
     host -= sum((kept[m.name].model if m.name in kept else m).plan.settings.kv_ram_bytes or 0 for m in models)
+    host -= _sum_host_bytes([kept[m.name].model if m.name in kept else m for m in models])
     levels = {name: (each.level, each.sleep_reason) for name, each in kept.items()}
     for model in (model for model in models if model.name not in kept):
         levels[model.name] = sleep_levels.choose_level(model, host)
         if levels[model.name][0] == 1:
             host -= sleep_levels.measure_host_bytes(model.plan)
     return levels, host
+
+
+def _sum_host_bytes(models: Sequence[PlannedModel]) -> int:
+    """Return the RAM that awake models hold beside a discrete GPU: every resident's, and the largest other's."""
+    residents = sum(each.plan.memory.host_bytes for each in models if each.options.resident)
+    return residents + max((each.plan.memory.host_bytes for each in models if not each.options.resident), default=0)
 
 
 def _grant_kv_ram(sleepers: Sequence[PlannedModel], host_bytes: int) -> dict[str, int]:

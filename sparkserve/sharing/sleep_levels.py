@@ -20,6 +20,8 @@ def choose_level(model: PlannedModel, host_bytes: int) -> tuple[int, str]:
         return 0, "You asked for a stop."
     if model.options.hosts:
         return 0, f"It runs on {', '.join(model.options.hosts)}, and is stopped on all of them."
+    if never_sleeps(plan):
+        return 0, f"{plan.facts.engine.title} cannot be put to sleep."
     if not machine.gpus:
         return 0, "Only an engine on a GPU can sleep."
     if machine.unified and asked != 2:
@@ -38,6 +40,12 @@ def choose_level(model: PlannedModel, host_bytes: int) -> tuple[int, str]:
     if light:
         why = f"Level 1 would take {size(wanted)} of RAM, and {size(max(host_bytes, 0))} is left."
     return (2, why) if deep else (0, f"{plan.facts.engine_label} cannot wake it whole from sleep here.")
+
+
+def never_sleeps(plan: Plan) -> bool:
+    """Return True if the engine has no sleep on any machine. The demo engine only stands in for one that has."""
+    traits = plan.facts.engine.traits
+    return traits.abilities.production and not traits.find_sleep_method
 
 
 def _find_method(plan: Plan, level: int) -> SleepMethod | None:

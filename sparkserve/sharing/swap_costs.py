@@ -11,10 +11,11 @@ from sparkserve.store import history
 _STOP_SECONDS = 3
 _START_SECONDS = 30
 _SPARE_START_SECONDS = 10  # where no process has to import the engine
+_PROGRAM_START_SECONDS = 2  # where the engine is no Python package
 _SECONDS_PER_GIB = 0.7
 # These follow owners' reports from GB10, which engines/loading.py cites.
 _MAPPED_SECONDS_PER_GIB = 9
-_UNIFIED_SECONDS_PER_GIB = {"eager": 4, DIRECT_FORMAT: 2}
+_UNIFIED_SECONDS_PER_GIB = {"eager": 4, DIRECT_FORMAT: 2, "dio": 0.2}  # the last from llama.cpp#18012
 
 
 @dataclass(frozen=True)
@@ -82,5 +83,7 @@ def _estimate_return(allotment: Allotment, *, stops: bool) -> float:
         return 0.1 + (earlier[-1].phases.get("loading weights", loading) if earlier else loading)
     if earlier:  # one that filled the compile caches says little of the next
         return min(start.seconds for start in earlier[-2:])
+    if plan.facts.engine.packaging:
+        return _PROGRAM_START_SECONDS + loading
     preloads = None if allotment.model.options.image else plan.facts.engine.preloads(plan)
     return (_SPARE_START_SECONDS if preloads and preloads.forks else _START_SECONDS) + loading

@@ -1,38 +1,96 @@
-"""A planned start of the real llama-server: its context, its key and its closed routes."""
+"""The real llama-server behind the gateway, and from an emitted script."""
+
+import math
+import subprocess
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
-from support import real_gguf
+from support import consumers, real_gguf
 from support.commands import run
 from support.engines import free_port
 
 pytestmark = pytest.mark.full
 
+CONFIG = """version = 1
+[models.chat]
+model = "smol.gguf"
+context = 512
+args = ["--threads", "1"]
+[models.embed]
+model = "embed.gguf"
+[models.rank]
+model = "rank.gguf"
+[presets.brief]
+model = "chat"
+set = { max_tokens = 3 }
+"""
+QUESTION = "What is the capital of France?"
+MESSAGES = [{"role": "user", "content": QUESTION}]
+TEXTS = ["Cats sleep for most of the day.", "Paris is the capital of France."]
+KEY = {"Authorization": "Bearer sesame"}
 
-def test_the_server_is_as_planned_and_closed(real_engines, monkeypatch):
-    program, port = real_engines / "llama-cpp/bin/llama-server", free_port()
-    if not program.exists():
-        pytest.skip("needs llama.cpp")
-    words = "up", real_gguf.convert_test_model(real_engines, "a.gguf"), "-d", "--json", "--engine-path", program
-    monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame,second")
-    assert "would split" in run(*words).advice
 
-    monkeypatch.delenv("SPARKSERVE_API_KEY")
-    monkeypatch.setenv("LLAMA_API_KEY", "sesame,second")
-    monkeypatch.setenv("LLAMA_ARG_ENDPOINT_PROPS", "1")
-    longer = "--context", "12K", "--users", "2", "--", "--override-kv", "llama.context_length=int:12288"
-    up = run(*words, "--port", port, *longer, seconds=300)
-    assert up.code == 0, up.out
+@pytest.fixture(autouse=True)
+def llama_server(isolated, real_engines, monkeypatch):
+    monkeypatch.setenv("PATH", str(real_engines / "llama-cpp/bin"), prepend=":")
+    real_gguf.convert_test_model(real_engines, "smol.gguf")
+    monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame")
+    yield
+    run("down")
 
-    with httpx.Client(base_url=up.json["url"], trust_env=False) as client:
-        assert {client.get(route).status_code for route in ("/props", "/metrics", "/slots")} == {401}
-        client.headers["Authorization"] = "Bearer second"
-        props = client.get("/props").json()
-        assert (props["total_slots"], props["default_generation_settings"]["n_ctx"]) == (2, 12288)
-        assert client.get("/slots").status_code == client.post("/props", json={}).status_code == 501
-    commands = [" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])]
-    ours = [command for command in commands if f"--port {port}" in command]
-    assert ours
-    assert not any("sesame" in command for command in ours)
+
+def test_the_gateway_serves_each_task_on_a_socket_and_counts_its_tokens(real_engines):
+    real_gguf.convert_bert(real_engines, "sentence-transformers/all-MiniLM-L6-v2", "embed.gguf")
+    real_gguf.convert_bert(real_engines, "cross-encoder/ms-marco-MiniLM-L6-v2", "rank.gguf")
+    Path("sparkserve.toml").write_text(CONFIG)
+    port = free_port()
+    assert run("serve", "-d", "--port", port).code == 0
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=KEY, timeout=120, trust_env=False) as client:
+
+        def ask(route, model, **body):
+            return client.post(route, json={"model": model, **body})
+
+        assert ask("/v1/chat/completions", "brief", messages=MESSAGES, stream=True).text.endswith("[DONE]\n\n")
+        assert "message_stop" in ask("/v1/messages", "brief", messages=MESSAGES, stream=True).text
+        assert "response.completed" in ask("/v1/responses", "brief", input=QUESTION, stream=True).text
+        question, *texts = (
+            e["embedding"] for e in ask("/v1/embeddings", "embed", input=[QUESTION, *TEXTS]).json()["data"]
+        )
+        assert math.dist(question, texts[1]) < 0.7 < 1.2 < math.dist(question, texts[0])
+        assert ask("/v1/rerank", "rank", query=QUESTION, documents=TEXTS).json()["results"][0]["index"] == 1
+        assert ask("/v1/score", "rank").json()["error"]["code"] == "wrong-task"
+        assert "stores no responses" in ask("/v1/responses", "chat", input="Hi", previous_response_id="r").text
+        assert [each["tokens"] for each in client.get("/status").json()["models"]] == [9, 0, 0]
+
+        model = str(Path("smol.gguf").absolute())
+        (engine,) = (
+            p
+            for p in psutil.process_iter(["name", "cmdline"])
+            if p.info["name"] == "llama-server" and model in p.info["cmdline"]
+        )
+        assert engine.net_connections("unix")
+        assert not engine.net_connections("inet")
+        assert run("restart", "chat").code == 0
+        assert not engine.is_running()
+        assert ask("/v1/chat/completions", "brief", messages=MESSAGES).json()["usage"]["completion_tokens"] == 3
+
+
+def test_an_emitted_script_answers_only_with_its_key(monkeypatch):
+    port = free_port()
+    assert run("emit", "shell", "smol.gguf", "--port", port, "-o", "smol.sh", "--", "--threads", "1").code == 0
+    monkeypatch.setenv("LLAMA_API_KEY", "sesame")
+    with subprocess.Popen(["sh", "smol.sh"]) as server:
+        try:
+            while not consumers.is_healthy(port):
+                with pytest.raises(subprocess.TimeoutExpired):
+                    server.wait(0.2)
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=120, trust_env=False) as client:
+                body = {"messages": MESSAGES, "max_tokens": 12, "temperature": 0}
+                assert client.post("/chat/completions", json=body).status_code == 401
+                assert "Paris" in client.post("/chat/completions", json=body, headers=KEY).text
+            assert "sesame" not in psutil.Process(server.pid).cmdline()
+        finally:
+            server.terminate()

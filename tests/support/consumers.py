@@ -115,7 +115,7 @@ def container(argv, outer):
     words, options = list(argv[argv.index("run") + 1 :]), []
     while words[0].startswith("-"):
         flag = words.pop(0)
-        options.append((flag, None if flag in ("--rm", "--init") else words.pop(0)))
+        options.append((flag, None if flag in ("--rm", "--init", "--no-healthcheck") else words.pop(0)))
     settings = [value.partition("=") for flag, value in options if flag == "-e"]
     mounts = [next(csv.reader([value])) for flag, value in options if flag == "--mount"]
     return (

@@ -13,3 +13,9 @@ def convert_test_model(real_engines, path, env=None):
     folder = run("pull", TEST_MODEL, "--json", env=env).json["models"][0]["repos"][0]["folder"]
     subprocess.run([real_engines / "gguf/bin/python", CONVERTER, folder, path], check=True)
     return Path(path).absolute()
+
+
+def convert_bert(real_engines, repo, path):
+    folder = run("pull", repo, "--json").json["models"][0]["repos"][0]["folder"]
+    subprocess.run([real_engines / "gguf/bin/python", CONVERTER.with_name("bert_to_gguf.py"), folder, path], check=True)
+    return Path(path).absolute()

@@ -1,6 +1,7 @@
 """What llama.cpp calls things, and what its log says about a start."""
 
-from sparkserve.core.traits import Abilities, FlagNames, KeyChecks, KvType, LogMarks, Traits, VariableNames
+from sparkserve.core.traits import Abilities, FlagNames, KeyChecks, KvType, LogMarks, TaskNames, Traits, VariableNames
+from sparkserve.engines import routes
 
 VARIABLE_PREFIX = "LLAMA_ARG_"
 TRAITS = Traits(
@@ -14,9 +15,21 @@ TRAITS = Traits(
         config_file="",
         certificate="--ssl-cert-file",
         rank="",
+        socket="--host",  # given a path that ends in .sock
         takes_file=r"(?<!--hf|-log)-file$|^--(mmproj|(lora|control-vector)(-scaled)?|lookup-cache-static|media-path)$",
     ),
-    abilities=Abilities(cluster=False, builds_kernels=False, exact_sizes=True, waits_for_pool=False),
+    abilities=Abilities(
+        cluster=False,
+        builds_kernels=False,
+        exact_sizes=True,
+        waits_for_pool=False,
+        needs_tool_parser=False,
+        stores_responses=False,
+        scores_prompts=False,
+    ),
+    tasks=TaskNames(
+        served={"generate": routes.WRITING, "embed": (routes.EMBEDDINGS,), "rerank": (routes.RERANK, "/rerank")}
+    ),
     variables=VariableNames(flag_prefix=VARIABLE_PREFIX),
     log=LogMarks(
         starting=("system_info: n_threads",),

@@ -44,7 +44,7 @@ class ModelUpstream(LocalUpstream):
             "folder": str(plan.facts.checkpoint.snapshot.path),
             "task": plan.facts.checkpoint.task,
             "workload": self.allotment.alone.options.workload,
-            "parses_tools": bool(plan.effective.tool_parser),
+            "parses_tools": plan.parses_tools,
         }
 
     def describe_status(self) -> EntryStatus:
