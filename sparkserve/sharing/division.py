@@ -1,7 +1,7 @@
 """Divides a machine's GPUs and memory among models. `--together`, the gateway and llama-swap all go by this."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sparkserve.core.machine import VISIBLE, Machine
@@ -101,7 +101,11 @@ def _divide_around_residents(claims: Sequence[Claim], machine: Machine, room_byt
     others = [number for number, claim in enumerate(claims) if not claim.model.options.resident]
     # Residents share with the largest of the others, so that it is not left with a tiny context.
     first = [*residents, *sorted(others, key=lambda number: wants[number].most)[-1:]]
-    divided = _divide_evenly([wants[number] for number in first], room_bytes - extra * len(first))
+    sharers, shared_bytes = [wants[number] for number in first], room_bytes - extra * len(first)
+    if others:  # where they do not all fit, that one offloads before a resident does
+        lacking = sum(need.fixed + need.size_pool(policy.LADDER[0]) for need in sharers) - shared_bytes
+        sharers[-1] = replace(sharers[-1], fixed=sharers[-1].fixed - min(max(lacking, 0), sharers[-1].movable))
+    divided = _divide_evenly(sharers, shared_bytes)
     amounts = dict(zip(first, divided, strict=True))
     left = room_bytes - sum(amounts[number] + extra for number in residents)
 

@@ -23,6 +23,7 @@ class Need:
     users: int = 1
     context_is_asked: bool = False
     more_state: int = 0  # for the users beyond the first few
+    movable: int = 0  # of `fixed`, the weights that its plan can leave in the host's RAM
 
     @property
     def least(self) -> int:
@@ -60,7 +61,9 @@ def measure_need(model: PlannedModel) -> Need:
     fixed = memory.weights_bytes + memory.overhead_bytes + state + memory.error_bytes + _ROUNDING_BYTES
     fixed -= budget.measure_loader_bytes(plan) + memory.optional_bytes
     is_asked = bool(options.context or given.context)
-    return Need(fixed, alone + _ROUNDING_BYTES, plan, users, is_asked, max(users - few, 0) * slot)
+    can_offload = plan.settings.gpu_layers and given.gpu_layers is None and not plan.facts.machine.shares_host_memory
+    movable = memory.weights_bytes if can_offload else 0
+    return Need(fixed, alone + _ROUNDING_BYTES, plan, users, is_asked, max(users - few, 0) * slot, movable)
 
 
 def limit_to_wanted_pool(model: PlannedModel, need: Need) -> Need:

@@ -6,9 +6,11 @@ import pytest
 
 from sparkserve.core.command import Site
 from sparkserve.core.options import Options
+from sparkserve.core.planned import IDLE
 from sparkserve.engines import routes
 from sparkserve.resolve import plans
 from sparkserve.runtime import privacy
+from sparkserve.sharing import swapping
 from sparkserve.store.config_search import find_current_project
 from support import gguf_files
 
@@ -48,3 +50,16 @@ def test_tune_offers_only_what_llama_server_has(cli):
     path = gguf_files.write_model(Path("tiny.gguf"))
     found = cli("tune", path, *FLAGS, "--workload", "code", "--dry-run", "--lossy", "--json").json["candidates"]
     assert {each["setting"] for each in found} == {"speculation", "batched_tokens"}
+
+
+def test_a_model_too_large_for_the_gpu_offloads_before_a_resident_does(cli):
+    for name in ("qwen3-8b", "gpt-oss-120b"):
+        gguf_files.write_model(Path(f"{name}.gguf"), name)
+    Path("sparkserve.toml").write_text(
+        'version = 1\n[models.small]\nmodel = "qwen3-8b.gguf"\nresident = true\n'
+        '[models.large]\nmodel = "gpt-oss-120b.gguf"\nsleep_level = 1\n'
+    )
+    options = Options.parse(WHERE | {"hardware": "rtx-4090"}, find_current_project())
+    small, large = swapping.plan_division((), options, IDLE).allotments.values()
+    assert small.model.plan.memory.offloaded_bytes == 0 < large.model.plan.memory.offloaded_bytes
+    assert (large.level, large.sleep_reason) == (0, "llama.cpp cannot be put to sleep.")
