@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from hypothesis import example, given, settings
 
-from support import awkward, consumers
+from support import awkward, consumers, gguf_files
 from support.awkward import TOKEN
 from support.commands import TEST_MODEL, run
 from support.engines import free_port, wait_for
@@ -143,3 +143,23 @@ def test_real_vllm_serves_from_the_output(real_engines, tmp_path, monkeypatch, t
             assert "Paris" in answer.choices[0].message.content
         finally:
             os.killpg(server.pid, signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("target", "validator"),
+    [
+        pytest.param(target, validator, marks=needs(validator[0]))
+        for target, validator in {
+            **dict.fromkeys(("shell", "docker", "podman"), ("shellcheck", "{}")),
+            "systemd": ("systemd-analyze", "verify", "{}"),
+            "compose": ("docker-compose", "-f", "{}", "config", "--quiet"),
+        }.items()
+    ],
+)
+def test_the_output_for_a_gguf_model_is_valid(emit, tmp_path, target, validator):
+    program = consumers.recorder(tmp_path / "bin/llama-server")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(program.parent), prepend=":")
+        path = gguf_files.write_model(tmp_path / "a $b.gguf")
+        (file,) = emit(target, path, "--engine-version", "b9222", "--", "--api-key", TOKEN)
+    assert output_of(*(word.format(file) for word in validator), LLAMA_API_KEY=TOKEN) == ""

@@ -2,6 +2,7 @@
 
 import math
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -64,6 +65,14 @@ def test_the_gateway_serves_each_task_on_a_socket_and_counts_its_tokens(real_eng
         assert ask("/v1/score", "rank").json()["error"]["code"] == "wrong-task"
         assert "stores no responses" in ask("/v1/responses", "chat", input="Hi", previous_response_id="r").text
         assert [each["tokens"] for each in client.get("/status").json()["models"]] == [9, 0, 0]
+
+        def stream_in_turn(_):
+            return {
+                ask("/v1/completions", "chat", prompt="Hi", max_tokens=1, stream=True).status_code for _ in range(10)
+            }
+
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(stream_in_turn, range(4))) == [{200}] * 4
 
         model = str(Path("smol.gguf").absolute())
         (engine,) = (

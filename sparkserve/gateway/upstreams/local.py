@@ -84,9 +84,10 @@ class LocalUpstream(Upstream):
 
 async def _relay(exchange: Exchange, engine: Run) -> None:
     connection = engine.connection
-    sending = connection.request(
-        "POST", exchange.route, **exchange.address_to(exchange.inner_name or connection.served_name)
-    )
+    parts = exchange.address_to(exchange.inner_name or connection.served_name)
+    if exchange.body.is_stream:  # llama-server hangs up after one unannounced, and the next request would be lost
+        parts["headers"]["Connection"] = "close"
+    sending = connection.request("POST", exchange.route, **parts)
     with engine.watchdog.watch_request():
         async with sending as reply:
             # An engine whose core has died goes on answering with errors for a moment.

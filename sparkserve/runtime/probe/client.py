@@ -23,7 +23,8 @@ class Client:
     def __init__(self, url: str, key: str | None = None, *, ours: bool = True) -> None:
         # A proxy must not come between, and our own engine's certificate is for another name.
         url, socket = split_socket_url(url)
-        transport = httpx.HTTPTransport(uds=socket, trust_env=not ours, verify=not ours)
+        no_reuse = httpx.Limits(max_keepalive_connections=0)  # llama-server hangs up after a stream, unannounced
+        transport = httpx.HTTPTransport(uds=socket, trust_env=not ours, verify=not ours, limits=no_reuse)
         self._http = httpx.Client(base_url=url, headers=build_headers(key), trust_env=False, transport=transport)
 
     def is_healthy(self, timeout: float) -> bool:
