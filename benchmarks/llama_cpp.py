@@ -45,6 +45,8 @@ def list_runs(given):
 
     planned, side = prepare(make_side("planned")), make_side("plain")
     plan, address = planned[-1], ["--host", "127.0.0.1", "--port", str(side.port)]
+    if not plan.facts.release.install:
+        raise SparkserveError("llama-server was not found.", "Give --llama-path.")
     program, model = plan.facts.release.install.executable, plan.facts.checkpoint.snapshot.path
     plain = side, [str(program), "--model", str(model), *address, *given.flags], planned[2], None
     runs = [planned, plain, plain, planned]

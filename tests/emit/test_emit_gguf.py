@@ -77,3 +77,14 @@ def test_a_pod_downloads_its_own_build_with_curl_and_only_once(cli, hub, tmp_pat
     (fetched,) = Path("pod").rglob("*.gguf*")
     assert fetched == Path(model.replace(pods.HUB_CACHE, "pod"))
     assert fetched.read_bytes() == wanted.read_bytes()
+
+
+def test_a_repo_is_emitted_as_its_pinned_file_offline_and_read_back(cli, hub, tmp_path):
+    commit = hub.publish(REPO, gguf_files.write_model(tmp_path / "upload/A-Q4_K_M.gguf").parent)
+    assert cli("pull", f"{REPO}:Q4_K_M").code == 0
+    hub.publish(REPO, gguf_files.write_model(tmp_path / "upload/A-Q8_0.gguf").parent)
+    for target in ("shell", "kubernetes"):
+        assert cli("emit", target, f"{REPO}:Q4_K_M", *WHERE, "--offline", "-o", f"{target}/").code == 0
+        (path,) = Path(target).iterdir()
+        assert f"{commit}/A-Q4_K_M.gguf" in path.read_text()
+        assert "fits" in cli("check", path, *WHERE, "--offline").out
