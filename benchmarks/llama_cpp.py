@@ -52,7 +52,8 @@ def list_runs(given):
     runs = [planned, plain, plain, planned]
     if not plan.facts.machine.shares_host_memory:
         small = make_side("offloaded", context=4096, users=1).plan().plan.memory
-        runs.append(prepare(make_side("offloaded", context=4096, memory=small.used_bytes - small.weights_bytes // 2)))
+        memory = small.weights_bytes // 2 + small.overhead_bytes + small.request_bytes
+        runs.append(prepare(make_side("offloaded", context=4096, memory=memory)))
     if given.safetensors:
         runs.append(prepare(Side("vllm", given.safetensors, {}, [], [], {}, given.vllm_path)))
     return runs
