@@ -25,6 +25,7 @@ class Abilities(Struct, frozen=True):
     needs_tool_parser: bool = True  # otherwise it learns from the chat template how to read a call
     stores_responses: bool = True  # otherwise no switch makes it keep them
     scores_prompts: bool = True  # it gives the log-probabilities of a prompt's own tokens
+    stays_connected: bool = True  # otherwise it hangs up after a stream, unannounced
 
 
 class KvType(Struct, frozen=True):

@@ -40,6 +40,7 @@ class EngineRun(Run, events.Reporter):
     def __init__(self, allotment: Allotment, setup: EngineSetup, history: History, send: Send) -> None:
         super().__init__(allotment.name, setup, history, send)
         self.allotment, self._is_profiling = allotment, False
+        self.stays_connected = allotment.model.plan.facts.engine.traits.abilities.stays_connected
 
     async def download(self) -> None:
         outcome = await self._work_in_thread(self._download)

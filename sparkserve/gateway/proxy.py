@@ -85,12 +85,14 @@ class Exchange:
             self.answer.response.headers.update({"Content-Type": EVENT_STREAM, "X-Accel-Buffering": "no"})
         await self.answer.write(lines)
 
-    def address_to(self, name: str) -> dict[str, Any]:
+    def address_to(self, name: str, *, stays_connected: bool = False) -> dict[str, Any]:
         """End the wait, and return the arguments for sending the request to a server that knows the model by `name`."""
         if self.meter.end_wait() > _RECHECK_SECONDS:
             self.keyring.require_current(self.caller.key)
         data, described = self.body.address_to(name)
         headers = {name: value for name, value in self.request.headers.items() if name.lower() not in _NOT_SENT}
+        if self.body.is_stream and not stays_connected:  # if it hung up unannounced, the next request would be lost
+            headers["Connection"] = "close"
         return {"data": data, "params": self.request.query, "headers": headers | described}
 
     async def relay(

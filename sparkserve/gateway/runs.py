@@ -40,6 +40,7 @@ class _Cancelled(Exception):
 
 class Run(abc.ABC):
     allotment: Allotment | None = None  # of a model, as it was started
+    stays_connected = False  # after a stream, which we cannot know of a program
     connection: EngineConnection  # these three are there once it has been ready
     watchdog: Watchdog
     _process: KeptProcess

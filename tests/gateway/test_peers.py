@@ -13,7 +13,7 @@ import pytest
 
 from support.commands import run
 from support.engines import free_port, wait_for
-from support.gateways import ANY_SERVER, Gateway, read_events
+from support.gateways import ANY_SERVER, Gateway, build_program, read_events
 
 
 @pytest.fixture
@@ -74,6 +74,13 @@ def test_urls_are_tried_in_order_and_only_before_the_answer_begins(serve, start_
     assert read_events(waited) == [{"label": "c"}]
     first, last = read_events(gateway.ask("far", "b dies", stream=True).text)
     assert (first["label"], last["error"]["code"]) == ("b", "peer-down")
+
+
+def test_an_unknown_server_is_not_trusted_to_stay_connected_after_a_stream(serve, start_peer):
+    gateway = serve("--yes", far={"url": start_peer("far")}, near=build_program("near", memory="1GiB"))
+    for name in ("far", "near"):
+        assert gateway.ask(name, stream=True).headers["X-Told-Connection"] == "close"
+        assert "Connection" not in gateway.ask(name).json()["headers"]
 
 
 def test_a_loop_is_refused(configure):

@@ -25,7 +25,8 @@ async def echo(request):
 
 async def stream(request, wish):
     """`wish` is "LABEL fails", "LABEL dies" or "endless"."""
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    told = request.headers.get("Connection", "")
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "X-Told-Connection": told})
     await response.prepare(request)
     await response.write(f": {LABEL} is loading\n\n".encode())
     await asyncio.sleep(0.05)

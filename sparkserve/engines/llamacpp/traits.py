@@ -26,6 +26,7 @@ TRAITS = Traits(
         needs_tool_parser=False,
         stores_responses=False,
         scores_prompts=False,
+        stays_connected=False,
     ),
     tasks=TaskNames(
         served={"generate": routes.WRITING, "embed": (routes.EMBEDDINGS,), "rerank": (routes.RERANK, "/rerank")}

@@ -84,9 +84,7 @@ class LocalUpstream(Upstream):
 
 async def _relay(exchange: Exchange, engine: Run) -> None:
     connection = engine.connection
-    parts = exchange.address_to(exchange.inner_name or connection.served_name)
-    if exchange.body.is_stream:  # llama-server hangs up after one unannounced, and the next request would be lost
-        parts["headers"]["Connection"] = "close"
+    parts = exchange.address_to(exchange.inner_name or connection.served_name, stays_connected=engine.stays_connected)
     sending = connection.request("POST", exchange.route, **parts)
     with engine.watchdog.watch_request():
         async with sending as reply:

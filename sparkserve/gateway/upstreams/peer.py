@@ -30,7 +30,8 @@ from sparkserve.runtime.keeper import log_writer
 from sparkserve.store import servers
 
 _VIA = "X-Sparkserve-Via"  # a mark of each entry that a request has passed through
-_SENT = ("accept", "anthropic-", "content-", "openai-beta", "user-agent", "x-request-id")  # none can hold a key
+# The beginnings of the headers that are passed on. None can hold a key.
+_SENT = ("accept", "anthropic-", "connection", "content-", "openai-beta", "user-agent", "x-request-id")
 _COMMENTS = re.compile(rb"(?::[^\n]*\n|\r?\n)*")
 _CONNECT_SECONDS, _SILENT_SECONDS, _KEEP_ALIVE_SECONDS = 3, 10, 3
 _LIST_SECONDS, _LIST_BYTES = 10, 16 * MIB
