@@ -53,19 +53,25 @@ def compare(given, names):
     return run("bench", given.model, *(given.out / name for name in names), "--fidelity", *load, *given.options)
 
 
+def index_losses(results):
+    """Return the rows of `bench --fidelity` by format, which is the name of a build's folder."""
+    rows = results.get("bench", {}).get("fidelity", ())
+    return {Path(row["model"]).name: row for row in rows if row["kind"] == "variant"}
+
+
 def judge(results, names):
     """Yield each claim with whether it holds."""
     bench = results.get("bench", {})
     rates = {row["model"]: row["decode_tok_s"] for row in bench.get("results", ())}
-    losses = {row["model"]: row for row in bench.get("fidelity", ()) if row["kind"] == "variant"}
+    losses = index_losses(results)
     for name in names:
         made, answer = results[f"{name}/build"], results[f"{name}/answer"]
         error = made["written"] / made["expected"] - 1
         yield f"{name}: its size is {error:+.2%} from the dry run's", abs(error) <= SIZE_ERROR
         yield f"{name}: it answers {answer!r}" if answer else f"{name}: it was not served", ANSWER in (answer or "")
-        if name in rates and name in losses:
+        if name in losses:
             source, loss = bench["models"][0], losses[name]
-            ratio = rates[name] / rates[source["model"]]
+            ratio = rates[loss["model"]] / rates[source["model"]]
             goal = SPEED_GOAL if name == "nvfp4a16" and source["hardware"] != "CPU" else 0
             yield f"{name}: it decodes {ratio:.2f} times as fast as the source", ratio >= goal
             agreement, change = loss["top_agreement"], loss["perplexity_change"]
@@ -98,7 +104,7 @@ def main():
         record(f"{name}/build", make_build, name)
         record(f"{name}/answer", ask, name)
     if served := [name for name in given.formats if results[f"{name}/answer"]]:
-        if not {row["model"] for row in results.get("bench", {}).get("fidelity", ())}.issuperset(served):
+        if not index_losses(results).keys() >= set(served):
             results.pop("bench", None)
         record("bench", compare, served)
     claims = list(judge(results, given.formats))

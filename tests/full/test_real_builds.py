@@ -92,6 +92,11 @@ def test_a_hybrid_moe_is_converted_and_its_mtp_head_is_not(cli, build, probe, so
     assert format != "nvfp4" or (min(inputs) > 1 and len(set(inputs)) > 10)
 
 
+def test_experts_that_transformers_renames_are_calibrated(build):
+    index = json.loads(Path(build("mixtral", "nvfp4")["folder"], "model.safetensors.index.json").read_text())
+    assert sum(name.endswith(".w2.input_global_scale") for name in index["weight_map"]) == 12 * 4
+
+
 def test_after_a_kill_the_next_run_gives_the_same_bytes(build, tool, sources, tmp_path):
     unbroken = read_all(build("mixtral", "nvfp4a16")["folder"])
     count = sum(name.endswith(".safetensors") for name in unbroken)
