@@ -1,4 +1,4 @@
-"""Serve a large model with vLLM or SGLang in one command. The public API is what `__all__` lists."""
+"""Serve a large model with vLLM, SGLang or llama.cpp in one command. The public API is what `__all__` lists."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -116,7 +116,7 @@ class _Commands(SuggestingGroup):
 @click.group("sparkserve", cls=_Commands, params=[_CONFIG], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="sparkserve")
 def group() -> None:
-    """Serve a large model with vLLM or SGLang in one command, with no recipe."""
+    """Serve a large model with vLLM, SGLang or llama.cpp in one command, with no recipe."""
 
 
 @group.result_callback()
