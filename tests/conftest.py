@@ -1,11 +1,16 @@
 import functools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from sparkserve import cli as command_line
+from sparkserve.catalog import profiles
+from sparkserve.diagnosis import signatures
+from sparkserve.engines import registry
+from sparkserve.engines.installed import releases
 from sparkserve.runtime import supervisor
 from sparkserve.store import servers
 from support import checkpoints, engines
@@ -31,8 +36,25 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(scope="session")
+def warm_cache(tmp_path_factory):
+    """A cache folder with the shipped profiles parsed, which would otherwise take a third of the tests' time."""
+    home = tmp_path_factory.mktemp("warm")
+    with pytest.MonkeyPatch.context() as patch:
+        for kind in ("CONFIG", "CACHE"):
+            patch.setenv(f"XDG_{kind}_HOME", str(home / kind.lower()))
+        profiles.load_rulebook()
+        profiles.load_by_name("chips")
+        profiles.load_by_name("hardware")
+        signatures.load_signatures()
+        for engine in registry.load_engines().values():
+            for version in releases.list_versions(engine):
+                releases.load_table(engine, version)
+    return home / "cache"
+
+
 @pytest.fixture(autouse=True)
-def isolated(request, tmp_path, monkeypatch):
+def isolated(request, warm_cache, tmp_path, monkeypatch):
     """Each test has its own user folders and working folder, sees no GPU or engine, and cannot reach the Hub."""
     is_real = any(request.node.get_closest_marker(name) for name in ("cpu_engine", "full"))
     for kind in ("CONFIG", "CACHE", "STATE", "DATA"):
@@ -43,6 +65,7 @@ def isolated(request, tmp_path, monkeypatch):
     if not is_real:
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setenv("PATH", os.defpath)
+        shutil.copytree(warm_cache, tmp_path / "home/cache", copy_function=os.link)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("CHILD_REPORT", str(tmp_path / "children.jsonl"))
     monkeypatch.chdir(tmp_path)

@@ -52,14 +52,14 @@ def load(kind: str, schema: str | None = None) -> Iterator[tuple[Path, dict[str,
 
 
 def load_by_name(kind: str) -> dict[str, dict[str, Any]]:
-    return _cache_shipped([kind], dict[str, dict[str, Any]], lambda: {path.stem: found for path, found in load(kind)})
+    return cache_shipped([kind], dict[str, dict[str, Any]], lambda: {path.stem: found for path, found in load(kind)})
 
 
 def load_rulebook() -> Rulebook:
-    return _cache_shipped(["rules", "families", "failures", "formats", "drafts"], Rulebook, _read_rulebook)
+    return cache_shipped(["rules", "families", "failures", "formats", "drafts"], Rulebook, _read_rulebook)
 
 
-def _cache_shipped(kinds: list[str], result_type: type[T], read_all: Callable[[], T]) -> T:
+def cache_shipped(kinds: list[str], result_type: type[T], read_all: Callable[[], T]) -> T:
     """Return the result of `read_all`, cached on disk while these kinds have only shipped files.
 
     Other files may have something to warn of at each reading.

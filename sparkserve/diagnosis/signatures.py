@@ -55,6 +55,10 @@ class Signature:
 
 def load_signatures() -> list[Signature]:
     """Return all signatures, the user's first. Of two that match one line, the earlier is reported."""
+    return profiles.cache_shipped(["failures"], list[Signature], _read_signatures)
+
+
+def _read_signatures() -> list[Signature]:
     found, shipped = [], folders.locate_shipped("profiles")
     for path, document in sorted(profiles.load("failures"), key=lambda file: file[0].is_relative_to(shipped)):
         for signature in msgspec.convert(document.get("failure", []), list[Signature]):

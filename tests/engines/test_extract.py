@@ -285,6 +285,10 @@ def test_shipped_table_is_whole(path):
     table = load(path)
     jsonschema.validate(tomllib.loads(path.read_text()), schema)
     assert path.stem == f"{table.engine}-{table.release}"
+    if table.engine == "llama.cpp":
+        assert "llama" in table.architectures
+        assert {"--ctx-size", "--n-cpu-moe", "--fit"} <= table.flags.keys()
+        return
     assert "LlamaForCausalLM" in table.architectures
     assert table.model_types
     if table.engine != "transformers":
