@@ -18,6 +18,7 @@ WRITER = """
 import itertools, os
 from sparkserve.core.checkpoint import File
 from sparkserve.store import config, pins
+from sparkserve.store.config_search import find_current_project as here
 files = {"config.json": File(1)} | {f"{n}.safetensors": File(n, "a" * 64) for n in range(50)}
 for n in itertools.count(1):
     models = {"a": {"model": "org/a", "users": n, "context": n}}

@@ -68,8 +68,8 @@ def test_vllm_picks_the_layers_that_the_plan_counted(folders, real_engines):
         "language_model.lm_head",
     ]
     names = [*wanted, "model.layers.0.mlp.gate", "visual.layers.0.attn.qkv_proj", "mtp.layers.0.self_attn.o_proj"]
-    questions = [(plan_words(mixed, "fp8+head"), names), (plan_words(moe, "nvfp4+head"), names)]
+    questions = [(plan_words(mixed, "fp8+head"), names), (plan_words(moe, "nvfp4-experts+head"), names)]
     questions += [(plan_words(dense, value), [attention]) for value in VALUES[:6]]
     one, two, *rest = ask(real_engines / "vllm-0.35.0/bin/python", "real_targets.py", question=questions)
-    assert (list(one), list(two)) == ([attention, last, head], [attention, head])
+    assert (list(one), list(two)) == ([attention, last, head], [first, last, head])
     assert first not in one and len({each[attention] for each in rest}) == 6

@@ -58,8 +58,9 @@ def test_compose_files():
         service = real[f"s{number}"]  # it writes $ as $$ again
         env = {name: value.replace("$$", "$") for name, value in service["environment"].items() if value is not None}
         words = [word.replace("$$", "$") for word in service["command"]]
-        found = [*map(unknowns.drop_unset, launch.call.words[1:])], dict(launch.call.env)
-        assert found == (words, env), services[f"s{number}"]
+        # A variable that is passed on from outside, where it is unset, is kept as an unknown: it may be a key.
+        known = {name: value for name, value in launch.call.env.items() if not unknowns.is_unset(value)}
+        assert ([*map(unknowns.drop_unset, launch.call.words[1:])], known) == (words, env), services[f"s{number}"]
 
 
 def test_units():
