@@ -41,8 +41,7 @@ def test_a_browsers_preflight_reaches_vllms_own_answer(http):
 
 
 def test_bench_reads_the_metrics(cpu_server):
-
-    assert "vllm:" in subjects.reach_url(cpu_server["url"], None).endpoint._ask_aside("/metrics")
+    assert subjects.reach_url(cpu_server["url"], None).endpoint.fetch_metrics().pool_tokens
 
 
 def test_the_key_is_in_none_of_the_servers_files(cpu_server, key):

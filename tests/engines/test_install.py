@@ -21,6 +21,7 @@ PROVIDERS = [f"flashinfer-jit-cache-{tag}" for tag in ("sm80", "sm89", "sm90a", 
 def publish(tmp_path, monkeypatch):
     monkeypatch.setenv("UV_OFFLINE", "1")
     monkeypatch.setenv("UV_FIND_LINKS", str(tmp_path))
+    monkeypatch.delenv("UV_CACHE_DIR", raising=False)  # which may hold the real packages
 
     def write_wheel(name, version, *requirements, library=b""):
         module = name.replace("-", "_")

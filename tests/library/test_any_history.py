@@ -5,6 +5,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
@@ -18,6 +19,7 @@ PROJECTS = st.sampled_from("ab")
 REVISIONS = [{}, {"rms_norm_eps": 0.5}, {"width": 4096}]
 
 
+@pytest.mark.full
 def test_what_a_current_pin_needs_is_neither_deleted_nor_fetched_twice(hub, cli, tmp_path, monkeypatch):
     commits = [publish(hub, **changes) for changes in REVISIONS]
 

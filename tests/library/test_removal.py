@@ -148,7 +148,7 @@ def test_rm_takes_the_entry_its_pins_and_its_download_and_nothing_else(do, mixed
     assert not tomllib.loads(Path("sparkserve.toml").read_text()).get("models")
 
 
-@pytest.mark.parametrize("words", [("prune",), ("rm", "chat")])
+@pytest.mark.parametrize("words", [("prune",), pytest.param(("rm", "chat"), marks=pytest.mark.full)])
 def test_an_interruption_at_any_step_loses_nothing_and_the_work_can_be_finished(
     hub, cli, do, mixed, tmp_path, tmp_path_factory, monkeypatch, words
 ):
