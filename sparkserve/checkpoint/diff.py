@@ -73,7 +73,7 @@ def compare(old: Snapshot, new: Snapshot, config_defaults: Mapping[str, Mapping[
     """Return how two snapshots differ in their tensors, configs, chat template and other files."""
     before, after = (_read_side(snapshot, config_defaults) for snapshot in (old, new))
     templates = [(side.checkpoint.chat_template or "").splitlines() for side in (before, after)]
-    hashes = [{file.hash for name, file in each.files.items() if _is_weights(name)} for each in (old, new)]
+    hashes = [{file.hash for name, file in each.files.items() if files.is_weights(name)} for each in (old, new)]
     group = _group_changes if old.format == new.format else _group_components
     return Diff(
         old=before,
@@ -84,10 +84,6 @@ def compare(old: Snapshot, new: Snapshot, config_defaults: Mapping[str, Mapping[
         files=dict(_compare_files(old, new)) if old.format == new.format else {},
         same_values=None if None in hashes[0] | hashes[1] else hashes[0] == hashes[1],
     )
-
-
-def _is_weights(name: str) -> bool:
-    return files.is_weights(name) or name.lower().endswith(".gguf")
 
 
 def _read_side(snapshot: Snapshot, config_defaults: Mapping[str, Mapping[str, Any]]) -> Side:
@@ -193,7 +189,7 @@ def _compare_configs(old: Checkpoint, new: Checkpoint) -> Iterator[ConfigChange]
 def _compare_files(old: Snapshot, new: Snapshot) -> Iterator[tuple[str, Kind]]:
     for name in sorted({*old.files, *new.files}):
         a, b = old.files.get(name), new.files.get(name)
-        if _is_weights(name) or name in _COMPARED_APART:
+        if files.is_weights(name) or name in _COMPARED_APART:
             continue
         if not (a and b):
             yield name, "vanished" if a else "appeared"

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from sparkserve.core.finding import Finding
 from sparkserve.core.grant import Grant
-from sparkserve.core.plan import POLICY as POLICY
-from sparkserve.core.plan import Decision, Facts, Memory, Plan, Request
+from sparkserve.core.plan import POLICY, Decision, Facts, Memory, Plan, Request
 from sparkserve.core.settings import Settings
 from sparkserve.core.units import GIB, plural, size
 from sparkserve.planning import rules, tasks

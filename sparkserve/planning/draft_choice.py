@@ -8,10 +8,9 @@ from msgspec import Struct
 from sparkserve.core import draft_config
 from sparkserve.core.checkpoint import Checkpoint
 from sparkserve.core.finding import Finding
-from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.core.plan import POLICY, Decision, Facts, Plan, Request
 from sparkserve.core.settings import LOOKUP_METHODS
 from sparkserve.planning import draft_length, fit, flag_checks, rules
-from sparkserve.planning.budget import POLICY
 
 LEFT_OUT = "no-draft"  # the code of the note on a trained draft that a plan does not use
 _MOST_USERS = 8

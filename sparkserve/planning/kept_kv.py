@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from sparkserve.core.finding import Finding, Level
-from sparkserve.core.plan import Decision, Plan, Request
+from sparkserve.core.plan import POLICY, Decision, Plan, Request
 from sparkserve.core.units import GIB, size
-from sparkserve.planning.budget import POLICY, TYPICAL_CONTEXT
+from sparkserve.planning.budget import TYPICAL_CONTEXT
 
 _STEP_BYTES = GIB // 4
 _PREFILL_EFFICIENCY = 0.64  # of the GPU's peak: Qwen3-32B read 32,000 tokens in 4.83 s on an H200

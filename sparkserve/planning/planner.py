@@ -7,11 +7,11 @@ from typing import Any
 
 from sparkserve.core.finding import Finding, sort_findings
 from sparkserve.core.machine import VISIBLE
-from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.core.plan import POLICY, Decision, Facts, Plan, Request
 from sparkserve.core.settings import EXACT_SETTINGS, LOOKUP_METHODS
 from sparkserve.core.units import GIB, plural, size
 from sparkserve.planning import adapters, budget, compatibility, fit, kept_kv, policy, quantizing, tasks, tuning
-from sparkserve.planning.budget import POLICY, TYPICAL_CONTEXT
+from sparkserve.planning.budget import TYPICAL_CONTEXT
 from sparkserve.planning.candidate import YOU
 
 

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from msgspec import Struct
 
 from sparkserve.core.options import DRAFT_METHODS
-from sparkserve.core.plan import VERDICTS, Decision, Facts, Plan, Request, Verdict
+from sparkserve.core.plan import POLICY, VERDICTS, Decision, Facts, Plan, Request, Verdict
 from sparkserve.core.settings import LOOKUP_METHODS
 from sparkserve.core.units import GIB
 from sparkserve.planning import budget, draft_choice, draft_length, fit, rules
-from sparkserve.planning.budget import POLICY
 from sparkserve.planning.candidate import YOU, Candidate, build_plan
 
 # Few and fixed, so that compile caches keep hitting when free memory drifts.

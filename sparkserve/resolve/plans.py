@@ -14,13 +14,12 @@ from sparkserve.core.errors import InputError, SparkserveError
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
-from sparkserve.core.plan import Decision, Facts, Plan, Request
+from sparkserve.core.plan import POLICY, Decision, Facts, Plan, Request
 from sparkserve.core.planned import DEFAULT_INPUTS, PlanInputs, PlannedModel
 from sparkserve.core.rules import Rulebook
 from sparkserve.core.settings import Given
 from sparkserve.core.units import size
 from sparkserve.planning import engine_choice, rope
-from sparkserve.planning.budget import POLICY
 from sparkserve.resolve import (
     adapters,
     drafts,

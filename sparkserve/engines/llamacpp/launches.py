@@ -7,6 +7,7 @@ from types import MappingProxyType
 from sparkserve.core.launch_rules import ImageStart, LaunchRules, Obstacle, RoutedModel
 from sparkserve.core.settings import Argument
 from sparkserve.core.table import Table
+from sparkserve.engines.llamacpp.image_names import SERVER
 
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # what -hf looks for, with no tag
 _NOT_A_MODEL = re.compile(r"(?:mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-)[^/]*$|-(?!00001)\d{5}-of-\d{5}\.gguf$")
@@ -82,9 +83,9 @@ class LlamaLaunches(LaunchRules):
         if not (match := _OWN_IMAGE.fullmatch(image)):
             return None
         if match[1] == "server":
-            return ImageStart(("/app/llama-server", *command), "/app", "0.0.0.0")
+            return ImageStart((SERVER, *command), "/app", "0.0.0.0")
         is_server = match[1] == "full" and tuple(command[:1]) in (("--server",), ("-s",))
-        return ImageStart(("/app/llama-server", *command[1:]) if is_server else (), "/app", "")
+        return ImageStart((SERVER, *command[1:]) if is_server else (), "/app", "")
 
     def list_routed(
         self, arguments: Sequence[Argument], table: Table, read_file: Callable[[str], str | None]

@@ -145,9 +145,8 @@ def measure_checkpoint(checkpoint: Checkpoint, settings: Settings) -> int:
     windows = [each for each in shape.attention if each.window and settings.window_cache is not False]
     cells = (min((each.window or 0) + (settings.batched_tokens or 0), settings.context or 0) for each in windows)
     total = sum(each.layers * _measure_cell(each, settings) * count for each, count in zip(windows, cells, strict=True))
-    return (
-        0 if checkpoint.is_encoder else total + (shape.state.layers * _measure_state(checkpoint) if shape.state else 0)
-    )
+    state = shape.state.layers * shape.state.slot_bytes("float32", 1) if shape.state else 0
+    return 0 if checkpoint.is_encoder else total + state
 
 
 def list_layer_bytes(facts: Facts, settings: Settings) -> list[int]:
@@ -199,8 +198,9 @@ def _add_caches(checkpoint: Checkpoint, settings: Settings, devices: list[Holdin
             devices[number].state += cell * window
             devices[number].token += 0 if window else cell
     copies = 1 + (settings.draft_tokens or 0) * (settings.speculation == "mtp")  # to take back a wrong guess
-    for number in shape.state.numbers if shape.state else ():
-        devices[number].state += _measure_state(checkpoint) * slots * copies
+    if shape.state:
+        for number in shape.state.numbers:
+            devices[number].state += shape.state.slot_bytes("float32", 1) * slots * copies
 
 
 def _count_window_cells(window: int, settings: Settings) -> int:
@@ -215,9 +215,3 @@ def _measure_cell(kind: Attention, settings: Settings) -> int:
     key_block = _BLOCK_BYTES.get(settings.kv_cache_dtype or "", 64)
     value_block = _BLOCK_BYTES.get(settings.value_cache_dtype or "", 64)
     return ceil_div(kind.kv_heads * (keys * key_block + (kind.head_width - keys) * value_block), 32) + kind.index_bytes
-
-
-def _measure_state(checkpoint: Checkpoint) -> int:
-    """Return the bytes of one layer's recurrent state for one slot, all of it in F32."""
-    state = checkpoint.shape.state
-    return 4 * (state.conv_channels * (state.conv_kernel - 1) + state.ssm_elements) if state else 0

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from sparkserve.core.launch_rules import RoutedModel
 from sparkserve.core.settings import Argument
 from sparkserve.core.table import Table
+from sparkserve.engines.llamacpp import values
 
 _SECTION = re.compile(r"\[\s*([^\]]+?)\s*\]")
-_OFF = ("off", "disabled", "false", "0")
 # The router keeps these for itself, and gives each model its own.
 _ROUTERS_OWN = re.compile(r"--(?:(?:no-)?models-.*|host|port|alias)")
 _REPO = re.compile(r"[\w.-]+/[\w.-]+(?::[\w.-]+)?")
@@ -68,7 +68,7 @@ def _build_model(
 def _spell_setting(flag: str, value: str, table: Table) -> tuple[str, ...]:
     if table.flags[flag].takes != "nothing":
         return flag, value
-    if value.lower() not in _OFF:
+    if value.lower() not in values.FALSE:
         return (flag,)
     opposite = table.flags[flag].negates or next(
         (name for name, each in table.flags.items() if each.negates == flag), ""

@@ -5,7 +5,7 @@ import re
 ALL_LAYERS = 999
 NO_LIMIT_MIB = 2**30
 TRUE = ("on", "enabled", "true", "1")
-_FALSE = ("off", "disabled", "false", "0")
+FALSE = ("off", "disabled", "false", "0")
 
 
 def read_whole(text: str) -> int:
@@ -30,7 +30,7 @@ def read_cache_limit(text: str) -> int:
 
 def read_switch(text: str) -> str:
     """Parse on, off or auto in any of their spellings. In older releases the flag alone means on."""
-    return "on" if text in (*TRUE, "") else "off" if text in _FALSE else "auto"
+    return "on" if text in (*TRUE, "") else "off" if text in FALSE else "auto"
 
 
 def read_split(text: str) -> str:

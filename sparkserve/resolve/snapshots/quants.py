@@ -10,11 +10,11 @@ from sparkserve.core.checkpoint import Shape, Snapshot
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import Machine
 from sparkserve.core.options import Options
-from sparkserve.core.plan import Decision
+from sparkserve.core.plan import POLICY, Decision
 from sparkserve.core.planned import IDLE
 from sparkserve.core.units import GIB, size
 from sparkserve.engines import registry
-from sparkserve.planning.budget import POLICY, TYPICAL_CONTEXT, UNIFIED_SHARE
+from sparkserve.planning.budget import TYPICAL_CONTEXT, UNIFIED_SHARE
 from sparkserve.resolve import machines
 
 _BUFFER_BYTES = 3 * GIB // 2  # on each GPU: CUDA's context, the compute buffer and the plan's margin
