@@ -64,7 +64,7 @@ def words_of(plan):
     return list(command.argv[plan.facts.engine.recognise(command.argv) :]), command.env
 
 
-@settings(max_examples=80)
+@settings(max_examples=150)
 @given(situations, requests, st.sampled_from([1, 2, 3]))
 def test_check_agrees_with_plan(facts_of, situation, wishes, gpus):
     facts = facts_of(*situation)
@@ -75,7 +75,7 @@ def test_check_agrees_with_plan(facts_of, situation, wishes, gpus):
     assert (typed.verdict, typed.memory) == (plan.verdict, plan.memory)
 
 
-@settings(max_examples=80)
+@settings(max_examples=150)
 @given(situations, requests, st.floats(8, 170), st.floats(0, 12), st.floats(0, 3) | st.floats(0, 40), st.floats(0, 1))
 def test_more_memory_is_never_worse(facts_of, situation, wishes, free, used, more, share):
     facts = facts_of(*situation)

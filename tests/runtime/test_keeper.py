@@ -52,6 +52,7 @@ def test_the_log_is_bounded_and_keeps_its_end(tmp_path):
     for number in range(500):
         log.say(f"line {number}")
     os.close(descriptor)
-    assert {file.name: file.stat().st_size <= 1000 for file in tmp_path.glob("a*")} == {"a.log": True, "a.log.1": True}
+    written = (file for file in tmp_path.iterdir() if file.name != "home")
+    assert {file.name: file.stat().st_size <= 1000 for file in written} == {"a.log": True, "a.log.1": True}
     assert path.read_text().endswith("line 499\n")
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
