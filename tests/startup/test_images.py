@@ -1,6 +1,5 @@
 """`up --image` against a stand-in for Docker's client. tests/full/test_podman.py runs real containers."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ import pytest
 
 from support import consumers
 from support.commands import run
-from support.engines import CHILD, free_port
+from support.engines import CHILD, free_port, reports
 from support.gateways import Gateway
 
 IMAGE = "vllm/vllm-openai-cpu:v0.32.0"
@@ -32,7 +31,7 @@ if verb == "run":
 def calls(tmp_path, monkeypatch):
     consumers.recorder(tmp_path / "bin/docker").write_text(DOCKER)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.defpath}")
-    return lambda: [call for call in map(json.loads, Path("calls").read_text().splitlines()) if call[1] != "image"]
+    return lambda: [call for call in reports(Path("calls")) if call[1] != "image"]
 
 
 def test_the_image_is_pulled_run_as_emit_writes_it_and_removed(cli, calls, model):

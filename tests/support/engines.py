@@ -26,8 +26,8 @@ def environment(folder, engine="vllm", version="0.32.0+cpu", packages=()):
 
 
 def reports(path):
-    """What each child said about itself."""
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    """What each child said about itself. A line that is still being written has no end yet, and is left out."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
 def is_alive(pid):
