@@ -130,8 +130,12 @@ def prepare_launch(model: PlannedModel, site: Site | None = None) -> Launch:
         plan = sites.drop_flags(plan, plan.flags.api_key, plan.facts.engine.traits.keys.admin_flag, plan.flags.socket)
     if options.image:
         command = containers.build_engine_command(plan, site)
+    elif socket:
+        command = privacy.build_socket_command(plan, site, socket)
+    elif not secret and privacy.needs_origin_guard(plan):
+        command = privacy.build_guarded_command(plan, site)
     else:
-        command = privacy.build_socket_command(plan, site, socket) if socket else plan.facts.engine.command(plan, site)
+        command = plan.facts.engine.command(plan, site)
     if is_private and _lacks_cache_report(plan):
         command = replace(command, argv=(*command.argv, plan.flags.cache_report))
     command, key, key_flags = api_key.pass_key(plan, command, secret)

@@ -11,7 +11,7 @@ import pytest
 
 from support import consumers, real_gguf
 from support.commands import run
-from support.engines import free_port
+from support.engines import free_port, wait_for
 
 pytestmark = pytest.mark.full
 
@@ -103,3 +103,21 @@ def test_an_emitted_script_answers_only_with_its_key(monkeypatch):
             assert "sesame" not in psutil.Process(server.pid).cmdline()
         finally:
             server.terminate()
+
+
+def test_without_a_key_no_other_sites_page_is_answered(monkeypatch):
+    monkeypatch.delenv("SPARKSERVE_API_KEY")
+    up = run("up", "smol.gguf", "-d", "--json", "--port", free_port(), "--context", "4096", "--", "--threads", "1")
+    with httpx.Client(base_url=up.json["url"], timeout=120, trust_env=False) as client:
+        body = {"messages": MESSAGES, "max_tokens": 12, "temperature": 0}
+        assert "Paris" in client.post("/v1/chat/completions", json=body, headers={"Origin": "http://localhost:3"}).text
+        for method, route in (("POST", "/v1/chat/completions"), ("OPTIONS", "/v1/completions"), ("GET", "/props")):
+            reply = client.request(method, route, json=body, headers={"Origin": "https://page.example"})
+            assert (reply.status_code, reply.headers.get("access-control-allow-origin")) == (403, None)
+
+        endless = {"prompt": "Hi", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        with client.stream("POST", "/v1/completions", json=endless) as reply:
+            pieces = reply.iter_lines()
+            next(pieces)
+            assert "llamacpp:requests_processing 1" in client.get("/metrics").text
+        wait_for(lambda: "llamacpp:requests_processing 0" in client.get("/metrics").text, 20)

@@ -16,6 +16,7 @@ TRAITS = Traits(
         certificate="--ssl-cert-file",
         rank="",
         socket="--host",  # given a path that ends in .sock
+        origins="--cors-origins",
         takes_file=r"(?<!--hf|-log)-file$|^--(mmproj|(lora|control-vector)(-scaled)?|lookup-cache-static|media-path)$",
     ),
     abilities=Abilities(

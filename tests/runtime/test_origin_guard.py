@@ -1,0 +1,96 @@
+"""The guard before an engine that would answer any web page. tests/full/test_real_gguf_serving.py runs a real one."""
+
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+import pytest
+
+from sparkserve.core.options import Options
+from sparkserve.resolve import plans
+from sparkserve.runtime import launch
+from sparkserve.runtime.keeper import origin_guard
+from sparkserve.store.config_search import find_current_project
+from support import consumers, gguf_files
+from support.engines import free_port, wait_for
+
+ECHO = """import http.server, socketserver, sys
+class Echo(http.server.BaseHTTPRequestHandler):
+    protocol_version, log_message = "HTTP/1.1", lambda *_: None
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(self.rfile.read(int(self.headers.get("content-length", 0))))
+    do_POST = do_GET
+socketserver.ThreadingUnixStreamServer("\\0" + sys.argv[1][1:], Echo).serve_forever()
+"""
+
+
+def start_guard(port):
+    name = f"@test-{os.getpid()}-{port}"
+    words = [origin_guard.__file__, "127.0.0.1", str(port), name, sys.executable, "-c", ECHO, name]
+    return subprocess.Popen([sys.executable, "-I", "-S", *words], stderr=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize(
+    ("origin", "host", "is_foreign"),
+    [
+        ("https://page.example", "127.0.0.1:8000", True),
+        ("null", "127.0.0.1:8000", True),
+        ("http://localhost.page.example", "localhost:8000", True),
+        ("http://127.0.0.1.page.example", "127.0.0.1:8000", True),
+        ("http://page.example:8000", "page.example:8000", True),  # its name was pointed at this machine
+        ("http://192.0.2.7", "192.0.2.1:8000", True),
+        ("http://localhost:3000", "127.0.0.1:8000", False),
+        ("http://[::1]:3000", "127.0.0.1:8000", False),
+        ("http://192.0.2.1:8000", "192.0.2.1:8000", False),
+        ("http://spark-1.local:8000", "spark-1.local:8000", False),
+        ("app://notes.example", "127.0.0.1:8000", False),
+    ],
+)
+def test_which_pages_are_foreign(origin, host, is_foreign):
+    assert origin_guard.is_foreign(f"POST / HTTP/1.1\r\nHost: {host}\r\nORIGIN: {origin}".encode()) is is_foreign
+
+
+def test_each_request_is_judged_and_the_port_closes_with_the_engine():
+    port, body = free_port(), os.urandom(2**22)
+    with start_guard(port) as engine, httpx.Client(timeout=60, trust_env=False) as client:
+        try:
+            wait_for(lambda: consumers.is_healthy(port))
+            url = f"http://127.0.0.1:{port}/"
+            assert client.post(url, content=body).content == body
+            refused = client.post(url, content=body, headers={"Origin": "https://page.example"})
+            assert (refused.status_code, refused.json()["error"]["code"]) == (403, "cross-site")
+        finally:
+            engine.kill()
+        assert engine.stderr.read() == ""  # which ends when the guard has
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
+
+
+def test_a_taken_port_stops_the_start():
+    with socket.create_server(("127.0.0.1", 0)) as taken, start_guard(taken.getsockname()[1]) as engine:
+        assert "Address already in use" in engine.stderr.read()
+    assert engine.returncode == 1
+
+
+def test_only_a_build_that_cannot_refuse_pages_and_has_no_key_is_guarded(monkeypatch):
+    options = Options.parse({"hardware": "h100", "engine_version": "b9222"}, find_current_project())
+    model = plans.plan_model(str(gguf_files.write_model(Path("tiny.gguf"))), options)
+    assert origin_guard.__file__ in launch.prepare_launch(model).command.argv
+
+    facts = model.plan.facts
+    table = replace(
+        facts.release.table, flags={**(flags := facts.release.table.flags), "--cors-origins": flags["--host"]}
+    )
+    later = replace(model, plan=replace(model.plan, facts=replace(facts, release=replace(facts.release, table=table))))
+    line = launch.prepare_launch(later).command.line()
+    assert line.startswith("llama-server ")
+    assert "--cors-origins localhost" in line
+
+    monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame")
+    assert launch.prepare_launch(model).command.argv[0] == "llama-server"
