@@ -134,3 +134,18 @@ def test_code_from_another_repo_keeps_the_hub_in_reach(cli, tmp_path, monkeypatc
 
 def test_compose_restarts_an_engine_that_exits_with_success(cli, model):
     assert "\n    restart: unless-stopped\n" in cli("emit", "compose", model(), *H100).out
+
+
+@pytest.mark.parametrize("name", ["hybrid", "hybrid-w4a16"])
+def test_nvfp4_is_refused_on_a_cpu(cli, model, child_engine, name):
+    result = cli("plan", model(name), "--engine-path", child_engine, "--json")
+    assert (result.code, result.codes[0]) == (3, "no-gpu")
+
+
+def test_block_scaled_fp8_on_a_cpu_is_said_to_need_amx(cli, child_engine, tmp_path):
+    tensors = checkpoints.tensors_of(checkpoints.MODELS["tiny"][0])
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors |= {name: ("F8_E4M3", tensors[name][1]), f"{name}_scale_inv": ("F32", [2, 2])}
+    folder = checkpoints.write(tmp_path / "m", tensors=tensors, quantization_config={"quant_method": "fp8"})
+    result = cli("plan", folder, "--engine-path", child_engine, "--json")
+    assert (result.code, "needs-amx" in result.codes) == (0, True)
