@@ -43,7 +43,8 @@ def llama_server(isolated, real_engines, monkeypatch):
     run("down")
 
 
-def test_the_gateway_serves_each_task_on_a_socket_and_counts_its_tokens(real_engines):
+def test_the_gateway_serves_each_task_on_a_socket_and_counts_its_tokens(real_engines, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("s")))  # short enough for a socket's path
     real_gguf.convert_bert(real_engines, "sentence-transformers/all-MiniLM-L6-v2", "embed.gguf")
     real_gguf.convert_bert(real_engines, "cross-encoder/ms-marco-MiniLM-L6-v2", "rank.gguf")
     Path("sparkserve.toml").write_text(CONFIG)
@@ -110,7 +111,7 @@ def test_without_a_key_no_other_sites_page_is_answered(monkeypatch):
     up = run("up", "smol.gguf", "-d", "--json", "--port", free_port(), "--context", "4096", "--", "--threads", "1")
     with httpx.Client(base_url=up.json["url"], timeout=120, trust_env=False) as client:
         body = {"messages": MESSAGES, "max_tokens": 12, "temperature": 0}
-        assert "Paris" in client.post("/v1/chat/completions", json=body, headers={"Origin": "http://localhost:3"}).text
+        assert "Paris" in client.post("/v1/chat/completions", json=body, headers={"Origin": up.json["url"]}).text
         for method, route in (("POST", "/v1/chat/completions"), ("OPTIONS", "/v1/completions"), ("GET", "/props")):
             reply = client.request(method, route, json=body, headers={"Origin": "https://page.example"})
             assert (reply.status_code, reply.headers.get("access-control-allow-origin")) == (403, None)
