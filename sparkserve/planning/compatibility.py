@@ -49,7 +49,9 @@ def _list_assumptions(facts: Facts) -> Iterator[Finding]:
         message = f"The image {facts.image} is not here, so it is taken to hold {facts.engine_label}."
         yield Finding("warning", "assumed-release", message, "Pull it first, or give --engine-version.")
     elif not release.exact:
-        like = ".".join(map(str, release.base)) if release.guessed else release.table.release
+        prefix = facts.engine.release_prefix
+        guess = f"{prefix}{release.base[0]}" if prefix else ".".join(map(str, release.base))
+        like = guess if release.guessed else release.table.release
         message = f"{facts.engine_label} is not a release that sparkserve knows; it is taken to be like {like}."
         yield Finding("warning", "unknown-release", f"{message} Doubts about its flags are warnings, not refusals.")
     if not facts.gpu_is_known:
