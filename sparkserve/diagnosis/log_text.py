@@ -21,6 +21,8 @@ _VARYING = b"0123456789abcdef"  # counts, times and request ids
 _SHORTEST_WRAP = 30
 _OPENING = re.compile(
     r"""\s*(?:[\w.]{0,120}(?:Error|Exception|Warning)\b|(?:\w+\.)+[A-Z]\w+:|Traceback|File\ "|sparkserve:
+        |(?:Killed|Aborted|Segmentation\ fault|Illegal\ instruction)(?:\ +\(core\ dumped\))?$  # from the shell
+        |\S{1,200}:\ line\ \d+:\ |\S{1,200}\.service:\                                       # a script, systemd
         |During\ handling|The\ above\ exception|Process\ [\w:-]+:$|$|(?:warning|error|CUDA\ error):|"""
     + f"{log_lines.GGML_ENTRY})",
     re.VERBOSE,

@@ -34,6 +34,7 @@ def codes(*lines):
         (f"{LOADING} tensor 'output.weight' data is not within the file bounds", "damaged-checkpoint", "verify"),
         (f"{LOADING} unable to allocate CUDA0 buffer", "weights-do-not-fit", "--n-cpu-moe"),
         ("llama_init_from_model: failed to allocate buffer for kv cache", "kv-too-small", "Lower -c"),
+        ("llama_init_from_model: quantized V cache requires flash_attn to be enabled", "bad-kv-dtype", "-fa on"),
         (f"{LOADING} something new", "load-failed", "verify"),
     ],
 )
@@ -74,6 +75,20 @@ def test_a_good_run_shows_nothing_but_a_missing_gpu():
     assert codes(START, READY, END[1]) == []
     blind = "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected"
     assert codes(blind, START, READY) == [("warning", "no-gpu")]
+
+
+@pytest.mark.parametrize(
+    "line", ["Killed", "start.sh: line 2:  4711 Killed  llama-server", "a.service: Main process exited, status=9/KILL"]
+)
+def test_a_kill_is_not_taken_for_the_rest_of_the_widest_line(line):
+    assert codes(START, READY, line) == [("error", "killed")]
+
+
+@pytest.mark.parametrize(
+    "ready", [READY, *(f"0.01.575.709 I srv  server_on_li: listening on {at}" for at in ("http://a:1", "unix:///a"))]
+)
+def test_an_error_that_a_ready_server_lives_with_is_no_failure(ready):
+    assert codes(START, ready, "0.02.000.000 E srv  handle: error: something new") == []
 
 
 def test_a_proxys_log_gets_the_advice_of_the_engine_that_failed_last():

@@ -34,8 +34,8 @@ TRAITS = Traits(
     ),
     variables=VariableNames(flag_prefix=VARIABLE_PREFIX),
     log=LogMarks(
-        starting=("system_info: n_threads",),
-        ready=("server is listening on",),
+        starting=("system_info: n_threads", "llama_server: initializing ..."),
+        ready=("server is listening on", ": listening on http", ": listening on unix"),
         stopping=("cleaning up before exit",),
         profiling_phases=(),
     ),
@@ -48,7 +48,7 @@ TRAITS = Traits(
 PHASES = (
     (r"system_info: |loading model", "loading weights"),
     (r"warming up the model", "warming up"),
-    (r"initializing slots", "starting the API server"),
+    (r"initializing(?: slots)?, n_slots", "starting the API server"),
 )
 FIGURES = {
     "context": r"new slot, n_ctx = (\d+)|n_ctx_slot = (\d+)",
