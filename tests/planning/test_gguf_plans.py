@@ -70,6 +70,13 @@ def test_each_build_gets_its_own_spellings(plan, shape):
     assert LLAMA.read(["-lm", "mmap"], {}, table).settings.load_strategy == "mmap"
 
 
+def test_a_request_is_held_to_the_context_where_the_build_can():
+    table, settings = releases.load_table(LLAMA, "b9222"), Settings(context=1000, kv_cache_tokens=8192, shared_kv=True)
+    later = replace(table, flags={**table.flags, "--kv-unified-per-slot": Flag("one")})
+    added = [each.words for each in LLAMA.spell(settings, later) if each not in LLAMA.spell(settings, table)]
+    assert added == [("--kv-unified-per-slot", "1000")]
+
+
 def test_experts_leave_the_gpu_before_layers_and_no_more_than_must(plan):
     result = plan("gpt-oss-120b", "rtx-4090")
     assert (result.flags["--n-gpu-layers"], result.flags["--n-cpu-moe"]) == ("37", "25")

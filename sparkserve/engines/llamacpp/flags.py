@@ -18,6 +18,7 @@ from sparkserve.engines.options import Option, count
 
 _USUAL_BATCH = 2048
 _FLAG = re.compile(r"--?[A-Za-z]")
+_SLOT_LIMIT = "--kv-unified-per-slot"  # without it, one request may fill a shared pool
 _DRAFT_TYPES = {"draft_model": "draft-simple", "ngram": "ngram-mod"}  # any other method is draft-METHOD
 _DRAFT_TOKENS = ("--spec-draft-n-max", "--draft-max", "--draft-n")
 # What every start gets, where the release has one of the spellings and the user gave no flag on the matter.
@@ -143,6 +144,8 @@ class LlamaDialect(Dialect):
             speculation=None,
         )
         arguments = [_separate(each) for each in super().spell(plain, table)]
+        if settings.shared_kv and _SLOT_LIMIT in table.flags and settings.context and settings.kv_cache_tokens:
+            arguments.append(Argument.of(_SLOT_LIMIT, str(settings.context)))
         if (settings.batched_tokens or 0) > _USUAL_BATCH:  # which would cap it
             arguments.append(Argument.of("--batch-size", str(settings.batched_tokens)))
         return arguments + (_spell_draft(settings, table) if settings.speculation else [])
