@@ -99,8 +99,7 @@ class Container:
     stop_seconds: int
     host_network: bool = False  # as a rank of a cluster needs; nothing is then published
     rdma: bool = False
-    has_python: bool = True  # otherwise the image has curl
-    skips_health_check: bool = False  # the image's own, which would ask another port
+    has_python: bool = True  # otherwise the image has curl, and a health check of its own
 
 
 def bypass_proxy(url: str, env: Mapping[str, str]) -> dict[str, str]:

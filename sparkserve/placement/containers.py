@@ -57,7 +57,6 @@ def build_container(command: Command, plan: Plan, site: Site, image: str, name: 
         host_network=bool(site.head),
         rdma=bool(site.head) and (nodes.RDMA_VARIABLE in command.env or bool(profile and profile.rdma)),
         has_python=not plan.facts.engine.packaging,
-        skips_health_check=bool(plan.facts.engine.packaging),
     )
 
 
@@ -69,7 +68,7 @@ def build_run_argv(container: Container, tool: str) -> tuple[str, ...]:
     elif container.gpus:
         argv += ["--runtime", container.runtime] if container.runtime else ["--gpus", "all"]
     argv += ["--ipc", "host", *(["--network", "host"] if container.host_network else ["-p", container.publish])]
-    if container.skips_health_check:
+    if not container.has_python:  # its own check would ask another port
         argv += ["--no-healthcheck"]
     if container.rdma:
         argv += ["--device", "/dev/infiniband", "--ulimit", "memlock=-1"]
