@@ -124,6 +124,9 @@ class KeyChecks(Struct, frozen=True):
     admin_flag: str = ""  # takes a second key, which the calls of sleep and wake then need
     admin_variable: str = ""  # where a user may keep that key
     separator: str = ""  # the engine reads a value with it as several keys
+    pages_flag: str = ""  # takes a JSON list of the sites whose pages may use it
+    open_to_pages_before: tuple[int, ...] = ()  # without that flag, earlier releases let any site
+    has_open_cors: bool = False  # it gives starlette's CORS middleware "*", and has no such flag
 
 
 class RehearsalLimits(Struct, frozen=True):

@@ -44,14 +44,16 @@ def require(command: Command, name: str | None) -> Command:
 
 
 def add_key(command: Command, model: PlannedModel, site: Site, exported: str | None) -> Command:
-    """Return an engine's command with the model's own key or the exported one guarding its routes."""
+    """Return an engine's command with its routes guarded by the model's own key, the exported one, or else a flag."""
     plan, image = model.plan, model.options.image
     if exported and not site.rank and keys.takes_key(plan):
         exported = _choose_variable(plan, exported)
         command = require(command, exported)
         if not keys.takes_middleware(plan) and exported not in list_key_variables(plan.facts.engine):
             command = replace(command, argv=(*command.argv, plan.flags.api_key, Variable(f"${{{exported}}}")))
-    return keys.close_routes(plan, site, command, image) if exported or has_own_key(plan) else command
+    if exported or has_own_key(plan):
+        return keys.close_routes(plan, site, command, image)
+    return command if site.rank else keys.refuse_pages(plan, command)
 
 
 def _choose_variable(plan: Plan, exported: str) -> str:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from sparkserve.core.command import Command, Site, is_loopback
 from sparkserve.core.engine import list_key_variables
@@ -13,6 +14,7 @@ from sparkserve.engines import middleware
 from sparkserve.engines.installed import images
 
 KEY_VARIABLE = "SPARKSERVE_API_KEY"
+NO_PAGES = "[]"
 
 
 def takes_key(plan: Plan) -> bool:
@@ -38,16 +40,29 @@ def close_routes(plan: Plan, site: Site, command: Command, image: str | None, pa
             env[name] = ""
             if (key := secret_env.pop(name, None)) is not None and not site.rank:
                 secret_env[KEY_VARIABLE] = key
+    command = replace(command, env=env, secret_env=secret_env)
     if site.rank:  # it serves no API
-        return replace(command, env=env, secret_env=secret_env)
+        return command
     middleware.install()
-    inherited = images.read_variable(image, middleware.PATH_VARIABLE) if image else path
-    folders = (str(middleware.locate_folder()), env.get(middleware.PATH_VARIABLE, inherited))
-    env[middleware.PATH_VARIABLE] = os.pathsep.join(filter(None, folders))
+    command = extend_python_path(command, middleware.locate_folder(), image, path)
     # The last middleware is the first to see a request.
-    return replace(
-        command, argv=(*command.argv, traits.middleware_flag, middleware.NAME), env=env, secret_env=secret_env
-    )
+    return replace(command, argv=(*command.argv, traits.middleware_flag, middleware.NAME))
+
+
+def extend_python_path(command: Command, folder: Path, image: str | None, path: str) -> Command:
+    """Return the command with a folder first on its PYTHONPATH. Outside an image it would inherit `path`."""
+    inherited = images.read_variable(image, middleware.PATH_VARIABLE) if image else path
+    folders = (str(folder), command.env.get(middleware.PATH_VARIABLE, inherited))
+    return replace(command, env={**command.env, middleware.PATH_VARIABLE: os.pathsep.join(filter(None, folders))})
+
+
+def refuse_pages(plan: Plan, command: Command) -> Command:
+    """Return the command of a server that has no key, with its flag against web pages if it would answer any."""
+    traits, release = plan.facts.engine.traits.keys, plan.facts.release
+    is_open = release.base < traits.open_to_pages_before or release.assumed or release.guessed
+    if not is_open or traits.pages_flag not in release.table.flags or plan.given.value(traits.pages_flag):
+        return command
+    return replace(command, argv=(*command.argv, traits.pages_flag, NO_PAGES))
 
 
 def check_address(name: str, host: str, fix: str) -> list[Finding]:

@@ -141,8 +141,13 @@ def prepare_launch(model: PlannedModel, site: Site | None = None) -> Launch:
     command, key, key_flags = api_key.pass_key(plan, command, secret)
     admin_key, admin_flags = api_key.choose_admin_key(plan) if plan.sleep else (None, {})
     command, files = api_key.hide_flags(plan, command, key_flags | admin_flags, servers.locate_key_file(name))
+    inherited = os.environ.get(middleware.PATH_VARIABLE, "")
     if key:
-        command = keys.close_routes(plan, site, command, options.image, os.environ.get(middleware.PATH_VARIABLE, ""))
+        command = keys.close_routes(plan, site, command, options.image, inherited)
+    elif plan.facts.engine.traits.keys.has_open_cors:
+        command = keys.extend_python_path(command, privacy.GUARD_FOLDER, options.image, inherited)
+    elif not socket:
+        command = keys.refuse_pages(plan, command)
     prepared = Launch(
         name,
         model.plan,
@@ -169,7 +174,8 @@ def wrap_in_container(prepared: Launch, image: str) -> Launch:
     # A name of its own, so that removing it can never hit a container that someone else started.
     tool, name = images.choose_tool(), f"sparkserve-{sites.make_slug(prepared.name)}-{os.urandom(3).hex()}"
     container = containers.build_container(prepared.command, prepared.plan, prepared.site, image, name)
-    mounts = (*container.mounts, *map(str, prepared.private_files))
+    is_guarded = container.env.get(middleware.PATH_VARIABLE, "").startswith(str(privacy.GUARD_FOLDER))
+    mounts = (*container.mounts, *map(str, [*prepared.private_files, *([privacy.GUARD_FOLDER] if is_guarded else [])]))
     container = replace(container, mounts=mounts, env={"PYTHONUNBUFFERED": "1", **container.env})
     command = replace(prepared.command, argv=containers.build_run_argv(container, tool), env={})
     return replace(prepared, command=command, image=image, stop_command=containers.build_removal_argv(container, tool))

@@ -11,9 +11,10 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.placement import keys, sites
-from sparkserve.runtime import api_key, keeper
+from sparkserve.runtime import api_key, other_sites
 from sparkserve.store import servers
 
+GUARD_FOLDER = Path(other_sites.__file__).parent
 _LONGEST_SOCKET_BYTES = 107  # the kernel's 108 include a closing zero
 
 
@@ -49,7 +50,7 @@ def needs_origin_guard(plan: Plan) -> bool:
 def build_guarded_command(plan: Plan, site: Site) -> Command:
     """Return the command of an engine whose port is held by the origin guard."""
     socket = f"@sparkserve-{os.urandom(8).hex()}.sock"
-    command, script = build_socket_command(plan, site, Path(socket)), Path(keeper.__file__).with_name("origin_guard.py")
+    command, script = build_socket_command(plan, site, Path(socket)), GUARD_FOLDER / "origin_guard.py"
     guard = sys.executable, "-I", "-S", str(script), site.host, str(site.port), socket
     return replace(command, argv=(*guard, *command.argv))
 

@@ -95,3 +95,14 @@ def test_import_does_not_open_a_server_that_had_a_key(cli, model, target):
     (entry,) = tomllib.loads(Path("sparkserve.toml").read_text())["models"].values()
     assert "host" not in entry
     assert "PYTHONPATH" not in entry["env"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_without_a_key_an_older_vllm_answers_no_page_but_those_named(cli, model, monkeypatch, target):
+    words = ("emit", target, model(), "--hardware", "h100", "--engine-version", "0.25.1")
+    assert "--allowed-origins" not in cli(*words).out
+    monkeypatch.delenv("SPARKSERVE_API_KEY")
+    assert "--allowed-origins" in cli(*words).out
+    named = cli(*words, "--", "--allowed-origins", '["https://chat.example"]').out
+    assert "chat.example" in named
+    assert "[]" not in named

@@ -1,4 +1,4 @@
-"""The guard before an engine that would answer any web page. tests/full/test_real_gguf_serving.py runs a real one."""
+"""The guards of engines that would answer any web page. Tests in tests/full run the real engines."""
 
 import os
 import socket
@@ -12,8 +12,8 @@ import pytest
 
 from sparkserve.core.options import Options
 from sparkserve.resolve import plans
-from sparkserve.runtime import launch
-from sparkserve.runtime.keeper import origin_guard
+from sparkserve.runtime import launch, privacy
+from sparkserve.runtime.other_sites import origin_guard
 from sparkserve.store.config_search import find_current_project
 from support import consumers, gguf_files
 from support.engines import free_port, wait_for
@@ -49,11 +49,13 @@ def start_guard(port):
         ("http://[::1]:3000", "127.0.0.1:8000", False),
         ("http://192.0.2.1:8000", "192.0.2.1:8000", False),
         ("http://spark-1.local:8000", "spark-1.local:8000", False),
+        ("https://spark.example", "spark.example", False),  # a certificate proves the name
+        ("", "127.0.0.1:8000", False),
         ("app://notes.example", "127.0.0.1:8000", False),
     ],
 )
 def test_which_pages_are_foreign(origin, host, is_foreign):
-    assert origin_guard.is_foreign(f"POST / HTTP/1.1\r\nHost: {host}\r\nORIGIN: {origin}".encode()) is is_foreign
+    assert origin_guard.is_foreign(origin.encode(), host.encode()) is is_foreign
 
 
 def test_each_request_is_judged_and_the_port_closes_with_the_engine():
@@ -63,7 +65,7 @@ def test_each_request_is_judged_and_the_port_closes_with_the_engine():
             wait_for(lambda: consumers.is_healthy(port))
             url = f"http://127.0.0.1:{port}/"
             assert client.post(url, content=body).content == body
-            refused = client.post(url, content=body, headers={"Origin": "https://page.example"})
+            refused = client.post(url, content=body, headers={"ORIGIN": "https://page.example"})
             assert (refused.status_code, refused.json()["error"]["code"]) == (403, "cross-site")
         finally:
             engine.kill()
@@ -94,3 +96,31 @@ def test_only_a_build_that_cannot_refuse_pages_and_has_no_key_is_guarded(monkeyp
 
     monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame")
     assert launch.prepare_launch(model).command.argv[0] == "llama-server"
+
+
+def prepare(model, **options):
+    parsed = Options.parse({"hardware": "h100", **options}, find_current_project())
+    return launch.prepare_launch(plans.plan_model(str(model()), parsed))
+
+
+def test_sglang_is_guarded_unless_it_has_a_key(model, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "/mine")
+    prepared = prepare(model, engine="sglang")
+    assert prepared.environment["PYTHONPATH"] == f"{privacy.GUARD_FOLDER}:/mine"
+    monkeypatch.setattr(launch.images, "choose_tool", lambda: "docker")
+    assert f"target={privacy.GUARD_FOLDER},readonly" in launch.wrap_in_container(prepared, "image").command.line()
+    monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame")
+    assert prepare(model, engine="sglang").environment["PYTHONPATH"] == "/mine"
+
+
+@pytest.mark.parametrize(("version", "is_closed_by_flag"), [("0.25.1", True), ("0.32.0", False)])
+def test_an_older_vllm_gets_the_default_of_the_newer(model, version, is_closed_by_flag):
+    argv = prepare(model, engine="vllm", engine_version=version).command.argv
+    assert (argv[-2:] == ("--allowed-origins", "[]")) is is_closed_by_flag
+
+
+def test_the_guard_runs_the_customization_that_it_hides_and_needs_no_starlette(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('theirs')")
+    env = {"PYTHONPATH": f"{privacy.GUARD_FOLDER}:{tmp_path}"}
+    done = subprocess.run([sys.executable, "-c", "pass"], env=env, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("theirs\n", "")

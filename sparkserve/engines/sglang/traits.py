@@ -41,6 +41,7 @@ TRAITS = Traits(
         realtime_open_before=(1, 0),
         admin_flag="--admin-api-key",
         admin_variable="SGLANG_ADMIN_API_KEY",
+        has_open_cors=True,
     ),
     response_store="--enable-response-store",
     worker_prefix="sglang::",

@@ -48,7 +48,13 @@ TRAITS = Traits(
     images=ImageNames(gpu="vllm/vllm-openai", cpu="vllm/vllm-openai-cpu", entrypoint=("vllm", "serve")),
     default_host="0.0.0.0",
     # Its own check guards only a few prefixes (GUARDED_PREFIX), and its compile cache has cache_key_factors.json.
-    keys=KeyChecks("--middleware", ("--grpc", "--grpc-port", "VLLM_USE_RUST_FRONTEND"), recorded_before=(0, 32)),
+    keys=KeyChecks(
+        "--middleware",
+        ("--grpc", "--grpc-port", "VLLM_USE_RUST_FRONTEND"),
+        recorded_before=(0, 32),
+        pages_flag="--allowed-origins",
+        open_to_pages_before=(0, 32),
+    ),
     response_store="VLLM_ENABLE_RESPONSES_API_STORE",
     worker_prefix="VLLM::",
     find_sleep_method=find_sleep_method,

@@ -21,21 +21,26 @@ _HEAD_SECONDS = 60
 _PIECE_BYTES = 2**16
 _BLANK_LINE = b"\r\n\r\n"
 _CONNECTION = re.compile(rb"(?i)\r\nconnection:[^\r]*")
-_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
-# A site can point its own name at this machine, and its page then passes for the server's.
-_NO_SITES_NAME = re.compile(r"([\d.]+|\[[\da-f:]+\]|[\w-]+(\.local)?)(:\d+)?")
+_LOOPBACK = re.compile(rb"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
+# A site can point its own name at this machine, and without TLS its page then passes for the server's.
+_NO_SITES_NAME = re.compile(rb"([\d.]+|\[[\da-f:]+\]|[\w-]+(\.local)?)(:\d+)?")
 _MESSAGE = "Another site's page may use this server only with a key. Export SPARKSERVE_API_KEY, and start it again."
-_ERROR = json.dumps({"error": {"message": _MESSAGE, "type": "permission_error", "code": "cross-site"}}).encode()
+ERROR = json.dumps({"error": {"message": _MESSAGE, "type": "permission_error", "code": "cross-site"}}).encode()
 _REFUSAL = b"HTTP/1.1 403 Forbidden\r\nContent-Type: application/json\r\nConnection: close\r\nContent-Length: %d"
 
 
-def is_foreign(head: bytes) -> bool:
-    """Return True if a request comes from a web page that is neither on loopback nor the server's own."""
-    origin, host = (re.search(rf"(?i)\r\n{name}:[ \t]*(\S*)", head.decode("latin-1")) for name in ("origin", "host"))
-    if not origin or not origin[1].startswith(("http:", "https:", "null")):  # apps and extensions have other schemes
+def is_foreign(origin: bytes, host: bytes) -> bool:
+    """Return True if these headers are from a web page that is neither on loopback nor the server's own."""
+    scheme, _, address = origin.partition(b"://")
+    if scheme not in (b"http", b"https", b"null"):  # apps and extensions have other schemes, and programs no origin
         return False
-    address = origin[1].partition("://")[2]
-    return not (_LOOPBACK.fullmatch(address) or (host and address == host[1] and _NO_SITES_NAME.fullmatch(address)))
+    is_own = address == host and (scheme == b"https" or _NO_SITES_NAME.fullmatch(address))
+    return not (is_own or _LOOPBACK.fullmatch(address))
+
+
+def read_header(head: bytes, name: bytes) -> bytes:
+    found = re.search(rb"(?i)\r\n%b:[ \t]*(\S*)" % name, head)
+    return found[1] if found else b""
 
 
 def relay(client: socket.socket, path: str) -> None:
@@ -49,8 +54,8 @@ def relay(client: socket.socket, path: str) -> None:
                 return
             received += piece
         head, _, body = received.partition(_BLANK_LINE)
-        if is_foreign(head):
-            client.sendall(_REFUSAL % len(_ERROR) + _BLANK_LINE + _ERROR)
+        if is_foreign(read_header(head, b"origin"), read_header(head, b"host")):
+            client.sendall(_REFUSAL % len(ERROR) + _BLANK_LINE + ERROR)
             while client.recv(_PIECE_BYTES):  # closing with bytes unread would reset the connection, refusal and all
                 pass
             return
