@@ -5,9 +5,11 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from sparkserve.core import conversion
+from sparkserve.core.build import Shortfall
 from sparkserve.core.checkpoint import Adapter, Checkpoint, Snapshot
 from sparkserve.core.finding import Finding
 from sparkserve.core.machine import VISIBLE, Machine
@@ -46,6 +48,11 @@ class Facts:
     runnable_release: str | None = None  # the newest that the driver can run, if it cannot run all of this one
     project: Project = field(kw_only=True, repr=False)
     image: str | None = None  # the container image that the plan runs the engine in
+
+    @cached_property
+    def shortfall(self) -> Shortfall | None:
+        """Return what the machine's driver cannot run of the engine's build."""
+        return self.release.build.find_shortfall(self.machine)
 
     @property
     def engine_label(self) -> str:

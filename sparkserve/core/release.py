@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from sparkserve.core.build import Build
@@ -13,6 +14,7 @@ from sparkserve.core.table import Table
 Version = tuple[int, ...]
 
 
+@cache
 def parse_version(text: str) -> Version:
     """Parse a version into the numbers of its release: 0.20.2rc1.dev53 counts as 0.20.2, and b9222 as 9222.0.0."""
     match = re.match(r"[a-z]?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?", text.strip())

@@ -84,7 +84,8 @@ class Settings:
 
     def over(self, **defaults: Any) -> Self:
         """Return these settings, with each unset one filled in from `defaults`."""
-        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return replace(self, **unset) if unset else self
 
     @property
     def tp(self) -> int:

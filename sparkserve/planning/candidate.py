@@ -7,7 +7,7 @@ from msgspec import Struct
 from sparkserve.core.plan import Decision, Facts, Plan, Request
 from sparkserve.core.settings import DRAFT_SETTINGS, Given
 from sparkserve.core.sleep import SleepMethod
-from sparkserve.planning import budget, efforts, kept_kv, parsers, rules
+from sparkserve.planning import budget, efforts, kept_kv, rules
 from sparkserve.planning.judge import judge_settings
 from sparkserve.planning.rules import Choices
 
@@ -44,7 +44,7 @@ def _build_plan(facts: Facts, request: Request, candidate: Candidate, left_unset
     choices.fixed |= set(DRAFT_SETTINGS if given.settings.speculation else ())
     for decision in (*candidate.asked, *reversed(request.learned)):
         choices.fix(decision)
-    for decision in (*candidate.policy, *parsers.choose_parsers(facts)):
+    for decision in candidate.policy:
         choices.choose(decision)
     _choose_dspark_tokens(facts, choices)
     rules.apply_rules(facts, given, choices)

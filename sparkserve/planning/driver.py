@@ -11,14 +11,14 @@ CODE = "driver-too-old"
 
 def list_unrunnable(facts: Facts) -> frozenset[str]:
     """Return the kernels that are sure to fail. Of a profile's driver, or of a build that was not read, none is."""
-    shortfall = facts.release.build.find_shortfall(facts.machine)
+    shortfall = facts.shortfall
     kernels = shortfall.kernels if shortfall and _is_certain(facts) and not shortfall.is_total else ()
     return frozenset(name.replace(" ", "") for name in kernels)  # in a rule, a space means `and`
 
 
 def check_driver(facts: Facts) -> Iterator[Finding]:
     """Refuse a build that cannot run at all, and warn of one that may lack some kernels."""
-    if not (shortfall := facts.release.build.find_shortfall(facts.machine)):
+    if not (shortfall := facts.shortfall):
         return
     message, fix = _describe(facts, shortfall)
     if not facts.release.build_known:
@@ -34,7 +34,7 @@ def check_driver(facts: Facts) -> Iterator[Finding]:
 
 def explain_refusal(facts: Facts, why: str) -> tuple[str, str]:
     """Return the message and the fix for settings that need a kernel which cannot run."""
-    shortfall = facts.release.build.find_shortfall(facts.machine)
+    shortfall = facts.shortfall
     assert shortfall
     message, fix = _describe(facts, shortfall)
     return f"{why} {message}", fix

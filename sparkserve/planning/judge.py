@@ -27,7 +27,7 @@ def judge_settings(
     """
     engine = facts.engine
     impossible = list(_find_impossible_values(facts, settings))
-    effective = engine.complete(facts, replace(settings, **(impossible[0].change if impossible else {})))
+    effective = engine.complete(facts, replace(settings, **impossible[0].change) if impossible else settings)
     # Rules see what the engine will really use. Only the backends stay `auto`.
     holding = list(rules.list_matching(facts, given, effective))
     memory = memory or _estimate_memory(facts, effective, rules.sum_overhead(holding))

@@ -11,7 +11,7 @@ from sparkserve.core.options import DRAFT_METHODS
 from sparkserve.core.plan import POLICY, VERDICTS, Decision, Facts, Plan, Request, Verdict
 from sparkserve.core.settings import LOOKUP_METHODS
 from sparkserve.core.units import GIB
-from sparkserve.planning import budget, draft_choice, draft_length, fit, rules
+from sparkserve.planning import budget, draft_choice, draft_length, fit, parsers, rules
 from sparkserve.planning.candidate import YOU, Candidate, build_plan
 
 # Few and fixed, so that compile caches keep hitting when free memory drifts.
@@ -38,8 +38,8 @@ def choose_plan(facts: Facts, request: Request, settled: tuple[Decision, ...]) -
     """Return the best plan on the GPUs that `facts` has."""
     if request.workload == "batch" and facts.machine.unified:  # the pool sets how many requests share a step
         request = replace(request, memory=request.memory or "max")
-    search = _Search(rules.narrow_rulebook(facts), request, settled)
-    plan = search.run()
+    narrowed = rules.narrow_rulebook(facts)
+    plan = _Search(narrowed, request, settled, tuple(parsers.choose_parsers(narrowed))).run()
     return replace(plan, facts=facts)
 
 
@@ -63,6 +63,7 @@ class _Search(Struct, frozen=True):
     facts: Facts
     request: Request
     settled: tuple[Decision, ...]
+    parsers: tuple[Decision, ...]  # the same for every candidate
 
     def run(self) -> Plan:
         request, given = self.request, self.request.given.settings
@@ -164,7 +165,7 @@ class _Search(Struct, frozen=True):
         asked, policy = [*self._list_asked(point)], [*self._list_defaults(point, small_batch)]
         if sequences:
             (asked if self.request.users else policy).append(sequences)
-        return build_plan(self.facts, self.request, Candidate(tuple(asked), tuple(policy), digits))
+        return build_plan(self.facts, self.request, Candidate(tuple(asked), (*policy, *self.parsers), digits))
 
     @property
     def _has_windows(self) -> bool:

@@ -55,12 +55,12 @@ class Choices(Struct):
 
 def narrow_rulebook(facts: Facts) -> Facts:
     """Drop the rules that no settings could make hold, so that trying many settings is quick."""
-    subject = _describe_facts(facts)
-    possible = (
-        rule
-        for rule in facts.rulebook.rules
-        if _matches_all({k: v for k, v in rule.when.items() if k in subject}, subject)
-    )
+    subject, possible = _describe_facts(facts), []
+    for rule in facts.rulebook.rules:
+        of_facts = {key: wanted for key, wanted in rule.when.items() if key in subject}
+        if _matches_all(of_facts, subject):
+            of_settings = {key: wanted for key, wanted in rule.when.items() if key not in subject}
+            possible.append(replace(rule, when=of_settings | of_facts))  # what can still fail is tested first
     return replace(facts, rulebook=replace(facts.rulebook, rules=tuple(possible)))
 
 
