@@ -56,7 +56,9 @@ def import_file(path: Path, name: str | None, project: Project) -> Imported:
             omissions.append(file.redact_finding(Finding("warning", "not-imported", message, error.fix)))
     if not made:
         reasons = "".join(f"\n{finding.message}" for finding in omissions)
-        raise InputError(f"Nothing in {path} can be imported.{reasons}", reading.FORMATS, code="nothing-to-import")
+        fix = " ".join(dict.fromkeys(finding.fix for finding in omissions if finding.fix)) or reading.FORMATS
+        raise InputError(f"Nothing in {path} can be imported.{reasons}", fix, code="nothing-to-import")
+    _drop_taken_aliases(made, before)
     stored = config.add_new_entries(project.config, [(one.name, one.values) for one in made])
     for one, stored_name in zip(made, stored, strict=True):
         one.name = stored_name
@@ -92,6 +94,17 @@ def _check_entry(one: ImportedEntry, found: ConfigFile, project: Project) -> Non
     gateway_entries.read_entry(one.name, ConfigFile(found.path, models=alone), Options(project=project))
 
 
+def _drop_taken_aliases(entries: Sequence[ImportedEntry], before: ConfigFile) -> None:
+    """Leave each alias to the first entry that answers to it, since a gateway serves no two with one name."""
+    holders = {name: key for key in before.models for name in before.list_names(key)}
+    holders |= {one.name: one.name for one in entries}
+    for one in (each for each in entries if each.values.get("aliases")):
+        taken = [alias for alias in one.values["aliases"] if holders.setdefault(alias, one.name) != one.name]
+        one.values["aliases"] = [alias for alias in one.values["aliases"] if alias not in taken]
+        one.values = drop_unset(one.values)
+        one.lost += [f"the alias {alias}, which {holders[alias]} answers to" for alias in taken]
+
+
 def _add_presets(found: ConfigFile, entries: Sequence[ImportedEntry]) -> ConfigFile:
     """Return the config with the entries' presets, but for those whose names stand for something else."""
     presets = dict(found.presets)
@@ -103,7 +116,7 @@ def _add_presets(found: ConfigFile, entries: Sequence[ImportedEntry]) -> ConfigF
             if is_free and presets.setdefault(name, preset) == preset:
                 one.presets[name] = preset
             else:
-                one.lost.append(f"the filters for {name}, since a preset cannot have that name")
+                one.lost.append(f"the filters for {name}, since that name is taken or not known here")
     return msgspec.structs.replace(found, presets=presets)
 
 

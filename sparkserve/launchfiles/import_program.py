@@ -33,7 +33,7 @@ def build_values(program: Program, known_secrets: set[str]) -> tuple[dict[str, A
     command = [_carry_word(word, program.folder) for word in words]
     if not (address := _LOCAL_URL.fullmatch(_fill_port(program.url))):
         fix = "Publish its port on 127.0.0.1, or add the server by its address with: sparkserve add NAME --url URL"
-        raise InputError(f"Its proxy, {program.url}, is not a port of this machine.", fix)
+        raise InputError(f"Its proxy is {program.url}, and the gateway reaches a command only at {LOOPBACK}:PORT.", fix)
     env, lost = {}, list(_list_container_losses(words))
     for name, value in program.env.items():
         if llama_swap.name_variable(value) == name:

@@ -66,7 +66,7 @@ def test_a_fixed_port(imported):
         ({"cmd": SERVER, "env": ["LLAMA_API_KEY=hush-hush"]}, "LLAMA_API_KEY holds a key"),
         ({"cmd": SERVER + " -m ${env.MODELS}/a"}, "${env.MODELS}"),
         ({"cmd": SERVER + " --template {port}"}, "would replace"),
-        ({"cmd": SERVER, "proxy": "http://box:${PORT}"}, "not a port of this machine"),
+        ({"cmd": SERVER, "proxy": "http://box:${PORT}"}, "only at 127.0.0.1"),
         ({"cmd": "llama-server"}, "which port"),
         ({"cmd": SERVER, "checkEndpoint": "/a b"}, "health"),
         ({"cmd": "sleep infinity", "proxy": "http://me:hush-hush@box"}, "no password"),
@@ -163,3 +163,36 @@ def test_only_what_was_imported_is_trusted(imported):
 
 def test_one_program_is_picked_by_name(imported):
     assert list(imported({"models": {"a": {"cmd": SERVER}, "b": {"cmd": SERVER}}}, "--name", "b")[0]["models"]) == ["b"]
+
+
+def test_a_ttl_from_a_macro_is_carried_or_named(imported):
+    models = {"a": {"cmd": "prog ${PORT}", "ttl": "${idle}"}, "b": {"cmd": "prog ${PORT}", "ttl": "${env.IDLE}"}}
+    written, said = imported({"macros": {"idle": 600}, "models": models})
+    assert [entry.get("ttl") for entry in written["models"].values()] == [600, None]
+    assert "for b: the ttl ${env.IDLE}" in said
+
+
+def test_an_alias_goes_to_one_entry_however_often_it_is_imported(imported):
+    models = {"a": {"cmd": "one ${PORT}", "aliases": ["chat"]}, "b": {"cmd": "two ${PORT}", "aliases": ["chat", "a"]}}
+    for _ in range(2):
+        written, said = imported({"models": models})
+        assert [entry.get("aliases") for entry in written["models"].values()] == [["chat"], None]
+        assert "the alias chat, which a answers to" in said
+
+
+@pytest.mark.parametrize(
+    ("group", "loss"),
+    [
+        ({"models": ["a", "b"]}, "the setting `groups.*.models`"),
+        ({"members": ["a", "b"], "persistent": True}, "all its members stay loaded"),
+    ],
+)
+def test_a_group_that_works_otherwise_now_is_named(imported, group, loss):
+    assert loss in imported({"groups": {"g": group}, "models": {name: {"cmd": "prog ${PORT}"} for name in "ab"}})[1]
+
+
+def test_with_nothing_to_import_the_fix_is_the_models_own(cli):
+    Path("config.yaml").write_text(json.dumps({"models": {"a": {"cmd": "prog", "proxy": "http://127.0.0.2:${PORT}"}}}))
+    said = cli("import", "config.yaml").err
+    assert "only at 127.0.0.1" in said
+    assert "Publish its port" in said

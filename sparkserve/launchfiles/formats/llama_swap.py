@@ -22,6 +22,7 @@ PORT = unknowns.mark_unknown("${PORT}")
 _CARRIED = {"cmd", "env", "macros", "ttl", "aliases", "proxy", "checkEndpoint", "useModelName", "filters", "cmdStop"}
 _CARRIED_AT_TOP = {"models", "macros", "globalTTL", "peers", "groups", "apiKeys"}
 _CARRIED_OF_PEER = {"proxy", "models", "apiKey", "filters"}
+_READ_OF_GROUP = {"members", "swap", "exclusive", "persistent"}
 # A cmd that only waits, so that the entry's proxy may be a server that runs elsewhere.
 _IDLE = re.compile(r"|(\S*/)?(sleep \w+|tail -f /dev/null)")
 _WINDOWS_PROGRAM = re.compile(r"""\s*+["']?(?:[A-Za-z]:[\\/]|[\w.-]++\\\w)""")  # its backslashes would be lost
@@ -47,6 +48,8 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
     has_key = bool(document.get("apiKeys"))
     reading.secrets |= {key for key in list_values(document.get("apiKeys")) if not _MACRO.search(key)}
     residents, regrouped = _read_groups(document)
+    for group in get_mapping(document, "groups").values():
+        lost_by_all += name_keys(get_mapping(group), _READ_OF_GROUP, "groups.*.")
     for key, entry in _list_entries(document).items():
         name, entry = _unquote(str(key)), get_mapping(entry)
         reading.spend((len(shared) + len(lost_by_all)) // 100)
@@ -62,9 +65,18 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
         expand = functools.partial(_expand_value, macros=macros, reading=reading)
         presets, unfiltered = read_filters(get_mapping(entry, "filters"), [name, *aliases], expand)
         reading.spend(sum(1 + len(str(preset)) // 200 for preset in presets.values()))
-        values = {"ttl": _read_ttl(entry, document), "aliases": aliases, "resident": key in residents or None}
-        lost = [*lost_by_all, *name_keys(entry, _CARRIED), *unfiltered]
-        lost += ["its group (the gateway loads together whatever fits)"] if key in regrouped else []
+        ttl, untimed = _read_ttl(
+            format_value(expand(entry.get("ttl"))), format_value(expand(document.get("globalTTL")))
+        )
+        values = {"ttl": ttl, "aliases": aliases, "resident": key in residents or None}
+        lost = [*lost_by_all, *name_keys(entry, _CARRIED), *unfiltered, *untimed]
+        if key in regrouped:
+            instead = (
+                "as residents, all its members stay loaded"
+                if key in residents
+                else "the gateway loads together whatever fits"
+            )
+            lost.append(f"its group ({instead})")
         program = _read_program(entry, start, macros, reading)
         common = Source(name or None, None, values, has_key=has_key, presets=presets, lost_settings=tuple(lost))
         if "proxy" in entry and _IDLE.fullmatch(" ".join(start.words)):
@@ -173,13 +185,12 @@ def _unquote(name: str) -> str:
     return name[1:-1] if re.fullmatch(CURLY_QUOTED, name) else name
 
 
-def _read_ttl(entry: Mapping[str, Any], document: Mapping[str, Any]) -> int | None:
-    """Return an entry's ttl in seconds. An entry with none, or with -1, takes globalTTL, where 0 means none."""
-    is_own = entry.get("ttl") not in (None, "-1")
-    ttl = format_value(entry["ttl"] if is_own else document.get("globalTTL"))
-    if ttl == "0" and not is_own:
-        return None
-    return int(ttl) if re.fullmatch(r"[0-9]{1,9}", ttl) else None
+def _read_ttl(own: str, shared: str) -> tuple[int | None, list[str]]:
+    """Return an entry's ttl in seconds, or its loss. One with none, or with -1, takes globalTTL, where 0 means none."""
+    ttl = own if own not in ("", "-1") else "" if shared == "0" else shared
+    if re.fullmatch(r"[0-9]{1,9}", ttl):
+        return int(ttl), []
+    return None, [f"the ttl {unknowns.show(ttl)}, which is not a number of seconds"] if ttl else []
 
 
 def _join_lines(command: str) -> str:
