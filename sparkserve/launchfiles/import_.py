@@ -102,7 +102,7 @@ def _drop_taken_aliases(entries: Sequence[ImportedEntry], before: ConfigFile) ->
         taken = [alias for alias in one.values["aliases"] if holders.setdefault(alias, one.name) != one.name]
         one.values["aliases"] = [alias for alias in one.values["aliases"] if alias not in taken]
         one.values = drop_unset(one.values)
-        one.lost += [f"the alias {alias}, which {holders[alias]} answers to" for alias in taken]
+        one.lost += [f"the aliases that another entry has ({', '.join(taken)})"] if taken else []
 
 
 def _add_presets(found: ConfigFile, entries: Sequence[ImportedEntry]) -> ConfigFile:

@@ -177,7 +177,7 @@ def test_an_alias_goes_to_one_entry_however_often_it_is_imported(imported):
     for _ in range(2):
         written, said = imported({"models": models})
         assert [entry.get("aliases") for entry in written["models"].values()] == [["chat"], None]
-        assert "the alias chat, which a answers to" in said
+        assert "for b: the aliases that another entry has (chat, a)" in said
 
 
 @pytest.mark.parametrize(
