@@ -50,6 +50,22 @@ def test_a_wake_ends_the_rehearsal_and_waits_for_its_memory():
     assert world.states["a"] == "waking"
 
 
+def test_a_request_that_needs_no_load_leaves_the_rehearsal_running():
+    world = Simulation(spec("a", 30), spec("new", is_on_disk=False))
+    world.use("a")
+    download_slowly(world)
+    world.ask("a")
+    assert (count(world, m.Rehearse), count(world, m.EndRehearsal)) == (1, 0)
+
+
+def test_no_rehearsal_begins_while_a_model_waits_for_its_turn():
+    world = Simulation(spec("a"), spec("b"), spec("new", 30, is_on_disk=False))
+    world.load("a")
+    world.ask("b")
+    download_slowly(world)
+    assert count(world, m.Rehearse) == 0
+
+
 def test_only_one_rehearsal_runs_and_none_for_a_download_that_is_over():
     world = Simulation(*(spec(name, 30, is_on_disk=False) for name in ("one", "two")))
     download_slowly(world, "one")

@@ -164,3 +164,59 @@ def test_one_measurement_is_asked_for_at_a_time():
     world.ask("a")
     world.ask("a")
     assert world.effects == [m.Measure({0: 0, 1: 0})]
+
+
+def test_a_loan_is_not_evicted_with_the_model_of_its_name():
+    world = Simulation(spec("a", 30), spec("b"))
+    world.load("a")
+    loan = world.ask(m.Footprint(name="a", gpus=(0,), awake_bytes=30), m.Borrowed)
+    world.ask("b")
+    world.wait(1000)
+    assert (world.states["a"], world.answers[loan]) == ("sleeping", "admitted")
+
+
+def test_a_second_want_of_memory_fails_though_another_model_could_go_by_now():
+    world = Simulation(spec("home", 10, resident=True), spec("a", 30), spec("b", 30))
+    world.load("home")
+    world.use("a")
+    request = world.ask("b")
+    world.send(m.Ended("b", DIED, is_out_of_memory=True))
+    world.finish("a")
+    world.ask("home", m.UnloadOrdered)
+    world.send(m.Ended("b", DIED, is_out_of_memory=True))
+    assert world.answers[request] == "engine-died"
+
+
+def test_a_model_that_fits_now_waits_if_it_would_not_beside_the_one_ahead():
+    world = Simulation(spec("busy", 30, can_sleep=False), spec("large", 80), spec("small", 30))
+    world.load("busy")
+    world.ask("large")
+    world.ask("small")
+    assert world.states["small"] == "stopped"
+
+
+def test_the_queue_of_a_draining_model_has_its_limit():
+    world = Simulation(spec("a"), queue_limit=1)
+    world.load("a")
+    world.ask("a", m.UnloadOrdered)
+    first, second = world.ask("a"), world.ask("a")
+    assert (world.answers.get(first), world.answers.get(second)) == (None, "queue-full")
+
+
+def test_a_sleepers_time_to_return_is_that_of_its_last_wake():
+    world = Simulation(spec("a", ttl=1))
+    world.use("a")
+    world.finish("a")
+    world.ask("a")
+    world.wait(7)
+    world.finish("a")
+    assert world.scheduler.models["a"].return_seconds == 7
+
+
+def test_a_model_that_dies_asleep_is_not_started_for_nobody():
+    world = Simulation(spec("a", ttl=1))
+    world.use("a")
+    world.finish("a")
+    world.send(m.Ended("a", DIED))
+    world.wait(100)
+    assert world.states == {"a": "failed"}

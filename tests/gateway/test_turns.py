@@ -79,3 +79,11 @@ def test_the_seats_of_an_engine_that_died_are_free_for_its_next_start():
     world.finish("a")
     world.leave(many[0])
     assert list_admitted(world) == many[:2]
+
+
+def test_a_key_whose_last_request_has_left_takes_no_turn():
+    world = Simulation(spec("a"))
+    world.leave(world.ask("a", key="ann"))
+    other = world.ask("a", key="bob")
+    world.finish("a")
+    assert list_admitted(world) == [other]
