@@ -68,8 +68,9 @@ def cycle(chance, words, mark, cli):
 
 
 def test_nothing_is_left_behind(cli, model, child_engine):
-    # A background job has SIGINT ignored. Children would inherit that until they set handlers of their own.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A background job has SIGINT ignored, and one under nohup SIGHUP. Children would inherit that.
+    for ignored in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(ignored, signal.default_int_handler)
     chance, port, phases = random.Random(6), free_port(), set()
     words = ("up", model(), "--engine-path", child_engine, "--port", port, "--min-free", "1MiB")
     for number in range(CYCLES):
