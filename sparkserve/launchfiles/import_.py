@@ -96,13 +96,16 @@ def _check_entry(one: ImportedEntry, found: ConfigFile, project: Project) -> Non
 
 def _drop_taken_aliases(entries: Sequence[ImportedEntry], before: ConfigFile) -> None:
     """Leave each alias to the first entry that answers to it, since a gateway serves no two with one name."""
-    holders = {name: key for key in before.models for name in before.list_names(key)}
-    holders |= {one.name: one.name for one in entries}
-    for one in (each for each in entries if each.values.get("aliases")):
-        taken = [alias for alias in one.values["aliases"] if holders.setdefault(alias, one.name) != one.name]
-        one.values["aliases"] = [alias for alias in one.values["aliases"] if alias not in taken]
-        one.values = drop_unset(one.values)
-        one.lost += [f"the aliases that another entry has ({', '.join(taken)})"] if taken else []
+    # What an earlier import stored of these same entries is no other entry.
+    again = [config.convert_values(one.values | {"aliases": None}) for one in entries]
+    others = (key for key, values in before.models.items() if drop_unset({**values, "aliases": None}) not in again)
+    names = {name for key in others for name in before.list_names(key)} | {one.name for one in entries}
+    for one in entries:
+        aliases = one.values.get("aliases", ())
+        if taken := [alias for alias in aliases if alias in names and alias != one.name]:
+            one.values = drop_unset(one.values | {"aliases": [alias for alias in aliases if alias not in taken]})
+            one.lost.append(f"the aliases that another entry has ({', '.join(taken)})")
+        names.update(aliases)
 
 
 def _add_presets(found: ConfigFile, entries: Sequence[ImportedEntry]) -> ConfigFile:

@@ -196,3 +196,10 @@ def test_with_nothing_to_import_the_fix_is_the_models_own(cli):
     said = cli("import", "config.yaml").err
     assert "only at 127.0.0.1" in said
     assert "Publish its port" in said
+
+
+def test_an_entry_that_got_a_number_is_found_again_with_its_aliases(imported):
+    imported({"models": {"a": {"cmd": "old ${PORT}", "aliases": ["chat"]}}})
+    for _ in range(2):
+        written, _ = imported({"models": {"a": {"cmd": "new ${PORT}", "aliases": ["chat", "code"]}}})
+        assert {name: entry["aliases"] for name, entry in written["models"].items()} == {"a": ["chat"], "a-2": ["code"]}
