@@ -73,3 +73,7 @@ class Release:
     def guessed(self) -> bool:
         """Return True if the release is a guess, since a source build's version says nothing."""
         return is_source_build(self.version)
+
+    def may_predate(self, version: Version) -> bool:
+        """Return True if this release is older than a version, or if its age is not known."""
+        return self.base < version or self.assumed or self.guessed

@@ -34,7 +34,7 @@ def close_routes(plan: Plan, site: Site, command: Command, image: str | None, pa
         return command
     traits, release = plan.facts.engine.traits.keys, plan.facts.release
     env, secret_env = dict(command.env), dict(command.secret_env)
-    if site.rank or release.base < traits.recorded_before or release.assumed or release.guessed:
+    if site.rank or release.may_predate(traits.recorded_before):
         # The engine may write its own variables to disk, so the key goes in one that only the middleware reads.
         for name in list_key_variables(plan.facts.engine):
             env[name] = ""
@@ -59,7 +59,7 @@ def extend_python_path(command: Command, folder: Path, image: str | None, path: 
 def refuse_pages(plan: Plan, command: Command) -> Command:
     """Return the command of a server that has no key, with its flag against web pages if it would answer any."""
     traits, release = plan.facts.engine.traits.keys, plan.facts.release
-    is_open = release.base < traits.open_to_pages_before or release.assumed or release.guessed
+    is_open = release.may_predate(traits.open_to_pages_before)
     if not is_open or traits.pages_flag not in release.table.flags or plan.given.value(traits.pages_flag):
         return command
     return replace(command, argv=(*command.argv, traits.pages_flag, NO_PAGES))
