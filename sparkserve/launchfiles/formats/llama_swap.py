@@ -48,8 +48,8 @@ def read(document: Mapping[str, Any], call: Call, reading: Reading) -> Iterator[
     has_key = bool(document.get("apiKeys"))
     reading.secrets |= {key for key in list_values(document.get("apiKeys")) if not _MACRO.search(key)}
     residents, regrouped = _read_groups(document)
-    for group in get_mapping(document, "groups").values():
-        lost_by_all += name_keys(get_mapping(group), _READ_OF_GROUP, "groups.*.")
+    for group in _list_groups(document):
+        lost_by_all += name_keys(group, _READ_OF_GROUP, "groups.*.")
     for key, entry in _list_entries(document).items():
         name, entry = _unquote(str(key)), get_mapping(entry)
         reading.spend((len(shared) + len(lost_by_all)) // 100)
@@ -155,11 +155,16 @@ def _read_peers(document: Mapping[str, Any], macros: Mapping[str, Any], reading:
             yield Source(names[0], None, values, presets=presets, lost_settings=(*lost, *unfiltered))
 
 
+def _list_groups(document: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    groups = get_mapping(document, "groups") or get_mapping(document, "routing", "router", "settings", "groups")
+    return [*map(get_mapping, groups.values())]
+
+
 def _read_groups(document: Mapping[str, Any]) -> tuple[set[str], set[str]]:
     """Return the members of persistent groups, and the models whose way of sharing memory is not carried."""
     routing = get_mapping(document, "routing", "router", "settings")
     residents, regrouped = set[str](), set[str]()
-    for group in map(get_mapping, (get_mapping(document, "groups") or get_mapping(routing, "groups")).values()):
+    for group in _list_groups(document):
         members, is_persistent = list_values(group.get("members")), read_switch(group.get("persistent"))
         take_turns = len(members) > 1 and read_switch(group.get("swap")) is not False
         residents.update(members if is_persistent else ())
@@ -187,7 +192,8 @@ def _unquote(name: str) -> str:
 
 def _read_ttl(own: str, shared: str) -> tuple[int | None, list[str]]:
     """Return an entry's ttl in seconds, or its loss. One with none, or with -1, takes globalTTL, where 0 means none."""
-    ttl = own if own not in ("", "-1") else "" if shared == "0" else shared
+    inherited = "" if shared == "0" else shared
+    ttl = inherited if own in ("", "-1") else own
     if re.fullmatch(r"[0-9]{1,9}", ttl):
         return int(ttl), []
     return None, [f"the ttl {unknowns.show(ttl)}, which is not a number of seconds"] if ttl else []
