@@ -5,7 +5,7 @@
   planned    the plan's own command
   plain      llama-server with only the model and an address
   offloaded  the plan with --memory for about half of the weights, so that the CPU runs the rest; only on a GPU
-  vllm       the plan for --safetensors, a build of the same model
+  vllm       the plan for --safetensors, a build of the same model; twice, since its first start compiles
 
 The goals: at each number of streams, `planned` has 0.98 of the tok/s of `plain`; and on a GPU, the memory that each
 llama.cpp plan takes after its load is within 1 GiB of the estimate. A CPU maps its memory lazily, so has no such goal.
@@ -18,6 +18,7 @@ import argparse
 import json
 import os
 import shlex
+import socket
 import statistics
 import sys
 from pathlib import Path
@@ -44,6 +45,8 @@ def list_runs(given):
         return side, *side.build_command(shares_gpu=True), side.plan().plan
 
     planned, side = prepare(make_side("planned")), make_side("plain")
+    with socket.create_server(("127.0.0.1", 0)) as unused:  # b7700 cannot take a port that is held in TIME_WAIT
+        side.port = unused.getsockname()[1]
     plan, address = planned[-1], ["--host", "127.0.0.1", "--port", str(side.port)]
     if not plan.facts.release.install:
         raise SparkserveError("llama-server was not found.", "Give --llama-path.")
@@ -55,7 +58,7 @@ def list_runs(given):
         memory = small.weights_bytes // 2 + small.overhead_bytes + small.request_bytes
         runs.append(prepare(make_side("offloaded", context=4096, memory=memory)))
     if given.safetensors:
-        runs.append(prepare(Side("vllm", given.safetensors, {}, [], [], {}, given.vllm_path)))
+        runs += 2 * [prepare(Side("vllm", given.safetensors, {}, [], [], {}, given.vllm_path))]
     return runs
 
 

@@ -38,15 +38,19 @@ writer.add_eos_token_id(config["eos_token_id"])
 writer.add_add_bos_token(False)
 writer.add_chat_template(chat["chat_template"])
 
-data = (folder / "model.safetensors").read_bytes()
-start = 8 + int.from_bytes(data[:8], "little")
+
+def read_tensors(path):
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    for name, about in json.loads(data[8:start]).items():
+        if name != "__metadata__":
+            first, last = about["data_offsets"]
+            halves = numpy.frombuffer(data[start + first : start + last], numpy.uint16)
+            yield name, (halves.astype(numpy.uint32) << 16).view(numpy.float32).reshape(about["shape"])
+
+
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-for name, about in json.loads(data[8:start]).items():
-    if name == "__metadata__":
-        continue
-    first, last = about["data_offsets"]
-    halves = numpy.frombuffer(data[start + first : start + last], numpy.uint16)
-    tensor = (halves.astype(numpy.uint32) << 16).view(numpy.float32).reshape(about["shape"])
+for name, tensor in (each for path in sorted(folder.glob("*.safetensors")) for each in read_tensors(path)):
     if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbouring rows, not the halves of a head
         tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
     writer.add_tensor(names.get_name(name, [".weight"]), tensor.astype(numpy.float16) if tensor.ndim > 1 else tensor)
