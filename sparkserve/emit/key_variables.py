@@ -1,8 +1,7 @@
 """Gives emitted output its API key through a variable, without which the output refuses to start."""
 
-import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from sparkserve.core.command import Command, Site
@@ -13,13 +12,6 @@ from sparkserve.emit.job import Variable
 from sparkserve.placement import keys
 
 FIX = f"Export {keys.KEY_VARIABLE} and emit again, or leave out --host."
-# Takes `-m MODULE WORD...`, and runs the module with the variables' values in place of the words that name them.
-_READ_KEYS = (
-    "import os,runpy,sys; "
-    'keys=dict(("env:"+name,os.getenv(name) or sys.exit(name+" must be set")) for name in {names}); '
-    "module=sys.argv[2]; sys.argv[1:]=[keys.get(word,word) for word in sys.argv[3:]]; "
-    'runpy.run_module(module,run_name="__main__",alter_sys=True)'
-)
 
 
 def is_exported(name: str) -> bool:
@@ -60,14 +52,3 @@ def _choose_variable(plan: Plan, exported: str) -> str:
     """Return the engine's own variable if nothing of ours can run inside it to read another. A flag shows in `ps`."""
     engine = plan.facts.engine
     return next(iter(list_key_variables(engine)), exported) if engine.packaging else exported
-
-
-def hide_from_ps(words: Sequence[str], names: Collection[str]) -> tuple[str, ...]:
-    """Return a `python -m` command that reads these variables itself, since `ps` shows what a target expands."""
-    hidden = {f"${{{name}}}": name for name in names}
-    used = [hidden[word] for word in words if isinstance(word, Variable) and word in hidden]
-    if not used or "-m" not in words:
-        return tuple(words)
-    words = [f"env:{hidden[word]}" if isinstance(word, Variable) and word in hidden else word for word in words]
-    start = words.index("-m")
-    return (*words[:start], "-c", _READ_KEYS.format(names=json.dumps(used)), *words[start:])

@@ -11,7 +11,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Decision, Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import size
-from sparkserve.emit import key_variables, quoting, up_command
+from sparkserve.emit import key_variables, preamble, quoting, up_command
 from sparkserve.emit.job import Server, Variable
 from sparkserve.engines.installed import images
 from sparkserve.placement import containers, environment, keys, nodes, sites
@@ -57,10 +57,11 @@ def build_server(planned: PlannedModel, site: Site, tool: str, *, guard: bool, e
         )
     if any(_HEAD in word for word in argv):
         link.append(HEAD_VARIABLE)
+    is_open = plan.facts.engine.traits.keys.has_open_cors and not (exported or key_variables.has_own_key(plan))
 
     def fill(words: Sequence[str]) -> tuple[str, ...]:
-        hidden = () if guard else (*command.secret_env, *secrets.values())
-        return key_variables.hide_from_ps(_insert_variables(words, secrets), hidden)
+        words, hidden = _insert_variables(words, secrets), (*command.secret_env, *secrets.values())
+        return words if guard else preamble.add_preamble(words, hidden, refuses_pages=is_open and not site.rank)
 
     heading = [f"Node {site.rank} of {nodes.count_nodes(plan)}."] if site.head else []
     made = Server(

@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 from pathlib import Path
+from unittest.mock import ANY
 
 import jsonschema
 import pytest
@@ -110,7 +111,7 @@ def test_install_puts_units_in_place_and_says_how_to_enable_them(cli, two_models
         ("nvcr.io/nvidia/vllm:26.05-py3", ["nvcr.io/nvidia/vllm:26.05-py3", "vllm", "serve"]),
         (
             "lmsysorg/sglang:v0.5.23",
-            ["lmsysorg/sglang:v0.5.23", "python3", "-m", "sglang.launch_server", "--model-path"],
+            ["lmsysorg/sglang:v0.5.23", "python3", "-c", ANY, "-m", "sglang.launch_server", "--model-path"],
         ),
         ("vllm-node", ["--entrypoint", "vllm", "vllm-node", "serve"]),
     ],

@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import httpx
 import pytest
 
+from sparkserve.emit import preamble
 from sparkserve.placement import keys
 from sparkserve.runtime import privacy
 from support.commands import TEST_MODEL, run
@@ -32,9 +34,12 @@ def test_vllm_with_the_flag_that_older_releases_get(real_engines):
         assert page.options("/v1/completions", headers={"Access-Control-Request-Method": "POST"}).status_code == 400
 
 
-@pytest.mark.parametrize(("path", "foreign_status"), [("", 400), (str(privacy.GUARD_FOLDER), 403)])
-def test_sglangs_application(real_engines, path, foreign_status):
-    argv = real_engines / "sglang-0.5.23/bin/python", "-c", ASK_SGLANG, json.dumps([{}, LOCAL, FOREIGN])
-    done = subprocess.run(argv, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+@pytest.mark.parametrize(("way", "foreign_status"), [("plain", 400), ("up", 403), ("emit", 403)])
+def test_sglangs_application(real_engines, way, foreign_status):
+    Path("ask.py").write_text(ASK_SGLANG)
+    argv = real_engines / "sglang-0.5.23/bin/python", "-m", "ask", json.dumps([{}, LOCAL, FOREIGN])
+    argv = preamble.add_preamble(argv, (), refuses_pages=way == "emit")
+    env = os.environ | {"PYTHONPATH": str(privacy.GUARD_FOLDER) if way == "up" else ""}
+    done = subprocess.run(argv, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == [400, 400, foreign_status]  # 400 since the body is no request
