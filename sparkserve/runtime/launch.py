@@ -105,7 +105,10 @@ def choose_site(model: PlannedModel) -> Site:
     site, wanted = sites.place_locally(model), sites.find_wanted_port(model)
     if model.inputs.is_private and not wanted:
         return replace(site, port=ports.choose_private_port(site.host))
-    return replace(site, port=ports.choose_port(site.host, wanted))
+    plan, flag = model.plan, model.plan.flags.reuse_port
+    binds_itself = not (model.options.image or privacy.needs_origin_guard(plan))
+    shuns_closing = binds_itself and bool(flag) and flag not in plan.facts.release.table.flags
+    return replace(site, port=ports.choose_port(site.host, wanted, shuns_closing=shuns_closing))
 
 
 def explain_twin(server: servers.ServerRecord, changes: Sequence[str] = ()) -> SparkserveError:

@@ -10,9 +10,10 @@ from pathlib import Path
 import httpx
 import pytest
 
+from sparkserve.core.errors import SparkserveError
 from sparkserve.core.options import Options
 from sparkserve.resolve import plans
-from sparkserve.runtime import launch, privacy
+from sparkserve.runtime import launch, ports, privacy
 from sparkserve.runtime.other_sites import origin_guard
 from sparkserve.store.config_search import find_current_project
 from support import consumers, gguf_files
@@ -124,3 +125,21 @@ def test_the_guard_runs_the_customization_that_it_hides_and_needs_no_starlette(t
     env = {"PYTHONPATH": f"{privacy.GUARD_FOLDER}:{tmp_path}"}
     done = subprocess.run([sys.executable, "-c", "pass"], env=env, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("theirs\n", "")
+
+
+@pytest.mark.parametrize(
+    ("version", "key", "can_bind"), [("b7700", "x", False), ("b7700", "", True), ("b9222", "x", True)]
+)
+def test_an_old_build_with_no_guard_gets_no_port_that_is_still_closing(monkeypatch, version, key, can_bind):
+    monkeypatch.setenv("SPARKSERVE_API_KEY", key)
+    port, path = free_port(), str(gguf_files.write_model(Path("tiny.gguf")))
+    monkeypatch.setattr(ports, "DEFAULT_PORT", port)
+
+    def choose(**more):
+        options = Options.parse({"hardware": "h100", "engine_version": version, **more}, find_current_project())
+        return launch.choose_site(plans.plan_model(path, options)).port
+
+    assert (choose() == port) is can_bind
+    if not can_bind:
+        with pytest.raises(SparkserveError, match="a moment ago"):
+            choose(port=port)

@@ -17,6 +17,7 @@ TRAITS = Traits(
         rank="",
         socket="--host",  # given a path that ends in .sock
         origins="--cors-origins",
+        reuse_port="--reuse-port",
         takes_file=r"(?<!--hf|-log)-file$|^--(mmproj|(lora|control-vector)(-scaled)?|lookup-cache-static|media-path)$",
     ),
     abilities=Abilities(
