@@ -72,6 +72,10 @@ class Build:
         basic = [kernel for kernel in self.kernels if kernel.name == EVERY_KERNEL]
         return bool(basic) and not any(k.needs_ptx(sm) or any(_covers(each, sm) for each in k.native) for k in basic)
 
+    def compiles_first(self, sm: int) -> bool:
+        """Return True if the driver must compile even the basic kernels for a GPU."""
+        return any(kernel.name == EVERY_KERNEL and kernel.needs_ptx(sm) for kernel in self.kernels)
+
     def find_shortfall(self, machine: Machine) -> Shortfall | None:
         """Return what the machine's driver cannot run of this build. Native code needs only the major version."""
         if not (driver := machine.cuda_version):

@@ -19,6 +19,7 @@ def list_unrunnable(facts: Facts) -> frozenset[str]:
 def check_driver(facts: Facts) -> Iterator[Finding]:
     """Refuse a build that cannot run at all, and warn of one that may lack some kernels."""
     if not (shortfall := facts.shortfall):
+        yield from _note_compiling(facts)
         return
     message, fix = _describe(facts, shortfall)
     if not facts.release.build_known:
@@ -38,6 +39,15 @@ def explain_refusal(facts: Facts, why: str) -> tuple[str, str]:
     assert shortfall
     message, fix = _describe(facts, shortfall)
     return f"{why} {message}", fix
+
+
+def _note_compiling(facts: Facts) -> Iterator[Finding]:
+    if facts.release.build_known and (gpus := facts.machine.gpus) and facts.release.build.compiles_first(gpus[0].sm):
+        message = (
+            f"{facts.engine_label} has no code for sm_{gpus[0].sm}, so the driver compiles each kernel at its first "
+            "use and keeps it. The first start, and the first request of each size, can take a minute longer."
+        )
+        yield Finding("note", "compiles-kernels", message)
 
 
 def _describe(facts: Facts, shortfall: Shortfall) -> tuple[str, str]:

@@ -189,3 +189,11 @@ def test_a_gguf_gets_the_makers_image_for_the_machine(cli, gguf, words, tag):
 def test_an_image_of_the_other_format_is_refused(cli, gguf, model):
     for checkpoint, image in ((model(), "ghcr.io/ggml-org/llama.cpp:server"), (gguf, "vllm/vllm-openai:latest")):
         assert cli("plan", checkpoint, "--image", image, "--json").codes == ["no-engine"]
+
+
+@pytest.mark.parametrize(("hardware", "is_noted"), [("h100", True), ("rtx-4090", False)])
+def test_a_plan_tells_of_a_slow_first_start_where_the_build_has_only_ptx(cli, channel, gguf, hardware, is_noted):
+    channel(8000, "cuda130", build_library(ptx=(9, 0), native=("86",)))
+    built = install.install_engine(LLAMA, None, describe_gpu("13.0"), lambda _: None)
+    result = cli("plan", gguf, "--hardware", hardware, "--engine-path", built.executable, "--json")
+    assert ("compiles-kernels" in result.codes) is is_noted
