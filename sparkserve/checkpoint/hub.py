@@ -89,7 +89,11 @@ def search_models(about: Repo, **query: str | int) -> list[Listing]:
     `query` is as huggingface_hub's list_models sends it.
     """
     path = f"?{urlencode({**query, 'sort': 'downloads'})}"
-    return outages.retry_while_busy(lambda: _fetch_json(about, path, list[Listing]))
+    try:
+        return outages.retry_while_busy(lambda: _fetch_json(about, path, list[Listing]))
+    except InputError:
+        fix = "A mirror may have none. Name the builds yourself, to compare them: sparkserve plan MODEL BUILD..."
+        raise Unreachable(f"The Hub refused the search for builds of {about.id}.", fix, code="hub-error") from None
 
 
 def fetch_tags(repo: Repo) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ class Engine(ABC):
     release_prefix = ""  # a letter before the number in the names of its releases
     weight_format: WeightFormat = "safetensors"  # of the checkpoints that it loads
     companions: tuple[str, ...] = ()  # distributions without which it cannot serve
+    extra_packages: tuple[str, ...] = ()  # installed beside it, since some checkpoints need them
     usual_packages: frozenset[str] = frozenset()  # what a stock install brings, for a rule's `has`
     needs_full_request = False  # it refuses to start unless one full-length request fits
     fraction_of = "total memory"  # what its memory fraction is a fraction of, in words

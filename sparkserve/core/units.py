@@ -56,8 +56,8 @@ def round_up(value: int, step: int) -> int:
 
 
 def join_first(names: Sequence[str], most: int = 3) -> str:
-    """Join the first few names with commas, and end in `...` if there are more."""
-    return ", ".join([*names[:most], "..."] if len(names) > most else names)
+    """Join the first few names with commas, and count the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def duration(seconds: float) -> str:

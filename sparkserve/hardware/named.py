@@ -14,6 +14,8 @@ from sparkserve.core.errors import InputError, suggest
 from sparkserve.core.machine import Gpu, Machine
 from sparkserve.core.units import GIB
 
+_USUAL_DRIVER = "580", "13.0"  # the first branch for CUDA 13, for a profile that names none
+
 
 class Profile(Struct, frozen=True):
     name: str
@@ -36,7 +38,8 @@ class Profile(Struct, frozen=True):
     def build_machine(self) -> Machine:
         total, free = int(self.total_gib * GIB), int((self.total_gib - self.allowance_gib) * GIB)
         gpus = (Gpu(self.title, self.sm, total, free, bandwidth_gb_s=self.bandwidth_gb_s),) if self.sm else ()
-        return Machine(self.title, gpus, total, free, self.unified, self.driver, self.cuda, profile=self.name)
+        driver, cuda = _USUAL_DRIVER if gpus and not (self.driver or self.cuda) else (self.driver, self.cuda)
+        return Machine(self.title, gpus, total, free, self.unified, driver, cuda, profile=self.name)
 
 
 class Chip(Struct, frozen=True):

@@ -50,7 +50,7 @@ def diagnose_named(name: str | None, project: Project | None) -> list[Cause]:
     """Return the causes of failure for a log file or a server. With no name, take the latest server."""
     is_file = name is not None and os.path.exists(name)
     try:
-        path = Path(name) if name and is_file else servers.find_log(name, project)
+        path = (Path(name) if is_file else servers.find_log(name, project)) if name else _find_latest_log()
     except InputError as error:
         if name is None:
             raise
@@ -65,6 +65,15 @@ def diagnose_named(name: str | None, project: Project | None) -> list[Cause]:
         return exits.diagnose_ended(path)
     except OSError as error:
         raise explain_unreadable(path, error) from None
+
+
+def _find_latest_log() -> Path:
+    """Return the latest server's log. Of a gateway that runs, that is the log of the last model that it started."""
+    path, gateway = servers.find_log(None, None), servers.find_gateway()
+    if not gateway or path != gateway.log:
+        return path
+    later = [each for each in servers.list_logs() if each != path and each.stat().st_mtime >= gateway.started]
+    return later[-1] if later else path
 
 
 def _check_server(server: ServerRecord, measured_bytes: int | None) -> CheckedServer:

@@ -86,6 +86,11 @@ def test_builds_are_ranked_from_their_headers(cli, family, asked):
     assert not repos.weight_bytes(family)
 
 
+def test_a_mirror_with_no_search_is_not_taken_for_a_missing_model(cli, family):
+    family.searches = None
+    assert "refused the search for builds of org/Model" in cli("plan", "org/Model", "--builds", *H100).err
+
+
 def test_a_fine_tune_that_is_tagged_as_quantized_has_its_own_builds_ranked(cli, family):
     repos.publish(family, "org/Model-Instruct")
     family.cards["org/Model-Instruct"] = {"tags": [MADE_FROM], "downloads": 1}

@@ -12,6 +12,7 @@ from sparkserve.core.finding import LONGEST_FIX
 from sparkserve.core.settings import SETTING_NAMES
 from sparkserve.diagnosis import clues, signatures
 from sparkserve.diagnosis.causes import diagnose_stream
+from sparkserve.store import servers
 from support.commands import run
 
 KV = (
@@ -45,6 +46,7 @@ WORDINGS = [
     ("ptxas fatal   : Value 'sm_110a' is not defined for option 'gpu-name'", "ptxas-too-old", "TRITON_PTXAS_PATH"),
     ("ImportError: libcudart.so.12: cannot open shared object file: No such file or directory", "wrong-cuda-build", "libcudart.so.12"),
     ("ImportError: /v/vllm/_C.abi3.so: undefined symbol: _ZN3c104cuda29c10_cuda_check", "torch-mismatch", "torch"),
+    ("RuntimeError: ImportError: compressed-tensors>=0.15.0 is required for compressed-tensors quantization.", "missing-package", "compressed-tensors in that environment"),
     ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", "driver-too-old", "driver"),
     ("RuntimeError: Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing", "forked-cuda", "METHOD=spawn"),
     ("ValueError: Model architectures ['NewForCausalLM'] are not supported for now.", "model-too-new", "Upgrade"),
@@ -213,3 +215,11 @@ def test_an_orderly_stop_is_no_failure_and_hides_no_later_one():
     assert codes(*stopped, "INFO non-default args: {}", "ZeroDivisionError: oh", WRAPPER) == [
         ("error", "unknown-error")
     ]
+
+
+def test_with_no_name_a_model_that_failed_behind_the_running_gateway_is_found(cli, monkeypatch):
+    gateway = servers.ServerRecord("gateway", "", "", 0, "", "", "", is_gateway=True)
+    monkeypatch.setattr(servers, "list_running", lambda: [gateway])
+    disk.write(servers.locate_log("chat"), "OSError: [Errno 98] Address already in use\n")
+    disk.write(gateway.log, "chat failed\n")
+    assert cli("diagnose", "--json").codes == ["port-busy"]

@@ -95,6 +95,12 @@ def test_the_default_release_and_image_follow_the_driver(cli, model, profile, dr
     assert f"vllm/vllm-openai:v{image}" in cli("emit", "docker", *words).out
 
 
+def test_a_profile_that_names_no_driver_gets_the_usual_one(cli, model):
+    profile = 'title = "Mine"\nsm = 90\ntotal_gib = 80\nsource = "a test"\n'
+    disk.write(disk.locate_config_folder() / "profiles/hardware/mine.toml", profile)
+    assert cli("plan", model(), "--hardware", "mine", "--json").json["engine_version"] == "0.34.0"
+
+
 def test_a_release_named_for_a_profile_gets_a_warning(cli, model):
     result = cli("plan", model("dense-8b"), "--hardware", "h100", "--engine-version", "0.35.0", "--json", *MARLIN)
     assert (result.json["verdict"], find_fault(result)["level"]) == ("fits", "warning")

@@ -40,7 +40,7 @@ def assert_serves(line, folder):
     assert (process.returncode, server.engine) == (0, "transformers")
 
 
-def test_from_the_readme_a_wheel_and_git(tmp_path, monkeypatch):
+def test_from_the_readme_a_wheel_and_git(tmp_path, monkeypatch, real_engines):
     monkeypatch.setenv("PATH", f"{Path(sys.base_prefix, 'bin')}:{os.defpath}")
     shell(f"git clone -q '{ROOT}' clone")
     first, tests, *_, tour = re.findall(r"```sh\n(.+?)\n```", (ROOT / "README.md").read_text(), re.DOTALL)
@@ -57,4 +57,6 @@ def test_from_the_readme_a_wheel_and_git(tmp_path, monkeypatch):
     for name, source in (("wheel", "dist/*.whl"), ("git", f"'git+file://{ROOT}'")):
         shell(f"python3 -m venv {name} && {name}/bin/pip install -q {source}")
         assert_serves(f"{name}/bin/sparkserve up {TEST_MODEL}", tmp_path)
+    shell(f"git/bin/sparkserve quantize {TEST_MODEL} -o small --tool-path '{real_engines}/llm-compressor'")
+    assert_serves("git/bin/sparkserve up ./small", tmp_path)
     shutil.rmtree(tmp_path / "home")  # several GB

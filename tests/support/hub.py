@@ -101,6 +101,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def search(self, query):
+        if self.server.searches is None:  # as on a mirror
+            return self.reply(403)
         self.server.searches.append(query)
         listings = [{"id": repo, "tags": [], **self.server.cards.get(repo, {})} for repo in self.server.heads]
         found = [each for each in listings if {*query.get("filter", ())} <= {*each["tags"]}]

@@ -16,8 +16,8 @@ from sparkserve.launchfiles.check import check_servers
 def command(words: tuple[str, ...], **values: Any) -> Result[object]:
     """Judge an engine's command as typed, and print it corrected.
 
-    COMMAND is a vllm serve, sglang serve, python -m or docker run line, with any leading VAR=x words. FILE is a
-    script, pasted text, a Compose file, a systemd unit, a Kubernetes manifest, an engine's YAML config, a llama-swap
-    config or a recipe. Nothing is run.
+    COMMAND is a vllm serve, sglang serve, llama-server, python -m or docker run line, with any leading VAR=x words.
+    FILE is a script, pasted text, a Dockerfile, a Compose file, a systemd unit, a Kubernetes manifest, an engine's YAML
+    config, a llama-swap config or a recipe. Nothing is run.
     """
     return describe_check(check_servers(words, parameters.parse_options(values)))

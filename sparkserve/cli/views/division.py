@@ -193,7 +193,8 @@ def _format_row(allotment: Allotment) -> tuple[str, ...]:
 
 def _describe_swaps(division: Division, allotment: Allotment) -> Iterator[str]:
     swaps = estimate_swaps(division, allotment)
-    yield f"It fits beside {', '.join(swaps.beside) or 'no other model'}."
+    if swaps.beside or len(division.allotments) > 1:
+        yield f"It fits beside {', '.join(swaps.beside) or 'no other model'}."
     if seconds := sorted(swaps.swap_seconds.values()):
         yield f"A swap to it takes about {' to '.join(dict.fromkeys(map(_round_time, (seconds[0], seconds[-1]))))}."
 

@@ -94,7 +94,7 @@ def install_tool(target: Path, label: str, requirement: str, machine: Machine, s
     """Build an environment for a package that needs torch and is no engine. Call it under the target's lock."""
     try:
         with staging.stage_folder(target) as folder:
-            _make_environment(folder, label, requirement, choose_torch_build(machine), say)
+            _make_environment(folder, label, [requirement], choose_torch_build(machine), say)
     except (_UvFailed, OSError) as error:
         message = f"Could not install {label}; nothing of it was kept.\n{error}"
         raise SparkserveError(message, "Check the network and the disk.", code="install") from None
@@ -146,7 +146,8 @@ class _EnvironmentBuilder:
     def run(self, version: str) -> Install:
         """Make the environment, and install this release of the engine in it."""
         torch, label = choose_torch_build(self.machine), f"{self.engine.title} {version}"
-        _make_environment(self.folder, label, f"{self.engine.requirement}=={version}", torch, self.say)
+        packages = [f"{self.engine.requirement}=={version}", *self.engine.extra_packages]
+        _make_environment(self.folder, label, packages, torch, self.say)
         if (kernels := self._describe().packages.get("flashinfer-python")) and self.machine.gpus:
             self._add_kernels(kernels, f"{flashinfer.INDEX}/{torch or 'cu130'}")
         return self._describe()
@@ -181,7 +182,7 @@ class _EnvironmentBuilder:
         self.say(f"{name} {version} cannot be had; FlashInfer will fetch or compile at first use")
 
 
-def _make_environment(folder: Path, label: str, requirement: str, torch: str | None, say: Say) -> None:
+def _make_environment(folder: Path, label: str, packages: list[str], torch: str | None, say: Say) -> None:
     say("making the environment")
     try:
         # uv's own Python has the headers that Triton needs, and DGX OS's has not.
@@ -190,18 +191,18 @@ def _make_environment(folder: Path, label: str, requirement: str, torch: str | N
         say("making the environment from this Python, since uv's own cannot be had")
         _run_uv("venv", "--relocatable", "--clear", "--python", sys.executable, str(folder))
     say(f"installing {label} (several GB) and compiling its bytecode")
-    _add_with_torch(folder, requirement, torch)
+    _add_with_torch(folder, packages, torch)
 
 
-def _add_with_torch(folder: Path, requirement: str, torch: str | None, *more: str) -> None:
-    """Install a package that needs torch, and retry with pre-releases or with PyPI's torch where that can help."""
+def _add_with_torch(folder: Path, packages: list[str], torch: str | None, *more: str) -> None:
+    """Install packages that need torch, and retry with pre-releases or with PyPI's torch where that can help."""
     try:
-        _install(folder, requirement, "--compile-bytecode", *more, *(["--torch-backend", torch] if torch else []))
+        _install(folder, *packages, "--compile-bytecode", *more, *(["--torch-backend", torch] if torch else []))
     except _UvFailed as error:
         if "pre-release" in str(error) and not more:  # some SGLang releases depend on one
-            _add_with_torch(folder, requirement, torch, "--prerelease=allow")
+            _add_with_torch(folder, packages, torch, "--prerelease=allow")
         elif torch == "cpu":  # PyPI's torch is larger, but runs on a CPU too
-            _add_with_torch(folder, requirement, None, *more)
+            _add_with_torch(folder, packages, None, *more)
         else:
             raise
 

@@ -17,6 +17,7 @@ class Transformers(Dialect):
     title = "transformers serve"
     requirement = "transformers[serving]"
     companions: tuple[str, ...] = ("torch", "accelerate", "fastapi", "uvicorn", "openai")
+    extra_packages: tuple[str, ...] = ("compressed-tensors",)  # for the builds that `quantize` makes
     demo = True
     phases: tuple[tuple[str, str], ...] = (("Loading weights", "loading weights"), ("Started server", "warming up"))
     options = (
