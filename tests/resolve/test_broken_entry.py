@@ -1,5 +1,6 @@
 """One entry that cannot be planned does not stop a command over all entries."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,9 @@ def test_the_others_are_pinned_and_pulled(cli, command):
 
 
 def test_the_others_are_started(cli, child_engine):
-    result = cli("up", "--together", "-d", "--json", "--engine-path", child_engine, "--port", free_port())
+    config = Path("sparkserve.toml")  # the port after a free one may be busy, so each gets its own
+    config.write_text(re.sub(r"\[models\.\w+\]\n", lambda head: f"{head[0]}port = {free_port()}\n", config.read_text()))
+    result = cli("up", "--together", "-d", "--json", "--engine-path", child_engine)
     assert [each["state"] for each in result.json["models"]] == ["ready", "ready"]
     assert_names_the_entry(result)
 
