@@ -65,6 +65,13 @@ def refuse_pages(plan: Plan, command: Command) -> Command:
     return replace(command, argv=(*command.argv, traits.pages_flag, NO_PAGES))
 
 
+def check_pages(plan: Plan, name: str, fix: str) -> list[Finding]:
+    """Return a note if a server with no key and no guard may be a build that answers any web page."""
+    flag, facts = plan.flags.origins, plan.facts
+    message = f"With no key, {facts.engine_label} may let any web page use {name}, and test guesses about its prompts."
+    return [Finding("note", "open-to-pages", message, fix)] if flag and flag not in facts.release.table.flags else []
+
+
 def check_address(name: str, host: str, fix: str) -> list[Finding]:
     """Return a warning if a server that has no key listens beyond this machine."""
     message = f"{name} listens on {host} with no API key: anyone who can reach this machine can use it."

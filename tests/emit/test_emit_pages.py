@@ -1,4 +1,4 @@
-"""An emitted SGLang with no key answers no page of another site."""
+"""Emitted servers with no key, and the pages of other sites."""
 
 import json
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import consumers
+from support import consumers, gguf_files
 
 STATUSES = {
     "": 200,
@@ -68,3 +68,12 @@ def test_the_command_is_read_back(cli, model):
     assert cli("check", "start.sh", "--hardware", "h100").code == 0
     assert cli("import", "start.sh").code == 0
     assert 'engine = "sglang"' in Path("sparkserve.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "words", "is_open"), [("", (), True), ("", ("--guard",), False), ("sesame", (), False)]
+)
+def test_a_llama_cpp_that_nothing_guards_is_named(cli, monkeypatch, key, words, is_open):
+    monkeypatch.setenv("SPARKSERVE_API_KEY", key)
+    result = cli("emit", "systemd", gguf_files.write_model(Path("tiny.gguf")), "--hardware", "h100", "--json", *words)
+    assert ("open-to-pages" in result.codes) is is_open
