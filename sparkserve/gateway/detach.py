@@ -1,5 +1,6 @@
 """Runs a gateway apart from the command that opened it, and holds a model in one for llama-swap."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -43,8 +44,11 @@ def hold_model(name: str, open_gateway: Callable[[], Gateway]) -> None:
         if not (running := servers.find_gateway()):
             raise
         record = running
-    try:
+    # Each signal leaves a byte here. pause() would miss one that came just before it, or that a destructor swallowed.
+    signalled, signalling = os.pipe()
+    os.set_blocking(signalling, False)
+    signal.set_wakeup_fd(signalling)
+    with contextlib.suppress(KeyboardInterrupt):
         orders.send_order(record, orders.LOAD, name)
-        signal.pause()
-    except KeyboardInterrupt:
-        orders.send_order(record, orders.UNLOAD, name)
+        os.read(signalled, 1)
+    orders.send_order(record, orders.UNLOAD, name)

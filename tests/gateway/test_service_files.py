@@ -3,6 +3,7 @@
 import shlex
 import signal
 import subprocess
+import sys
 
 import yaml
 
@@ -21,6 +22,20 @@ def test_llama_swaps_commands_swap_by_sleep(cli, configure, events):
             command.send_signal(signal.SIGTERM)
         assert (command.returncode, gateway.read_states()[name]) == (0, "asleep")
     assert events("a") == ["started", "/sleep?level=1", "/wake_up", "/sleep?level=1"]
+
+
+def test_a_hold_ends_even_if_its_interrupt_is_swallowed():
+    script = """import contextlib, signal, types
+from sparkserve.gateway import detach
+def send_order(record, order, name):
+    print(order == detach.orders.UNLOAD)
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+detach.orders.send_order, detach.run_detached = send_order, lambda _: None
+detach.hold_model("a", lambda: types.SimpleNamespace(record=None))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60).split() == ["False", "True"]
 
 
 def test_one_unit_runs_the_gateway(cli, configure, tmp_path):
