@@ -74,6 +74,10 @@ class Release:
         """Return True if the release is a guess, since a source build's version says nothing."""
         return is_source_build(self.version)
 
+    def lacks(self, flag: str) -> bool:
+        """Return True if the engine has a name for a flag, and this release does not have it."""
+        return bool(flag) and flag not in self.table.flags
+
     def may_predate(self, version: Version) -> bool:
         """Return True if this release is older than a version, or if its age is not known."""
         return self.base < version or self.assumed or self.guessed

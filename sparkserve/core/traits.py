@@ -55,7 +55,7 @@ class FlagNames:
     executor: str = ""  # the one that can hand the workers to Ray
     drain: str = ""  # the one without which a stop aborts the running requests; empty where they are always finished
     socket: str = ""  # makes it listen on a unix socket, in place of its host and port; it may be the host's flag
-    origins: str = ""  # limits the web pages that may call it; a release that lacks it must take an abstract @socket
+    origins: str = ""  # limits the web pages that may call it; a release that lacks it must take --host @SOCKET
     reuse_port: str = ""  # a release that lacks it cannot take a port whose last connections are still closing
     other_ports: tuple[str, ...] = ()  # each serves the model on a port even then
     cache_report: str = ""  # makes an answer's usage tell its cached tokens

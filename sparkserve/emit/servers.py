@@ -112,8 +112,6 @@ def find_remaining_steps(
         yield from keys.check_routes(plan, host)
     else:
         yield from keys.check_address(planned.name, host, key_variables.FIX)
-        if not guard:
-            yield from keys.check_pages(plan, planned.name, f"Export {keys.KEY_VARIABLE} and emit again.")
     needed = dict.fromkeys(name for server in made for name in server.secrets)
     link = [name for name in needed if name in (HEAD_VARIABLE, *nodes.list_link_variables(plan))]
     if secrets := [name for name in needed if name not in link]:

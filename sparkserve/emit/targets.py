@@ -82,9 +82,10 @@ class Target:
             if site.head and guard:
                 raise InputError("--guard is for one machine.", "For a guard on each node, use: sparkserve up --hosts")
             stored = systemd.list_stored(sites.make_slug(model.name), system=system) if self.name == "systemd" else []
-            exported = key_variables.find_exported(model.plan, stored)
+            exported, reasons = key_variables.choose_variable(model, stored)
             ranks = _build_ranks(model, site, tool, guard=guard, exported=exported)
             made += ranks
+            findings += reasons
             findings += servers.find_remaining_steps(model, ranks, site.host, guard=guard, exported=exported)
             if self._on_demand and (model.options.port or model.options.host):
                 message = f"{self.name} gives {model.name} a port on {LOOPBACK}, so its own host and port are unused."

@@ -27,7 +27,7 @@ from sparkserve.launchfiles.launch import ParsedLaunch, find_version, name_snaps
 from sparkserve.launchfiles.shell.caveats import Caveat, Caveats
 from sparkserve.launchfiles.shell.invocation import Invocation, Reading
 from sparkserve.launchfiles.shell.unknowns import is_known, is_unset
-from sparkserve.placement import keys
+from sparkserve.placement import pages
 
 _EXPANSION = re.compile(r"\$[({A-Za-z_]|`")
 
@@ -92,7 +92,7 @@ def _build_model_entry(source: Source, found: Invocation, reading: Reading) -> I
     # The entry must stand without the engine's config file, so what that holds becomes flags. So do such variables.
     typed = [a for a in launch.typed if a.flag != flags.config_file or not launch.filed]
     # `up` adds the one where there is a key, and the other where there is none.
-    no_pages = engine.traits.keys.pages_flag, keys.NO_PAGES
+    no_pages = engine.traits.keys.pages_flag, pages.NO_PAGES
     typed = [a for a in typed if a.value != middleware.NAME and (a.flag, a.value) != no_pages]
     filed = [a for a in launch.filed if all(a.flag != other.flag for other in typed)]
     implied = [a for found in launch.implied.values() for a in found if all(a.flag != other.flag for other in typed)]

@@ -14,7 +14,6 @@ from sparkserve.engines import middleware
 from sparkserve.engines.installed import images
 
 KEY_VARIABLE = "SPARKSERVE_API_KEY"
-NO_PAGES = "[]"
 
 
 def takes_key(plan: Plan) -> bool:
@@ -54,22 +53,6 @@ def extend_python_path(command: Command, folder: Path, image: str | None, path: 
     inherited = images.read_variable(image, middleware.PATH_VARIABLE) if image else path
     folders = (str(folder), command.env.get(middleware.PATH_VARIABLE, inherited))
     return replace(command, env={**command.env, middleware.PATH_VARIABLE: os.pathsep.join(filter(None, folders))})
-
-
-def refuse_pages(plan: Plan, command: Command) -> Command:
-    """Return the command of a server that has no key, with its flag against web pages if it would answer any."""
-    traits, release = plan.facts.engine.traits.keys, plan.facts.release
-    is_open = release.may_predate(traits.open_to_pages_before)
-    if not is_open or traits.pages_flag not in release.table.flags or plan.given.value(traits.pages_flag):
-        return command
-    return replace(command, argv=(*command.argv, traits.pages_flag, NO_PAGES))
-
-
-def check_pages(plan: Plan, name: str, fix: str) -> list[Finding]:
-    """Return a note if a server with no key and no guard may be a build that answers any web page."""
-    flag, facts = plan.flags.origins, plan.facts
-    message = f"With no key, {facts.engine_label} may let any web page use {name}, and test guesses about its prompts."
-    return [Finding("note", "open-to-pages", message, fix)] if flag and flag not in facts.release.table.flags else []
 
 
 def check_address(name: str, host: str, fix: str) -> list[Finding]:

@@ -16,7 +16,7 @@ from sparkserve.core.release import Install
 from sparkserve.core.secrets import is_secret_variable
 from sparkserve.engines import middleware
 from sparkserve.engines.installed import images
-from sparkserve.placement import containers, environment, keys, sites
+from sparkserve.placement import containers, environment, keys, pages, sites
 from sparkserve.runtime import api_key, ports, privacy
 from sparkserve.store import servers
 
@@ -105,9 +105,9 @@ def choose_site(model: PlannedModel) -> Site:
     site, wanted = sites.place_locally(model), sites.find_wanted_port(model)
     if model.inputs.is_private and not wanted:
         return replace(site, port=ports.choose_private_port(site.host))
-    plan, flag = model.plan, model.plan.flags.reuse_port
-    binds_itself = not (model.options.image or privacy.needs_origin_guard(plan))
-    shuns_closing = binds_itself and bool(flag) and flag not in plan.facts.release.table.flags
+    plan, image = model.plan, model.options.image
+    is_guarded = pages.needs_guard(plan, image) and not (api_key.find_own_key(plan) or api_key.read_from_environment())
+    shuns_closing = not (image or is_guarded) and plan.facts.release.lacks(plan.flags.reuse_port)
     return replace(site, port=ports.choose_port(site.host, wanted, shuns_closing=shuns_closing))
 
 
@@ -135,8 +135,8 @@ def prepare_launch(model: PlannedModel, site: Site | None = None) -> Launch:
         command = containers.build_engine_command(plan, site)
     elif socket:
         command = privacy.build_socket_command(plan, site, socket)
-    elif not secret and privacy.needs_origin_guard(plan):
-        command = privacy.build_guarded_command(plan, site)
+    elif pages.needs_guard(plan, None):  # the guard finds the address in flags, but not in variables
+        command = plan.facts.engine.command(sites.drop_host_and_port(plan), site)
     else:
         command = plan.facts.engine.command(plan, site)
     if is_private and _lacks_cache_report(plan):
@@ -148,9 +148,9 @@ def prepare_launch(model: PlannedModel, site: Site | None = None) -> Launch:
     if key:
         command = keys.close_routes(plan, site, command, options.image, inherited)
     elif plan.facts.engine.traits.keys.has_open_cors:
-        command = keys.extend_python_path(command, privacy.GUARD_FOLDER, options.image, inherited)
+        command = keys.extend_python_path(command, pages.GUARD_FOLDER, options.image, inherited)
     elif not socket:
-        command = keys.refuse_pages(plan, command)
+        command = pages.refuse_pages(plan, command, options.image)
     prepared = Launch(
         name,
         model.plan,
@@ -177,8 +177,8 @@ def wrap_in_container(prepared: Launch, image: str) -> Launch:
     # A name of its own, so that removing it can never hit a container that someone else started.
     tool, name = images.choose_tool(), f"sparkserve-{sites.make_slug(prepared.name)}-{os.urandom(3).hex()}"
     container = containers.build_container(prepared.command, prepared.plan, prepared.site, image, name)
-    is_guarded = container.env.get(middleware.PATH_VARIABLE, "").startswith(str(privacy.GUARD_FOLDER))
-    mounts = (*container.mounts, *map(str, [*prepared.private_files, *([privacy.GUARD_FOLDER] if is_guarded else [])]))
+    is_guarded = container.env.get(middleware.PATH_VARIABLE, "").startswith(str(pages.GUARD_FOLDER))
+    mounts = (*container.mounts, *map(str, [*prepared.private_files, *([pages.GUARD_FOLDER] if is_guarded else [])]))
     container = replace(container, mounts=mounts, env={"PYTHONUNBUFFERED": "1", **container.env})
     command = replace(prepared.command, argv=containers.build_run_argv(container, tool), env={})
     return replace(prepared, command=command, image=image, stop_command=containers.build_removal_argv(container, tool))

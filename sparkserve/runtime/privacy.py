@@ -1,7 +1,6 @@
-"""Keeps an engine out of others' reach: other users' behind the gateway, and other sites' pages on a port."""
+"""Keeps an engine behind the gateway out of other users' reach."""
 
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +10,9 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.plan import Plan
 from sparkserve.core.planned import PlannedModel
 from sparkserve.placement import keys, sites
-from sparkserve.runtime import api_key, other_sites
+from sparkserve.runtime import api_key
 from sparkserve.store import servers
 
-GUARD_FOLDER = Path(other_sites.__file__).parent
 _LONGEST_SOCKET_BYTES = 107  # the kernel's 108 include a closing zero
 
 
@@ -37,22 +35,6 @@ def build_socket_command(plan: Plan, site: Site, socket: Path) -> Command:
         return plan.facts.engine.command(sites.drop_host_and_port(plan), replace(site, host=str(socket)))
     command = plan.facts.engine.command(plan, site)
     return replace(command, argv=(*command.argv, plan.flags.socket, str(socket)))
-
-
-def needs_origin_guard(plan: Plan) -> bool:
-    """Return True if the engine would answer any web page, over plain HTTP, which the guard can read."""
-    flags, known = plan.flags, plan.facts.release.table.flags
-    if not flags.origins or flags.origins in known or flags.socket not in known:
-        return False
-    return not (plan.given.value(flags.certificate) or api_key.find_own_key(plan) or api_key.read_from_environment())
-
-
-def build_guarded_command(plan: Plan, site: Site) -> Command:
-    """Return the command of an engine whose port is held by the origin guard."""
-    socket = f"@sparkserve-{os.urandom(8).hex()}.sock"
-    command, script = build_socket_command(plan, site, Path(socket)), GUARD_FOLDER / "origin_guard.py"
-    guard = sys.executable, "-I", "-S", str(script), site.host, str(site.port), socket
-    return replace(command, argv=(*guard, *command.argv))
 
 
 def make_secret(plan: Plan) -> str | None:

@@ -11,7 +11,7 @@ from sparkserve.core.finding import Finding
 from sparkserve.core.planned import PlannedModel
 from sparkserve.core.units import size
 from sparkserve.diagnosis.causes import Failure
-from sparkserve.placement import keys, nodes, sites
+from sparkserve.placement import keys, nodes, pages, sites
 from sparkserve.resolve import lineup, plans
 from sparkserve.runtime import api_key, doctor, launch, privacy, supervisor
 from sparkserve.runtime.keeper import memory_guard
@@ -236,8 +236,8 @@ def _check_machine(prepared: Launch, start_options: StartOptions, reporter: Repo
         exposure = [*privacy.check_reach(plan, prepared.name, has_socket=bool(prepared.socket), has_key=bool(key))]
     else:
         exposure = api_key.check_exposure(plan, prepared.site.host, key)
-        if not key and (prepared.image or not privacy.needs_origin_guard(plan)):
-            exposure += keys.check_pages(plan, prepared.name, f"Set {keys.KEY_VARIABLE}.")
+        fix = f"Set {keys.KEY_VARIABLE}, or put the model behind the gateway with `sparkserve add` and `serve`."
+        exposure += [] if key else pages.check_key_needed(plan, prepared.image, "error", fix)
     return provide.refuse_errors(
         [*doctor.check_launch(prepared, start_options.detach), *exposure], reporter, force=start_options.force
     )

@@ -41,7 +41,8 @@ def test_check_reads_each_target_back_and_the_key_is_in_no_command(cli, emit, ta
     assert "fits" in checked.out
 
 
-def test_a_container_sees_only_the_models_files_and_is_asked_on_its_own_port(emit, tmp_path):
+def test_a_container_sees_only_the_models_files_and_is_asked_on_its_own_port(emit, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_API_KEY", "sesame")
     text = emit("compose", "--port", "9000").out
     assert set(consumers.compose(text)[2]) == {str(path) for path in tmp_path.glob("*.gguf")}
     (service,) = yaml.safe_load(text)["services"].values()

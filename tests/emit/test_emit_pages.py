@@ -7,8 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from sparkserve.engines import middleware
 from support import consumers, gguf_files
+from support.engines import free_port
 
+WHERE = ("--hardware", "h100", "--engine-version", "b9222")
+IMAGE = ("--image", "ghcr.io/ggml-org/llama.cpp:server-cuda-b9222")
+TLS = ("--", "--ssl-cert-file", "/tls/cert.pem", "--ssl-key-file", "/tls/key.pem")
 STATUSES = {
     "": 200,
     "http://localhost:3000": 200,
@@ -70,10 +75,51 @@ def test_the_command_is_read_back(cli, model):
     assert 'engine = "sglang"' in Path("sparkserve.toml").read_text()
 
 
+@pytest.fixture
+def emit_gguf(cli, monkeypatch):
+    program = consumers.recorder(Path("bin/llama-server").absolute())
+    monkeypatch.setenv("PATH", str(program.parent), prepend=":")
+    path = gguf_files.write_model(Path("tiny.gguf"))
+    return lambda target, *words: cli("emit", target, path, *WHERE, *words)
+
+
+@pytest.mark.parametrize("target", ["systemd", "llama-swap"])
+def test_llama_cpp_gets_a_socket_and_a_copy_of_the_guard_gets_the_port(emit_gguf, target):
+    port = str(free_port())
+    argv = getattr(consumers, target.replace("-", "_"))(emit_gguf(target, "--", "--port", port).out)[0]
+    assert Path(argv[3]).parent == middleware.locate_folder()
+    words = json.loads(subprocess.check_output(argv))[0]
+    assert words[words.index("--host") + 1].startswith("@sparkserve-")
+    assert argv[argv.index("--port") + 1] == port
+
+
+@pytest.mark.parametrize("target", ["shell", "systemd", "llama-swap"])
+def test_a_guarded_llama_cpp_is_read_back_with_no_guess(cli, emit_gguf, target):
+    assert "origin_guard.py" in emit_gguf(target).out == emit_gguf(target).out
+    emit_gguf(target, "-o", "out/")
+    (path,) = Path("out").iterdir()
+    checked = cli("check", path, *WHERE)
+    assert (checked.code, "taken to change nothing" in checked.out + checked.err) == (0, False)
+    assert cli("import", path).code == 0
+    assert "tiny.gguf" in (config := Path("sparkserve.toml").read_text())
+    assert "origin_guard" not in config
+
+
 @pytest.mark.parametrize(
-    ("key", "words", "is_open"), [("", (), True), ("", ("--guard",), False), ("sesame", (), False)]
+    "words", [("docker",), ("podman",), ("compose",), ("llama-swap", *IMAGE), ("shell", *TLS), ("systemd", *TLS)]
 )
-def test_a_llama_cpp_that_nothing_guards_is_named(cli, monkeypatch, key, words, is_open):
-    monkeypatch.setenv("SPARKSERVE_API_KEY", key)
-    result = cli("emit", "systemd", gguf_files.write_model(Path("tiny.gguf")), "--hardware", "h100", "--json", *words)
-    assert ("open-to-pages" in result.codes) is is_open
+def test_a_llama_cpp_that_cannot_be_guarded_must_have_a_key(emit_gguf, words):
+    result = emit_gguf(words[0], "--json", *words[1:])
+    assert "open-to-pages" in result.codes
+    assert "LLAMA_API_KEY" in result.json["files"][0]["text"]
+
+
+def test_its_script_does_not_start_without_the_key(emit_gguf):
+    done = subprocess.run(["sh"], input=emit_gguf("shell", *TLS).out, capture_output=True, text=True)
+    assert (done.returncode != 0, done.stdout, "LLAMA_API_KEY" in done.stderr) == (True, "", True)
+
+
+def test_with_a_key_llama_cpp_needs_no_guard(emit_gguf, monkeypatch):
+    monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame")
+    assert "origin_guard" not in emit_gguf("systemd").out
+    assert "open-to-pages" not in emit_gguf("compose", "--json").codes

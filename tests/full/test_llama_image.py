@@ -28,14 +28,21 @@ def build_image(prefix):
     Path("root.tar").unlink()
 
 
-def test_it_answers_from_the_image_and_any_name_finds_the_program(real_engines):
+def test_it_answers_from_the_image_and_any_name_finds_the_program(real_engines, monkeypatch):
     build_image((real_engines / "llama-cpp").resolve())
     model = real_gguf.convert_test_model(real_engines, "smol.gguf")
-    up = run("up", model, "--image", IMAGE, "-d", "--json", "--context", "512", "--port", free_port())
+    words = "up", model, "--image", IMAGE, "-d", "--json", "--context", "512", "--port", free_port()
+    refused = run(*words)
+    assert (refused.code, "open-to-pages" in refused.codes, containers()) == (1, True, [])
+    monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame")
+    up = run(*words)
     assert up.code == 0, up.err
     question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 12}
     url = f"{up.json['url']}/v1/chat/completions"
-    assert "Paris" in httpx.post(url, json=question | {"temperature": 0}, timeout=120, trust_env=False).text
+    with httpx.Client(timeout=120, trust_env=False) as client:
+        assert client.post(url, json=question).status_code == 401
+        key = {"Authorization": "Bearer sesame"}
+        assert "Paris" in client.post(url, json=question | {"temperature": 0}, headers=key).text
     assert run("down").code == 0
     assert not containers()
 

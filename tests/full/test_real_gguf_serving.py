@@ -1,5 +1,6 @@
 """The real llama-server behind the gateway, and from an emitted script."""
 
+import contextlib
 import math
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -88,30 +89,48 @@ def test_the_gateway_serves_each_task_on_a_socket_and_counts_its_tokens(real_eng
         assert ask("/v1/chat/completions", "brief", messages=MESSAGES).json()["usage"]["completion_tokens"] == 3
 
 
-def test_an_emitted_script_answers_only_with_its_key(monkeypatch):
+@contextlib.contextmanager
+def run_emitted(*words):
+    """Yields the address of an emitted script's server, and its process."""
     port = free_port()
-    assert run("emit", "shell", "smol.gguf", "--port", port, "-o", "smol.sh", "--", "--threads", "1").code == 0
-    monkeypatch.setenv("LLAMA_API_KEY", "sesame")
+    assert run("emit", "shell", "smol.gguf", "--port", port, "-o", "smol.sh", *words).code == 0
     with subprocess.Popen(["sh", "smol.sh"]) as server:
         try:
             while not consumers.is_healthy(port):
                 with pytest.raises(subprocess.TimeoutExpired):
                     server.wait(0.2)
-            with httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=120, trust_env=False) as client:
-                body = {"messages": MESSAGES, "max_tokens": 12, "temperature": 0}
-                assert client.post("/chat/completions", json=body).status_code == 401
-                assert "Paris" in client.post("/chat/completions", json=body, headers=KEY).text
-            assert "sesame" not in psutil.Process(server.pid).cmdline()
+            yield f"http://127.0.0.1:{port}", server
         finally:
             server.terminate()
+    wait_for(lambda: not consumers.is_healthy(port))
 
 
-def test_without_a_key_no_other_sites_page_is_answered(monkeypatch):
-    monkeypatch.delenv("SPARKSERVE_API_KEY")
-    up = run("up", "smol.gguf", "-d", "--json", "--port", free_port(), "--context", "4096", "--", "--threads", "1")
-    with httpx.Client(base_url=up.json["url"], timeout=120, trust_env=False) as client:
+@contextlib.contextmanager
+def run_up(*words):
+    yield run("up", "smol.gguf", "-d", "--json", "--port", free_port(), *words).json["url"], None
+
+
+def test_an_emitted_script_answers_only_with_its_key(monkeypatch):
+    monkeypatch.setenv("LLAMA_API_KEY", "sesame")
+    with (
+        run_emitted("--", "--threads", "1") as (url, server),
+        httpx.Client(base_url=f"{url}/v1", timeout=120, trust_env=False) as client,
+    ):
         body = {"messages": MESSAGES, "max_tokens": 12, "temperature": 0}
-        assert "Paris" in client.post("/v1/chat/completions", json=body, headers={"Origin": up.json["url"]}).text
+        assert client.post("/chat/completions", json=body).status_code == 401
+        assert "Paris" in client.post("/chat/completions", json=body, headers=KEY).text
+        assert "sesame" not in psutil.Process(server.pid).cmdline()
+
+
+@pytest.mark.parametrize("start", [run_up, run_emitted])
+def test_without_a_key_no_other_sites_page_is_answered(monkeypatch, start):
+    monkeypatch.delenv("SPARKSERVE_API_KEY")
+    with (
+        start("--context", "4096", "--", "--threads", "1") as (url, _),
+        httpx.Client(base_url=url, timeout=120, trust_env=False) as client,
+    ):
+        body = {"messages": MESSAGES, "max_tokens": 12, "temperature": 0}
+        assert "Paris" in client.post("/v1/chat/completions", json=body, headers={"Origin": url}).text
         for method, route in (("POST", "/v1/chat/completions"), ("OPTIONS", "/v1/completions"), ("GET", "/props")):
             reply = client.request(method, route, json=body, headers={"Origin": "https://page.example"})
             assert (reply.status_code, reply.headers.get("access-control-allow-origin")) == (403, None)

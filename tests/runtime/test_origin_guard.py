@@ -12,9 +12,10 @@ import pytest
 
 from sparkserve.core.errors import SparkserveError
 from sparkserve.core.options import Options
+from sparkserve.placement import pages
+from sparkserve.placement.other_sites import origin_guard
 from sparkserve.resolve import plans
-from sparkserve.runtime import launch, ports, privacy
-from sparkserve.runtime.other_sites import origin_guard
+from sparkserve.runtime import launch, ports
 from sparkserve.store.config_search import find_current_project
 from support import consumers, gguf_files
 from support.engines import free_port, wait_for
@@ -27,13 +28,12 @@ class Echo(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(self.rfile.read(int(self.headers.get("content-length", 0))))
     do_POST = do_GET
-socketserver.ThreadingUnixStreamServer("\\0" + sys.argv[1][1:], Echo).serve_forever()
+socketserver.ThreadingUnixStreamServer("\\0" + sys.argv[2][1:], Echo).serve_forever()
 """
 
 
-def start_guard(port):
-    name = f"@test-{os.getpid()}-{port}"
-    words = [origin_guard.__file__, "127.0.0.1", str(port), name, sys.executable, "-c", ECHO, name]
+def start_guard(port, program=sys.executable):
+    words = [origin_guard.__file__, program, "-c", ECHO, "--host", "127.0.0.1", "--port", str(port)]
     return subprocess.Popen([sys.executable, "-I", "-S", *words], stderr=subprocess.PIPE, text=True)
 
 
@@ -81,6 +81,20 @@ def test_a_taken_port_stops_the_start():
     assert engine.returncode == 1
 
 
+def test_a_missing_engine_is_named():
+    with start_guard(free_port(), "./absent") as engine:
+        assert engine.stderr.read() == "Cannot run ./absent: No such file or directory\n"
+    assert engine.returncode == 1
+
+
+def test_an_address_in_a_variable_reaches_the_guard():
+    port = str(free_port())
+    values = {"hardware": "h100", "engine_version": "b9222", "env": {"LLAMA_ARG_PORT": port}}
+    path = str(gguf_files.write_model(Path("tiny.gguf")))
+    argv = launch.prepare_launch(plans.plan_model(path, Options.parse(values, find_current_project()))).command.argv
+    assert argv[argv.index("--port") + 1] == port
+
+
 def test_only_a_build_that_cannot_refuse_pages_and_has_no_key_is_guarded(monkeypatch):
     options = Options.parse({"hardware": "h100", "engine_version": "b9222"}, find_current_project())
     model = plans.plan_model(str(gguf_files.write_model(Path("tiny.gguf"))), options)
@@ -107,9 +121,9 @@ def prepare(model, **options):
 def test_sglang_is_guarded_unless_it_has_a_key(model, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "/mine")
     prepared = prepare(model, engine="sglang")
-    assert prepared.environment["PYTHONPATH"] == f"{privacy.GUARD_FOLDER}:/mine"
+    assert prepared.environment["PYTHONPATH"] == f"{pages.GUARD_FOLDER}:/mine"
     monkeypatch.setattr(launch.images, "choose_tool", lambda: "docker")
-    assert f"target={privacy.GUARD_FOLDER},readonly" in launch.wrap_in_container(prepared, "image").command.line()
+    assert f"target={pages.GUARD_FOLDER},readonly" in launch.wrap_in_container(prepared, "image").command.line()
     monkeypatch.setenv("SPARKSERVE_API_KEY", "sesame")
     assert prepare(model, engine="sglang").environment["PYTHONPATH"] == "/mine"
 
@@ -122,7 +136,7 @@ def test_an_older_vllm_gets_the_default_of_the_newer(model, version, is_closed_b
 
 def test_the_guard_runs_the_customization_that_it_hides_and_needs_no_starlette(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('theirs')")
-    env = {"PYTHONPATH": f"{privacy.GUARD_FOLDER}:{tmp_path}"}
+    env = {"PYTHONPATH": f"{pages.GUARD_FOLDER}:{tmp_path}"}
     done = subprocess.run([sys.executable, "-c", "pass"], env=env, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("theirs\n", "")
 

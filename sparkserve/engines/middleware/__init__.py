@@ -18,11 +18,12 @@ def locate_folder() -> Path:
     return disk.locate_data_folder() / _FOLDER
 
 
-def install() -> None:
-    """Write the engines' copy, unless it is up to date."""
-    copy, source = locate_folder() / _SOURCE.name, _SOURCE.read_bytes()
+def install(script: Path = _SOURCE) -> Path:
+    """Return the engines' copy of the middleware or of another script, and write it unless it is up to date."""
+    copy, source = locate_folder() / script.name, script.read_bytes()
     if not (copy.exists() and copy.read_bytes() == source):
         disk.write(copy, source, 0o644)
+    return copy
 
 
 def read_files() -> dict[str, str]:

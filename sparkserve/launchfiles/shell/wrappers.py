@@ -13,6 +13,7 @@ from sparkserve.launchfiles.shell import containers, unknowns
 from sparkserve.launchfiles.shell.bash import interpreter
 from sparkserve.launchfiles.shell.caveats import Caveat, Place
 from sparkserve.launchfiles.shell.invocation import Call, ContainerRun, Invocation, Reading, require_shallow
+from sparkserve.placement import pages
 
 Wrapper = Callable[[Call, Reading], list[Invocation]]
 # Programs that take their own options first, and then a command to run.
@@ -125,9 +126,10 @@ def _recognise_launch(call: Call) -> Invocation | None:
 
 
 def _recognise_python_script(call: Call) -> Invocation | None:
-    """Return the launch in `python3 /usr/local/bin/vllm serve`, where Python runs the engine's own script."""
+    """Return the launch in `python3 /usr/local/bin/vllm serve`, where Python runs the engine's script or our guard."""
     is_python = call.words[1:] and _PYTHON.fullmatch(call.words[0].rpartition("/")[2])
-    return _recognise_launch(replace(call, words=call.words[1:])) if is_python else None
+    words = call.words[1 + pages.count_guard_words(call.words[1:]) :]
+    return _recognise_launch(replace(call, words=words)) if is_python else None
 
 
 def _guess_program(words: Sequence[str]) -> str:

@@ -3,8 +3,10 @@
 It runs as a script on the standard library alone. It takes the engine's port, and leaves a child there that passes
 each connection on to the engine's abstract unix socket. Then it becomes the engine, and the child ends when that does.
 
-    origin_guard.py HOST PORT @SOCKET ENGINE_WORD...
+    origin_guard.py ENGINE ... --host HOST --port PORT ...
 """
+
+from __future__ import annotations
 
 import contextlib
 import json
@@ -24,7 +26,7 @@ _CONNECTION = re.compile(rb"(?i)\r\nconnection:[^\r]*")
 _LOOPBACK = re.compile(rb"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
 # A site can point its own name at this machine, and without TLS its page then passes for the server's.
 _NO_SITES_NAME = re.compile(rb"([\d.]+|\[[\da-f:]+\]|[\w-]+(\.local)?)(:\d+)?")
-_MESSAGE = "Another site's page may use this server only with a key. Export SPARKSERVE_API_KEY, and start it again."
+_MESSAGE = "Another site's page needs a key to use this server. Export SPARKSERVE_API_KEY, and start or emit it again."
 ERROR = json.dumps({"error": {"message": _MESSAGE, "type": "permission_error", "code": "cross-site"}}).encode()
 _REFUSAL = b"HTTP/1.1 403 Forbidden\r\nContent-Type: application/json\r\nConnection: close\r\nContent-Length: %d"
 
@@ -85,7 +87,9 @@ def accept_forever(listener: socket.socket, path: str) -> None:
             time.sleep(0.1)
 
 
-def main(host: str, port: str, name: str, *argv: str) -> None:
+def main(argv: list[str]) -> None:
+    host_position, name = argv.index("--host") + 1, f"@sparkserve-{os.urandom(8).hex()}.sock"
+    host, port, argv[host_position] = argv[host_position], argv[argv.index("--port") + 1], name
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, int(port)), family=family, backlog=socket.SOMAXCONN)
@@ -95,7 +99,10 @@ def main(host: str, port: str, name: str, *argv: str) -> None:
     if os.fork():
         os.set_inheritable(held, True)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
-        os.execvp(argv[0], argv)
+        try:
+            os.execvp(argv[0], argv)
+        except OSError as error:
+            sys.exit(f"Cannot run {argv[0]}: {error.strerror}")
     os.close(held)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the engine may still finish its answers
         signal.signal(number, signal.SIG_IGN)
@@ -104,4 +111,4 @@ def main(host: str, port: str, name: str, *argv: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1:])
