@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -13,8 +14,6 @@ from sparkserve.catalog import profiles
 from sparkserve.core.errors import InputError, suggest
 from sparkserve.core.machine import Gpu, Machine
 from sparkserve.core.units import GIB
-
-_USUAL_DRIVER = "580", "13.0"  # the first branch for CUDA 13, for a profile that names none
 
 
 class Profile(Struct, frozen=True):
@@ -38,8 +37,8 @@ class Profile(Struct, frozen=True):
     def build_machine(self) -> Machine:
         total, free = int(self.total_gib * GIB), int((self.total_gib - self.allowance_gib) * GIB)
         gpus = (Gpu(self.title, self.sm, total, free, bandwidth_gb_s=self.bandwidth_gb_s),) if self.sm else ()
-        driver, cuda = _USUAL_DRIVER if gpus and not (self.driver or self.cuda) else (self.driver, self.cuda)
-        return Machine(self.title, gpus, total, free, self.unified, driver, cuda, profile=self.name)
+        machine = Machine(self.title, gpus, total, free, self.unified, self.driver, self.cuda, profile=self.name)
+        return _assume_driver(machine)
 
 
 class Chip(Struct, frozen=True):
@@ -95,7 +94,13 @@ def load_machine(name: str, folder: Path = Path()) -> Machine:
         raise InputError(f"{path} does not describe a machine: {error}.", fix) from None
     if saved.total_bytes <= 0 or not 0 <= saved.free_bytes <= saved.total_bytes:
         raise InputError(f"The memory figures in {path} are impossible.", fix)
-    return saved
+    return _assume_driver(saved)
+
+
+def _assume_driver(machine: Machine) -> Machine:
+    """Give a described machine that names no driver the first branch for CUDA 13."""
+    is_unknown = machine.gpus and not (machine.driver or machine.cuda)
+    return replace(machine, driver="580", cuda="13.0") if is_unknown else machine
 
 
 def make_idle(machine: Machine) -> Machine:

@@ -1,5 +1,6 @@
 """Detection, with NVML's answers stood in for, and the profiles."""
 
+import json
 from types import SimpleNamespace
 
 import psutil
@@ -86,6 +87,14 @@ def test_json_is_accepted_as_hardware(nvml, cli, model, tmp_path):
     assert cli("plan", model(), "--json", "--hardware", "box.json").json == cli("plan", model(), "--json").json
     (tmp_path / "box.json").write_text('{"name": 1}')
     assert cli("hardware", "--hardware", "box.json").code == 2
+
+
+def test_a_saved_machine_with_no_driver_gets_the_usual_one(cli, tmp_path):
+    (tmp_path / "box.json").write_text(
+        json.dumps(cli("hardware", "--hardware", "rtx-4090", "--json").json | {"driver": None, "cuda": None})
+    )
+    machine = named.load_machine("box.json")
+    assert (machine.driver, machine.cuda) == ("580", "13.0")
 
 
 def test_a_file_in_an_unknown_users_home_is_bad_input(cli):
