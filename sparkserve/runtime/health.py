@@ -49,13 +49,7 @@ def check_servers() -> tuple[list[CheckedServer], list[Finding]]:
 def diagnose_named(name: str | None, project: Project | None) -> list[Cause]:
     """Return the causes of failure for a log file or a server. With no name, take the latest server."""
     is_file = name is not None and os.path.exists(name)
-    try:
-        path = (Path(name) if is_file else servers.find_log(name, project)) if name else _find_latest_log()
-    except InputError as error:
-        if name is None:
-            raise
-        fix = "Give a log file, - for standard input, or the name of a server that sparkserve has run."
-        raise InputError(f"There is no file or server called {name}.", fix) from error
+    path = _find_named_log(name, project) if name else _find_latest_log()
     try:
         if is_file and not path.resolve().is_relative_to(servers.locate_log("").parent.resolve()):
             return diagnose_file(path)
@@ -65,6 +59,14 @@ def diagnose_named(name: str | None, project: Project | None) -> list[Cause]:
         return exits.diagnose_ended(path)
     except OSError as error:
         raise explain_unreadable(path, error) from None
+
+
+def _find_named_log(name: str, project: Project | None) -> Path:
+    try:
+        return Path(name) if os.path.exists(name) else servers.find_log(name, project)
+    except InputError as error:
+        fix = "Give a log file, - for standard input, or the name of a server that sparkserve has run."
+        raise InputError(f"There is no file or server called {name}.", fix) from error
 
 
 def _find_latest_log() -> Path:
