@@ -1,3 +1,3 @@
 """The version of sparkserve, in a module that any layer may import."""
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
