@@ -46,7 +46,7 @@ def require(command: Command, name: str | None) -> Command:
 
 
 def add_key(command: Command, model: PlannedModel, site: Site, exported: str | None) -> Command:
-    """Return an engine's command with its routes guarded by the model's own key, the exported one, or else a flag."""
+    """Return an engine's command guarded by the model's own key or the exported one, or else against web pages."""
     plan, image = model.plan, model.options.image
     if exported and not site.rank and keys.takes_key(plan):
         exported = _prefer_own_variable(plan, exported)

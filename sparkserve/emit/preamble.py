@@ -1,4 +1,4 @@
-"""Puts a line of Python before a `python -m` command, since emitted output cannot rely on a file of ours."""
+"""Puts a line of Python before a `python -m` command, so that the emitted command needs no file of ours."""
 
 import json
 from collections.abc import Collection, Sequence

@@ -1,4 +1,4 @@
-"""Where an engine finds the middleware that checks its API key."""
+"""Where an engine finds the middleware that checks its API key, and an emitted command its guard."""
 
 import os
 from collections.abc import Mapping

@@ -127,9 +127,10 @@ def _recognise_launch(call: Call) -> Invocation | None:
 
 def _recognise_python_script(call: Call) -> Invocation | None:
     """Return the launch in `python3 /usr/local/bin/vllm serve`, where Python runs the engine's script or our guard."""
-    is_python = call.words[1:] and _PYTHON.fullmatch(call.words[0].rpartition("/")[2])
-    words = call.words[1 + pages.count_guard_words(call.words[1:]) :]
-    return _recognise_launch(replace(call, words=words)) if is_python else None
+    words = call.words[1:]
+    if not (words and _PYTHON.fullmatch(call.words[0].rpartition("/")[2])):
+        return None
+    return _recognise_launch(replace(call, words=words[pages.count_guard_words(words) :]))
 
 
 def _guess_program(words: Sequence[str]) -> str:

@@ -88,8 +88,10 @@ def accept_forever(listener: socket.socket, path: str) -> None:
 
 
 def main(argv: list[str]) -> None:
-    host_position, name = argv.index("--host") + 1, f"@sparkserve-{os.urandom(8).hex()}.sock"
-    host, port, argv[host_position] = argv[host_position], argv[argv.index("--port") + 1], name
+    host_position = argv.index("--host") + 1
+    host, port = argv[host_position], argv[argv.index("--port") + 1]
+    name = f"@sparkserve-{os.urandom(8).hex()}.sock"
+    argv[host_position] = name
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, int(port)), family=family, backlog=socket.SOMAXCONN)
